@@ -1,0 +1,48 @@
+"""Finds adapters by name."""
+
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import cast
+
+from polytrain.errors import PolytrainError, require_choice
+from polytrain.protocols import Backend
+
+_DEFAULT = "torch"
+
+
+@cache
+def adapters() -> dict[str, Backend]:
+    from importlib.metadata import entry_points
+
+    found = entry_points(group="polytrain.backends")
+    if not found:
+        raise PolytrainError(
+            "polytrain is not installed, so its backends cannot be found. Run `pip install .`."
+        )
+    return {entry.name: cast(Backend, import_module(entry.module)) for entry in found}
+
+
+def installed() -> list[str]:
+    return [name for name, adapter in adapters().items() if find_spec(adapter.FRAMEWORK)]
+
+
+def imported() -> list[Backend]:
+    """The adapters whose framework this process has loaded."""
+    return [adapter for adapter in adapters().values() if adapter.FRAMEWORK in sys.modules]
+
+
+def choose(name: str | None) -> str:
+    """`name`, else POLYTRAIN_BACKEND, else the only backend installed, else the default."""
+    available = installed()
+    name = name or os.environ.get("POLYTRAIN_BACKEND") or (available[0] if len(available) == 1 else _DEFAULT)
+    require_choice("backend", name, adapters())
+    if name not in available:
+        other = f", or use the backend {available[0]!r}" if available else ""
+        raise PolytrainError(
+            f"The backend {name!r} needs {adapters()[name].FRAMEWORK}, which is not installed. "
+            f'Run `pip install ".[{name}]"` in polytrain\'s folder{other}.'
+        )
+    return name

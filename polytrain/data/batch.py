@@ -1,0 +1,61 @@
+"""Batches as strategies receive them, and the stacking of samples into them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polytrain import tree
+from polytrain.errors import PolytrainError
+from polytrain.tree import Tree
+
+
+class Shard(NamedTuple):
+    """The rows that one replica takes in one forward pass."""
+
+    inputs: Tree
+    targets: Tree
+    live: bool = True
+    """False for filler, which keeps a replica without rows in the collectives and contributes nothing."""
+
+
+class Batch(NamedTuple):
+    """This process's part of one step."""
+
+    step: int
+    shards: list[list[Shard]]
+    """By micro-batch, then by local replica."""
+    rows: int
+    """The samples in the step, over all replicas."""
+    ends_epoch: bool
+
+
+def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
+    """An array that every framework takes as it is."""
+    array = np.asarray(value)
+    kind = array.dtype.kind
+    if kind == "f":
+        return array.astype(float_type, copy=False)
+    if kind not in "biu":
+        raise PolytrainError(
+            f"The data holds values of type {array.dtype}, such as {array.ravel()[:1].tolist()}. Give numbers: "
+            "turn class names into indices, and pad rows of different lengths."
+        )
+    if array.itemsize > 1 and (kind == "u" or not array.dtype.isnative):
+        return array.astype(np.int64)
+    return array
+
+
+def stack(samples: Sequence[Tree], indices: Sequence[int]) -> Tree:
+    """Stack samples whose leaves are arrays."""
+    try:
+        return tree.map_leaves(lambda *leaves: np.stack(leaves), *samples)
+    except (ValueError, KeyError, TypeError, IndexError):
+        first = tree.describe(samples[0])
+        odd = next((at for at, sample in enumerate(samples) if tree.describe(sample) != first), None)
+        if odd is None:
+            raise
+        raise PolytrainError(
+            f"Sample {indices[odd]} is {tree.describe(samples[odd])}, but sample {indices[0]} of the same batch "
+            f"is {first}. Crop, resize or pad training samples to one shape."
+        ) from None

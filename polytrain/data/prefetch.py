@@ -1,0 +1,67 @@
+"""Runs jobs ahead of their consumer, and keeps their order."""
+
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_work_of_this_process: Any = None
+
+
+def prefetch(
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, processes: bool = False
+) -> Generator[Result, None, None]:
+    if not workers:
+        yield from map(work, jobs)
+        return
+    from concurrent import futures
+    from multiprocessing import get_context
+
+    pool: futures.Executor
+    if processes:
+        # Forking a process that has started a framework's threads can deadlock.
+        pool = futures.ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
+        work = _work_in_process
+    else:
+        pool = futures.ThreadPoolExecutor(workers, "polytrain-loader")
+    pending: deque[futures.Future[Result]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > workers + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def exit_with_parent() -> None:
+    """End this child process as soon as its parent is gone, even if that was killed."""
+    from multiprocessing import parent_process
+
+    def watch() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _start_process(work: Callable[[Any], Any]) -> None:
+    global _work_of_this_process
+    _work_of_this_process = work
+    # Terminals and schedulers signal the whole group, and the run needs its data until it has saved.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    exit_with_parent()
+
+
+def _work_in_process(job: Any) -> Any:
+    return _work_of_this_process(job)

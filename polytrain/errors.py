@@ -1,0 +1,56 @@
+"""The errors and warnings that users see, and the checks that many modules share."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class PolytrainError(Exception):
+    """Something that the user can mend. The message names the thing, the cause and the way out."""
+
+
+class TrainingDiverged(PolytrainError):
+    """The loss, the gradient or the weights are no longer finite."""
+
+
+class PolytrainWarning(UserWarning):
+    """Something went wrong, and the run goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PolytrainWarning, stacklevel=3)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest of `choices`, or lists them."""
+    from difflib import get_close_matches
+
+    known = list(choices)
+    if close := get_close_matches(str(word), known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {listing(known, 12)}."
+
+
+def listing(names: Iterable[str], limit: int = 4) -> str:
+    known = list(names)
+    return ", ".join(known[:limit]) + (f" and {len(known) - limit} more" if len(known) > limit else "")
+
+
+def require_choice(name: str, value: str, choices: Iterable[str]) -> None:
+    known = list(choices)
+    if value not in known:
+        raise PolytrainError(f"Unknown {name} {value!r}. {suggest(value, known)}")
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise PolytrainError(f"{name} must be a whole number, {minimum} or more, but it is {value!r}.")
+    return int(value)
+
+
+def require_number(name: str, value: object, low: float = 0.0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) < below:
+        upper = "" if below == math.inf else f" and below {below:g}"
+        raise PolytrainError(f"{name} must be a finite number, {low:g} or more{upper}, but it is {value!r}.")
+    return float(value)

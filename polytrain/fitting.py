@@ -1,0 +1,236 @@
+"""One call of `fit`: checks what it was given, assembles the loop's parts, and puts them away afterwards."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from polytrain import evaluation, trackers
+from polytrain.agenda import Agenda
+from polytrain.checkpoint import resuming
+from polytrain.data.sources import PlannedSource, ReadySource, Source
+from polytrain.errors import PolytrainError, require_count
+from polytrain.hooks.checkpoints import Checkpoints
+from polytrain.hooks.dispatch import Hooks
+from polytrain.hooks.guards import NaNGuard
+from polytrain.replicas import on_chief
+from polytrain.runs import record, signals
+from polytrain.runs.folder import RunFolder
+from polytrain.state import Report, Result, RunState
+from polytrain.timetable import Timetable
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from polytrain.checkpoint.snapshot import Snapshot
+    from polytrain.data.batch import Batch
+    from polytrain.durations import Duration
+    from polytrain.ledger import Ledger
+    from polytrain.protocols import Hook
+    from polytrain.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    epochs: int | None
+    steps: int | None
+    batch_size: int | None
+    eval_every: Duration | None
+    log_every: Duration
+    checkpoint_every: Duration | None
+    resume: bool | str | os.PathLike[str]
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        if self.epochs is None and self.steps is None:
+            raise PolytrainError("fit does not know where to stop. Pass epochs or steps.")
+        for name, value in (("epochs", self.epochs), ("steps", self.steps)):
+            if value is not None:
+                require_count(name, value, minimum=0)
+        if self.resume and self.overwrite:
+            raise PolytrainError("resume goes on with a run and overwrite discards it. Choose one.")
+
+
+class Fit:
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: RunState,
+        ledger: Ledger,
+        train: Source,
+        validation: Mapping[str, Source],
+        options: FitOptions,
+        previous: Fit | None,
+    ) -> None:
+        """Whatever can be refused is refused here, before any file is touched."""
+        self.trainer, self.strategy, self.state, self.ledger = trainer, trainer.strategy, state, ledger
+        self.train, self.validation, self.options = train, validation, options
+        self.due: dict[str, Any] = {}
+        self._continues = previous is not None
+        self._trained: dict[str, np.ndarray] = previous._trained if previous else {}
+        _check_trainable(trainer, options)
+        if isinstance(train, ReadySource) and self.strategy.processes > 1:
+            train.match_lengths(self.strategy.gather(train.length))
+        self.identity = {"seed": trainer.program.seed, **train.identity()}
+        self._data_changed = previous is not None and previous.identity != self.identity
+        state.steps_per_epoch = train.steps_per_epoch
+        batch_size = train.batch_size if isinstance(train, PlannedSource) else options.batch_size
+        self.timetable = Timetable(trainer.program, trainer.phases, train.steps_per_epoch, batch_size)
+        self.agenda = Agenda(
+            self.strategy,
+            state,
+            steps=options.steps,
+            epochs=options.epochs,
+            log_every=options.log_every,
+            eval_every=options.eval_every if validation else None,
+        )
+        self.folder = None if trainer.out is None else RunFolder(trainer.out)
+        self._checkpoints = previous._checkpoints if previous else _first_of(trainer.hooks, Checkpoints)
+        self.hooks = Hooks(self._ordered_hooks(), train.steps_per_epoch)
+        self._preflight()
+
+    def _ordered_hooks(self) -> list[Hook]:
+        given = [hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard))]
+        hooks = [_first_of(self.trainer.hooks, NaNGuard) or NaNGuard(), *given]
+        if self.folder is not None:
+            self._checkpoints = self._checkpoints or Checkpoints()
+            self._checkpoints.attach(self, self.folder)
+            hooks.append(self._checkpoints)
+        elif self._checkpoints is not None:
+            raise PolytrainError("The Checkpoints hook has nowhere to write. Give the Trainer an `out` folder.")
+        return hooks
+
+    def _preflight(self) -> None:
+        strategy, program, phase = self.strategy, self.trainer.program, self.timetable.phase(self.state.step)
+        self._check_targets = evaluation.preflight(strategy, program, self.train, phase, training=True)
+        self._validation_checks = {}
+        for name, source in self.validation.items():
+            self._validation_checks[name] = evaluation.preflight(
+                strategy, program, source, phase, training=False
+            )
+            if shard := source.first_shard(training=False):
+                evaluation.rehearse(strategy, program, shard, phase)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        state = self.state
+        with ExitStack() as stack:
+            if self.folder is not None:
+                stack.callback(self.folder.release)
+            self._begin()
+            if self.folder is not None:
+                stack.enter_context(signals.interrupting(state))
+            self._batches = stack.enter_context(
+                closing(self.train.batches(state.step, state.epoch, state.position))
+            )
+            try:
+                with closing(state.logbook), closing(self.hooks):
+                    self._open_records()
+                    yield
+            except BaseException as error:
+                self._write_summary("failed", error=str(error) or type(error).__name__)
+                raise
+            self._write_summary(self._status())
+            if self.folder is not None:
+                on_chief(self.strategy, self.folder.publish)
+        if self._status() == "interrupted":
+            assert self.folder is not None
+            raise signals.announce(self.due["interrupt"], state, self.folder.location)
+        if offered := self.hooks.offered_weights():
+            self._trained = self.strategy.weights(list(offered))
+            self.strategy.set_weights(offered)
+
+    def _begin(self) -> None:
+        state = self.state
+        self.strategy.set_weights(self._trained)
+        self._trained = {}
+        if self._data_changed and state.position:
+            state.epoch, state.position = state.epoch + 1, 0
+        state.should_stop, state.requests = False, {}
+        state.config = self.trainer.config or record.settings(self.trainer, self.options, self.identity)
+        if self.folder is not None or self.options.resume:
+            snapshot, history = on_chief(self.strategy, lambda: resuming.open_run(self, self._continues))
+            if snapshot is not None:
+                resuming.restore(self, snapshot)
+                state.history = history
+        state.out = self.folder.path if self.folder is not None and state.is_chief else None
+        state.last_step = self.agenda.last_step()
+
+    def _open_records(self) -> None:
+        if self.state.out is not None:
+            record.write_start(self.state)
+            self._write_summary("running")
+        if self.state.is_chief:
+            self.state.logbook.open(trackers.for_run(self.trainer.trackers, self.state, self.trainer.progress))
+
+    def next_batch(self) -> Batch:
+        started = time.perf_counter()
+        batch = next(self._batches)
+        for micro_batch in batch.shards:
+            for shard in micro_batch:
+                self._check_targets(shard.targets)
+        self.state.data_seconds += time.perf_counter() - started
+        return batch
+
+    def read_device(self) -> Report:
+        self.ledger.read(self.state, self.timetable.lr(max(self.state.step - 1, 0)))
+        return self.ledger.report
+
+    def evaluate(self) -> dict[str, float]:
+        values = {}
+        for name, source in self.validation.items():
+            scores = evaluation.evaluate(
+                self.strategy, self.trainer.program, source, self.state.phase, self._validation_checks[name]
+            )
+            values |= {f"{name}/{key}": score for key, score in scores.items()}
+        self.state.evaluated_step = self.state.step
+        return self.state.logbook.add(values)
+
+    def write_log(self) -> None:
+        state = self.state
+        if means := self.ledger.take_means():
+            state.log(means | {"train/skipped_steps": state.skipped_steps})
+            state.log(self.timetable.logged_rates(state.step - 1))
+        self.hooks.before_log(state)
+        state.logbook.write_line()
+
+    def snapshot(self) -> Snapshot:
+        return resuming.take(self)
+
+    def forget_trained(self, names: Iterable[str]) -> None:
+        """These weights were replaced, so the next `fit` starts from them and not from where this one ended."""
+        for name in names:
+            self._trained.pop(name, None)
+
+    def _status(self) -> str:
+        return "finished" if "finish" in self.due else "stopped" if "stop" in self.due else "interrupted"
+
+    def _write_summary(self, status: str, **details: Any) -> None:
+        if self.state.out is None:
+            return
+        if status == "stopped":
+            details["reason"] = self.due["stop"]
+        if self._checkpoints is not None and self._checkpoints.best_step is not None:
+            details["best_step"] = self._checkpoints.best_step
+        record.write_summary(self.state, status, details)
+
+    def result(self) -> Result:
+        return Result(self.state.step, dict(self.state.metrics), list(self.state.history), self._status())
+
+
+def _first_of(hooks: Iterable[Hook], kind: type) -> Any:
+    return next((hook for hook in hooks if isinstance(hook, kind)), None)
+
+
+def _check_trainable(trainer: Trainer, options: FitOptions) -> None:
+    program = trainer.program
+    if program.loss is None or program.optimizer is None:
+        raise PolytrainError("fit needs a loss and an optimizer. Pass both to the Trainer.")
+    if not program.groups:
+        raise PolytrainError("The model has no parameter to train: it has none, or all are frozen.")
+    if options.resume is True and trainer.out is None:
+        raise PolytrainError("resume=True goes on from `out`, which is not set. Set it, or give resume a path.")

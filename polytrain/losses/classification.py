@@ -1,0 +1,80 @@
+"""Losses over class scores."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from polytrain import ops
+from polytrain.errors import PolytrainError, require_number
+from polytrain.labels import check_label_shape, check_labels
+from polytrain.losses.base import Loss, Weights
+from polytrain.ops import Tensor
+
+
+class CrossEntropy(Loss):
+    """The mean of -log softmax(scores)[label] over all labels that are not ignored, as in torch.
+
+    With `class_weights`, each label counts by its class's weight.
+    """
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int | None = None,
+        class_weights: Sequence[float] | None = None,
+        label_smoothing: float = 0.0,
+        class_axis: int = -1,
+    ) -> None:
+        self.ignore_index, self.class_axis = ignore_index, class_axis
+        self.label_smoothing = require_number("label_smoothing", label_smoothing, below=1)
+        self.class_weights = None
+        if class_weights is not None:
+            self.class_weights = [require_number("Each of class_weights", weight) for weight in class_weights]
+
+    def sums(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        check_label_shape(outputs, targets, self.class_axis, "CrossEntropy")
+        scores = ops.moveaxis(outputs, self.class_axis, -1)
+        each = ops.cross_entropy(scores, targets, ignore_index=self.ignore_index)
+        if self.class_weights is not None:
+            each = each * self._weight_of_each(targets, scores.dtype)
+        if self.label_smoothing:
+            each = (1 - self.label_smoothing) * each + self.label_smoothing * self._uniform_loss(
+                scores, targets
+            )
+        return {"": ops.sum(each)}
+
+    def weights(self, targets: Tensor) -> Weights:
+        if self.class_weights is not None:
+            return ops.sum(self._weight_of_each(targets, "float64"))
+        if self.ignore_index is not None:
+            return ops.sum(self._counted(targets))
+        count = 1
+        for size in targets.shape:
+            count *= size
+        return count
+
+    def check(self, outputs: np.ndarray, targets: np.ndarray) -> None:
+        if not isinstance(outputs, np.ndarray) or not isinstance(targets, np.ndarray):
+            check_label_shape(outputs, targets, self.class_axis, "CrossEntropy")
+        classes = outputs.shape[self.class_axis]
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise PolytrainError(
+                f"There are {len(self.class_weights)} class_weights and {classes} classes. Give one for each."
+            )
+        check_labels(targets, classes, self.ignore_index, "CrossEntropy")
+
+    def _counted(self, targets: Tensor) -> Tensor:
+        return ops.astype(targets, "int64") != self.ignore_index
+
+    def _zero_where_ignored(self, values: Tensor, targets: Tensor) -> Tensor:
+        return values if self.ignore_index is None else ops.where(self._counted(targets), values, 0)
+
+    def _weight_of_each(self, targets: Tensor, dtype: object) -> Tensor:
+        table = ops.asarray(self.class_weights, like=targets, dtype=dtype)
+        return self._zero_where_ignored(ops.take(table, self._zero_where_ignored(targets, targets)), targets)
+
+    def _uniform_loss(self, scores: Tensor, targets: Tensor) -> Tensor:
+        surprise = -ops.log_softmax(scores)
+        if self.class_weights is not None:
+            surprise = surprise * ops.asarray(self.class_weights, like=scores)
+        return self._zero_where_ignored(ops.mean(surprise, -1), targets)

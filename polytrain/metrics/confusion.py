@@ -1,0 +1,131 @@
+"""The confusion matrix, and the scores that follow from it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from polytrain import ops
+from polytrain.errors import PolytrainError, require_choice, require_count
+from polytrain.labels import check_label_shape, check_labels
+from polytrain.ops import Tensor
+
+
+class Matrix(NamedTuple):
+    """Counts with the truth in rows and the prediction in columns. Trackers draw it."""
+
+    counts: np.ndarray
+    labels: list[str]
+
+
+def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:
+    """A class in neither truth nor prediction is NaN. One that is in either and is never hit scores 0."""
+    hits, truth, predicted = np.diag(counts), counts.sum(1), counts.sum(0)
+    ratios = {
+        "iou": (hits, truth + predicted - hits),
+        "dice": (2 * hits, truth + predicted),
+        "precision": (hits, predicted),
+        "recall": (hits, truth),
+    }
+    seen = truth + predicted > 0
+    return {name: np.where(seen, top / np.maximum(bottom, 1), np.nan) for name, (top, bottom) in ratios.items()}
+
+
+def _mean_of_seen(scores: np.ndarray) -> float:
+    seen = scores[~np.isnan(scores)]
+    return float(seen.mean()) if seen.size else math.nan
+
+
+class _Counts:
+    def __init__(
+        self, classes: int | Sequence[str], *, ignore_index: int | None = None, class_axis: int = -1
+    ) -> None:
+        names = classes if isinstance(classes, Sequence) else range(require_count("classes", classes))
+        self.classes = [str(name) for name in names]
+        self.ignore_index, self.class_axis = ignore_index, class_axis
+
+    def reduce(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        name = type(self).__name__
+        check_label_shape(outputs, targets, self.class_axis, name)
+        if outputs.shape[self.class_axis] != len(self.classes):
+            raise PolytrainError(
+                f"{name} has {len(self.classes)} classes, but the model gives {outputs.shape[self.class_axis]} "
+                f"scores on axis {self.class_axis}. Mend its classes or its class_axis."
+            )
+        return ops.astype(ops.argmax(outputs, self.class_axis), "int32"), targets
+
+    def empty(self) -> np.ndarray:
+        return np.zeros((len(self.classes), len(self.classes)), np.int64)
+
+    def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        predicted, labels = (part.ravel() for part in reduced)
+        classes = len(self.classes)
+        check_labels(labels, classes, self.ignore_index, type(self).__name__)
+        cells = labels.astype(np.intp) * classes + predicted
+        if self.ignore_index is not None:
+            cells[labels == self.ignore_index] = classes**2
+        return state + np.bincount(cells, minlength=classes**2 + 1)[:-1].reshape(classes, classes)
+
+    def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return a + b
+
+
+class ConfusionMatrix(_Counts):
+    """All that one matrix gives: `accuracy`, the means `miou`, `dice`, `precision` and `recall`, each class's
+    score under `iou/CLASS` and so on for those named in `per_class`, and the matrix itself for trackers.
+    """
+
+    def __init__(
+        self,
+        classes: int | Sequence[str],
+        *,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        per_class: Sequence[str] = ("iou",),
+    ) -> None:
+        super().__init__(classes, ignore_index=ignore_index, class_axis=class_axis)
+        for score in per_class:
+            require_choice("per_class score", score, ("iou", "dice", "precision", "recall"))
+        self.per_class = tuple(per_class)
+
+    def compute(self, state: np.ndarray) -> dict[str, Any]:
+        scores = class_scores(state)
+        values: dict[str, Any] = {
+            "miou" if name == "iou" else name: _mean_of_seen(each) for name, each in scores.items()
+        }
+        values["accuracy"] = float(np.trace(state) / state.sum()) if state.any() else math.nan
+        for name in self.per_class:
+            values |= {f"{name}/{label}": float(v) for label, v in zip(self.classes, scores[name], strict=True)}
+        return values | {"confusion": Matrix(state, self.classes)}
+
+
+class _MeanOverClasses(_Counts):
+    score: ClassVar[str]
+
+    def compute(self, state: np.ndarray) -> float:
+        return _mean_of_seen(class_scores(state)[self.score])
+
+
+class IoU(_MeanOverClasses):
+    """The mean over classes of TP / (TP + FP + FN)."""
+
+    score = "iou"
+
+
+class Dice(_MeanOverClasses):
+    """The mean over classes of 2 TP / (2 TP + FP + FN), which is F1."""
+
+    score = "dice"
+
+
+class Precision(_MeanOverClasses):
+    """The mean over classes of TP / (TP + FP)."""
+
+    score = "precision"
+
+
+class Recall(_MeanOverClasses):
+    """The mean over classes of TP / (TP + FN)."""
+
+    score = "recall"

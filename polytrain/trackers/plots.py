@@ -1,0 +1,105 @@
+"""Draws a run's curves and confusion matrices, and keeps its pictures as PNG files."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polytrain.metrics import Matrix
+from polytrain.protocols import Tracker
+from polytrain.state import RunState
+
+_MOST_LABELLED_CLASSES = 40
+_MOST_PANELS = 12
+
+
+class Pictures(Tracker):
+    """Writes `pictures/NAME-STEP.png`, and at the end `curves.png` and the last of each matrix."""
+
+    def start(self, state: RunState) -> None:
+        assert state.out is not None
+        self._out, self._history = state.out, state.history
+        self._matrices: dict[str, Matrix] = {}
+
+    def log_image(self, step: int, name: str, image: np.ndarray) -> None:
+        self._save(f"{name}-{step:08d}", image)
+
+    def log_matrix(self, step: int, name: str, matrix: Matrix) -> None:
+        self._matrices[name] = matrix
+
+    def close(self) -> None:
+        for name, matrix in self._matrices.items():
+            self._save(name, draw_matrix(matrix))
+        if self._history:
+            save_png(self._out / "curves.png", draw_curves(self._history))
+
+    def _save(self, name: str, image: np.ndarray) -> None:
+        save_png(self._out / "pictures" / (re.sub(r"[^\w-]", "-", name) + ".png"), image)
+
+
+def save_png(path: Path, image: np.ndarray) -> None:
+    from PIL import Image
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(image).save(path, compress_level=3)
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    return FigureCanvasAgg(Figure((width, height), dpi=100)).figure
+
+
+def _pixels(figure: Any) -> np.ndarray:
+    figure.canvas.draw()
+    return np.asarray(figure.canvas.buffer_rgba())[..., :3].copy()
+
+
+def _literal(text: str) -> str:
+    """Keeps matplotlib from reading a name as a formula."""
+    return text.replace("$", r"\$")
+
+
+def draw_curves(history: Sequence[Mapping[str, float]]) -> np.ndarray:
+    """One panel for each quantity, with a line for each split."""
+    panels: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for line in history for key in line):
+        split, _, quantity = key.partition("/")
+        is_detail = "/" in quantity or split == "time" or quantity == "skipped_steps"
+        if split == "lr" or (quantity and not is_detail):
+            panels.setdefault("lr" if split == "lr" else quantity, []).append(key)
+    shown = list(panels.items())[:_MOST_PANELS]
+    columns = max(1, min(len(shown), 3))
+    rows = max(1, math.ceil(len(shown) / columns))
+    figure = _figure(4.2 * columns, 3 * rows)
+    figure.subplots_adjust(0.17 / columns, 0.16 / rows, 0.98, 1 - 0.1 / rows, wspace=0.26, hspace=0.4)
+    for number, (title, keys) in enumerate(shown, 1):
+        axes = figure.add_subplot(rows, columns, number, title=_literal(title), xlabel="step")
+        for key in keys:
+            steps, values = zip(*((line["step"], line[key]) for line in history if key in line), strict=True)
+            axes.plot(steps, values, label=_literal(key), marker="." if len(steps) < 30 else None)
+        axes.legend(fontsize=8)
+    return _pixels(figure)
+
+
+def draw_matrix(matrix: Matrix) -> np.ndarray:
+    """Each row is divided by its total, so the diagonal is each class's recall."""
+    recall = matrix.counts / np.maximum(matrix.counts.sum(1, keepdims=True), 1)
+    classes = len(recall)
+    side = min(4 + 0.3 * classes, 12)
+    figure = _figure(side, side)
+    axes = figure.add_axes((0.24, 0.24, 0.72, 0.72), xlabel="predicted", ylabel="true")
+    axes.imshow(recall, cmap="Blues", vmin=0, vmax=1)
+    if classes <= _MOST_LABELLED_CLASSES:
+        labels = [_literal(label[:20]) for label in matrix.labels]
+        axes.set_xticks(range(classes), labels, rotation=90)
+        axes.set_yticks(range(classes), labels)
+        for row, column in np.argwhere(recall >= 0.005):
+            value = recall[row, column]
+            colour = "white" if value > 0.5 else "black"
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=7, color=colour)
+    return _pixels(figure)

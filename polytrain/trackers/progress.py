@@ -1,0 +1,83 @@
+"""Shows a run's progress: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from polytrain.protocols import Tracker
+from polytrain.state import RunState
+from polytrain.trackers.files import format_values
+
+_QUIET_SECONDS = 5.0
+_DETAILS = ("time/", "train/grad_norm", "samples_per_second", "peak_memory_mb", "lr/", "step", "epoch")
+
+
+def progress_display() -> Tracker:
+    return _Bar() if sys.stderr.isatty() else _Lines()
+
+
+class _Lines(Tracker):
+    def start(self, state: RunState) -> None:
+        self._state, self._first_step = state, state.step
+        self._started = self._printed = time.monotonic()
+
+    def log_scalars(self, line: Mapping[str, float]) -> None:
+        state, now = self._state, time.monotonic()
+        if state.evaluated_step == state.step or state.should_stop or now - self._printed >= _QUIET_SECONDS:
+            self._printed = now
+            print(f"{self._position()}  {_headline(line)}  {self._pace()}", file=sys.stderr, flush=True)
+
+    def _position(self) -> str:
+        state = self._state
+        return f"step {state.step}{f'/{state.last_step}' if state.last_step else ''}  epoch {state.epoch}"
+
+    def _pace(self) -> str:
+        state = self._state
+        rate = (state.step - self._first_step) / max(time.monotonic() - self._started, 1e-9)
+        if not rate or state.last_step is None:
+            return f"{rate:.1f} steps/s"
+        return f"{rate:.1f} steps/s  {timedelta(seconds=round((state.last_step - state.step) / rate))} left"
+
+
+class _Bar(_Lines):
+    """Redrawn by rich's own thread, which reads the step, so that a step pays nothing for it."""
+
+    def start(self, state: RunState) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        super().start(state)
+        self._loss = ""
+        console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._live = Live(console=console, get_renderable=self._draw, transient=True, redirect_stdout=False)
+        self._live.start()
+        # A second Ctrl-C ends the process with no chance to show the cursor again.
+        console.show_cursor(True)
+
+    def _draw(self) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
+        row = Table.grid(padding=(0, 2))
+        bar = ProgressBar(self._state.last_step, self._state.step, width=20)
+        row.add_row(bar, self._position(), self._loss, self._pace())
+        return row
+
+    def log_scalars(self, line: Mapping[str, float]) -> None:
+        if "train/loss" in line:
+            self._loss = f"loss {line['train/loss']:.4g}"
+        if self._state.evaluated_step == self._state.step or self._state.should_stop:
+            self._live.console.print(f"{self._position()}  {_headline(line)}")
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+def _headline(line: Mapping[str, float]) -> str:
+    """Per-class values and timings are left to the files."""
+    shown = {key: value for key, value in line.items() if key.count("/") < 2 and not key.startswith(_DETAILS)}
+    if not shown.get("train/skipped_steps"):
+        shown.pop("train/skipped_steps", None)
+    return format_values(shown)

@@ -1,0 +1,54 @@
+"""Arrays nested in tuples, lists and dicts, which is what samples, batches and outputs are."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Tree = Any
+
+
+def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to the leaves that stand at the same place in each tree. None stays None."""
+    if isinstance(tree, (tuple, list)):
+        parts = [map_leaves(function, *branches) for branches in zip(tree, *others, strict=True)]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in tree}
+    return None if tree is None else function(tree, *others)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    if isinstance(tree, (tuple, list)):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    if isinstance(tree, dict):
+        return [leaf for branch in tree.values() for leaf in leaves(branch)]
+    return [] if tree is None else [tree]
+
+
+def with_leaves(tree: Tree, values: Iterable[Any]) -> Tree:
+    """A tree of the same form that holds `values`, in the order of `leaves`."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+def count_rows(tree: Tree) -> int:
+    return int((tree if hasattr(tree, "shape") else leaves(tree)[0]).shape[0])
+
+
+def signature(tree: Tree) -> Any:
+    """A hashable value that is equal for trees of one form, with leaves of equal shapes and types."""
+    if isinstance(tree, (tuple, list)):
+        return tuple([signature(branch) for branch in tree])
+    if isinstance(tree, Mapping):
+        return tuple([(key, signature(branch)) for key, branch in tree.items()])
+    return (tree.shape, tree.dtype) if hasattr(tree, "shape") else tree
+
+
+def describe(tree: Tree) -> str:
+    """Types and shapes, for messages: `(float32[32, 64], int64[32])`."""
+
+    def leaf_text(leaf: Any) -> str:
+        if not hasattr(leaf, "shape"):
+            return type(leaf).__name__
+        return f"{getattr(leaf.dtype, 'name', str(leaf.dtype).split('.')[-1])}{list(leaf.shape)}"
+
+    return str(map_leaves(leaf_text, tree)).replace("'", "")

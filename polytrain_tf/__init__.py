@@ -1,0 +1,28 @@
+"""polytrain's TensorFlow adapter. It follows `polytrain.protocols.Backend`, and imports TensorFlow only when used."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from polytrain.protocols import Strategy
+
+FRAMEWORK = "tensorflow"
+
+
+def tensor_functions() -> Any:
+    return import_module("polytrain_tf.ops")
+
+
+def strategy(name: str) -> Strategy:
+    # TensorFlow's notes at start-up would bury a run's own messages. Errors still show.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    from polytrain_tf.strategies import by_name
+
+    return by_name(name)
+
+
+def read_weights(content: bytes, name: str) -> None:
+    """TensorFlow's checkpoints do not name weights as a model's attributes do, so none is read."""

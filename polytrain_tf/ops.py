@@ -1,0 +1,135 @@
+"""`polytrain.ops` on TensorFlow tensors, with torch's arithmetic."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import polytrain.ops
+from polytrain.ops import Axes
+
+TENSOR_TYPES = (tf.Tensor, tf.Variable)
+
+abs, exp, log, log1p, sqrt, square = tf.abs, tf.exp, tf.math.log, tf.math.log1p, tf.sqrt, tf.square
+tanh, sigmoid, relu, silu, softplus = tf.tanh, tf.sigmoid, tf.nn.relu, tf.nn.silu, tf.nn.softplus
+softmax, log_softmax = tf.nn.softmax, tf.nn.log_softmax
+zeros_like, ones_like, stop_gradient = tf.zeros_like, tf.ones_like, tf.stop_gradient
+mean, max, min, argmax, matmul = tf.reduce_mean, tf.reduce_max, tf.reduce_min, tf.argmax, tf.matmul
+permute_dims, expand_dims, squeeze = tf.transpose, tf.expand_dims, tf.squeeze
+concat, stack, flip, astype = tf.concat, tf.stack, tf.reverse, tf.cast
+
+
+def asarray(value: Any, like: tf.Tensor, dtype: Any) -> tf.Tensor:
+    return tf.constant(np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype))
+
+
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    # tf.nn.gelu rounds its constant to float32.
+    return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
+
+
+def _both_tensors(a: Any, b: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    dtype = (a if tf.is_tensor(a) else b).dtype
+    return tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype)
+
+
+def _sharing_ties(extreme: Any, a: Any, b: Any) -> tf.Tensor:
+    """At a tie TensorFlow gives the whole gradient to the first argument."""
+    a, b = _both_tensors(a, b)
+    return tf.where(a == b, 0.5 * a + 0.5 * b, extreme(a, b)) if a.dtype.is_floating else extreme(a, b)
+
+
+def maximum(a: Any, b: Any) -> tf.Tensor:
+    return _sharing_ties(tf.maximum, a, b)
+
+
+def minimum(a: Any, b: Any) -> tf.Tensor:
+    return _sharing_ties(tf.minimum, a, b)
+
+
+def clip(x: tf.Tensor, low: float | None, high: float | None) -> tf.Tensor:
+    x = x if low is None else tf.maximum(*_both_tensors(x, low))
+    return x if high is None else tf.minimum(*_both_tensors(x, high))
+
+
+def where(condition: tf.Tensor, a: Any, b: Any) -> tf.Tensor:
+    return tf.where(condition, *_both_tensors(a, b))
+
+
+def sum(x: tf.Tensor, axis: Axes, keepdims: bool) -> tf.Tensor:
+    return tf.reduce_sum(x if x.dtype.is_floating else tf.cast(x, tf.int64), axis, keepdims)
+
+
+def any(x: tf.Tensor, axis: Axes, keepdims: bool) -> tf.Tensor:
+    return tf.reduce_any(tf.cast(x, tf.bool), axis, keepdims)
+
+
+def _with_free_axes(shape: Sequence[Any], x: tf.Tensor) -> list[Any]:
+    """In an exported function the batch's size is None, and stands for that of `x`."""
+    return [tf.shape(x)[0] if size is None else size for size in shape]
+
+
+def reshape(x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
+    return tf.reshape(x, _with_free_axes(shape, x))
+
+
+def broadcast_to(x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
+    return tf.broadcast_to(x, _with_free_axes(shape, x))
+
+
+def pad(x: tf.Tensor, widths: Sequence[tuple[int, int]], value: float) -> tf.Tensor:
+    return tf.pad(x, widths, constant_values=asarray(value, x, x.dtype))
+
+
+def take(x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.gather(x, indices, axis=axis)
+
+
+def take_along_last_axis(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    return tf.gather(x, indices, axis=len(x.shape) - 1, batch_dims=len(x.shape) - 1)
+
+
+def mix_along(x: tf.Tensor, axis: int, weights: np.ndarray) -> tf.Tensor:
+    """Replace an axis by weighted sums of its cells, one for each row of `weights`."""
+    before, after = x.shape[1:axis].as_list(), x.shape[axis + 1 :].as_list()
+    mixed = tf.matmul(asarray(weights, x, x.dtype), tf.reshape(x, [-1, x.shape[axis], int(np.prod(after))]))
+    return tf.ensure_shape(
+        tf.reshape(mixed, [-1, *before, len(weights), *after]), [x.shape[0], *before, len(weights), *after]
+    )
+
+
+def _linear_weights(old: int, new: int) -> np.ndarray:
+    centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    return np.maximum(1 - np.abs(centres[:, None] - np.arange(old)), 0)
+
+
+def _nearest_cells(old: int, new: int) -> np.ndarray:
+    # In float32, as torch does it, so that a centre on a border falls on the same side.
+    centres = ((np.arange(new) + 0.5) * (np.float32(old) / np.float32(new))).astype(np.float32)
+    return np.minimum(centres.astype(np.int32), old - 1)
+
+
+def resize(x: tf.Tensor, size: tuple[int, ...], mode: str) -> tf.Tensor:
+    if mode == "linear" and len(size) == 2 and x.dtype == tf.float32:
+        return tf.image.resize(x, size)
+    # tf.image.resize takes only images, and returns float32 whatever it is given.
+    for axis, new in enumerate(size, 1):
+        if (old := x.shape[axis]) == new:
+            continue
+        if mode == "linear":
+            x = mix_along(x, axis, _linear_weights(old, new))
+        else:
+            x = tf.gather(x, _nearest_cells(old, new), axis=axis)
+    return x
+
+
+def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, ignore_index: int | None) -> tf.Tensor:
+    if ignore_index is None:
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+    counted = labels != ignore_index
+    return where(counted, tf.nn.sparse_softmax_cross_entropy_with_logits(where(counted, labels, 0), logits), 0)
+
+
+polytrain.ops._register(sys.modules[__name__])

@@ -1,0 +1,114 @@
+"""What one replica does in a training step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from polytrain import tree
+from polytrain.errors import PolytrainError
+from polytrain.losses.base import NO_GRADIENT, Weights, add_weights, normalise
+from polytrain.nn import statistics
+from polytrain.nn.twins import Built
+from polytrain.program import Program
+from polytrain.tree import Tree
+from polytrain_tf import variables
+from polytrain_tf.layers import Pass
+from polytrain_tf.optimizers import FusedOptimizer
+
+AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+
+
+class Carry(NamedTuple):
+    """What one micro-batch hands to the next."""
+
+    totals: Weights
+    statistics: list[tf.Tensor]
+    """Batch norm's, from before the step, which a skipped step puts back."""
+    terms: dict[str, tf.Tensor]
+    gradients: dict[str, tf.Tensor]
+
+
+class ReplicaStep:
+    """A step is `begin`, `accumulate` for each micro-batch, and `finish`. Only the first and last communicate."""
+
+    def __init__(
+        self,
+        program: Program,
+        built: Built,
+        current_pass: Pass,
+        all_reduce: AllReduce | None,
+        wide_type: tf.DType,
+    ) -> None:
+        self._program, self._built, self._pass = program, built, current_pass
+        self._all_reduce, self._wide_type = all_reduce, wide_type
+        self.optimizer = FusedOptimizer(program, built.tensors)
+        self._statistics = [built.tensors[name] for name in built.running_statistics()]
+
+    def begin(self, targets: Sequence[Tree], live: Sequence[bool]) -> Carry:
+        assert self._program.loss is not None
+        totals = add_weights([self._program.loss.weights(each) for each in targets], live)
+        if self._all_reduce is not None:
+            own = [_as_type(weight, self._wide_type) for weight in tree.leaves(totals)]
+            totals = tree.with_leaves(totals, tf.unstack(self._all_reduce([tf.stack(own)])[0]))
+        elif len(targets) > 1:
+            totals = tree.map_leaves(lambda weight: _as_type(weight, self._wide_type), totals)
+        return Carry(totals, [tf.identity(variable) for variable in self._statistics], {}, {})
+
+    def accumulate(
+        self, carry: Carry, inputs: Tree, targets: Tree, live: bool, seed: tf.Tensor | None
+    ) -> Carry:
+        assert self._program.loss is not None
+        self._pass.seed, self._pass.draws = seed, 0
+        if self._all_reduce is not None:
+            self._pass.pool = lambda x: statistics.pooled_moments(x, live, self._summed, self._wide_type)
+        try:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(list(self.optimizer.parameters.values()))
+                terms = normalise(
+                    self._program.loss.sums(self._built.root(inputs), targets), carry.totals, live
+                )
+                loss = tf.add_n([tf.cast(term, self._program.dtype) for term in terms.values()])
+        finally:
+            self._pass.seed = self._pass.pool = None
+        found = zip(
+            self.optimizer.parameters,
+            tape.gradient(loss, list(self.optimizer.parameters.values())),
+            strict=True,
+        )
+        gradients = {name: tf.convert_to_tensor(gradient) for name, gradient in found if gradient is not None}
+        if not gradients:
+            raise PolytrainError(NO_GRADIENT)
+        return carry._replace(terms=_added(carry.terms, terms), gradients=_added(carry.gradients, gradients))
+
+    def finish(self, carry: Carry, rates: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """Reduce, clip and update. Returns this replica's part of each term, and the gradient's norm."""
+        gradients = carry.gradients
+        if self._all_reduce is not None:
+            gradients = dict(zip(gradients, self._all_reduce(list(gradients.values())), strict=True))
+        norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients.values()]))
+
+        def put_back() -> None:
+            for variable, value in zip(self._statistics, carry.statistics, strict=True):
+                variables.assign_here(variable, value)
+
+        tf.cond(tf.math.is_finite(norm), lambda: self.optimizer.update(gradients, norm, rates), put_back)
+        return carry.terms, norm
+
+    def _summed(self, x: tf.Tensor) -> tf.Tensor:
+        all_reduce = self._all_reduce
+        assert all_reduce is not None
+
+        @tf.custom_gradient
+        def summed(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            return all_reduce([x])[0], lambda gradient: all_reduce([gradient])[0]
+
+        return summed(x)
+
+
+def _as_type(value: Any, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(value, dtype)
+
+
+def _added(before: dict[str, tf.Tensor], new: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    return before | {name: before[name] + value if name in before else value for name, value in new.items()}

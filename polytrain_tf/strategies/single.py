@@ -1,0 +1,233 @@
+"""Training on one device, and the calls that the other strategies spread over replicas."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from polytrain import seeding, tree
+from polytrain.data.batch import Batch, Shard
+from polytrain.errors import PolytrainError
+from polytrain.nn import statistics, twins
+from polytrain.program import Program
+from polytrain.protocols import Moments, Scored, StepValues
+from polytrain.tree import Tree
+from polytrain_tf import layers, variables
+from polytrain_tf.step import AllReduce, ReplicaStep
+from polytrain_tf.tracing import Traced
+
+
+class SingleDevice:
+    backend = "tf"
+    rank, processes, local_replicas, static_shapes = 0, 1, 1, False
+    _all_reduce: AllReduce | None = None
+    _wide_type = tf.float64
+
+    def setup(self, program: Program) -> None:
+        if hasattr(self, "program"):
+            raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
+        self.program = program
+        self.devices = self._join(program.device)
+        factory = layers.Factory(on_accelerator="CPU" not in self.devices[0])
+        with self._scope():
+            self._built = twins.build(program.model, factory, program.seed, program.dtype)
+            self._step = ReplicaStep(
+                program, self._built, factory.current_pass, self._all_reduce, self._wide_type
+            )
+        self._pass, self._is_random = factory.current_pass, self._built.is_random()
+        self._begin, self._advance = self._traced(self._trace_begin), self._traced(self._trace_advance)
+        self._evaluate, self._observe = self._traced(self._trace_evaluate), self._traced(self._trace_observe)
+        self._unread: list[list[tuple[dict[str, tf.Tensor], tf.Tensor]]] = []
+
+    @property
+    def native(self) -> Any:
+        self._built.set_mode(False, self._built.root.phase)
+        return self._built.root
+
+    @property
+    def traces(self) -> int:
+        """How many graphs have been traced so far."""
+        return sum(traced.traces for traced in (self._begin, self._advance, self._evaluate, self._observe))
+
+    def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
+        """One call of one graph. With accumulation, one for the totals and one for each micro-batch."""
+        carries = [None] * self.local_replicas
+        if len(batch.shards) > 1:
+            by_replica = list(zip(*batch.shards, strict=True))
+            live = tuple(tuple(shard.live for shard in shards) for shards in by_replica)
+            carries = self._begin(live, [[shard.targets for shard in shards] for shards in by_replica])
+        for number, shards in enumerate(batch.shards):
+            last_rates = np.array(rates, self.program.dtype) if number == len(batch.shards) - 1 else None
+            arrays = [
+                (
+                    carries[replica],
+                    shard.inputs,
+                    shard.targets,
+                    self._seed(batch.step, number, replica),
+                    last_rates,
+                )
+                for replica, shard in enumerate(shards)
+            ]
+            carries = self._advance((phase, tuple([shard.live for shard in shards])), arrays)
+        self._unread.append(carries)
+
+    def _seed(self, step: int, micro_batch: int, local_replica: int) -> np.ndarray | None:
+        if not self._is_random:
+            return None
+        seed = seeding.model_seed(
+            self.program.seed, step, micro_batch, self.rank * self.local_replicas + local_replica
+        )
+        # XLA takes int32 seeds. The second half leaves room to count the draws of a pass.
+        return np.array([seed >> 32, seed & (2**30 - 1)], np.int32)
+
+    def _trace_begin(self, live: Sequence[Sequence[bool]], targets: Sequence[Tree]) -> list[Tree]:
+        return self._on_replicas(self._step.begin, targets, live)
+
+    def _trace_advance(self, static: tuple[str | None, Sequence[bool]], arrays: Sequence[Tree]) -> list[Tree]:
+        phase, live = static
+        self._built.set_mode(True, phase)
+
+        def advance(own: Tree, is_live: bool) -> Tree:
+            carry, inputs, targets, seed, rates = own
+            carry = carry or self._step.begin([targets], [is_live])
+            carry = self._step.accumulate(carry, inputs, targets, is_live, seed)
+            return carry if rates is None else self._step.finish(carry, rates)
+
+        return self._on_replicas(advance, arrays, live)
+
+    def read_steps(self) -> list[StepValues]:
+        unread, self._unread = self._unread, []
+        return [
+            StepValues(
+                {term: sum([float(own[term]) for own, _ in step]) for term in step[0][0]}, float(step[0][1])
+            )
+            for step in unread
+        ]
+
+    def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
+        return _to_host(self._evaluate((phase, True), [shard[:2] for shard in shards]))
+
+    def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
+        return _to_host(self._evaluate((phase, False), [(each, None) for each in inputs]))
+
+    def _trace_evaluate(self, static: tuple[str | None, bool], pairs: Sequence[Tree]) -> list[Tree]:
+        phase, scoring = static
+        self._built.set_mode(False, phase)
+        outputs = self._forward_each([inputs for inputs, _ in pairs])
+        return [
+            self.program.score(own, pair[1]) if scoring else own
+            for own, pair in zip(outputs, pairs, strict=True)
+        ]
+
+    def probe(self, inputs: Tree, phase: str | None) -> Tree:
+        self._built.set_mode(False, phase)
+        with twins.blaming_layers(self._built, inputs), tf.device(self.devices[0]):
+            return _to_host(self._built.root(tree.map_leaves(tf.constant, inputs)))
+
+    def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
+        return _to_host(self._observe(phase, inputs))
+
+    def _trace_observe(self, phase: str | None, inputs: Tree) -> list[tuple[str, Moments]]:
+        names = {id(layer): name for name, layer in self._built.batch_norms().items()}
+        seen: list[tuple[str, Moments]] = []
+
+        def observe(layer: Any, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            mean, variance = statistics.moments(x)
+            seen.append((names[id(layer)], Moments(statistics.values_per_channel(x), mean, variance)))
+            return mean, variance
+
+        self._built.set_mode(False, phase)
+        self._pass.observe = observe
+        try:
+            with tf.device(self.devices[0]):
+                self._built.root(inputs)
+        finally:
+            self._pass.observe = None
+        return seen
+
+    def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        tensors = self._built.tensors
+        return variables.read(tensors if names is None else {name: tensors[name] for name in names})
+
+    def set_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
+        variables.write(self._built.tensors, arrays)
+
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        return self._step.optimizer.state()
+
+    def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._step.optimizer.set_state(arrays)
+
+    def new_average(self) -> variables.Average:
+        return variables.Average(self._built.tensors, self.devices[0], self.program.dtype)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def broadcast(self, value: Any) -> Any:
+        return value
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        with tf.profiler.experimental.Profile(str(folder)):
+            yield
+
+    def peak_memory(self) -> int | None:
+        return (
+            tf.config.experimental.get_memory_info(self.devices[0])["peak"]
+            if "GPU" in self.devices[0]
+            else None
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": self.backend,
+            "tensorflow": tf.__version__,
+            "strategy": type(self).__name__,
+            "devices": self.devices * self.processes,
+        }
+
+    # What a strategy with several replicas replaces.
+
+    def _join(self, device: str) -> list[str]:
+        """The devices of this process's replicas."""
+        return [choose_device(device)]
+
+    def _scope(self) -> AbstractContextManager[Any]:
+        return tf.device(self.devices[0])
+
+    def _traced(self, function: Callable[[Any, Tree], Tree]) -> Traced:
+        return Traced(function, eager=self.program.compile is False, xla=bool(self.program.compile))
+
+    def _on_replicas(
+        self, function: Callable[[Tree, Any], Tree], arrays: Sequence[Tree], static: Sequence[Any]
+    ) -> list[Tree]:
+        """`function(arrays[r], static[r])` on each local replica `r`."""
+        with self._scope():
+            return [function(arrays[0], static[0])]
+
+    def _forward_each(self, inputs: Sequence[Tree]) -> list[Tree]:
+        """The model's outputs, for up to one batch on each local replica."""
+        return self._on_replicas(lambda own, _: self._built.root(own), inputs, [None] * len(inputs))
+
+
+def choose_device(name: str) -> str:
+    gpus = tf.config.get_visible_devices("GPU")
+    if name == "cpu" or (name == "auto" and not gpus):
+        return "/device:CPU:0"
+    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
+        raise PolytrainError(f'Unknown device {name!r}. Choose from "auto", "cpu", "cuda" and "cuda:N".')
+    index = int(match[1] or 0)
+    if index >= len(gpus):
+        raise PolytrainError(
+            f'There is no GPU {index}: TensorFlow sees {len(gpus)}. Choose one, or set device="cpu".'
+        )
+    return f"/device:GPU:{index}"
+
+
+def _to_host(results: Tree) -> Tree:
+    return tree.map_leaves(lambda leaf: np.asarray(leaf.numpy()) if tf.is_tensor(leaf) else leaf, results)

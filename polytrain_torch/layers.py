@@ -1,0 +1,122 @@
+"""The native bases of `polytrain.nn`'s twins.
+
+Each derives from torch's own layer, so that tools which look for those find them. Tensors come channels-last, and
+the permuted view that torch's kernels take is free: it is what torch calls channels-last memory.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polytrain import nn
+from polytrain.nn import statistics, twins
+from polytrain.nn.module import Weight
+from polytrain_torch import ops  # noqa: F401  (registered before torch.compile can meet it)
+
+_KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Twin(torch.nn.Module):
+    _description: type
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A generated class cannot be found by its name.
+        return _empty_twin, (self._description,), vars(self)
+
+
+class _ChannelsLast(Twin):
+    """Runs the `forward` of the torch layer that follows it in the order of bases."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(-1, 1)).movedim(1, -1)
+
+
+class _Convolution(_ChannelsLast):
+    padding_mode = "zeros"
+
+
+class _Pool(_ChannelsLast):
+    dilation, ceil_mode, return_indices, count_include_pad, divisor_override = 1, False, False, True, None
+
+
+class _Dropout(Twin):
+    inplace = False
+
+
+class _BatchNorm(Twin):
+    track_running_stats = True
+    pool: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
+    """Set by a strategy with several replicas, for a layer that is synchronised."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        learning = self.training and not self.frozen
+        if learning:
+            self.num_batches_tracked.add_(1)
+            if self.pool is not None:
+                mean, variance, unbiased = self.pool(x)
+                self.running_mean.lerp_(mean.detach(), self.momentum)
+                self.running_var.lerp_(unbiased.detach(), self.momentum)
+                return statistics.normalise(x, mean, variance, self)
+            statistics.require_several_values(x)
+        return functional.batch_norm(
+            x.movedim(-1, 1),
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            learning,
+            self.momentum,
+            self.eps,
+        ).movedim(1, -1)
+
+
+class _Embedding(Twin):
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.embedding(x.long(), self.weight)
+
+
+_BEHAVIOURS: dict[type, tuple[str, ...]] = {
+    Twin: ("Linear", "LayerNorm"),
+    _ChannelsLast: ("GroupNorm", "PReLU", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"),
+    _Convolution: ("Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d"),
+    _Pool: ("MaxPool2d", "MaxPool3d", "AvgPool2d", "AvgPool3d"),
+    _BatchNorm: ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"),
+    _Dropout: ("Dropout",),
+    _Embedding: ("Embedding",),
+}
+_BASES: dict[type, type] = {
+    getattr(nn, name): type(name, (behaviour, getattr(torch.nn, name)), {})
+    for behaviour, names in _BEHAVIOURS.items()
+    for name in names
+} | {nn.Module: Twin}
+
+
+def _empty_twin(description: type) -> Any:
+    twin: Any = object.__new__(twins.twin_class(description, twins.native_base(description, _BASES)))
+    torch.nn.Module.__init__(twin)
+    return twin
+
+
+class Factory:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def module(self, description: nn.Module) -> Any:
+        return _empty_twin(type(description))
+
+    def tensor(self, name: str, weight: Weight, value: np.ndarray, is_kernel: bool) -> Tensor:
+        memory_format = _KERNEL_FORMATS[value.ndim] if is_kernel else torch.contiguous_format
+        tensor = torch.from_numpy(value).to(self._device, memory_format=memory_format, copy=True)
+        return torch.nn.Parameter(tensor, weight.trainable) if isinstance(weight, nn.Parameter) else tensor
+
+    def attach(self, twin: Any, attribute: str, weight: Weight, tensor: Tensor) -> None:
+        if isinstance(weight, nn.Parameter):
+            twin.register_parameter(attribute, tensor)
+        else:
+            twin.register_buffer(attribute, tensor, persistent=weight.persistent)

@@ -1,0 +1,102 @@
+"""`polytrain.ops` on torch tensors."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import polytrain.ops
+from polytrain.ops import Axes
+
+TENSOR_TYPES = (Tensor,)
+
+abs, exp, log, log1p, sqrt, square = torch.abs, torch.exp, torch.log, torch.log1p, torch.sqrt, torch.square
+tanh, sigmoid, relu, gelu, silu = torch.tanh, torch.sigmoid, torch.relu, functional.gelu, functional.silu
+softmax, log_softmax, clip, where = torch.softmax, torch.log_softmax, torch.clamp, torch.where
+zeros_like, ones_like, stop_gradient = torch.zeros_like, torch.ones_like, torch.detach
+argmax, matmul, reshape, permute_dims = torch.argmax, torch.matmul, torch.reshape, torch.permute
+expand_dims, squeeze, broadcast_to = torch.unsqueeze, torch.squeeze, torch.broadcast_to
+concat, stack, flip = torch.cat, torch.stack, torch.flip
+
+_LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+
+def _type(dtype: Any) -> torch.dtype:
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def asarray(value: Any, like: Tensor, dtype: Any) -> Tensor:
+    return torch.tensor(value, dtype=_type(dtype), device=like.device)
+
+
+def astype(x: Tensor, dtype: Any) -> Tensor:
+    dtype = _type(dtype)
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def softplus(x: Tensor) -> Tensor:
+    # Past the default threshold of 20, the shortcut is off by 2e-9.
+    return functional.softplus(x, threshold=40)
+
+
+def _both_tensors(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    return a if isinstance(a, Tensor) else b.new_full((), a), b if isinstance(b, Tensor) else a.new_full((), b)
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    return torch.maximum(*_both_tensors(a, b))
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    return torch.minimum(*_both_tensors(a, b))
+
+
+def sum(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return x.sum() if axis is None and not keepdims else x.sum(axis, keepdims)
+
+
+def mean(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return x.mean(axis, keepdims)
+
+
+def max(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return x.amax(() if axis is None else axis, keepdims)
+
+
+def min(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return x.amin(() if axis is None else axis, keepdims)
+
+
+def any(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    return x.bool().any(axis, keepdims)
+
+
+def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+    return functional.pad(x, [width for pair in reversed(widths) for width in pair], value=value)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    taken = x.index_select(axis, indices.reshape(-1))
+    return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def take_along_last_axis(x: Tensor, indices: Tensor) -> Tensor:
+    return x.gather(-1, indices)
+
+
+def resize(x: Tensor, size: tuple[int, ...], mode: str) -> Tensor:
+    mode = _LINEAR_MODES[len(size)] if mode == "linear" else "nearest-exact"
+    return functional.interpolate(x.movedim(-1, 1), size, mode=mode).movedim(1, -1)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
+    ignore_index = -100 if ignore_index is None else ignore_index
+    if logits.ndim > 2:
+        logits = logits.movedim(-1, 1)
+    return functional.cross_entropy(logits, labels, ignore_index=ignore_index, reduction="none")
+
+
+polytrain.ops._register(sys.modules[__name__])
