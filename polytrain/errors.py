@@ -10,7 +10,11 @@ class PolytrainError(Exception):
     """Something that the user can mend. The message names the thing, the cause and the way out."""
 
 
-class TrainingDiverged(PolytrainError):
+class RunFailed(PolytrainError):
+    """A run that had started cannot go on."""
+
+
+class TrainingDiverged(RunFailed):
     """The loss, the gradient or the weights are no longer finite."""
 
 

@@ -126,7 +126,8 @@ class Trainer:
         """Open a recipe's run, with its last weights. A run of a Python recipe needs its file as `recipe`."""
         from polytrain.families.loading import open_run
 
-        return open_run(os.fspath(folder), backend=backend, script=recipe)[1]
+        script = None if recipe is None else os.fspath(recipe)
+        return open_run(os.fspath(folder), recipe=script, overrides={"backend": backend} if backend else {})[1]
 
     @property
     def backend(self) -> str:

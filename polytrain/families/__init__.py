@@ -1,0 +1,1 @@
+"""The model families, each written once for both backends, and the recipes that train them."""

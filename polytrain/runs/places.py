@@ -66,9 +66,12 @@ class Place:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def read(self) -> bytes:
+    def read(self, limit: int | None = None) -> bytes:
         try:
-            return Path(self.path).read_bytes() if self.is_local else self.remote.cat_file(self.path)
+            if not self.is_local:
+                return self.remote.cat_file(self.path, end=limit)
+            with Path(self.path).open("rb") as stream:
+                return stream.read(limit)
         except FileNotFoundError:
             raise FileNotFoundError(self.name) from None
 

@@ -82,16 +82,18 @@ class CSV(FileTracker):
 
     def _rewrite(self) -> None:
         self._columns = dict.fromkeys(["step", "epoch", *(key for line in self._history for key in line)])
-        # A spreadsheet would run a name that starts like a formula.
-        header = {
-            key: f"'{key}" if key.startswith(("=", "+", "-", "@", "\t", "\r")) else key for key in self._columns
-        }
+        header = {key: as_cell(key) for key in self._columns}
         replace_text(self._target, self._text([header, *self._history]))
 
     def _text(self, rows: list[Mapping[str, object]]) -> str:
         buffer = io.StringIO()
         csv.DictWriter(buffer, list(self._columns)).writerows(rows)
         return buffer.getvalue()
+
+
+def as_cell(text: str) -> str:
+    """Keeps a spreadsheet from running text that starts like a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 class TextLog(FileTracker):

@@ -1,0 +1,139 @@
+"""The commands and their options. Each imports what it needs when it runs, which keeps `--help` quick."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from polytrain import __version__
+
+app = App(
+    name="polytrain",
+    help="One training loop for PyTorch and TensorFlow, with the same numbers on either.",
+    version=__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+)
+
+Settings = Annotated[str, Parameter(name="KEY=VALUE", help="Settings, such as lr=0.01 or model.width=32.")]
+Data = Annotated[str | None, Parameter(help="The data set's folder.")]
+Backend = Annotated[str | None, Parameter(help="torch or tf.")]
+RecipeOfRun = Annotated[
+    str | None, Parameter(help="The recipe, for a bare weights file or a run of a Python recipe.")
+]
+Best = Annotated[bool, Parameter(help="Take the run's best checkpoint in place of its last.")]
+
+
+@app.command
+def train(
+    recipe: str,
+    /,
+    *settings: Settings,
+    data: Data = None,
+    out: str | None = None,
+    backend: Backend = None,
+    config: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Train a recipe.
+
+    Parameters
+    ----------
+    recipe
+        A built-in name (see `polytrain recipes`), a YAML file or a Python file.
+    out
+        The run's folder, or an s3:// or gs:// address. By default a dated folder under runs/.
+    config
+        A YAML file of settings, under those on the command line.
+    resume
+        Go on from the last checkpoint in --out, with that run's settings.
+    overwrite
+        Replace the run in --out.
+    dry_run
+        Take a few steps, evaluate, save, draw a sheet of augmented samples, and leave no run.
+    """
+    from polytrain.cli import training
+
+    training.train(training.Request(recipe, settings, data, backend, out, config, resume, overwrite, dry_run))
+
+
+@app.command(name="eval")
+def evaluate(
+    run: str,
+    /,
+    *settings: Settings,
+    data: Data = None,
+    backend: Backend = None,
+    recipe: RecipeOfRun = None,
+    best: Best = False,
+    json: bool = False,
+) -> None:
+    """Score a run on its validation data.
+
+    Parameters
+    ----------
+    run
+        A run's folder, one of its checkpoints, or a weights file.
+    json
+        Print one JSON object.
+    """
+    from polytrain.cli import using
+
+    using.evaluate(run, recipe, using.overrides(settings, data, backend), best, json)
+
+
+@app.command
+def predict(
+    run: str, /, *files: str, out: str, backend: Backend = None, recipe: RecipeOfRun = None, best: Best = False
+) -> None:
+    """Run a trained network on files.
+
+    Parameters
+    ----------
+    run
+        A run's folder, or one of its checkpoints.
+    files
+        Images, or folders of them.
+    out
+        The folder for the results.
+    """
+    from polytrain.cli import using
+
+    using.predict(run, recipe, using.overrides((), None, backend), best, files, out)
+
+
+@app.command
+def parity(recipe: str, /, *settings: Settings, data: Data = None, tolerance: float | None = None) -> int:
+    """Train a recipe for a few steps on both backends, and name the first tensor that differs.
+
+    Parameters
+    ----------
+    recipe
+        A built-in name, a YAML file or a Python file. It runs with precision=fp64 and steps=3, unless those are set.
+    tolerance
+        By default 1e-9 in fp64, and else 1e-4.
+    """
+    from polytrain.cli import using
+
+    return using.parity(recipe, using.overrides(settings, data, None), tolerance)
+
+
+@app.command
+def recipes(name: str | None = None, /) -> None:
+    """List the built-in recipes, or print the keys of one with their defaults.
+
+    Parameters
+    ----------
+    name
+        The recipe to print, as YAML that `polytrain train` takes.
+    """
+    from polytrain.families.catalogue import RECIPES
+
+    if name is None:
+        print("\n".join(f"{recipe:<16}{summary}" for recipe, (_, _, summary) in RECIPES.items()))
+        return
+    from polytrain.families.loading import load_recipe
+    from polytrain.runs.record import config_text
+
+    recipe = load_recipe(name)
+    print(config_text({"recipe": recipe.name, **recipe.config.model_dump(mode="json")}), end="")

@@ -1,0 +1,65 @@
+"""`polytrain eval`, `predict` and `parity`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from polytrain.data.files import find_files
+from polytrain.errors import PolytrainError
+from polytrain.families import settings
+from polytrain.families.assembly import validation_data
+from polytrain.families.loading import load_recipe, open_run
+from polytrain.families.parity import TOLERANCES, compare
+from polytrain.families.settings import Settings
+from polytrain.runs.record import plain
+
+
+def overrides(written: Sequence[str], data: str | None, backend: str | None) -> Settings:
+    flags = {key: value for key, value in {"data.root": data, "backend": backend}.items() if value is not None}
+    if data is not None:
+        flags["data.synthetic"] = 0  # type: ignore[assignment]
+    return settings.merged(settings.nested(flags), settings.parse_overrides(written))
+
+
+def evaluate(run: str, recipe: str | None, values: Settings, best: bool, as_json: bool) -> None:
+    # A cap that kept the run's own evaluations short is not wanted for a final score.
+    values = settings.merged({"eval": {"max_batches": None}}, values)
+    chosen, trainer = open_run(run, recipe=recipe, overrides=values, best=best)
+    scores = {f"val/{key}": value for key, value in trainer.evaluate(validation_data(chosen)).items()}
+    if trainer.strategy.rank == 0:
+        lines = [f"{key:<{max(map(len, scores))}}  {value:.4f}" for key, value in scores.items()]
+        print(json.dumps(plain(scores)) if as_json else "\n".join(lines))
+
+
+def predict(run: str, recipe: str | None, values: Settings, best: bool, files: Sequence[str], out: str) -> None:
+    paths = []
+    for path in map(Path, files):
+        if not path.exists():
+            raise PolytrainError(f"{path} does not exist. Give images, or folders of them.")
+        paths += find_files(path) if path.is_dir() else [path]
+    if not paths:
+        raise PolytrainError("There is nothing to predict. Give images, or folders of them, after the run.")
+    chosen, trainer = open_run(run, recipe=recipe, overrides=values, best=best)
+    try:
+        Path(out).mkdir(parents=True, exist_ok=True)
+        print("\n".join(chosen.predict_files(trainer, paths, Path(out))))
+    except OSError as error:
+        raise PolytrainError(f"Cannot write to {out}: {error.strerror}. Choose another folder.") from None
+
+
+def parity(recipe: str, values: Settings, tolerance: float | None) -> int:
+    chosen = load_recipe(recipe, {"precision": "fp64", "steps": 3}, values)
+    config = chosen.config
+    config.eval.enabled = False
+    if tolerance is None:
+        tolerance = TOLERANCES.get(config.precision, TOLERANCES["fp32"])
+    print(f"{chosen.name} in {config.precision} with dropout off; the largest difference between the backends:")
+    for comparison in compare(chosen, config.steps or 0, tolerance):
+        print(f"  {comparison.stage:<17}{comparison.largest:.1e}", flush=True)
+        if comparison.first_different is not None:
+            print(
+                f"The backends differ by over {tolerance:g}, first at {comparison.stage} in {comparison.first_different}."
+            )
+            return 1
+    print(f"The backends agree to {tolerance:g}.")
+    return 0

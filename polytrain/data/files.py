@@ -1,0 +1,159 @@
+"""Reads images, masks and lists as users' tools save them."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polytrain.errors import PolytrainError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+MOST_PIXELS = 80_000_000
+MOST_LIST_BYTES = 256 * 2**20
+
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+
+Colours = dict[tuple[int, int, int], int]
+
+
+def require_folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        cause = "is a file" if folder.exists() else "does not exist"
+        raise PolytrainError(f"The data folder {folder} {cause}. Give the folder that holds the data set.")
+    return folder
+
+
+def same_spelling(name: str) -> str:
+    """macOS stores an accent as a character of its own, and text files mostly do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
+    """The files in and below `folder`, in an order that is the same on every system."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        found += [
+            Path(parent, name) for name in names if name.lower().endswith(suffixes) and not is_hidden(name)
+        ]
+    return sorted(found, key=lambda path: same_spelling(path.as_posix()))
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, without the spaces round them."""
+    try:
+        if path.stat().st_size > MOST_LIST_BYTES:
+            raise PolytrainError(
+                f"{path} is over {MOST_LIST_BYTES // 2**20} MB, the limit for a list. Split it."
+            )
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:
+            raise UnicodeError
+    except OSError as error:
+        raise PolytrainError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise PolytrainError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return [same_spelling(line.strip()) for line in text.split("\n") if line.strip()]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
+
+    too_large = (
+        f"{path} has over {MOST_PIXELS:,} pixels, the limit for an image. Shrink it, or cut it into tiles."
+    )
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise PolytrainError(too_large)
+            yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise PolytrainError(too_large) from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, or is not an image"
+        raise PolytrainError(f"Cannot read {path}: {cause}. Replace it, or take it out of the data.") from None
+
+
+def _upright(image: Any) -> Any:
+    from PIL import ImageOps
+
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The height and width that `read_image` gives, from the header alone."""
+    with _opened(path) as image:
+        return image.size if image.getexif().get(_ORIENTATION) in _QUARTER_TURNS else image.size[::-1]
+
+
+def read_image(path: str | os.PathLike[str]) -> np.ndarray:
+    """RGB in uint8, turned upright by its EXIF orientation."""
+    with _opened(Path(path)) as image:
+        image = _upright(image)
+        if image.mode.startswith("I"):
+            # Pillow would clip 16-bit grey at 255.
+            return np.repeat((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8)[..., None], 3, -1)
+        if image.mode == "F":
+            raise PolytrainError(
+                f"{path} holds floating-point pixels of unknown range. Save it with 8 or 16 bits."
+            )
+        image.info.pop("transparency", None)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def read_mask(path: str | os.PathLike[str], colours: Colours | None = None) -> np.ndarray:
+    """Class indices. A palette image gives its indices, and a colour image is looked up in `colours`."""
+    path = Path(path)
+    if path.suffix.lower() == ".mat":
+        return _read_sbd_mask(path)
+    with _opened(path) as image:
+        image = _upright(image)
+        pixels = np.asarray(image.getchannel(0) if image.mode in ("LA", "PA") else image)
+    if pixels.ndim == 2:
+        return pixels.astype(np.uint8 if pixels.itemsize == 1 else np.int32, copy=False)
+    if colours is not None:
+        return _look_up(pixels[..., :3], colours, path)
+    if (pixels[..., 1:3] != pixels[..., :1]).any():
+        raise PolytrainError(
+            f"{path} is a colour image, which holds no class indices. Save masks as palette or grey PNG files, or "
+            "give each class's colour: data.colours=[[0,0,0],[128,0,0],...]."
+        )
+    return pixels[..., 0]
+
+
+def _look_up(pixels: np.ndarray, colours: Colours, path: Path) -> np.ndarray:
+    place_values = np.array([2**16, 2**8, 1])
+    known = sorted(colours)
+    codes, wanted = np.array(known) @ place_values, pixels @ place_values
+    found = np.searchsorted(codes, wanted).clip(max=len(codes) - 1)
+    if (unknown := codes[found] != wanted).any():
+        raise PolytrainError(
+            f"{path} holds the colour {pixels[unknown][0].tolist()}, which belongs to no class. Add it to "
+            "data.colours or data.ignore_colours, or save the mask without smoothing."
+        )
+    return np.array([colours[colour] for colour in known], np.min_scalar_type(max(colours.values())))[found]
+
+
+def _read_sbd_mask(path: Path) -> np.ndarray:
+    from scipy.io import loadmat
+
+    try:
+        record = loadmat(path, variable_names=["GTcls"])["GTcls"]
+        return np.ascontiguousarray(record["Segmentation"][0, 0], np.uint8)
+    except Exception as error:  # scipy raises many kinds for a damaged file
+        raise PolytrainError(
+            f"Cannot read {path}: it is damaged, or has no GTcls.Segmentation ({type(error).__name__}). "
+            "Unpack SBD again."
+        ) from None

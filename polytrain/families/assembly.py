@@ -1,0 +1,186 @@
+"""Makes a Trainer and its data from a recipe."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polytrain import hooks, nn, trackers
+from polytrain.data import Loader, Subset, Transformed
+from polytrain.data.plan import BatchPlan
+from polytrain.data.samples import balanced_weights
+from polytrain.errors import PolytrainError, listing, warn
+from polytrain.families import drawing
+from polytrain.families.backbones import hub_name
+from polytrain.families.recipe import Recipe
+from polytrain.nn.layers import BatchNorm
+from polytrain.nn.module import walk
+from polytrain.protocols import Hook, Tracker
+from polytrain.state import Result, RunState
+from polytrain.trackers.plots import save_png
+from polytrain.trainer import Trainer
+
+_SHEET_SAMPLES = 12
+
+
+class _EvaluateFirst(Hook):
+    def on_start(self, state: RunState) -> None:
+        if state.step == 0:
+            state.request_evaluation()
+
+
+def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
+    """A Trainer that can evaluate and predict. `options` go to its constructor."""
+    config = recipe.config
+    keys = ("backend", "seed", "precision", "accumulate", "clip_norm", "strategy", "device", "compile")
+    arguments = {key: getattr(config, key) for key in keys} | options
+    trainer = Trainer(network, loss=recipe.loss(), metrics=recipe.metrics(), **arguments)
+    config.backend = trainer.backend
+    trainer.config = {"recipe": recipe.name, **({"script": recipe.script} if recipe.script else {})}
+    trainer.config |= config.model_dump(mode="json")
+    return trainer
+
+
+def _loader(recipe: Recipe, dataset: Any, batch_size: int | None = None) -> Loader:
+    return Loader(
+        dataset, workers=recipe.workers, processes=recipe.config.data.processes, batch_size=batch_size
+    )
+
+
+def _plain(recipe: Recipe, samples: Any) -> Transformed:
+    return Transformed(samples, recipe.transform(training=False), recipe.targets)
+
+
+def _scored(recipe: Recipe, samples: Any) -> Loader:
+    return _loader(recipe, _plain(recipe, samples), recipe.config.eval.batch_size or recipe.config.batch_size)
+
+
+def validation_data(recipe: Recipe) -> Loader:
+    samples, options = recipe.split("val"), recipe.config.eval
+    if not len(samples):
+        raise PolytrainError("There are no validation samples. Add some, or set eval.enabled=false.")
+    if options.max_batches is not None:
+        samples = Subset(samples, options.max_batches * (options.batch_size or recipe.config.batch_size))
+    else:
+        recipe.scan(samples)
+    return _scored(recipe, samples)
+
+
+class Training:
+    """All that one run of a recipe needs. Making it checks the data, and loads no framework."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, config = recipe, recipe.config
+        samples = recipe.split("train")
+        if not len(samples):
+            raise PolytrainError("There are no training samples. Add some, or lower data.val_share.")
+        if not recipe.class_counts.any():
+            raise PolytrainError(
+                f"Every training label is {recipe.ignore_index}, which is ignored. Check the labels."
+            )
+        weights = balanced_weights(recipe.class_counts) if config.data.balanced else None
+        self.data = _loader(
+            recipe, Transformed(samples, recipe.transform(training=True), recipe.targets, weights)
+        )
+        self.validation = {}
+        if config.eval.enabled:
+            self.validation["val"] = validation_data(recipe)
+            if config.eval.train_samples:
+                self.validation["train_eval"] = _scored(recipe, Subset(samples, config.eval.train_samples))
+        self.network = recipe.network()
+        self.drop_last = any(isinstance(part, BatchNorm) and not part.frozen for _, part in walk(self.network))
+        if config.batch_size > len(samples):
+            warn(f"batch_size is lowered from {config.batch_size} to the {len(samples)} training samples.")
+            config.batch_size = len(samples)
+        self.plan = BatchPlan(len(samples), config.batch_size, config.seed, drop_last=self.drop_last)
+
+    def trainer(self, *, load_start: bool = True, **options: Any) -> Trainer:
+        config = self.recipe.config
+        # `steps` can end a run before its schedule does, and lengthens the schedule only to go past it.
+        length = max(config.epochs * self.plan.steps_per_epoch, config.steps or 0)
+        optimizer = self.recipe.optimizer(self.network, length)
+        trainer = make_trainer(self.recipe, self.network, optimizer=optimizer, **options)
+        if load_start:
+            self._load_start(trainer)
+        return trainer
+
+    def run(
+        self, out: str, *, resume: bool = False, overwrite: bool = False, load_start: bool = True
+    ) -> Result:
+        config = self.recipe.config
+        trainer = self.trainer(out=out, hooks=self._hooks(), load_start=load_start)
+        return trainer.fit(
+            self.data,
+            val=self.validation,
+            epochs=config.epochs if config.steps is None else None,
+            steps=config.steps,
+            batch_size=config.batch_size,
+            drop_last=self.drop_last,
+            eval_every=config.eval.every,
+            log_every=config.log_every,
+            checkpoint_every=config.checkpoint_every,
+            resume=resume,
+            overwrite=overwrite,
+        )
+
+    def save_sheet(self, path: Path) -> None:
+        """Augmented samples, as training will see them."""
+        dataset, rng = self.data.data, np.random.default_rng(self.recipe.config.seed)
+        indices = np.resize(dataset.order(rng), _SHEET_SAMPLES).tolist()
+        save_png(path, drawing.sheet([self.recipe.draw(*dataset.sample(i, rng)) for i in indices]))
+
+    def _load_start(self, trainer: Trainer) -> None:
+        config = self.recipe.config
+        if config.weights is not None:
+            report = trainer.load(config.weights, strict=False)
+            if report.missing or report.unexpected or report.mismatched:
+                warn(f"Of the weights in {config.weights}: {report}.")
+        elif config.pretrained and hasattr(self.network, "backbone"):
+            source = hub_name(config.model.backbone) if config.pretrained is True else config.pretrained
+            advice = "Restore model.backbone and model.width, give other weights, or set pretrained=false."
+            try:
+                report = trainer.load(source, strict=False, add_prefix="backbone.")
+            except PolytrainError as error:
+                raise PolytrainError(
+                    f"pretrained: {error}\nTo train from scratch, set pretrained=false."
+                ) from None
+            if odd := [name for name in [*report.mismatched, *report.missing] if name.startswith("backbone.")]:
+                raise PolytrainError(f"The weights of {source} do not fit {listing(odd)}. {advice}")
+
+    def _hooks(self) -> list[Hook | Tracker]:
+        recipe, config = self.recipe, self.recipe.config
+        chosen: list[Hook | Tracker] = [hooks.Throughput(), *self._evaluation_hooks(), *recipe.hooks()]
+        if config.stop.time is not None:
+            chosen.append(hooks.TimeLimit(config.stop.time))
+        if config.profile_at is not None:
+            chosen.append(hooks.Profiler(start=config.profile_at))
+        if config.trackers.csv:
+            chosen.append(trackers.CSV())
+        if config.trackers.clearml is not None:
+            chosen.append(trackers.ClearML(config.trackers.clearml))
+        kept = config.checkpoints
+        best = (kept.best or recipe.headline) if kept.keep_best and self.validation else None
+        options = {"keep": kept.keep, "keep_best": kept.keep_best or 1, "keep_every": kept.keep_every}
+        return [*chosen, hooks.Checkpoints(best=best, **options)]
+
+    def _evaluation_hooks(self) -> list[Hook]:
+        recipe, config = self.recipe, self.recipe.config
+        chosen: list[Hook] = []
+        if config.eval.average_decay is not None:
+            chosen.append(hooks.MovingAverage(config.eval.average_decay))
+        if not self.validation:
+            if config.stop.patience is not None or config.stop.target is not None:
+                raise PolytrainError("stop.patience and stop.target watch a metric. Set eval.enabled=true.")
+            return chosen
+        if batches := config.eval.precise_batch_norm:
+            chosen.append(hooks.PreciseBatchNorm(self.data, batch_size=config.batch_size, batches=batches))
+        if config.eval.at_start:
+            chosen.append(_EvaluateFirst())
+        if config.pictures.count:
+            shown = _plain(recipe, Subset(recipe.split("val"), config.pictures.count))
+            chosen.append(drawing.Gallery(recipe, shown, config.pictures.every))
+        if config.stop.patience is not None:
+            chosen.append(hooks.EarlyStopping(recipe.headline, patience=config.stop.patience))
+        if config.stop.target is not None:
+            chosen.append(hooks.StopAtTarget(recipe.headline, config.stop.target))
+        return chosen

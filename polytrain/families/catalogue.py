@@ -1,0 +1,17 @@
+"""The built-in recipes, named without importing them."""
+
+# name: (module in this package, class, summary)
+RECIPES = {
+    "digits": ("classification", "Digits", "A small network on scikit-learn's 8x8 digits. Needs no data."),
+    "classification": (
+        "classification",
+        "Classification",
+        "A pretrained ResNet-18 on a folder of class folders.",
+    ),
+    "segmentation": (
+        "segmentation",
+        "Segmentation",
+        "A laptop-sized DeepLabV3 on data in Pascal VOC's layout.",
+    ),
+    "voc-deeplabv3": ("segmentation", "VOCDeepLabV3", "DeepLabV3 with ResNet-101 on Pascal VOC 2012 and SBD."),
+}

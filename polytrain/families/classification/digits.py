@@ -1,0 +1,104 @@
+"""The recipe `digits`, on the UCI hand-written digits (Alpaydin and Kaynak) that scikit-learn ships."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from polytrain import nn, ops
+from polytrain.data import Sample, transforms
+from polytrain.data.class_folders import held_out
+from polytrain.data.samples import Samples, Transform
+from polytrain.errors import PolytrainError
+from polytrain.families import config
+from polytrain.families.classification.recipe import Classification
+from polytrain.ops import Tensor
+
+_SIDE = 8
+_CLASSES = [str(digit) for digit in range(10)]
+
+
+class _Model(config.Section):
+    width: config.Count = 16
+    dropout: config.Fraction = 0.0
+
+
+class _Augment(config.Section):
+    shift: config.Chance = 0.2
+
+
+class DigitsConfig(config.Config):
+    model: _Model = Field(default_factory=_Model)
+    augment: _Augment = Field(default_factory=_Augment)
+
+
+class DigitNet(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        self.features = nn.Sequential(
+            nn.Conv2d(1, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 2 * width, 3, 2, 1), nn.ReLU()
+        )
+        self.head = nn.Sequential(
+            nn.Flatten(), nn.Dropout(dropout), nn.Linear(2 * width * (_SIDE // 2) ** 2, 10)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(ops.astype(images, self.features[0].bias.dtype) / 128 - 0.5))
+
+
+@dataclass(frozen=True)
+class _Shift:
+    chance: float
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        if rng.random() >= self.chance:
+            return sample
+        top, left = rng.integers(-1, 2, 2).tolist()
+        return transforms.crop(sample, top, left, _SIDE, _SIDE)
+
+
+class Digits(Classification):
+    name = "digits"
+    Config = DigitsConfig
+    defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 12,
+        "batch_size": 32,
+        "lr": 1e-2,
+        "pretrained": False,
+        "data.workers": 0,
+        "eval.batch_size": 512,
+        "pictures.every": 4,
+    }
+
+    def dataset(self, split: str) -> Samples:
+        from sklearn.datasets import load_digits
+
+        if self.config.data.root is not None:
+            raise PolytrainError(
+                "digits brings its own data. Leave --data out, or use the recipe `classification`."
+            )
+        digits = load_digits()
+        images = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
+        samples = []
+        for digit in range(10):
+            own = images[digits.target == digit]
+            samples += [Sample(image, digit) for image in own[held_out(len(own), 0.2) == (split == "val")]]
+        return Samples(samples, _CLASSES)
+
+    def synthetic(self, size: int, seed: int) -> Samples:
+        shapes = np.random.default_rng(0).integers(0, 192, (10, _SIDE, _SIDE, 1))
+        noise = np.random.default_rng(seed).integers(0, 64, (size, _SIDE, _SIDE, 1))
+        return Samples(
+            [Sample((shapes[i % 10] + noise[i]).astype(np.uint8), i % 10) for i in range(size)], _CLASSES
+        )
+
+    def transform(self, training: bool) -> Transform:
+        return _Shift(self.config.augment.shift) if training else transforms.Compose()
+
+    def network(self) -> nn.Module:
+        return DigitNet(self.config.model.width, self.config.model.dropout)
+
+    def prepare_image(self, image: np.ndarray) -> np.ndarray:
+        """The data has light ink on black, so dark ink on paper is inverted."""
+        grey = transforms.resize(Sample(image), _SIDE, _SIDE).image.mean(-1, keepdims=True).astype(np.uint8)
+        return 255 - grey if np.median(grey[:, [0, -1]]) > 127 else grey

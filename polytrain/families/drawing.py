@@ -1,0 +1,86 @@
+"""Pictures of samples and predictions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from polytrain import tree
+from polytrain.protocols import Hook
+from polytrain.state import RunState
+
+if TYPE_CHECKING:
+    from polytrain.families.recipe import Recipe
+
+_GAP = 4
+
+
+def palette() -> np.ndarray:
+    """Pascal VOC's 256 colours, which deal a label's bits out to the channels from the top bit down."""
+    labels, colours = np.arange(256), np.zeros((256, 3), np.uint8)
+    for bit in range(8):
+        colours[:, bit % 3] |= ((labels >> bit & 1) << 7 - bit // 3).astype(np.uint8)
+    return colours
+
+
+def tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return (0.35 * image + 0.65 * palette()[mask.astype(np.intp) % 256]).astype(np.uint8)
+
+
+def fitted(image: np.ndarray, shortest: int = 128, longest: int = 384) -> np.ndarray:
+    """RGB, at a size that is easy to see and quick to write."""
+    picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).convert("RGB")
+    factor = min(max(1, shortest / min(picture.size)), longest / max(picture.size))
+    size = (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
+    return np.asarray(
+        picture.resize(size, Image.Resampling.NEAREST if factor > 1 else Image.Resampling.BILINEAR)
+    )
+
+
+def captioned(image: np.ndarray, *lines: str) -> np.ndarray:
+    strip = Image.new("RGB", (image.shape[1], 13 * len(lines) + 3), "white")
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(strip).text((2, 1 + 13 * number), " ".join(line.split()), fill="black")
+    return np.concatenate([np.asarray(strip), image])
+
+
+def sheet(tiles: Sequence[np.ndarray], columns: int | None = None) -> np.ndarray:
+    height, width = (max(tile.shape[axis] for tile in tiles) + _GAP for axis in (0, 1))
+    columns = columns or min(len(tiles), max(1, 1100 // width))
+    canvas = np.full(
+        (math.ceil(len(tiles) / columns) * height - _GAP, columns * width - _GAP, 3), 255, np.uint8
+    )
+    for number, tile in enumerate(tiles):
+        top, left = number // columns * height, number % columns * width
+        canvas[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+    return canvas
+
+
+class Gallery(Hook):
+    """Draws the same samples at every `every`th evaluation and at the last."""
+
+    def __init__(self, recipe: "Recipe", samples: Any, every: int) -> None:
+        self._recipe, self._samples, self._every, self._evaluations = recipe, samples, every, 0
+
+    def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
+        self._evaluations += 1
+        if self._evaluations % self._every and not state.should_stop:
+            return
+        outputs = state.trainer.predict(self._samples, batch_size=1)
+        if not state.is_chief:
+            return
+        tiles = []
+        for row in range(len(self._samples)):
+            own = (
+                outputs[row] if isinstance(outputs, list) else tree.map_leaves(lambda leaf: leaf[row], outputs)
+            )  # noqa: B023
+            tiles.append(self._recipe.draw(*self._samples[row], own))
+        state.log_image("val/predictions", sheet(tiles))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluations": self._evaluations}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._evaluations = saved["evaluations"]

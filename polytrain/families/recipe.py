@@ -1,0 +1,182 @@
+"""A recipe: a family's data, network, loss and metrics, under a configuration."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from polytrain import losses, nn, optim, schedules
+from polytrain.data.prefetch import prefetch
+from polytrain.data.samples import Sample, Transform, mask_or_label
+from polytrain.errors import PolytrainError
+from polytrain.families import config, settings
+from polytrain.nn.module import named_weights
+from polytrain.protocols import Hook, LRSchedule, Metric, Tracker, Trainer
+from polytrain.tree import Tree
+
+
+class Recipe:
+    """Derive from a built-in recipe, and override what should differ."""
+
+    name: ClassVar[str]
+    headline: ClassVar[str]
+    """The metric that picks the best checkpoint, and that `stop` watches."""
+    Config: ClassVar[type[config.Config]] = config.Config
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Dotted keys. They add to the defaults of the base classes."""
+
+    def __init__(self, values: settings.Settings | None = None) -> None:
+        defaults = [settings.nested(vars(base).get("defaults", {})) for base in reversed(type(self).__mro__)]
+        self.config: Any = settings.validate(
+            self.Config, settings.merged({}, *defaults, settings.nested(values or {}))
+        )
+        self.script: str | None = None
+        self._splits: dict[str, Any] = {}
+
+    # What a family defines.
+
+    def dataset(self, split: str) -> Any:
+        """The `Sample`s of "train" or "val", with the names of their classes as `classes`."""
+        raise NotImplementedError
+
+    def synthetic(self, size: int, seed: int) -> Any:
+        """Made-up samples in memory, which a network can learn."""
+        raise NotImplementedError
+
+    def write_synthetic(self, folder: Path, size: int) -> None:
+        """Made-up samples, in the family's file format."""
+        raise NotImplementedError
+
+    def transform(self, training: bool) -> Transform:
+        raise NotImplementedError
+
+    def network(self) -> nn.Module:
+        """Pretrained weights and `optimizer.backbone_lr_scale` apply to its attribute `backbone`."""
+        raise NotImplementedError
+
+    def metrics(self) -> dict[str, Metric]:
+        raise NotImplementedError
+
+    def draw(self, image: np.ndarray, targets: Tree, outputs: Tree | None = None) -> np.ndarray:
+        """A picture of one sample, with what the network made of it if that is given."""
+        raise NotImplementedError
+
+    def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
+        """Write the predictions for `paths` into `out`, and give a line to show for each."""
+        raise NotImplementedError
+
+    # What families share.
+
+    targets = staticmethod(mask_or_label)
+    ignore_index: int | None = None
+
+    def loss(self) -> Any:
+        options = self.config.loss
+        if options.class_weights is None and options.balance:
+            options.class_weights = _class_weights(self.class_counts.sum(0), options.balance)
+        return losses.CrossEntropy(
+            ignore_index=self.ignore_index,
+            class_weights=options.class_weights,
+            label_smoothing=options.label_smoothing,
+        )
+
+    def schedule(self, length: int) -> LRSchedule:
+        """`length` is the run's, in steps."""
+        options, lr = self.config.schedule, self.config.lr
+        decays: dict[str, LRSchedule] = {
+            "cosine": schedules.Cosine(lr, length),
+            "polynomial": schedules.Polynomial(lr, length, power=options.power),
+            "multistep": schedules.MultiStep(lr, options.milestones, gamma=options.gamma),
+            "constant": schedules.Constant(lr),
+        }
+        return schedules.Warmup(
+            schedules.Floor(decays[options.name], options.floor), options.warmup, start=0.01
+        )
+
+    def optimizer(self, network: nn.Module, length: int) -> optim.Optimizer:
+        options = self.config.optimizer
+        groups = [optim.Group(pattern, frozen=True) for pattern in options.freeze]
+        trained = [name for name, weight in named_weights(network).items() if weight.trainable]
+        unfrozen = optim.SGD(groups=groups).resolve(trained)
+        if any(name.startswith("backbone.") for group in unfrozen for name in group.parameters):
+            groups.append(optim.Group("backbone.*", lr_scale=options.backbone_lr_scale))
+        shared = {
+            "weight_decay": options.weight_decay,
+            "groups": groups,
+            "base_batch_size": options.base_batch_size,
+        }
+        if options.name == "sgd":
+            return optim.SGD(
+                self.schedule(length), momentum=options.momentum, nesterov=options.nesterov, **shared
+            )
+        return (optim.AdamW if options.name == "adamw" else optim.Adam)(self.schedule(length), **shared)
+
+    def hooks(self) -> list[Hook | Tracker]:
+        """Hooks of your own, beside those that the configuration asks for."""
+        return []
+
+    def split(self, name: str) -> Any:
+        if name not in self._splits:
+            size = self.config.data.synthetic
+            if size:
+                self._splits[name] = (
+                    self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
+                )
+            else:
+                self._splits[name] = self.dataset(name)
+        return self._splits[name]
+
+    @property
+    def classes(self) -> list[str]:
+        if self.config.data.classes is None:
+            self.config.data.classes = list(self.split("train").classes)
+        return self.config.data.classes
+
+    @property
+    def root(self) -> str:
+        if self.config.data.root is None:
+            raise PolytrainError(
+                f"The recipe {self.name} needs data. Pass --data DIR, or try it on made-up data with data.synthetic=64."
+            )
+        return self.config.data.root
+
+    @property
+    def workers(self) -> int:
+        given = self.config.data.workers
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(max(cores // 2, 1), 8) if given is None else given
+
+    @cached_property
+    def class_counts(self) -> np.ndarray:
+        """The labels of each class in each training sample."""
+        return self.scan(self.split("train"))
+
+    def scan(self, samples: Any) -> np.ndarray:
+        """Count each sample's labels, which also finds bad files before training starts."""
+        classes = len(self.classes)
+
+        def count(start: int) -> np.ndarray:
+            indices = range(start, min(start + 64, len(samples)))
+            read = samples.check if hasattr(samples, "check") else lambda index: self.targets(samples[index])
+            labels = (np.ravel(read(index)) for index in indices)
+            kept = (each[(each >= 0) & (each != self.ignore_index)] for each in labels)
+            return np.array([np.bincount(each, minlength=classes)[:classes] for each in kept], np.int32)
+
+        parts = list(prefetch(count, range(0, len(samples), 64), 2 * self.workers))
+        return np.concatenate(parts) if parts else np.zeros((0, classes), np.int32)
+
+    def prepare_image(self, image: np.ndarray) -> np.ndarray:
+        """An image as evaluation would give it to the network."""
+        return self.transform(training=False)(Sample(image), np.random.default_rng(0)).image
+
+
+def _class_weights(counts: np.ndarray, balance: float) -> list[float]:
+    """share ** -balance, scaled so that the average label weighs 1. A class without labels weighs 1."""
+    if not counts.any():
+        return [1.0] * len(counts)
+    shares = counts / counts.sum()
+    weights = np.where(counts > 0, shares, 1.0) ** -balance
+    return np.where(counts > 0, weights / (weights @ shares), 1.0).round(6).tolist()

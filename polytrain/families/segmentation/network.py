@@ -1,0 +1,67 @@
+"""DeepLabV3 (Chen et al., 2017), with the decoder of DeepLabV3+ by request."""
+
+from collections.abc import Sequence
+
+from polytrain import nn, ops
+from polytrain.families.backbones import ImageNetInput, ResNet, conv
+from polytrain.ops import Tensor
+
+
+def _block(inputs: int, outputs: int, size: int, dilation: int = 1) -> nn.Sequential:
+    return nn.Sequential(conv(inputs, outputs, size, dilation=dilation), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+class ASPP(nn.Module):
+    """Batch norm on the pooled branch sees one value a sample, so small batches do better without `pool_norm`."""
+
+    def __init__(self, inputs: int, width: int, rates: Sequence[int], pool_norm: bool) -> None:
+        self.branches = nn.ModuleList(
+            [_block(inputs, width, 1), *(_block(inputs, width, 3, rate) for rate in rates)]
+        )
+        self.pooled = (
+            _block(inputs, width, 1) if pool_norm else nn.Sequential(nn.Conv2d(inputs, width, 1), nn.ReLU())
+        )
+        self.project = _block((len(rates) + 2) * width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [branch(x) for branch in self.branches]
+        pooled = self.pooled(ops.mean(x, (1, 2), keepdims=True))
+        return self.project(ops.concat([*parts, ops.broadcast_to(pooled, parts[0].shape)], -1))
+
+
+class DeepLabV3(nn.Module):
+    """Takes RGB images with values of 0 to 255, and gives logits at their size.
+
+    With `skip_width`, that many channels from the backbone's first stage sharpen the result. With `input_scale`,
+    the network works on images resized by that factor.
+    """
+
+    def __init__(
+        self,
+        backbone: ResNet,
+        classes: int,
+        *,
+        aspp_width: int = 256,
+        rates: Sequence[int] = (12, 24, 36),
+        pool_norm: bool = True,
+        skip_width: int = 0,
+        head_width: int = 256,
+        dropout: float = 0.5,
+        input_scale: float = 1.0,
+    ) -> None:
+        self.input, self.backbone, self.input_scale = ImageNetInput(), backbone, input_scale
+        self.aspp, self.dropout = ASPP(backbone.channels[-1], aspp_width, rates, pool_norm), nn.Dropout(dropout)
+        self.skip = _block(backbone.channels[0], skip_width, 1) if skip_width else None
+        self.head = nn.Sequential(
+            _block(aspp_width + skip_width, head_width, 3), nn.Conv2d(head_width, classes, 1)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        x, size = self.input(images), images.shape[1:3]
+        if self.input_scale != 1:
+            x = ops.resize(x, [max(1, round(side * self.input_scale)) for side in size])
+        features = self.backbone(x)
+        x = self.dropout(self.aspp(features[-1]))
+        if self.skip is not None:
+            x = ops.concat([self.skip(features[0]), ops.resize(x, features[0].shape[1:3])], -1)
+        return ops.resize(self.head(x), size)
