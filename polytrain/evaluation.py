@@ -44,13 +44,15 @@ class _Tally:
             {term: float(total / weight) if weight else 0.0 for term, (total, weight) in pairs.items()}
         )
         for name, metric in self.metrics.items():
-            values |= _named(name, metric.compute(reduce(metric.merge, [states[name] for _, states in parts])))
+            values |= flat_values(
+                name, metric.compute(reduce(metric.merge, [states[name] for _, states in parts]))
+            )
         return values
 
 
-def _named(name: str, value: Any) -> dict[str, Any]:
+def flat_values(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
-        parts = (_named(f"{name}/{key}" if name else str(key), part) for key, part in value.items())
+        parts = (flat_values(f"{name}/{key}" if name else str(key), part) for key, part in value.items())
         return {key: number for part in parts for key, number in part.items()}
     if isinstance(value, Matrix):
         return {name: value}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +16,9 @@ def tensor_functions() -> Any:
 
 
 def strategy(name: str) -> Strategy:
-    # TensorFlow's notes at start-up would bury a run's own messages. Errors still show.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    from polytrain_tf.quiet import import_tensorflow
+
+    import_tensorflow()
     from polytrain_tf.strategies import by_name
 
     return by_name(name)

@@ -1,6 +1,6 @@
 """Convolution and pooling with torch's geometry.
 
-TensorFlow's "SAME" puts an odd cell of padding at the end, so padding is always explicit here. Where it has no kernel
+TensorFlow's "SAME" puts an odd cell of padding at the end, so it is used only where that changes nothing. Where it has no kernel
 for a case, most of them in float64 on a CPU, a plain and slower path gives the same result.
 """
 
@@ -47,30 +47,19 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, layer: Any, on_accelerator: bool) 
         # TensorFlow would take a multiple of the channels as a request for groups.
         raise ValueError(f"expected {layer.in_channels} channels on the last axis, not {x.shape[-1]}")
     stride, dilation, padding = list(layer.stride), list(layer.dilation), layer.padding
-    if (
-        max(dilation) > 1
-        and not on_accelerator
-        and (layer.dims == 3 or x.dtype == tf.float64 or max(stride) > 1)
-    ):
+    if max(dilation) > 1 and max(stride) > 1:
         kernel, dilation = _dilated(kernel, dilation), [1] * layer.dims
+    spans = zip(padding, dilation, kernel.shape, strict=False)
+    keeps_size = max(stride) == 1 and all(2 * cells == gap * (size - 1) for cells, gap, size in spans)
+    # The op's own explicit padding would leave oneDNN's kernels for slower ones.
+    x, mode = (x, "SAME") if keeps_size else (_padded(x, padding), "VALID")
+    if layer.groups == layer.in_channels > 1 and layer.dims == 2 and stride[0] == stride[1]:
+        kernel = tf.reshape(kernel, [*kernel.shape[:2], layer.in_channels, -1])
+        return tf.nn.depthwise_conv2d(x, kernel, [1, *stride, 1], mode, dilations=dilation)
 
     def plain(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        if layer.dims == 3:
-            return tf.nn.conv3d(
-                _padded(x, padding), kernel, [1, *stride, 1], "VALID", dilations=[1, *dilation, 1]
-            )
-        return tf.nn.conv2d(
-            x, kernel, stride, _widths(padding) if any(padding) else "VALID", dilations=dilation
-        )
+        return tf.nn.convolution(x, kernel, stride, mode, dilations=dilation)
 
-    if (
-        layer.groups == layer.in_channels > 1
-        and layer.dims == 2
-        and max(dilation) == 1
-        and stride[0] == stride[1]
-    ):
-        kernel = tf.reshape(kernel, [*kernel.shape[:2], layer.in_channels, -1])
-        return tf.nn.depthwise_conv2d(_padded(x, padding), kernel, [1, *stride, 1], "VALID")
     return _by_group(plain, x, kernel, 1 if on_accelerator and layer.dims == 2 else layer.groups)
 
 

@@ -1,5 +1,6 @@
 """`polytrain.ops` on TensorFlow tensors, with torch's arithmetic."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -72,6 +73,10 @@ def _with_free_axes(shape: Sequence[Any], x: tf.Tensor) -> list[Any]:
 
 
 def reshape(x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
+    shape = list(shape)
+    if shape[:1] == [None] and -1 in shape:
+        # Worked out here, as later layers need to know every size but the batch's.
+        shape[shape.index(-1)] = math.prod(x.shape[1:]) // -math.prod(shape[1:])
     return tf.reshape(x, _with_free_axes(shape, x))
 
 

@@ -5,7 +5,7 @@ the permuted view that torch's kernels take is free: it is what torch calls chan
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ _KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 class Twin(torch.nn.Module):
     _description: type
+    _torch_options: ClassVar[dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A generated class cannot be found by its name.
@@ -35,20 +36,7 @@ class _ChannelsLast(Twin):
         return super().forward(x.movedim(-1, 1)).movedim(1, -1)
 
 
-class _Convolution(_ChannelsLast):
-    padding_mode = "zeros"
-
-
-class _Pool(_ChannelsLast):
-    dilation, ceil_mode, return_indices, count_include_pad, divisor_override = 1, False, False, True, None
-
-
-class _Dropout(Twin):
-    inplace = False
-
-
 class _BatchNorm(Twin):
-    track_running_stats = True
     pool: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
     """Set by a strategy with several replicas, for a layer that is synchronised."""
 
@@ -75,24 +63,38 @@ class _BatchNorm(Twin):
 
 
 class _Embedding(Twin):
-    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
-
     def forward(self, x: Tensor) -> Tensor:
         return functional.embedding(x.long(), self.weight)
 
 
-_BEHAVIOURS: dict[type, tuple[str, ...]] = {
-    Twin: ("Linear", "LayerNorm"),
-    _ChannelsLast: ("GroupNorm", "PReLU", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"),
-    _Convolution: ("Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d"),
-    _Pool: ("MaxPool2d", "MaxPool3d", "AvgPool2d", "AvgPool3d"),
-    _BatchNorm: ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"),
-    _Dropout: ("Dropout",),
-    _Embedding: ("Embedding",),
+_POOLING = {
+    "dilation": 1,
+    "ceil_mode": False,
+    "return_indices": False,
+    "count_include_pad": True,
+    "divisor_override": None,
 }
+_LOOKUP = {
+    "padding_idx": None,
+    "max_norm": None,
+    "norm_type": 2.0,
+    "scale_grad_by_freq": False,
+    "sparse": False,
+}
+# Layers by their behaviour, with the options of torch's that polytrain leaves at their defaults.
+_LAYERS: list[tuple[type, tuple[str, ...], dict[str, Any]]] = [
+    (Twin, ("Linear", "LayerNorm"), {}),
+    (Twin, ("Dropout",), {"inplace": False}),
+    (_ChannelsLast, ("GroupNorm", "PReLU", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"), {}),
+    (_ChannelsLast, ("Conv2d", "Conv3d"), {"padding_mode": "zeros", "transposed": False}),
+    (_ChannelsLast, ("ConvTranspose2d", "ConvTranspose3d"), {"padding_mode": "zeros", "transposed": True}),
+    (_ChannelsLast, ("MaxPool2d", "MaxPool3d", "AvgPool2d", "AvgPool3d"), _POOLING),
+    (_BatchNorm, ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"), {"track_running_stats": True}),
+    (_Embedding, ("Embedding",), _LOOKUP),
+]
 _BASES: dict[type, type] = {
-    getattr(nn, name): type(name, (behaviour, getattr(torch.nn, name)), {})
-    for behaviour, names in _BEHAVIOURS.items()
+    getattr(nn, name): type(name, (behaviour, getattr(torch.nn, name)), {"_torch_options": options})
+    for behaviour, names, options in _LAYERS
     for name in names
 } | {nn.Module: Twin}
 
@@ -100,6 +102,7 @@ _BASES: dict[type, type] = {
 def _empty_twin(description: type) -> Any:
     twin: Any = object.__new__(twins.twin_class(description, twins.native_base(description, _BASES)))
     torch.nn.Module.__init__(twin)
+    vars(twin).update(twin._torch_options)
     return twin
 
 

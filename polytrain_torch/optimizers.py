@@ -1,30 +1,40 @@
 """`polytrain.optim` on torch's fused kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from polytrain import optim
 from polytrain.program import Program
 
 
-class FusedOptimizer:
-    """Calls the functions behind `torch.optim`, whose classes would add a fifth to a small step."""
+class _Selection(NamedTuple):
+    """The parameters that have a gradient in one phase."""
 
-    def __init__(self, program: Program, tensors: Mapping[str, Tensor]) -> None:
-        self._spec, self._groups, self._clip_norm = program.optimizer, program.groups, program.clip_norm
+    mask: Tensor
+    groups: list[tuple[slice, list[Tensor], list[list[Tensor]]]]
+    """For each group: where its gradients stand among all, its parameters, and its kernel's other tensors."""
+
+
+class FusedOptimizer:
+    """Calls the kernels behind `torch.optim`'s `fused=True`, whose Python would add a fifth to a small step."""
+
+    def __init__(self, program: Program, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        self._groups, self._clip_norm = program.groups, program.clip_norm
+        self._slot_names = program.optimizer.slots if program.optimizer else ()
+        self._kernel = _kernel(program.optimizer)
         self.parameters = {name: tensors[name] for group in self._groups for name in group.parameters}
+        # Each parameter's count of updates is a view of this vector, so that two operations advance them all.
+        self._steps = torch.zeros(len(self.parameters), dtype=torch.float32, device=device)
         self.slots = {
-            f"{name}/{slot}": parameter.new_zeros((), dtype=torch.float32)
-            if slot == "step"
-            else torch.zeros_like(parameter)
-            for name, parameter in self.parameters.items()
-            for slot in (self._spec.slots if self._spec else ())
+            f"{name}/{slot}": step if slot == "step" else torch.zeros_like(parameter)
+            for (name, parameter), step in zip(self.parameters.items(), self._steps, strict=True)
+            for slot in self._slot_names
         }
-        self._selections: dict[tuple[bool, ...], list[list[list[Tensor]]]] = {}
+        self._selections: dict[tuple[bool, ...], _Selection] = {}
 
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
@@ -40,66 +50,42 @@ class FusedOptimizer:
         skipped = (norm - norm).nan_to_num_(1.0).float()
         if self._clip_norm is not None:
             torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp_(max=1.0))
-        start = 0
-        for group, lr, (parameters, *slots) in zip(self._groups, rates, selection, strict=True):
+        self._steps.add_(selection.mask).addcmul_(selection.mask, skipped, value=-1)
+        for group, lr, (span, parameters, slots) in zip(self._groups, rates, selection.groups, strict=True):
             if parameters:
-                own, start = gradients[start : start + len(parameters)], start + len(parameters)
-                self._update(parameters, own, slots, lr, group.weight_decay, skipped)
+                self._kernel(
+                    parameters,
+                    gradients[span],
+                    *slots,
+                    lr=lr,
+                    weight_decay=group.weight_decay,
+                    found_inf=skipped,
+                )
         return norm, skipped
 
-    def _select(self, has_gradient: tuple[bool, ...]) -> list[list[list[Tensor]]]:
-        """For each group: its parameters that have a gradient, then each of their slots."""
+    def _select(self, has_gradient: tuple[bool, ...]) -> _Selection:
         if has_gradient not in self._selections:
-            assert self._spec is not None
             used = {name for name, has in zip(self.parameters, has_gradient, strict=True) if has}
-            by_group = ([name for name in group.parameters if name in used] for group in self._groups)
-            self._selections[has_gradient] = [
-                [[self.parameters[name] for name in names]]
-                + [[self.slots[f"{name}/{slot}"] for name in names] for slot in self._spec.slots]
-                for names in by_group
-            ]
+            groups, start = [], 0
+            for group in self._groups:
+                names = [name for name in group.parameters if name in used]
+                slots = [[self.slots[f"{name}/{slot}"] for name in names] for slot in self._slot_names] or [[]]
+                if "step" in self._slot_names:
+                    slots.insert(2, [])  # AMSGrad's maxima
+                groups.append(
+                    (slice(start, start + len(names)), [self.parameters[name] for name in names], slots)
+                )
+                start += len(names)
+            self._selections[has_gradient] = _Selection(self._steps.new_tensor(has_gradient), groups)
         return self._selections[has_gradient]
 
-    def _update(
-        self,
-        parameters: list[Tensor],
-        gradients: list[Tensor],
-        slots: list[list[Tensor]],
-        lr: float,
-        weight_decay: float,
-        skipped: Tensor,
-    ) -> None:
-        spec = self._spec
-        shared = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "found_inf": skipped,
-            "fused": True,
-            "maximize": False,
-        }
-        if isinstance(spec, optim.Adam):
-            means, squares, steps = slots
-            options = {"beta1": spec.betas[0], "beta2": spec.betas[1], "eps": spec.eps, "amsgrad": False}
-            adam(
-                parameters,
-                gradients,
-                means,
-                squares,
-                [],
-                steps,
-                decoupled_weight_decay=spec.decoupled,
-                **options,
-                **shared,
-            )
-        else:
-            assert isinstance(spec, optim.SGD)
-            buffers = slots[0] if slots else [None] * len(parameters)
-            sgd(
-                parameters,
-                gradients,
-                buffers,
-                momentum=spec.momentum,
-                dampening=0.0,
-                nesterov=spec.nesterov,
-                **shared,
-            )
+
+def _kernel(spec: optim.Optimizer | None) -> Callable[..., None]:
+    if isinstance(spec, optim.Adam):
+        kernel = torch._fused_adamw_ if spec.decoupled else torch._fused_adam_
+        return partial(
+            kernel, beta1=spec.betas[0], beta2=spec.betas[1], eps=spec.eps, amsgrad=False, maximize=False
+        )
+    spec = spec if isinstance(spec, optim.SGD) else optim.SGD()
+    options = {"dampening": 0.0, "maximize": False, "is_first_step": False}
+    return partial(torch._fused_sgd_, momentum=spec.momentum, nesterov=spec.nesterov, **options)

@@ -9,7 +9,8 @@ from polytrain import hooks, nn, trackers
 from polytrain.data import Loader, Subset, Transformed
 from polytrain.data.plan import BatchPlan
 from polytrain.data.samples import balanced_weights
-from polytrain.errors import PolytrainError, listing, warn
+from polytrain.errors import PolytrainError, listing, require_choice, warn
+from polytrain.evaluation import flat_values
 from polytrain.families import drawing
 from polytrain.families.backbones import hub_name
 from polytrain.families.recipe import Recipe
@@ -160,8 +161,16 @@ class Training:
             chosen.append(trackers.ClearML(config.trackers.clearml))
         kept = config.checkpoints
         best = (kept.best or recipe.headline) if kept.keep_best and self.validation else None
+        if best is not None and kept.best is not None and not recipe.hooks():
+            self._require_metric(best)
         options = {"keep": kept.keep, "keep_best": kept.keep_best or 1, "keep_every": kept.keep_every}
         return [*chosen, hooks.Checkpoints(best=best, **options)]
+
+    def _require_metric(self, key: str) -> None:
+        empty = {name: metric.compute(metric.empty()) for name, metric in self.recipe.metrics().items()}
+        known = [f"{split}/{name}" for split in self.validation for name in ["loss", *flat_values("", empty)]]
+        if "/loss/" not in key:
+            require_choice("metric", key, known)
 
     def _evaluation_hooks(self) -> list[Hook]:
         recipe, config = self.recipe, self.recipe.config

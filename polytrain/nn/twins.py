@@ -5,6 +5,7 @@ twins and its weights are native tensors, so the user's `forward` runs as native
 """
 
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -144,14 +145,15 @@ def blaming_layers(built: Built, inputs: Tree) -> Iterator[None]:
 
 def _failing_layer(error: BaseException, built: Built) -> str | None:
     names = {id(twin): name for name, twin in built.modules.items()}
-    found, frame = None, error.__traceback__
-    while frame is not None:
-        variables = frame.tb_frame.f_locals
-        twin = variables.get("self")
-        if found is None and isinstance(twin, Layer) and id(twin) in names and "x" in variables:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        arguments = [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]]
+        if (
+            frame.f_code.co_name == "forward"
+            and len(arguments) == 2
+            and isinstance(twin := arguments[0], Layer)
+        ):
             sizes = {key: value for key, value in vars(twin).items() if key.startswith(("in_", "num_"))}
             settings = ", ".join(f"{key}={value}" for key, value in sizes.items() if isinstance(value, int))
-            found = f"The layer {names[id(twin)] or 'model'!r}, {type(twin).__name__}({settings}), "
-            found += f"cannot take {tree.describe(variables['x'])}"
-        frame = frame.tb_next
-    return found
+            layer = f"{names.get(id(twin)) or 'model'!r}, {type(twin).__name__}({settings})"
+            return f"The layer {layer}, cannot take {tree.describe(arguments[1])}"
+    return None

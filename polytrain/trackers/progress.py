@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -11,7 +12,6 @@ from polytrain.state import RunState
 from polytrain.trackers.files import format_values
 
 _QUIET_SECONDS = 5.0
-_DETAILS = ("time/", "train/grad_norm", "samples_per_second", "peak_memory_mb", "lr/", "step", "epoch")
 
 
 def progress_display() -> Tracker:
@@ -76,8 +76,13 @@ class _Bar(_Lines):
 
 
 def _headline(line: Mapping[str, float]) -> str:
-    """Per-class values and timings are left to the files."""
-    shown = {key: value for key, value in line.items() if key.count("/") < 2 and not key.startswith(_DETAILS)}
-    if not shown.get("train/skipped_steps"):
-        shown.pop("train/skipped_steps", None)
-    return format_values(shown)
+    """The training loss, the first values of each evaluation, and the LR. The rest is left to the files."""
+    shown = {key: line[key] for key in ("train/loss",) if key in line}
+    counts: Counter[str] = Counter()
+    for key, value in line.items():
+        split, _, name = key.partition("/")
+        if name and "/" not in name and split not in ("train", "time", "lr"):
+            counts[split] += 1
+            if counts[split] <= (3 if split == "val" else 2):
+                shown[key] = value
+    return format_values(shown | {key: line[key] for key in ("lr", "train/skipped_steps") if line.get(key)})

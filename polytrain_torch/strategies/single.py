@@ -35,7 +35,7 @@ class SingleDevice:
         self.program = program
         self.device = self._join(program.device)
         self._built = twins.build(program.model, layers.Factory(self.device), program.seed, program.dtype)
-        self._optimizer = FusedOptimizer(program, self._built.tensors)
+        self._optimizer = FusedOptimizer(program, self._built.tensors, self.device)
         if program.optimizer is not None:
             for name, tensor in self._built.tensors.items():
                 tensor.requires_grad_(name in self._optimizer.parameters)

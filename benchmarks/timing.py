@@ -1,0 +1,59 @@
+"""Times polytrain beside a peer, in turns, so that a drifting machine slows both alike."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Comparison(NamedTuple):
+    seconds: float
+    peer_seconds: float
+    ratio: float
+    low: float
+    high: float
+
+
+def timed(function, units=1):
+    """Turns a function into one that returns its seconds for each of `units`."""
+
+    def run():
+        started = time.perf_counter()
+        function()
+        return (time.perf_counter() - started) / units
+
+    return run
+
+
+def interleave(ours, peer, rounds):
+    """Each function does one round of work and returns seconds. A first round of each is left out."""
+    ours(), peer()
+    pairs = [(ours(), peer()) if number % 2 else (peer(), ours())[::-1] for number in range(rounds)]
+    own, theirs = np.transpose(pairs)
+    low, ratio, high = np.percentile(own / theirs, [25, 50, 75]).tolist()
+    return Comparison(float(np.median(own)), float(np.median(theirs)), ratio, low, high)
+
+
+def fit_rounds(trainer, data, batch_size, steps):
+    """Each call takes `steps` more steps in `fit`, and gives the seconds a step, from the first step to the last.
+
+    Batching, logging and the reads of the device count. What `fit` does once, before its first step, does not.
+    """
+    from polytrain import Hook
+
+    class Stopwatch(Hook):
+        last_step = 0
+
+        def on_start(self, state):
+            self.started = time.perf_counter()
+
+        def on_end(self, state):
+            self.seconds, self.last_step = time.perf_counter() - self.started, state.step
+
+    trainer.hooks.append(watch := Stopwatch())
+
+    def run():
+        trainer.fit(data, steps=watch.last_step + steps, batch_size=batch_size)
+        return watch.seconds / steps
+
+    return run

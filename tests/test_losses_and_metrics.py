@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from sklearn import metrics as oracle
+
+from polytrain import PolytrainError, losses, metrics, nn
+from tests.support.models import assert_close, make
+
+RNG = np.random.default_rng(0)
+SCORES, LABELS = RNG.normal(size=(21, 5, 4)), RNG.integers(4, size=(21, 5))
+IGNORED = np.where(RNG.random(LABELS.shape) < 0.3, 255, LABELS).astype(np.uint8)
+
+
+def score(backend, outputs, targets, loss=None, **chosen):
+    trainer = make(backend, nn.Identity(), loss=loss, optimizer=None, metrics=chosen, precision="fp64")
+    return trainer.evaluate((outputs, targets), batch_size=8)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("weights", [None, [0.1, 1.0, 2.0, 0.0]])
+def test_cross_entropy_equals_torchs(backend, torch, weights, smoothing):
+    scores = SCORES.transpose(0, 2, 1)
+    loss = losses.CrossEntropy(ignore_index=255, class_weights=weights, label_smoothing=smoothing, class_axis=1)
+    theirs = torch.nn.CrossEntropyLoss(
+        weights and torch.tensor(weights, dtype=torch.float64), ignore_index=255, label_smoothing=smoothing
+    )
+    expected = theirs(torch.tensor(scores), torch.tensor(IGNORED).long()).item()
+    assert score(backend, scores, IGNORED, loss)["loss"] == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("MSE", "MSELoss"), ("L1", "L1Loss"), ("BinaryCrossEntropy", "BCEWithLogitsLoss")]
+)
+def test_elementwise_loss_equals_torchs(backend, torch, ours, theirs):
+    outputs, targets = 30 * SCORES, (SCORES[::-1] > 0).astype(float)
+    expected = getattr(torch.nn, theirs)()(torch.tensor(outputs), torch.tensor(targets)).item()
+    assert score(backend, outputs, targets, getattr(losses, ours)())["loss"] == pytest.approx(
+        expected, rel=1e-12
+    )
+    with pytest.raises(PolytrainError, match="Reshape the targets"):
+        score(backend, outputs, targets[..., :1], getattr(losses, ours)())
+
+
+def test_metrics_equal_scikit_learns(backend):
+    kept = IGNORED != 255
+    truth, predicted = IGNORED[kept], SCORES.argmax(-1)[kept]
+    kinds = {"iou": metrics.IoU, "dice": metrics.Dice, "precision": metrics.Precision, "recall": metrics.Recall}
+    chosen = {name: kind(4, ignore_index=255) for name, kind in kinds.items()}
+    found = score(
+        backend,
+        SCORES,
+        IGNORED,
+        accuracy=metrics.Accuracy(ignore_index=255),
+        top2=metrics.TopK(2, ignore_index=255),
+        **chosen,
+    )
+    functions = [oracle.jaccard_score, oracle.f1_score, oracle.precision_score, oracle.recall_score]
+    expected = {
+        name: function(truth, predicted, average="macro")
+        for name, function in zip(kinds, functions, strict=True)
+    }
+    expected |= {
+        "accuracy": oracle.accuracy_score(truth, predicted),
+        "top2": oracle.top_k_accuracy_score(truth, SCORES[kept], k=2),
+    }
+    assert_close(found, expected, 1e-12)
+    whole = score(backend, SCORES, IGNORED, m=metrics.ConfusionMatrix(list("abcd"), ignore_index=255))
+    np.testing.assert_allclose(
+        [whole[f"m/iou/{name}"] for name in "abcd"], oracle.jaccard_score(truth, predicted, average=None)
+    )
+    assert (whole["m/miou"], whole["m/accuracy"]) == (found["iou"], found["accuracy"])
+
+
+def test_constant_or_nan_scores_do_not_hit_every_top_k(backend):
+    labels = np.arange(4)
+    assert score(backend, np.zeros((4, 4)), labels, top2=metrics.TopK(2)) == {"top2": 0.5}
+    assert score(backend, np.full((4, 4), np.nan), labels, top2=metrics.TopK(2)) == {"top2": 0.0}
+
+
+def test_predictions_under_ignored_pixels_change_nothing(backend):
+    changed = np.where((IGNORED == 255)[..., None], -7 * SCORES, SCORES)
+    options = {"loss": losses.CrossEntropy(ignore_index=255), "m": metrics.ConfusionMatrix(4, ignore_index=255)}
+    assert score(backend, changed, IGNORED, **options) == score(backend, SCORES, IGNORED, **options)
+
+
+@pytest.mark.parametrize("metric", [metrics.IoU(4, ignore_index=255), metrics.Accuracy(ignore_index=255)])
+def test_any_other_label_out_of_range_is_named(backend, metric):
+    with pytest.raises(PolytrainError, match=r"label 9, but there are 4 classes \(0 to 3; 255 is ignored\)"):
+        score(backend, SCORES, np.where(IGNORED == 1, 9, IGNORED), m=metric)
+
+
+def test_absent_class_is_left_out_and_a_missed_one_counts_zero(backend):
+    labels, matrix = np.array([0, 0, 1, 1]), metrics.ConfusionMatrix(3)
+    perfect = score(backend, np.eye(3)[labels], labels, m=matrix)
+    assert perfect["m/miou"] == 1 and np.isnan(perfect["m/iou/2"])
+    missed = score(backend, np.eye(3)[[0, 0, 0, 0]], labels, m=matrix)
+    assert (missed["m/iou/1"], missed["m/miou"]) == (0, 0.25)
