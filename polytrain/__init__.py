@@ -7,6 +7,7 @@ from polytrain.errors import PolytrainError
 
 if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
+    from polytrain.distributed.launcher import launch
     from polytrain.protocols import Hook
     from polytrain.trainer import Trainer
 
@@ -17,6 +18,7 @@ __all__ = [
     "Trainer",
     "data",
     "hooks",
+    "launch",
     "losses",
     "metrics",
     "nn",
@@ -26,7 +28,7 @@ __all__ = [
     "trackers",
 ]
 
-_DEFINED_IN = {"Hook": "protocols", "Trainer": "trainer"}
+_DEFINED_IN = {"Hook": "protocols", "Trainer": "trainer", "launch": "distributed.launcher"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,9 +9,16 @@ from numbers import Integral, Real
 class PolytrainError(Exception):
     """Something that the user can mend. The message names the thing, the cause and the way out."""
 
+    shown_elsewhere = False
+    """Another replica reports the same failure."""
+
 
 class RunFailed(PolytrainError):
     """A run that had started cannot go on."""
+
+
+class ReplicaFailed(RunFailed):
+    """This replica stops because another has failed, or cannot be reached."""
 
 
 class TrainingDiverged(RunFailed):

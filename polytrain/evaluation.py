@@ -11,12 +11,12 @@ import numpy as np
 from polytrain import tree
 from polytrain.data.batch import Shard
 from polytrain.data.sources import Source
+from polytrain.distributed.replicas import share_buffers
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import loss_values, weight_of
 from polytrain.metrics import Matrix
 from polytrain.program import Program
 from polytrain.protocols import Scored, Strategy
-from polytrain.replicas import share_buffers
 from polytrain.tree import Tree
 
 TargetCheck = Callable[[Tree], None]

@@ -13,11 +13,11 @@ from polytrain import evaluation, trackers
 from polytrain.agenda import Agenda
 from polytrain.checkpoint import resuming
 from polytrain.data.sources import PlannedSource, ReadySource, Source
+from polytrain.distributed.replicas import on_chief, require_same, share_buffers
 from polytrain.errors import PolytrainError, require_count
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.dispatch import Hooks
 from polytrain.hooks.guards import NaNGuard
-from polytrain.replicas import on_chief
 from polytrain.runs import record, signals
 from polytrain.runs.folder import RunFolder
 from polytrain.state import Report, Result, RunState
@@ -76,6 +76,8 @@ class Fit:
         if isinstance(train, ReadySource) and self.strategy.processes > 1:
             train.match_lengths(self.strategy.gather(train.length))
         self.identity = {"seed": trainer.program.seed, **train.identity()}
+        if self.strategy.processes > 1:
+            self._require_agreement()
         self._data_changed = previous is not None and previous.identity != self.identity
         state.steps_per_epoch = train.steps_per_epoch
         batch_size = train.batch_size if isinstance(train, PlannedSource) else options.batch_size
@@ -92,6 +94,15 @@ class Fit:
         self._checkpoints = previous._checkpoints if previous else _first_of(trainer.hooks, Checkpoints)
         self.hooks = Hooks(self._ordered_hooks(), train.steps_per_epoch)
         self._preflight()
+
+    def _require_agreement(self) -> None:
+        """Processes that differ in these would wait for each other at different steps."""
+        options = {key: value for key, value in vars(self.options).items() if key != "resume"}
+        hooks = [(type(hook).__name__, hook.every) for hook in self.trainer.hooks]
+        settings = {"val": list(self.validation), "hooks": hooks, "having an out": self.trainer.out is not None}
+        require_same(
+            self.strategy, self.identity | options | settings | {"accumulate": self.trainer.program.accumulate}
+        )
 
     def _ordered_hooks(self) -> list[Hook]:
         given = [hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard))]
@@ -132,9 +143,9 @@ class Fit:
                     self._open_records()
                     yield
             except BaseException as error:
-                self._write_summary("failed", error=str(error) or type(error).__name__)
+                self.write_summary("failed", error=str(error) or type(error).__name__)
                 raise
-            self._write_summary(self._status())
+            self.write_summary(self._status())
             if self.folder is not None:
                 on_chief(self.strategy, self.folder.publish)
         if self._status() == "interrupted":
@@ -143,6 +154,7 @@ class Fit:
         if offered := self.hooks.offered_weights():
             self._trained = self.strategy.weights(list(offered))
             self.strategy.set_weights(offered)
+        share_buffers(self.strategy, self.trainer.program)
 
     def _begin(self) -> None:
         state = self.state
@@ -163,7 +175,7 @@ class Fit:
     def _open_records(self) -> None:
         if self.state.out is not None:
             record.write_start(self.state)
-            self._write_summary("running")
+            self.write_summary("running")
         if self.state.is_chief:
             self.state.logbook.open(trackers.for_run(self.trainer.trackers, self.state, self.trainer.progress))
 
@@ -209,7 +221,7 @@ class Fit:
     def _status(self) -> str:
         return "finished" if "finish" in self.due else "stopped" if "stop" in self.due else "interrupted"
 
-    def _write_summary(self, status: str, **details: Any) -> None:
+    def write_summary(self, status: str, **details: Any) -> None:
         if self.state.out is None:
             return
         if status == "stopped":

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from polytrain import backends, evaluation
 from polytrain.data.plan import Layout
 from polytrain.data.sources import Reading, Source, open_source
+from polytrain.distributed import watchdog
+from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError
 from polytrain.fitting import Fit, FitOptions
 from polytrain.hooks.dispatch import sort_hooks
@@ -18,7 +20,6 @@ from polytrain.losses.base import Loss, as_loss
 from polytrain.metrics import Matrix
 from polytrain.program import Program
 from polytrain.protocols import Hook, Metric, Strategy, Tracker
-from polytrain.replicas import on_chief, share_buffers
 from polytrain.state import Result, RunState
 
 if TYPE_CHECKING:
@@ -114,6 +115,7 @@ class Trainer:
         """Written to the run's `config.yaml` and checkpoints. While it is empty, the Trainer's settings are."""
         self.strategy = _choose_strategy(strategy, backend)
         self.strategy.setup(self.program)
+        watchdog.start(self.strategy)
         self._state = RunState(self, phase=next(iter(self.phases), None))
         self._state.logbook = Logbook(self._state)
         self._ledger = Ledger(self.strategy)
@@ -163,36 +165,41 @@ class Trainer:
             epochs, steps, batch_size, eval_every, log_every, checkpoint_every, resume, overwrite
         )
         drop_last = drop_last or self.strategy.static_shapes
-        train = self._open(data, "The training data", batch_size, shuffle=shuffle, drop_last=drop_last)
-        named = val if isinstance(val, Mapping) else {} if val is None else {"val": val}
-        validation = {name: self._open(part, f"The {name} data", batch_size) for name, part in named.items()}
-        fit = Fit(self, self._state, self._ledger, train, validation, options, self._last_fit)
-        with fit.running():
-            self._last_fit = fit
-            _train(fit, self.strategy, self._state)
+        with watchdog.watching(self.strategy, self._record_failure):
+            train = self._open(data, "The training data", batch_size, shuffle=shuffle, drop_last=drop_last)
+            named = val if isinstance(val, Mapping) else {} if val is None else {"val": val}
+            validation = {
+                name: self._open(part, f"The {name} data", batch_size) for name, part in named.items()
+            }
+            fit = Fit(self, self._state, self._ledger, train, validation, options, self._last_fit)
+            with fit.running():
+                self._last_fit = fit
+                _train(fit, self.strategy, self._state)
         return fit.result()
+
+    def _record_failure(self, cause: str) -> None:
+        if self._last_fit is not None:
+            self._last_fit.write_summary("failed", error=cause)
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
         """The loss and the metrics over `data`."""
         if self.program.loss is None and not self.program.metrics:
             raise PolytrainError("There is nothing to evaluate. Give the Trainer a loss or metrics.")
-        source, phase = self._open(data, "The evaluation data", batch_size), self._state.phase
-        check = evaluation.preflight(self.strategy, self.program, source, phase, training=False)
-        values = evaluation.evaluate(self.strategy, self.program, source, phase, check)
+        with watchdog.watching(self.strategy):
+            source, phase = self._open(data, "The evaluation data", batch_size), self._state.phase
+            check = evaluation.preflight(self.strategy, self.program, source, phase, training=False)
+            values = evaluation.evaluate(self.strategy, self.program, source, phase, check)
         return {key: value for key, value in values.items() if not isinstance(value, Matrix)}
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Tree:
         """The model's outputs in NumPy, for arrays of inputs, a data set or a loader."""
-        source, phase = (
-            self._open(data, "The data to predict", batch_size, needs_targets=False),
-            self._state.phase,
-        )
-        evaluation.preflight(self.strategy, self.program, source, phase, training=False)
-        return evaluation.predict(self.strategy, self.program, source, phase)
+        with watchdog.watching(self.strategy):
+            source = self._open(data, "The data to predict", batch_size, needs_targets=False)
+            evaluation.preflight(self.strategy, self.program, source, self._state.phase, training=False)
+            return evaluation.predict(self.strategy, self.program, source, self._state.phase)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and buffers, with torch's names and axis order."""
-        share_buffers(self.strategy, self.program)
         return self.strategy.weights()
 
     def load(
@@ -211,8 +218,9 @@ class Trainer:
         """
         from polytrain.checkpoint import weights
 
-        found = on_chief(self.strategy, lambda: weights.read(source, best))
-        matched, report = weights.match(found, self.program.model, strict, strip_prefix, add_prefix)
+        with watchdog.watching(self.strategy):
+            found = on_chief(self.strategy, lambda: weights.read(source, best))
+            matched, report = weights.match(found, self.program.model, strict, strip_prefix, add_prefix)
         self.strategy.set_weights(matched)
         if found.phase in self.phases:
             self._state.phase = found.phase

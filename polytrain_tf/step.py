@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from polytrain import tree
 from polytrain.errors import PolytrainError
-from polytrain.losses.base import NO_GRADIENT, Weights, add_weights, normalise
+from polytrain.losses.base import NO_GRADIENT, Weights, add_weights, counts_rows, normalise
 from polytrain.nn import statistics
 from polytrain.nn.twins import Built
 from polytrain.program import Program
@@ -45,13 +45,18 @@ class ReplicaStep:
         self.optimizer = FusedOptimizer(program, built.tensors)
         self._statistics = [built.tensors[name] for name in built.running_statistics()]
 
-    def begin(self, targets: Sequence[Tree], live: Sequence[bool]) -> Carry:
+    def begin(self, targets: Sequence[Tree], live: Sequence[bool], rows: int | None) -> Carry:
+        """`rows` is the size of the whole batch, if that is known."""
         assert self._program.loss is not None
-        totals = add_weights([self._program.loss.weights(each) for each in targets], live)
-        if self._all_reduce is not None:
+        weights = [self._program.loss.weights(each) for each in targets]
+        totals = add_weights(weights, live)
+        if counts_rows(weights[0]) and rows is not None:
+            totals = rows
+        elif self._all_reduce is not None:
             own = [_as_type(weight, self._wide_type) for weight in tree.leaves(totals)]
             totals = tree.with_leaves(totals, tf.unstack(self._all_reduce([tf.stack(own)])[0]))
-        elif len(targets) > 1:
+        if len(targets) > 1:
+            # The totals pass from graph to graph.
             totals = tree.map_leaves(lambda weight: _as_type(weight, self._wide_type), totals)
         return Carry(totals, [tf.identity(variable) for variable in self._statistics], {}, {})
 

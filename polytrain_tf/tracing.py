@@ -24,7 +24,6 @@ class Traced:
     def __init__(self, function: Callable[[Any, Tree], Tree], eager: bool = False, xla: bool = False) -> None:
         self._function, self._eager, self._xla = function, eager, xla
         self._graphs: OrderedDict[Hashable, tuple[Any, Tree]] = OrderedDict()
-        self.traces = 0
 
     def __call__(self, static: Hashable, arrays: Tree) -> Tree:
         tensors = [tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in tree.leaves(arrays)]
@@ -41,7 +40,6 @@ class Traced:
         return tree.map_leaves(lambda leaf: next(results) if leaf is _TENSOR else leaf, form)
 
     def _trace(self, static: Hashable, arrays: Tree, tensors: list[tf.Tensor]) -> tuple[Any, Tree]:
-        self.traces += 1
         arguments, forms = tree.map_leaves(lambda _: _TENSOR, arrays), []
 
         def flat(*inputs: tf.Tensor) -> list[tf.Tensor]:

@@ -76,7 +76,11 @@ def test_training_goes_on_while_a_checkpoint_is_written(backend, tmp_path, monke
 
 
 def test_hooks_state_comes_back_as_it_was(backend, tmp_path):
-    saved = {"array": np.arange(6, dtype=np.int16).reshape(2, 3).T, 3: (float("-inf"), None), "$array": ["é", True]}
+    saved = {
+        "array": np.arange(6, dtype=np.int16).reshape(2, 3).T,
+        3: (float("-inf"), None),
+        "$array": ["é", True],
+    }
 
     class Stateful(Hook):
         def __init__(self, state):
@@ -175,9 +179,13 @@ def s3():
     moto.start()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test", "secret": "test"})
+        patch.setitem(
+            fsspec.config.conf,
+            "s3",
+            {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test", "secret": "test"},
+        )
         files = fsspec.filesystem("s3", use_listings_cache=False)
-        files.mkdir("runs")
+        files.makedirs("runs", exist_ok=True)
         yield files
     moto.stop()
 

@@ -233,5 +233,14 @@ def test_every_layer_and_op_has_a_case():
     assert [
         name for name in functions if name[0] != "_" and f"ops.{name}(" not in source and name not in OPS
     ] == []
-    structure = {"Module", "ModuleDict", "ModuleList", "Sequential", "Parameter", "Buffer", "init"}
+    structure = {
+        "Module",
+        "ModuleDict",
+        "ModuleList",
+        "Sequential",
+        "Parameter",
+        "Buffer",
+        "init",
+        "sync_batch_norm",
+    }
     assert set(nn.__all__) - structure - {case[0] for case in LAYERS} == {"Dropout", "Embedding"}

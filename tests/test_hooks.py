@@ -7,7 +7,17 @@ import pytest
 from polytrain import Hook, PolytrainError, hooks, nn, optim
 from polytrain.data import Loader
 from polytrain.errors import TrainingDiverged
-from tests.support.models import At, Reports, assert_close, assert_identical, convnet, images, make, rows, saved_steps
+from tests.support.models import (
+    At,
+    Reports,
+    assert_close,
+    assert_identical,
+    convnet,
+    images,
+    make,
+    rows,
+    saved_steps,
+)
 
 
 def test_own_hook_sees_each_event_in_order_at_its_interval(backend):
@@ -45,7 +55,9 @@ def test_run_stops_at_the_first_evaluation_that_reaches_the_target(backend):
 
 
 def test_early_stopping_counts_gains_below_min_delta_as_none(backend):
-    result = make(backend, hooks=[hooks.EarlyStopping(patience=2, min_delta=10)]).fit(rows(), val=rows(), epochs=100)
+    result = make(backend, hooks=[hooks.EarlyStopping(patience=2, min_delta=10)]).fit(
+        rows(), val=rows(), epochs=100
+    )
     assert result.history[-1]["epoch"] == 3
 
 
@@ -53,7 +65,9 @@ def test_time_limit_stops_and_saves(backend, tmp_path, monkeypatch):
     clock, now = time.monotonic, [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock() + now[0])
     an_hour_passes = At(3, lambda state: now.insert(0, 3600))
-    result = make(backend, out=tmp_path, hooks=[an_hour_passes, hooks.TimeLimit("59min")]).fit(rows(), epochs=100)
+    result = make(backend, out=tmp_path, hooks=[an_hour_passes, hooks.TimeLimit("59min")]).fit(
+        rows(), epochs=100
+    )
     assert (result.status, saved_steps(tmp_path)[-1]) == ("stopped", 3)
 
 
@@ -67,7 +81,14 @@ def poisoned(bad_steps):
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("optimizer", [optim.AdamW(0.01), optim.SGD(0.01, momentum=0.9, weight_decay=0.1)])
 def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, optimizer, accumulate):
-    trainer = make(backend, convnet(), optimizer=optimizer, accumulate=accumulate, clip_norm=1.0, hooks=[reports := Reports()])
+    trainer = make(
+        backend,
+        convnet(),
+        optimizer=optimizer,
+        accumulate=accumulate,
+        clip_norm=1.0,
+        hooks=[reports := Reports()],
+    )
 
     def after(steps):
         trainer.fit(poisoned([0, 3]), steps=steps, batch_size=8, shuffle=False)
@@ -82,7 +103,9 @@ def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, op
 
 def test_non_finite_steps_in_a_row_fail_the_run_even_between_two_logs(backend):
     options = {"steps": 20, "batch_size": 8, "shuffle": False}
-    assert np.isfinite(make(backend, convnet()).fit(poisoned([*range(9), *range(10, 19)]), **options).metrics["train/loss"])
+    assert np.isfinite(
+        make(backend, convnet()).fit(poisoned([*range(9), *range(10, 19)]), **options).metrics["train/loss"]
+    )
     with pytest.raises(TrainingDiverged, match="10 steps in a row"):
         make(backend, convnet()).fit(poisoned(range(3, 13)), **options)
 
@@ -102,9 +125,13 @@ def test_moving_average_is_scored_and_saved_and_leaves_training_alone(backend, t
         trajectory.append(plain.weights())
     expected = trajectory[0]
     for weights in trajectory[1:]:
-        expected = {name: 0.8 * expected[name] + 0.2 * array if array.ndim else array for name, array in weights.items()}
+        expected = {
+            name: 0.8 * expected[name] + 0.2 * array if array.ndim else array for name, array in weights.items()
+        }
 
-    trainer = make(backend, convnet(), precision="fp64", out=tmp_path, hooks=[hooks.MovingAverage(0.8, warmup=False)])
+    trainer = make(
+        backend, convnet(), precision="fp64", out=tmp_path, hooks=[hooks.MovingAverage(0.8, warmup=False)]
+    )
     trainer.fit(images(), val=images(), steps=3)
     result = trainer.fit(images(), val=images(), steps=6)
     assert_close(trainer.weights(), expected, 1e-12)
@@ -119,7 +146,9 @@ def test_precise_batch_norm_gives_the_datas_true_statistics(backend):
     trainer = make(backend, model, precision="fp64", hooks=[hooks.PreciseBatchNorm((x, y), batch_size=8)])
     trainer.fit((x, y), val=(x, y), steps=2)
     weights = trainer.weights()
-    np.testing.assert_allclose([weights["1.running_mean"], weights["1.running_var"]], [x.mean(0), x.var(0, ddof=1)])
+    np.testing.assert_allclose(
+        [weights["1.running_mean"], weights["1.running_var"]], [x.mean(0), x.var(0, ddof=1)]
+    )
     assert weights["1.num_batches_tracked"] == 2
 
 
@@ -140,8 +169,17 @@ def test_throughput_tells_data_from_steps_and_leaves_out_the_warm_up(backend, mo
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     data = Loader(Slow(zip(*rows(), strict=True)), workers=0)
-    found = make(backend, hooks=[Steps(), hooks.Throughput(warmup=2)]).fit(data, val=data, steps=10, batch_size=4).metrics
-    assert [found[key] for key in ("time/data", "time/steps", "time/eval", "samples_per_second")] == [8, 24, 10, 1]
+    found = (
+        make(backend, hooks=[Steps(), hooks.Throughput(warmup=2)])
+        .fit(data, val=data, steps=10, batch_size=4)
+        .metrics
+    )
+    assert [found[key] for key in ("time/data", "time/steps", "time/eval", "samples_per_second")] == [
+        8,
+        24,
+        10,
+        1,
+    ]
     assert found["peak_memory_mb"] > 50
 
 
@@ -149,7 +187,9 @@ def test_profiler_writes_the_frameworks_trace_of_the_chosen_steps(backend, tmp_p
     make(backend, out=tmp_path, hooks=[hooks.Profiler(start=2, steps=3)]).fit(rows(), steps=8)
     [trace] = [path for path in (tmp_path / "profile").rglob("*") if path.suffix in (".json", ".pb")]
     if backend == "torch":
-        assert [event["name"] for event in json.loads(trace.read_text())["traceEvents"]].count("aten::tanh") == 3
+        assert [event["name"] for event in json.loads(trace.read_text())["traceEvents"]].count(
+            "aten::tanh"
+        ) == 3
     else:
         assert b"Tanh" in trace.read_bytes()
     with pytest.raises(PolytrainError, match="nowhere to write"):

@@ -139,7 +139,8 @@ def test_tf_twin_saves_as_a_savedmodel_with_a_free_batch_size(tmp_path):
         lambda x: native(x), input_signature=[tf.TensorSpec((None, 8, 8, 2))], autograph=False
     )
     tf.saved_model.save(native, str(tmp_path))
-    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path)).serve(X), trainer.predict(X), atol=1e-5)
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.serve(X), trainer.predict(X), atol=1e-5)
 
 
 def test_layers_in_a_plain_list_are_refused(backend):

@@ -12,7 +12,9 @@ from tests.support.models import assert_close, assert_identical, convnet, images
 
 @pytest.fixture
 def source(backend):
-    return {name: np.array(array, order="C") for name, array in make(backend, convnet(), seed=7).weights().items()}
+    return {
+        name: np.array(array, order="C") for name, array in make(backend, convnet(), seed=7).weights().items()
+    }
 
 
 def test_run_checkpoint_file_and_dict_load_alike(backend, tmp_path):
@@ -65,11 +67,20 @@ def test_partial_load_reports_each_kind_and_a_strict_one_changes_nothing(backend
         trainer.load(tmp_path / "a.safetensors", add_prefix="body.")
     assert_identical(trainer.weights(), start)
     report = trainer.load(tmp_path / "a.safetensors", strict=False, add_prefix="body.")
-    assert (report.missing, report.unexpected, report.mismatched) == (["head.weight"], ["body.extra"], {"body.6.bias": ((5,), (3,))})
-    assert_identical(trainer.weights(), start | {f"body.{name}": source[name] for name in source if name != "6.bias"})
+    assert (report.missing, report.unexpected, report.mismatched) == (
+        ["head.weight"],
+        ["body.extra"],
+        {"body.6.bias": ((5,), (3,))},
+    )
+    assert_identical(
+        trainer.weights(), start | {f"body.{name}": source[name] for name in source if name != "6.bias"}
+    )
 
 
-@pytest.mark.parametrize(("name", "message"), [("none.safetensors", "does not exist"), ("text.safetensors", "neither"), ("", "holds no checkpoint")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("none.safetensors", "does not exist"), ("text.safetensors", "neither"), ("", "holds no checkpoint")],
+)
 def test_bad_source_is_named(backend, tmp_path, name, message):
     (tmp_path / "text.safetensors").write_text("version https://git-lfs")
     with pytest.raises(PolytrainError, match=message):

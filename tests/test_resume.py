@@ -14,7 +14,20 @@ from hypothesis import strategies as st
 from polytrain import Hook, PolytrainError, hooks, nn, ops, optim
 from polytrain.data import Loader
 from polytrain.errors import PolytrainWarning
-from tests.support.models import At, Noisy, Reports, assert_close, assert_identical, changing_lr, make, mlp, read_log, read_summary, rows, saved_steps
+from tests.support.models import (
+    At,
+    Noisy,
+    Reports,
+    assert_close,
+    assert_identical,
+    changing_lr,
+    make,
+    mlp,
+    read_log,
+    read_summary,
+    rows,
+    saved_steps,
+)
 from tests.support.places import start_python
 from tests.support.processes import CONTEXT, in_new_process
 from tests.support.runs import hard_run
@@ -30,7 +43,9 @@ def unbroken(backend, **options):
 @example(step=3, by_signal=True).via("before an epoch's last batch")
 @example(step=4, by_signal=True).via("just after validation")
 @example(step=5, by_signal=False).via("mid-epoch")
-def test_stop_at_any_step_and_resume_in_a_new_process_is_bit_identical(backend, tmp_path_factory, step, by_signal):
+def test_stop_at_any_step_and_resume_in_a_new_process_is_bit_identical(
+    backend, tmp_path_factory, step, by_signal
+):
     out = tmp_path_factory.mktemp("run")
     in_new_process(hard_run, backend, out, **{"signal_at" if by_signal else "steps": step})
     assert saved_steps(out)[-1] == step
@@ -93,7 +108,10 @@ def test_resume_reads_the_next_samples_and_replays_none(backend, tmp_path, worke
     def batches(out, steps):
         trainer, seen = make(backend, out=out), []
         take_step = trainer.strategy.train_step
-        trainer.strategy.train_step = lambda batch, *rest: (seen.append(batch.shards[0][0].inputs), take_step(batch, *rest))
+        trainer.strategy.train_step = lambda batch, *rest: (
+            seen.append(batch.shards[0][0].inputs),
+            take_step(batch, *rest),
+        )
         trainer.fit(Loader(Watched(*rows(400)), workers=workers), steps=steps, batch_size=4, resume=bool(out))
         return seen
 
@@ -122,7 +140,11 @@ def test_applied_lr_follows_the_schedule_whichever_trigger_saved(backend, tmp_pa
             weights[state.step] = state.trainer.weights()["w"]
 
     def fit(*extra):
-        options = {"loss": lambda y, _: ops.mean(y), "optimizer": optim.SGD(changing_lr(1.0, 12)), "metrics": {}}
+        options = {
+            "loss": lambda y, _: ops.mean(y),
+            "optimizer": optim.SGD(changing_lr(1.0, 12)),
+            "metrics": {},
+        }
         trainer = make(backend, Slope(), out=tmp_path, precision="fp64", hooks=[Watch(), *extra], **options)
         trainer.fit((np.ones(12), np.ones(12)), epochs=3, batch_size=3, checkpoint_every=trigger, resume=True)
 
@@ -131,7 +153,9 @@ def test_applied_lr_follows_the_schedule_whichever_trigger_saved(backend, tmp_pa
     assert read_summary(tmp_path)["status"] == "failed"
     assert saved_steps(tmp_path)[-1] == {5: 5, "1ep": 4, "0s": 6}[trigger]
     fit()
-    np.testing.assert_allclose(-np.diff(list(weights.values())), [changing_lr(1.0, 12)(step) for step in range(12)], atol=1e-14)
+    np.testing.assert_allclose(
+        -np.diff(list(weights.values())), [changing_lr(1.0, 12)(step) for step in range(12)], atol=1e-14
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,12 +173,16 @@ def test_changed_run_is_refused_by_name_and_nothing_is_touched(backend, tmp_path
     make(backend, out=tmp_path).fit(rows(), steps=2, batch_size=8)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(PolytrainError, match=message):
-        make(backend, out=tmp_path, **trainer).fit(**{"data": rows(), "steps": 4, "batch_size": 8, "resume": True} | fit)
+        make(backend, out=tmp_path, **trainer).fit(
+            **{"data": rows(), "steps": 4, "batch_size": 8, "resume": True} | fit
+        )
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 def test_resuming_a_finished_run_changes_nothing_and_more_epochs_go_on(backend, tmp_path):
-    first, again, longer = (make(backend, out=tmp_path).fit(rows(), val=rows(), epochs=n, resume=True) for n in (2, 2, 3))
+    first, again, longer = (
+        make(backend, out=tmp_path).fit(rows(), val=rows(), epochs=n, resume=True) for n in (2, 2, 3)
+    )
     assert again == first
     assert [line["step"] for line in read_log(tmp_path)] == [2, 4, 6] and longer.history[:2] == first.history
 
@@ -197,8 +225,14 @@ def test_two_runs_cannot_write_to_one_folder(backend, tmp_path):
 def test_signal_saves_and_says_how_to_go_on(backend, tmp_path, capsys, number):
     before = signal.getsignal(number)
     with pytest.raises(SystemExit) as stop:
-        make(backend, out=tmp_path, hooks=[At(3, lambda state: signal.raise_signal(number))]).fit(rows(), epochs=9)
-    assert (stop.value.code, saved_steps(tmp_path)[-1], read_summary(tmp_path)["status"]) == (128 + number, 3, "interrupted")
+        make(backend, out=tmp_path, hooks=[At(3, lambda state: signal.raise_signal(number))]).fit(
+            rows(), epochs=9
+        )
+    assert (stop.value.code, saved_steps(tmp_path)[-1], read_summary(tmp_path)["status"]) == (
+        128 + number,
+        3,
+        "interrupted",
+    )
     assert f"--out {tmp_path} --resume" in capsys.readouterr().err
     assert signal.getsignal(number) is before
 

@@ -19,6 +19,7 @@ Backend = Annotated[str | None, Parameter(help="torch or tf.")]
 RecipeOfRun = Annotated[
     str | None, Parameter(help="The recipe, for a bare weights file or a run of a Python recipe.")
 ]
+Nproc = Annotated[int, Parameter(help="How many processes to start on this machine, one a replica.")]
 Best = Annotated[bool, Parameter(help="Take the run's best checkpoint in place of its last.")]
 
 
@@ -30,6 +31,7 @@ def train(
     data: Data = None,
     out: str | None = None,
     backend: Backend = None,
+    nproc: Nproc = 1,
     config: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -54,7 +56,9 @@ def train(
     """
     from polytrain.cli import training
 
-    training.train(training.Request(recipe, settings, data, backend, out, config, resume, overwrite, dry_run))
+    training.train(
+        training.Request(recipe, settings, data, backend, out, config, resume, overwrite, dry_run), nproc
+    )
 
 
 @app.command(name="eval")
@@ -65,6 +69,7 @@ def evaluate(
     data: Data = None,
     backend: Backend = None,
     recipe: RecipeOfRun = None,
+    nproc: Nproc = 1,
     best: Best = False,
     json: bool = False,
 ) -> None:
@@ -79,7 +84,8 @@ def evaluate(
     """
     from polytrain.cli import using
 
-    using.evaluate(run, recipe, using.overrides(settings, data, backend), best, json)
+    values = using.overrides(settings, data, backend)
+    using.in_processes(using.evaluate, run, recipe, values, best, json, nproc=nproc)
 
 
 @app.command

@@ -8,14 +8,14 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from polytrain.checkpoint.store import CheckpointStore
-from polytrain.cli.using import overrides
+from polytrain.cli.using import in_processes, overrides
+from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
 from polytrain.families.assembly import Training
 from polytrain.families.loading import load_recipe, read_settings, run_settings
 from polytrain.families.recipe import Recipe
 from polytrain.families.settings import Settings
-from polytrain.runs.folder import CHECKPOINTS, CONFIG, SUMMARY
+from polytrain.runs.folder import CONFIG, SUMMARY
 from polytrain.runs.places import Place
 
 _DRY_RUN: Settings = {
@@ -38,7 +38,7 @@ class Request(NamedTuple):
     dry_run: bool
 
 
-def train(request: Request) -> None:
+def train(request: Request, nproc: int) -> None:
     if request.resume and request.out is None:
         raise PolytrainError("--resume needs the run to go on with. Add --out RUN.")
     if request.resume and request.overwrite:
@@ -46,9 +46,9 @@ def train(request: Request) -> None:
     recipe = _recipe(request)
     if request.dry_run:
         with tempfile.TemporaryDirectory(prefix="polytrain-dry-run-") as folder:
-            _run(request, folder)
+            in_processes(_run, request, folder, nproc=nproc)
     else:
-        _run(request, request.out or _dated_folder(recipe.name))
+        in_processes(_run, request, request.out or _dated_folder(recipe.name), nproc=nproc)
 
 
 def _recipe(request: Request) -> Recipe:
@@ -72,10 +72,9 @@ def _resumed_settings(run: Place) -> Settings:
 def _run(request: Request, out: str) -> None:
     recipe = _recipe(request)
     training = Training(recipe)
-    has_checkpoint = request.resume and bool(CheckpointStore(Place.of(out) / CHECKPOINTS).steps())
-    result = training.run(
-        out, resume=request.resume, overwrite=request.overwrite, load_start=not has_checkpoint
-    )
+    result = training.run(out, resume=request.resume, overwrite=request.overwrite)
+    if cluster.detect().rank:
+        return
     if request.dry_run:
         sheet = Path(f"{recipe.name}-samples.png")
         training.save_sheet(sheet)

@@ -1,10 +1,14 @@
 """`polytrain eval`, `predict` and `parity`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from polytrain.cli.messages import plain_warnings
 from polytrain.data.files import find_files
+from polytrain.distributed import cluster
+from polytrain.distributed.launcher import launch
 from polytrain.errors import PolytrainError
 from polytrain.families import settings
 from polytrain.families.assembly import validation_data
@@ -19,6 +23,15 @@ def overrides(written: Sequence[str], data: str | None, backend: str | None) -> 
     if data is not None:
         flags["data.synthetic"] = 0  # type: ignore[assignment]
     return settings.merged(settings.nested(flags), settings.parse_overrides(written))
+
+
+def in_processes(command: Callable[..., None], *arguments: Any, nproc: int) -> None:
+    launch(_as_replica, command, arguments, nproc=nproc)
+
+
+def _as_replica(command: Callable[..., None], arguments: Sequence[Any]) -> None:
+    with plain_warnings(shown=cluster.detect().rank == 0):
+        command(*arguments)
 
 
 def evaluate(run: str, recipe: str | None, values: Settings, best: bool, as_json: bool) -> None:

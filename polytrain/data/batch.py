@@ -28,6 +28,8 @@ class Batch(NamedTuple):
     rows: int
     """The samples in the step, over all replicas."""
     ends_epoch: bool
+    rows_are_exact: bool = True
+    """False where `rows` is an estimate, as other processes read loaders of their own."""
 
 
 def to_array(value: Any, float_type: np.dtype) -> np.ndarray:

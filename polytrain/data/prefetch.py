@@ -41,6 +41,10 @@ def prefetch(
         pool.shutdown(cancel_futures=True)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def exit_with_parent() -> None:
     """End this child process as soon as its parent is gone, even if that was killed."""
     from multiprocessing import parent_process

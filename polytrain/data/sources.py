@@ -149,7 +149,7 @@ class ReadySource:
                 window += [window[0]._replace(live=False)] * (-len(window) % layout.local_replicas)
                 starts = range(0, len(window), layout.local_replicas)
                 micro_batches = [window[start : start + layout.local_replicas] for start in starts]
-                yield Batch(next(steps), micro_batches, rows, ends_epoch=not following)
+                yield Batch(next(steps), micro_batches, rows, not following, layout.processes == 1)
                 window = following
 
     def first_shard(self, training: bool) -> Shard | None:

@@ -9,6 +9,7 @@ from polytrain import hooks, nn, trackers
 from polytrain.data import Loader, Subset, Transformed
 from polytrain.data.plan import BatchPlan
 from polytrain.data.samples import balanced_weights
+from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, listing, require_choice, warn
 from polytrain.evaluation import flat_values
 from polytrain.families import drawing
@@ -17,6 +18,7 @@ from polytrain.families.recipe import Recipe
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
 from polytrain.protocols import Hook, Tracker
+from polytrain.runs.folder import RunFolder
 from polytrain.state import Result, RunState
 from polytrain.trackers.plots import save_png
 from polytrain.trainer import Trainer
@@ -88,7 +90,7 @@ class Training:
             self.validation["val"] = validation_data(recipe)
             if config.eval.train_samples:
                 self.validation["train_eval"] = _scored(recipe, Subset(samples, config.eval.train_samples))
-        self.network = recipe.network()
+        self.network = nn.sync_batch_norm(recipe.network()) if config.sync_batch_norm else recipe.network()
         self.drop_last = any(isinstance(part, BatchNorm) and not part.frozen for _, part in walk(self.network))
         if config.batch_size > len(samples):
             warn(f"batch_size is lowered from {config.batch_size} to the {len(samples)} training samples.")
@@ -105,11 +107,11 @@ class Training:
             self._load_start(trainer)
         return trainer
 
-    def run(
-        self, out: str, *, resume: bool = False, overwrite: bool = False, load_start: bool = True
-    ) -> Result:
+    def run(self, out: str, *, resume: bool = False, overwrite: bool = False) -> Result:
         config = self.recipe.config
-        trainer = self.trainer(out=out, hooks=self._hooks(), load_start=load_start)
+        trainer = self.trainer(out=out, hooks=self._hooks(), load_start=False)
+        if not (resume and on_chief(trainer.strategy, lambda: RunFolder(out).store.steps())):
+            self._load_start(trainer)
         return trainer.fit(
             self.data,
             val=self.validation,

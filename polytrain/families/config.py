@@ -157,6 +157,7 @@ class Config(Section):
     checkpoint_every: Length | None = "1ep"
     device: str = "auto"
     strategy: str = "auto"
+    sync_batch_norm: bool = False
     compile: bool | None = None
     profile_at: Natural | None = None
 

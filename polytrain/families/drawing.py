@@ -75,7 +75,7 @@ class Gallery(Hook):
         for row in range(len(self._samples)):
             own = (
                 outputs[row] if isinstance(outputs, list) else tree.map_leaves(lambda leaf: leaf[row], outputs)
-            )  # noqa: B023
+            )
             tiles.append(self._recipe.draw(*self._samples[row], own))
         state.log_image("val/predictions", sheet(tiles))
 

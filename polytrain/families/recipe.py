@@ -1,6 +1,5 @@
 """A recipe: a family's data, network, loss and metrics, under a configuration."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from polytrain import losses, nn, optim, schedules
-from polytrain.data.prefetch import prefetch
+from polytrain.data.prefetch import prefetch, usable_cores
 from polytrain.data.samples import Sample, Transform, mask_or_label
 from polytrain.errors import PolytrainError
 from polytrain.families import config, settings
@@ -146,8 +145,7 @@ class Recipe:
     @property
     def workers(self) -> int:
         given = self.config.data.workers
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(max(cores // 2, 1), 8) if given is None else given
+        return min(max(usable_cores() // 2, 1), 8) if given is None else given
 
     @cached_property
     def class_counts(self) -> np.ndarray:

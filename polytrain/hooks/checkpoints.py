@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from polytrain import durations
+from polytrain.distributed.replicas import on_chief
 from polytrain.errors import require_count
 from polytrain.hooks.watch import Watch
 from polytrain.protocols import Checkpoint, Hook
-from polytrain.replicas import on_chief
 from polytrain.state import Report, RunState
 
 if TYPE_CHECKING:

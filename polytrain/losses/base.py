@@ -14,6 +14,14 @@ Weights = Any
 NO_GRADIENT = "The loss depends on no parameter that is trained. Check the frozen groups and ops.stop_gradient."
 
 
+class RowCount(int):
+    """A weight that is the number of rows. The batch plan knows its total, which spares replicas a collective."""
+
+
+def counts_rows(weights: Weights) -> bool:
+    return isinstance(weights, RowCount)
+
+
 class Loss:
     """The loss is the total over its terms of sum / weight, each added up over the whole batch of a step."""
 
@@ -23,7 +31,7 @@ class Loss:
 
     def weights(self, targets: Tree) -> Weights:
         """What each sum is divided by. By default the number of rows."""
-        return tree.count_rows(targets)
+        return RowCount(tree.count_rows(targets))
 
     def check(self, outputs: Tree, targets: Tree) -> None:
         """Raise `PolytrainError` for bad targets. Runs on the host, in NumPy, for all targets before their step.

@@ -1,5 +1,6 @@
 """Losses over class scores."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,10 +49,7 @@ class CrossEntropy(Loss):
             return ops.sum(self._weight_of_each(targets, "float64"))
         if self.ignore_index is not None:
             return ops.sum(self._counted(targets))
-        count = 1
-        for size in targets.shape:
-            count *= size
-        return count
+        return super().weights(targets) if len(targets.shape) == 1 else math.prod(targets.shape)
 
     def check(self, outputs: np.ndarray, targets: np.ndarray) -> None:
         if not isinstance(outputs, np.ndarray) or not isinstance(targets, np.ndarray):

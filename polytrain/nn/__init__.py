@@ -23,6 +23,7 @@ from polytrain.nn.layers import (
     MaxPool2d,
     MaxPool3d,
     PReLU,
+    sync_batch_norm,
 )
 from polytrain.nn.module import Buffer, Module, Parameter
 
@@ -31,4 +32,5 @@ __all__ = [
     "BatchNorm3d", "Buffer", "Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d", "Dropout", "Embedding",
     "Flatten", "GroupNorm", "Identity", "LayerNorm", "LeakyReLU", "Linear", "MaxPool2d", "MaxPool3d", "Module",
     "ModuleDict", "ModuleList", "PReLU", "Parameter", "ReLU", "Sequential", "SiLU", "Sigmoid", "Tanh", "init",
+    "sync_batch_norm",
 ]  # fmt: skip

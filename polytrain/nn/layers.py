@@ -1,16 +1,18 @@
 """Layers whose `forward` each adapter supplies. Names, defaults and weights' shapes are PyTorch's."""
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from polytrain.errors import PolytrainError, require_count, require_number
 from polytrain.nn import init
-from polytrain.nn.module import Buffer, Module, Parameter
+from polytrain.nn.module import Buffer, Module, Parameter, walk
 
 Size = int | Sequence[int]
+AnyModule = TypeVar("AnyModule", bound=Module)
 
 
 class Layer(Module):
@@ -159,6 +161,15 @@ class BatchNorm2d(BatchNorm):
 
 class BatchNorm3d(BatchNorm):
     dims = 3
+
+
+def sync_batch_norm(model: AnyModule) -> AnyModule:
+    """A copy of `model` in which every batch norm takes its statistics over all replicas."""
+    model = copy.deepcopy(model)
+    for _, layer in walk(model):
+        if isinstance(layer, BatchNorm):
+            layer.sync = True
+    return model
 
 
 class GroupNorm(_Norm):

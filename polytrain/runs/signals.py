@@ -16,6 +16,8 @@ SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if
 class Interrupted(SystemExit):
     """Raised by `fit` once an interrupted run is saved. Uncaught, it ends the process with 128 + the signal."""
 
+    on_all_replicas = True
+
 
 @contextmanager
 def interrupting(state: RunState) -> Iterator[None]:
@@ -24,7 +26,7 @@ def interrupting(state: RunState) -> Iterator[None]:
         return
 
     def handle(number: int, frame: FrameType | None) -> None:
-        state.requests["interrupt"] = int(number)
+        state.requests.setdefault("interrupt", int(number))
         if number == signal.SIGINT:
             # The default action ends the process even inside a long native call, but would end a notebook too.
             is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,18 +49,13 @@ class SingleDevice:
         self._built.set_mode(False, self._built.root.phase)
         return self._built.root
 
-    @property
-    def traces(self) -> int:
-        """How many graphs have been traced so far."""
-        return sum(traced.traces for traced in (self._begin, self._advance, self._evaluate, self._observe))
-
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         """One call of one graph. With accumulation, one for the totals and one for each micro-batch."""
-        carries = [None] * self.local_replicas
+        carries, rows = [None] * self.local_replicas, batch.rows if batch.rows_are_exact else None
         if len(batch.shards) > 1:
             by_replica = list(zip(*batch.shards, strict=True))
             live = tuple(tuple(shard.live for shard in shards) for shards in by_replica)
-            carries = self._begin(live, [[shard.targets for shard in shards] for shards in by_replica])
+            carries = self._begin((rows, live), [[shard.targets for shard in shards] for shards in by_replica])
         for number, shards in enumerate(batch.shards):
             last_rates = np.array(rates, self.program.dtype) if number == len(batch.shards) - 1 else None
             arrays = [
@@ -72,7 +68,7 @@ class SingleDevice:
                 )
                 for replica, shard in enumerate(shards)
             ]
-            carries = self._advance((phase, tuple([shard.live for shard in shards])), arrays)
+            carries = self._advance((phase, rows, tuple([shard.live for shard in shards])), arrays)
         self._unread.append(carries)
 
     def _seed(self, step: int, micro_batch: int, local_replica: int) -> np.ndarray | None:
@@ -84,16 +80,21 @@ class SingleDevice:
         # XLA takes int32 seeds. The second half leaves room to count the draws of a pass.
         return np.array([seed >> 32, seed & (2**30 - 1)], np.int32)
 
-    def _trace_begin(self, live: Sequence[Sequence[bool]], targets: Sequence[Tree]) -> list[Tree]:
-        return self._on_replicas(self._step.begin, targets, live)
+    def _trace_begin(
+        self, static: tuple[int | None, Sequence[Sequence[bool]]], targets: Sequence[Tree]
+    ) -> list[Tree]:
+        rows, live = static
+        return self._on_replicas(partial(self._step.begin, rows=rows), targets, live)
 
-    def _trace_advance(self, static: tuple[str | None, Sequence[bool]], arrays: Sequence[Tree]) -> list[Tree]:
-        phase, live = static
+    def _trace_advance(
+        self, static: tuple[str | None, int | None, Sequence[bool]], arrays: Sequence[Tree]
+    ) -> list[Tree]:
+        phase, rows, live = static
         self._built.set_mode(True, phase)
 
         def advance(own: Tree, is_live: bool) -> Tree:
             carry, inputs, targets, seed, rates = own
-            carry = carry or self._step.begin([targets], [is_live])
+            carry = carry or self._step.begin([targets], [is_live], rows)
             carry = self._step.accumulate(carry, inputs, targets, is_live, seed)
             return carry if rates is None else self._step.finish(carry, rates)
 

@@ -59,13 +59,19 @@ class SingleDevice:
         return self._built.root
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
+        terms = self._compute_gradients(batch, phase)
+        norm, skipped = self._optimizer.step(rates)
+        self._statistics.restore(skipped)
+        self._unread.append((terms, norm))
+
+    def _compute_gradients(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
+        """Leaves the whole batch's gradient in the parameters, and returns this replica's part of each term."""
         self._set_mode(True, phase)
         loss = self.program.loss
         assert loss is not None
         shards = [micro_batch[0] for micro_batch in batch.shards]
         targets = [tree.map_leaves(self._to_device, shard.targets) for shard in shards]
-        weights = [loss.weights(each) for each in targets]
-        totals = self._total(weights, shards)
+        totals = self._total([loss.weights(each) for each in targets], batch)
         self._statistics.take()
         self._optimizer.zero_grad()
         terms: dict[str, Tensor] = {}
@@ -77,19 +83,16 @@ class SingleDevice:
             with self._passing(shard, is_last=number == len(shards) - 1):
                 outputs = self._train_forward(tree.map_leaves(self._to_device, shard.inputs))
                 parts = normalise(loss.sums(outputs, targets[number]), totals, shard.live)
-                self._backward(parts)
+                first, *others = parts.values()
+                self._backward(sum(others, first))
             for term, part in parts.items():
                 terms[term] = terms[term] + part.detach() if number else part.detach()
-        norm, skipped = self._optimizer.step(rates)
-        self._statistics.restore(skipped)
-        self._unread.append((terms, norm))
+        return terms
 
-    def _backward(self, terms: Mapping[str, Tensor]) -> None:
-        first, *others = terms.values()
-        total = sum(others, first)
-        if not total.requires_grad:
+    def _backward(self, loss: Tensor) -> None:
+        if not loss.requires_grad:
             raise PolytrainError(NO_GRADIENT)
-        total.backward()
+        loss.backward()
 
     def read_steps(self) -> list[StepValues]:
         unread, self._unread = self._unread, []
@@ -195,9 +198,9 @@ class SingleDevice:
     def _join(self, device: str) -> torch.device:
         return devices.choose(device)
 
-    def _total(self, weights: Sequence[Weights], shards: Sequence[Shard]) -> Weights:
+    def _total(self, weights: Sequence[Weights], batch: Batch) -> Weights:
         """The loss's weights over all micro-batches and replicas."""
-        return add_weights(weights, [shard.live for shard in shards])
+        return add_weights(weights, [micro_batch[0].live for micro_batch in batch.shards])
 
     def _passing(self, shard: Shard, is_last: bool) -> AbstractContextManager[Any]:
         """Surrounds the forward and backward pass of a micro-batch. After the last, gradients are reduced."""

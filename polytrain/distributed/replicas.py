@@ -1,7 +1,7 @@
 """Things that all replicas must do together."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from polytrain.errors import PolytrainError
 from polytrain.nn.module import Parameter, named_weights
@@ -25,6 +25,17 @@ def on_chief(strategy: Strategy, work: Callable[[], T]) -> T:
     if error is not None:
         raise error
     return result
+
+
+def require_same(strategy: Strategy, settings: Mapping[str, Any]) -> None:
+    chiefs, *others = strategy.gather(settings)
+    for rank, own in enumerate(others, 1):
+        for name, value in chiefs.items():
+            if own.get(name) != value:
+                raise PolytrainError(
+                    f"The processes differ in {name}: {value} on replica 0, and {own.get(name)} on replica {rank}. "
+                    "Give each the same data and settings; polytrain splits the data itself."
+                )
 
 
 def share_buffers(strategy: Strategy, program: Program) -> None:

@@ -1,0 +1,162 @@
+"""Starts the processes of a run on this machine, and sees that none outlives a failure."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple, TypeVar
+
+from polytrain.data.prefetch import exit_with_parent, usable_cores
+from polytrain.distributed import cluster, watchdog
+from polytrain.errors import PolytrainError, ReplicaFailed, RunFailed, require_count
+from polytrain.runs.signals import SIGNALS, Interrupted
+
+T = TypeVar("T")
+
+
+class _Outcome(NamedTuple):
+    result: Any = None
+    error: BaseException | None = None
+
+
+def launch(function: Callable[..., T], *arguments: Any, nproc: int) -> T:
+    """Run `function(*arguments)` in `nproc` processes, whose Trainers then train as one. Returns the chief's result.
+
+    The function, its arguments and its result must pickle, and a script must call this under
+    `if __name__ == "__main__":`. In a process that another launcher started, it only calls the function.
+    """
+    if require_count("nproc", nproc) == 1 or cluster.detect().size > 1:
+        return function(*arguments)
+    try:
+        job = pickle.dumps((function, arguments))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise PolytrainError(
+            f"launch cannot send {function!r} to other processes ({error}). Define it at the top of a module, and "
+            "make the Trainer inside it."
+        ) from None
+    context, port = multiprocessing.get_context("spawn"), cluster.free_port()
+    processes, pipes = [], []
+    try:
+        for rank in range(nproc):
+            pipe, childs_end = context.Pipe(duplex=False)
+            process = context.Process(target=_run_replica, args=(job, childs_end), name=f"replica-{rank}")
+            with _environment(_variables(rank, nproc, port)):
+                process.start()
+            childs_end.close()
+            processes.append(process)
+            pipes.append(pipe)
+        with _forwarding_signals(processes) as received:
+            outcomes = _supervise(processes, pipes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    errors = [outcome.error for outcome in outcomes.values() if outcome.error is not None]
+    if not errors:
+        return outcomes[0].result
+    error = min(errors, key=lambda error: isinstance(error, (ReplicaFailed, SystemExit)))
+    if received and (isinstance(error, Interrupted) or signal.SIGINT in received):
+        raise Interrupted(128 + received[0])
+    if isinstance(error, PolytrainError):
+        error.shown_elsewhere = False
+    raise error
+
+
+def _variables(rank: int, size: int, port: int) -> dict[str, str]:
+    threads = str(max(1, usable_cores() // size))
+    # Without these, each process starts a thread for every core.
+    shares = {name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")}
+    place = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": size,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    return shares | {name: str(value) for name, value in place.items()} | {watchdog.LAUNCHED: "1"}
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """A child imports the script, and with it perhaps a framework, before any code of ours runs there."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
+
+
+@contextmanager
+def _forwarding_signals(processes: list[Any]) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def forward(number: int, frame: Any) -> None:
+        is_second = number == signal.SIGINT and number in received
+        received.append(number)
+        for process in processes:
+            # A terminal has sent its Ctrl-C to the children too, and they would take another for the second.
+            process.kill() if is_second else process.terminate()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, forward) for number in SIGNALS if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _supervise(processes: list[Any], pipes: list[Any]) -> dict[int, _Outcome]:
+    """The outcomes in the order in which they came. After a failure, the others get a moment to end by themselves."""
+    outcomes: dict[int, _Outcome] = {}
+    deadline = None
+    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in outcomes]:
+        if not (ready := wait(waiting, None if deadline is None else max(deadline - time.monotonic(), 0))):
+            return outcomes
+        for pipe in ready:
+            rank = pipes.index(pipe)
+            try:
+                outcomes[rank] = pipe.recv()
+            except EOFError:
+                processes[rank].join()
+                outcomes[rank] = _Outcome(error=_silent_end(rank, processes[rank].exitcode))
+            error = outcomes[rank].error
+            if deadline is None and error is not None and not isinstance(error, Interrupted):
+                deadline = time.monotonic() + watchdog.GRACE_SECONDS + 4
+    for process in processes:
+        process.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+    return outcomes
+
+
+def _silent_end(rank: int, status: int) -> RunFailed:
+    if status >= 0:
+        return ReplicaFailed(f"Replica {rank} ended with status {status}, and gave no cause.")
+    hint = ", which the system does when memory runs out" if -status == signal.SIGKILL else ""
+    return RunFailed(
+        f"Replica {rank} was killed by {signal.Signals(-status).name}{hint}. Start the run again with --resume "
+        "(resume=True)."
+    )
+
+
+def _run_replica(job: bytes, pipe: Any) -> None:
+    exit_with_parent()
+    rank = cluster.detect().rank
+    try:
+        function, arguments = pickle.loads(job)
+        result = function(*arguments)
+        pipe.send(_Outcome(None if rank else result))
+    except (PolytrainError, SystemExit) as error:
+        pipe.send(_Outcome(error=error))
+    except BaseException:
+        pipe.send(_Outcome(error=RunFailed(f"Replica {rank} failed.\n{traceback.format_exc().rstrip()}")))

@@ -1,0 +1,198 @@
+"""Makes all processes of a job fail together, and agree on the first cause.
+
+A process that waits in a collective cannot be interrupted, and the engines' own timeouts must be long enough for a
+chief that downloads or saves. So each process keeps a plain connection to the chief, which carries no training data.
+A killed process closes it, the kernel's keep-alive notices a cut link, and a process that raises says so over it.
+
+The calls of a Trainer are numbered. A fault in one call ends only those processes that are still in it.
+"""
+
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from polytrain.distributed import cluster
+from polytrain.errors import PolytrainError, ReplicaFailed, warn
+from polytrain.protocols import Strategy
+
+LAUNCHED = "POLYTRAIN_LAUNCHED"
+"""Set by `polytrain.launch`, which shows the cause itself."""
+
+# Time for a process to raise by itself, as all do when they share an error.
+GRACE_SECONDS = 8.0
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 25_000}
+_LONGEST_MESSAGE = 2**16
+
+
+class Fault(NamedTuple):
+    call: int
+    rank: int
+    cause: str
+    is_loss: bool
+    """The process is gone, so this call and every later one must fail, and it cannot show the cause itself."""
+
+
+class Watchdog:
+    def __init__(self, strategy: Strategy) -> None:
+        self._rank, self._call, self._depth = strategy.rank, 0, 0
+        self._peers: list[socket.socket] = []
+        self._faults: list[Fault] = []
+        self._changed = threading.Condition()
+        self._last_words: Callable[[str], None] | None = None
+        try:
+            self._connect(strategy)
+        except OSError as error:
+            warn(
+                f"Replica {self._rank} cannot watch the others ({error}), so a failure may leave them waiting."
+            )
+        threading.Thread(target=self._end_when_stuck, daemon=True, name="watchdog").start()
+
+    def _connect(self, strategy: Strategy) -> None:
+        if self._rank:
+            host, port, token = strategy.broadcast(None)
+            chief = socket.create_connection((host, port), timeout=20)
+            chief.sendall(f"{token} {self._rank}\n".encode())
+            self._follow(chief, chief.makefile(), 0)
+            return
+        host, token = cluster.detect().host or socket.gethostname(), secrets.token_hex(16)
+        with cluster.listen(host) as server:
+            server.settimeout(20)
+            strategy.broadcast((host, server.getsockname()[1], token))
+            while len(self._peers) < strategy.processes - 1:
+                peer, _ = server.accept()
+                peer.settimeout(20)
+                lines = peer.makefile(errors="replace")
+                given, _, rank = lines.readline(64).partition(" ")
+                if given == token:
+                    self._follow(peer, lines, int(rank))
+
+    def _follow(self, peer: socket.socket, lines: Any, rank: int) -> None:
+        peer.settimeout(None)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self._peers.append(peer)
+        threading.Thread(target=self._listen, args=(lines, rank), daemon=True, name="watchdog").start()
+
+    def _listen(self, lines: Any, rank: int) -> None:
+        completed, cause = 0, f"Replica {rank} ended, or was killed, before the others had finished."
+        try:
+            while line := lines.readline(_LONGEST_MESSAGE):
+                message = json.loads(line)
+                if isinstance(message, int):
+                    completed = message
+                else:
+                    self._record(Fault(*message))
+        except (ConnectionResetError, ValueError):
+            pass
+        except OSError:
+            cause = (
+                f"Replica {self._rank} has lost contact with replica {rank}: its host or the network is down."
+            )
+        self._record(Fault(completed + 1, rank, cause, is_loss=True))
+
+    def _record(self, fault: Fault) -> None:
+        """The order in which the chief records faults is the order for all."""
+        with self._changed:
+            self._faults.append(fault)
+            if self._rank == 0:
+                self._send(fault)
+            self._changed.notify_all()
+
+    def _send(self, message: Fault | int) -> None:
+        with self._changed:
+            for peer in self._peers:
+                with suppress(OSError):
+                    peer.sendall(json.dumps(message).encode() + b"\n")
+
+    def _first_fault(self) -> Fault | None:
+        current = (f for f in self._faults if f.call == self._call or (f.is_loss and f.call < self._call))
+        return next(current, None) if self._depth else None
+
+    def _end_when_stuck(self) -> None:
+        with self._changed:
+            while True:
+                fault = self._changed.wait_for(self._first_fault)
+                call = self._call
+                if fault and not self._changed.wait_for(
+                    lambda: not self._depth or self._call != call, GRACE_SECONDS
+                ):  # noqa: B023
+                    error = self._error_for(fault)
+                    if self._last_words is not None:
+                        self._last_words(str(error))
+                    if not error.shown_elsewhere and LAUNCHED not in os.environ:
+                        print(f"error: {error}", file=sys.stderr, flush=True)
+                    os._exit(1)
+
+    def _error_for(self, fault: Fault) -> ReplicaFailed:
+        if not fault.is_loss:
+            error = ReplicaFailed(f"Replica {self._rank} stops because replica {fault.rank} failed.")
+        else:
+            error = ReplicaFailed(f"{fault.cause} Start the run again with --resume (resume=True).")
+        # The chief speaks for a lost process. When it is the chief that is lost, no process can speak for all.
+        error.shown_elsewhere = not fault.is_loss or (self._rank != 0 and fault.rank != 0)
+        return error
+
+    @contextmanager
+    def watching(self, last_words: Callable[[str], None] | None) -> Iterator[None]:
+        if self._depth:
+            yield
+            return
+        with self._changed:
+            self._call, self._depth, self._last_words = self._call + 1, 1, last_words
+            self._changed.notify_all()
+        try:
+            yield
+        except Exception as error:
+            self._settle(error)
+            raise
+        except SystemExit as stop:
+            if getattr(stop, "on_all_replicas", False):
+                self._send(self._call)
+            raise
+        else:
+            self._send(self._call)
+        finally:
+            with self._changed:
+                self._depth = 0
+                self._changed.notify_all()
+
+    def _settle(self, error: Exception) -> None:
+        """Find out whether `error` is the first cause, and raise another in its place if it only followed."""
+        if not isinstance(error, PolytrainError):
+            # An engine may notice a lost process a moment before this class does.
+            time.sleep(0.5)
+        own = Fault(self._call, self._rank, repr(error)[:1000], is_loss=False)
+        self._send(own) if self._rank else self._record(own)
+        with self._changed:
+            first = self._changed.wait_for(self._first_fault, GRACE_SECONDS / 2) or own
+        if first.cause != own.cause:
+            raise self._error_for(first) from None
+        if isinstance(error, PolytrainError):
+            error.shown_elsewhere = first.rank != self._rank
+
+
+_watchdog: Watchdog | None = None
+
+
+def start(strategy: Strategy) -> None:
+    """Connect the processes. The first call in a process is a collective, and later ones do nothing."""
+    global _watchdog
+    if strategy.processes > 1 and _watchdog is None:
+        _watchdog = Watchdog(strategy)
+
+
+def watching(
+    strategy: Strategy, last_words: Callable[[str], None] | None = None
+) -> AbstractContextManager[None]:
+    """For one call that all processes make. `last_words` runs if this process has to be ended by force."""
+    return nullcontext() if _watchdog is None or strategy.processes == 1 else _watchdog.watching(last_words)

@@ -1,0 +1,80 @@
+"""TensorFlow's MirroredStrategy, and what its other strategies share with it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import tensorflow as tf
+
+from polytrain.errors import PolytrainError, require_count
+from polytrain.tree import Tree
+from polytrain_tf.strategies.single import SingleDevice, choose_device
+from polytrain_tf.tracing import Traced
+
+
+class Replicated(SingleDevice):
+    engine: Any
+    """The `tf.distribute.Strategy`."""
+
+    def _use(self, engine: Any) -> list[str]:
+        self.engine = engine
+        devices = list(engine.extended.worker_devices)
+        self.local_replicas = len(devices)
+        return devices
+
+    def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:  # type: ignore[override]
+        # The engine reads the destination from each tensor's device, which a function's argument lacks.
+        return tf.distribute.get_replica_context().all_reduce(
+            "SUM", [tf.identity(tensor) for tensor in tensors]
+        )
+
+    def _scope(self) -> AbstractContextManager[Any]:
+        return self.engine.scope()
+
+    def _traced(self, function: Callable[[Any, Tree], Tree]) -> Traced:
+        if self.program.compile:
+            raise PolytrainError(f"{type(self).__name__} cannot compile its step with XLA. Leave compile out.")
+        return super()._traced(function)
+
+    def _on_replicas(
+        self, function: Callable[[Tree, Any], Tree], arrays: Sequence[Tree], static: Sequence[Any]
+    ) -> list[Tree]:
+        # Each replica is traced by itself, so its shapes and Python values may differ from the others'.
+        results: list[Tree] = [None] * len(arrays)
+
+        def run_own() -> None:
+            replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+            if (local := int(replica) % self.local_replicas) < len(arrays):
+                results[local] = function(arrays[local], static[local])
+
+        self.engine.run(run_own)
+        return results
+
+
+class Mirrored(Replicated):
+    """Several replicas in one process: on all GPUs, on the first `devices` of them, or on a list of device names.
+
+    Without GPUs, a number of `devices` splits the CPU into that many logical ones, which is good for tests alone.
+    """
+
+    def __init__(self, devices: int | Sequence[str] | None = None, *, cross_device_ops: Any = None) -> None:
+        self._wanted, self._cross_device_ops = devices, cross_device_ops
+
+    def _join(self, device: str) -> list[str]:
+        names = self._wanted if isinstance(self._wanted, Sequence) else _first_devices(device, self._wanted)
+        return self._use(tf.distribute.MirroredStrategy(names, self._cross_device_ops))
+
+
+def _first_devices(device: str, count: int | None) -> list[str]:
+    kind = "CPU" if "CPU" in choose_device(device) else "GPU"
+    if count is not None and require_count("Mirrored's devices", count) > 1 and kind == "CPU":
+        with suppress(RuntimeError):  # TensorFlow has started, and its devices are fixed
+            parts = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    names = [found.name for found in tf.config.list_logical_devices(kind)]
+    if count is not None and len(names) < count:
+        advice = "Make the Trainer before any other TensorFlow call" if kind == "CPU" else "Ask for fewer"
+        raise PolytrainError(
+            f"Mirrored needs {count} {kind} devices, and TensorFlow has {len(names)}. {advice}."
+        )
+    return names[:count]

@@ -1,0 +1,78 @@
+"""The TPU path: its set-up against a stand-in, and for real on the CPU what a TPU needs of a step."""
+
+import pytest
+
+from polytrain import PolytrainError, nn
+from polytrain.families.assembly import Training
+from polytrain.families.loading import load_recipe
+from tests.distributed.scenarios import hard_trainer
+from tests.support.models import assert_close, make, pixels
+from tests.support.processes import in_new_process
+
+tf = pytest.importorskip("tensorflow")
+
+
+def _numbers(strategy):
+    trainer = hard_trainer("tf", strategy, precision="fp32")
+    result = trainer.fit(pixels(29), val=pixels(7, 1), epochs=2, batch_size=12, drop_last=strategy == "single")
+    return trainer, trainer.weights() | result.metrics | {
+        "outputs": trainer.predict(pixels(7)[0], batch_size=12)
+    }
+
+
+def _on_stand_in():
+    from tests.distributed import tpu_stand_in
+
+    tpu_stand_in.install()
+    make("tf")
+    assert tpu_stand_in.events == [], "no TPU is looked for unasked"
+    trainer, numbers = _numbers("tpu:my-tpu")
+    assert tpu_stand_in.events == ["resolve my-tpu", "connect", "initialize", "strategy"]
+    assert all(isinstance(variable, tf.distribute.DistributedValues) for variable in trainer.native.variables)
+    with pytest.raises(PolytrainError, match="multiple of 6"):
+        trainer.fit(pixels(29), epochs=3, batch_size=10)
+    return numbers
+
+
+def test_tpu_is_set_up_in_order_drops_the_short_batch_and_pads_evaluation():
+    assert_close(in_new_process(_on_stand_in), _numbers("single")[1], 1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["tpu", "tpu:"])
+def test_tpu_must_be_named(strategy):
+    with pytest.raises(PolytrainError, match="Name the TPU"):
+        make("tf", nn.Linear(1, 1), strategy=strategy)
+
+
+SMALL = {"pretrained": False, "model": {"width": 4, "stages": 2, "dropout": 0.0}}
+RECIPES = {
+    "digits": {},
+    "classification": SMALL | {"data": {"size": 16}},
+    "segmentation": SMALL | {"augment": {"crop": 32}},
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
+    training = Training(
+        load_recipe(name, RECIPES[name], {"data": {"synthetic": 8}, "batch_size": 4, "backend": "tf"})
+    )
+    results = []
+    for compile in (None, True):
+        trainer = training.trainer(compile=compile, progress=False, device="cpu")
+        results.append(
+            trainer.fit(training.data, val=training.validation["val"], steps=1, batch_size=4).metrics
+        )
+    [(step, _)] = trainer.strategy._advance._graphs.values()
+    assert step.function_def.attr["_XlaMustCompile"].b
+    flowing = [
+        output
+        for operation in step.graph.get_operations()
+        for output in operation.outputs
+        if output.consumers()
+    ]
+    # Batch norm's scratch space has no shape until a kernel is chosen.
+    assert [
+        out.name for out in flowing if not out.shape.is_fully_defined() and "BatchNorm" not in out.op.type
+    ] == []
+    assert_close(*({key: found[key] for key in ("train/loss", "train/grad_norm")} for found in results), 1e-3)
