@@ -71,18 +71,16 @@ class _BatchNorm(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
         if self._pass.observe is not None and not self.frozen:
             return statistics.normalise(x, *self._pass.observe(self, x), self)
-        can_fuse = x.dtype != tf.float64 and len(x.shape) > 2
         if self.frozen or not self.training:
-            if can_fuse and not self.training:
-                return self._fused(x, self.running_mean, self.running_var)[0]
+            # Not the fused op: the graph optimizer joins that to a following tanh, and then has no kernel for both.
             return statistics.normalise(x, self.running_mean, self.running_var, self)
         if self.sync and self._pass.pool is not None:
             mean, variance, unbiased = self._pass.pool(x)
             y = statistics.normalise(x, mean, variance, self)
         else:
             statistics.require_several_values(x)
-            if can_fuse:
-                y, mean, unbiased = self._fused(x, None, None)
+            if x.dtype != tf.float64 and len(x.shape) > 2:
+                y, mean, unbiased = self._fused(x)
             else:
                 (mean, variance), size = statistics.moments(x), statistics.values_per_channel(x)
                 y, unbiased = statistics.normalise(x, mean, variance, self), variance * (size / (size - 1))
@@ -91,17 +89,17 @@ class _BatchNorm(Twin):
         variables.assign_here(self.num_batches_tracked, self.num_batches_tracked + 1)
         return y
 
-    def _fused(self, x: tf.Tensor, mean: Any, variance: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Without statistics it takes the batch's, and returns the unbiased variance."""
+    def _fused(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The output, the batch's mean and its unbiased variance."""
         image = x if len(x.shape) == 4 else tf.reshape(x, [-1, x.shape[-2], 1, x.shape[-1]])
         y, mean, variance = tf.raw_ops.FusedBatchNormV3(
             x=image,
             scale=tf.ones(self.num_features) if self.weight is None else self.weight,
             offset=tf.zeros(self.num_features) if self.bias is None else self.bias,
-            mean=[] if mean is None else mean,
-            variance=[] if variance is None else variance,
+            mean=[],
+            variance=[],
             epsilon=self.eps,
-            is_training=mean is None,
+            is_training=True,
         )[:3]
         return y if image is x else ops.reshape(y, [-1, *x.shape[1:]]), mean, variance
 

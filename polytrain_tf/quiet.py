@@ -6,13 +6,18 @@ import sys
 import tempfile
 from importlib import import_module
 
+from polytrain.distributed import cluster
+
+_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _NOTE = re.compile(rb"I\d{4} |WARNING: All log messages before absl")
 
 
 def import_tensorflow() -> None:
-    """Errors still show, and so does everything when the user has set TF_CPP_MIN_LOG_LEVEL to 0."""
-    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2") == "0":
+    """Setting TF_CPP_MIN_LOG_LEVEL leaves TensorFlow's output as it is."""
+    if "tensorflow" in sys.modules or _LEVEL in os.environ:
         return
+    # With several processes, each would log a lost peer, beside the one cause that is shown.
+    os.environ[_LEVEL] = "3" if cluster.detect().size > 1 else "2"
     # The first notes come from native code, before it reads that variable.
     with tempfile.TemporaryFile() as captured:
         stderr = os.dup(2)
@@ -20,6 +25,7 @@ def import_tensorflow() -> None:
         try:
             import_module("tensorflow")
         finally:
+            del os.environ[_LEVEL]
             os.dup2(stderr, 2)
             os.close(stderr)
             captured.seek(0)

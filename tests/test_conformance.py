@@ -223,6 +223,18 @@ def test_dropout_keeps_the_mean_and_draws_anew_at_each_step_and_call(backend):
     np.testing.assert_allclose(trainer.predict(ones)[0], sum(trainer.weights().values()), rtol=1e-6)
 
 
+@pytest.mark.parametrize("activation", ["ReLU", "LeakyReLU", "GELU", "SiLU", "Sigmoid", "Tanh"])
+def test_layers_that_a_graph_optimizer_may_fuse_still_equal_torchs(backend, activation):
+    def stack(nn):
+        act = getattr(nn, activation)
+        convolutions = [nn.Conv2d(4, 4, 3, bias=False), nn.BatchNorm2d(4), act(), nn.Conv2d(4, 4, 1), act()]
+        return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(96, 3), act())
+
+    torch.manual_seed(0)
+    layers = stack(torch.nn).double()
+    compare(backend, "fp32", IMAGES[0], stack(nn), lambda x: layers(x.movedim(-1, 1)), layers)
+
+
 def test_every_layer_and_op_has_a_case():
     source = inspect.getsource(inspect.getmodule(Subject))
     functions = [

@@ -13,7 +13,6 @@ import secrets
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ LAUNCHED = "POLYTRAIN_LAUNCHED"
 # Time for a process to raise by itself, as all do when they share an error.
 GRACE_SECONDS = 8.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 25_000}
+_ROLL_CALL_SECONDS = 35
 _LONGEST_MESSAGE = 2**16
 
 
@@ -44,6 +44,8 @@ class Watchdog:
         self._rank, self._call, self._depth = strategy.rank, 0, 0
         self._peers: list[socket.socket] = []
         self._faults: list[Fault] = []
+        self._unanswered: set[socket.socket] = set()
+        self._gone: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._last_words: Callable[[str], None] | None = None
         try:
@@ -81,15 +83,19 @@ class Watchdog:
             if hasattr(socket, name):
                 peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self._peers.append(peer)
-        threading.Thread(target=self._listen, args=(lines, rank), daemon=True, name="watchdog").start()
+        threading.Thread(target=self._listen, args=(peer, lines, rank), daemon=True, name="watchdog").start()
 
-    def _listen(self, lines: Any, rank: int) -> None:
+    def _listen(self, peer: socket.socket, lines: Any, rank: int) -> None:
         completed, cause = 0, f"Replica {rank} ended, or was killed, before the others had finished."
         try:
             while line := lines.readline(_LONGEST_MESSAGE):
                 message = json.loads(line)
                 if isinstance(message, int):
                     completed = message
+                elif message == "ping":
+                    self._send("pong", [peer])
+                elif message == "pong":
+                    self._note_answer(peer)
                 else:
                     self._record(Fault(*message))
         except (ConnectionResetError, ValueError):
@@ -99,6 +105,20 @@ class Watchdog:
                 f"Replica {self._rank} has lost contact with replica {rank}: its host or the network is down."
             )
         self._record(Fault(completed + 1, rank, cause, is_loss=True))
+        self._gone.add(peer)
+        self._note_answer(peer)
+
+    def _note_answer(self, peer: socket.socket) -> None:
+        with self._changed:
+            self._unanswered.discard(peer)
+            self._changed.notify_all()
+
+    def _call_the_roll(self) -> None:
+        """Wait until each peer has answered or is known to be lost."""
+        with self._changed:
+            self._unanswered = set(self._peers) - self._gone
+            self._send("ping")
+            self._changed.wait_for(lambda: not self._unanswered or self._first_fault(), _ROLL_CALL_SECONDS)
 
     def _record(self, fault: Fault) -> None:
         """The order in which the chief records faults is the order for all."""
@@ -108,9 +128,9 @@ class Watchdog:
                 self._send(fault)
             self._changed.notify_all()
 
-    def _send(self, message: Fault | int) -> None:
+    def _send(self, message: Fault | int | str, peers: list[socket.socket] | None = None) -> None:
         with self._changed:
-            for peer in self._peers:
+            for peer in peers or self._peers:
                 with suppress(OSError):
                     peer.sendall(json.dumps(message).encode() + b"\n")
 
@@ -169,8 +189,8 @@ class Watchdog:
     def _settle(self, error: Exception) -> None:
         """Find out whether `error` is the first cause, and raise another in its place if it only followed."""
         if not isinstance(error, PolytrainError):
-            # An engine may notice a lost process a moment before this class does.
-            time.sleep(0.5)
+            # An engine may notice a lost process or link before this class does.
+            self._call_the_roll()
         own = Fault(self._call, self._rank, repr(error)[:1000], is_loss=False)
         self._send(own) if self._rank else self._record(own)
         with self._changed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
@@ -62,7 +63,15 @@ class Mirrored(Replicated):
 
     def _join(self, device: str) -> list[str]:
         names = self._wanted if isinstance(self._wanted, Sequence) else _first_devices(device, self._wanted)
-        return self._use(tf.distribute.MirroredStrategy(names, self._cross_device_ops))
+        return self._use(_engine(tuple(names), self._cross_device_ops))
+
+
+@cache
+def _engine(devices: tuple[str, ...], cross_device_ops: Any) -> Any:
+    """Shared between Trainers, as two MirroredStrategies would give their collectives the same keys."""
+    if cross_device_ops is None and all("CPU" in device.upper() for device in devices):
+        cross_device_ops = tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy(list(devices), cross_device_ops)
 
 
 def _first_devices(device: str, count: int | None) -> list[str]:

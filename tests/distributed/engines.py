@@ -38,9 +38,8 @@ def run_on(engine, replicas, function, folder):
         list(map(str, command)), capture_output=True, text=True, timeout=360, cwd=REPOSITORY, env=environment()
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("result-*"))]
-    assert len(results) == (1 if engine == "mirrored" else replicas)
-    return results
+    ranks = range(1 if engine == "mirrored" else replicas)
+    return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in ranks]
 
 
 def _job(folder):

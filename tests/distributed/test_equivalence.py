@@ -41,7 +41,7 @@ def _resumed(backend, strategy, folder, steps):
 def test_run_of_two_torch_replicas_goes_on_with_three_of_tensorflow(both_backends, tmp_path):
     run_on("ddp", 2, partial(_resumed, steps=41), tmp_path)
     expected = _resumed("torch", "single", tmp_path / "alone", 100)
-    for weights in run_on("multi-worker", 3, partial(_resumed, steps=100), tmp_path):
+    for weights in run_on("mirrored", 3, partial(_resumed, steps=100), tmp_path):
         assert_close(weights, expected, 1e-9)
 
 

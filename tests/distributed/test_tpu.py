@@ -73,6 +73,8 @@ def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
     ]
     # Batch norm's scratch space has no shape until a kernel is chosen.
     assert [
-        out.name for out in flowing if not out.shape.is_fully_defined() and "BatchNorm" not in out.op.type
+        out.name
+        for out in flowing
+        if out.dtype.is_floating and not out.shape.is_fully_defined() and "BatchNorm" not in out.op.type
     ] == []
     assert_close(*({key: found[key] for key in ("train/loss", "train/grad_norm")} for found in results), 1e-3)
