@@ -121,4 +121,4 @@ def predict(strategy: Strategy, program: Program, source: Source, phase: str | N
     parts = [outputs for _, outputs in sorted(numbered, key=lambda pair: pair[0])]
     if len({tuple(leaf.shape[1:] for leaf in tree.leaves(part)) for part in parts}) == 1:
         return tree.map_leaves(lambda *leaves: np.concatenate([np.atleast_1d(leaf) for leaf in leaves]), *parts)
-    return [tree.with_leaves(part, row) for part in parts for row in zip(*tree.leaves(part), strict=True)]
+    return [row for part in parts for row in tree.split_rows(part)]

@@ -56,6 +56,8 @@ class FitOptions:
 
 
 class Fit:
+    _checkpoints: Checkpoints | None
+
     def __init__(
         self,
         trainer: Trainer,
@@ -91,7 +93,8 @@ class Fit:
             eval_every=options.eval_every if validation else None,
         )
         self.folder = None if trainer.out is None else RunFolder(trainer.out)
-        self._checkpoints = previous._checkpoints if previous else _first_of(trainer.hooks, Checkpoints)
+        earlier = previous._checkpoints if previous else None
+        self._checkpoints = _first_of(trainer.hooks, Checkpoints) or earlier
         self.hooks = Hooks(self._ordered_hooks(), train.steps_per_epoch)
         self._preflight()
 
@@ -193,7 +196,7 @@ class Fit:
         return self.ledger.report
 
     def evaluate(self) -> dict[str, float]:
-        values = {}
+        values: dict[str, Any] = {}
         for name, source in self.validation.items():
             scores = evaluation.evaluate(
                 self.strategy, self.trainer.program, source, self.state.phase, self._validation_checks[name]

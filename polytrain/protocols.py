@@ -69,7 +69,10 @@ class Strategy(Protocol):
     local_replicas: int
     static_shapes: bool
     """Whether all replicas need batches of one shape, as on a TPU. A short last batch is then dropped."""
-    native: Any
+
+    @property
+    def native(self) -> Any:
+        """The built model, in evaluation mode."""
 
     def setup(self, program: Program) -> None:
         """Join the other processes, and build the model and the optimizer."""

@@ -30,6 +30,10 @@ def with_leaves(tree: Tree, values: Iterable[Any]) -> Tree:
     return map_leaves(lambda _: next(remaining), tree)
 
 
+def split_rows(tree: Tree) -> list[Tree]:
+    return [with_leaves(tree, row) for row in zip(*leaves(tree), strict=True)]
+
+
 def count_rows(tree: Tree) -> int:
     return int((tree if hasattr(tree, "shape") else leaves(tree)[0]).shape[0])
 

@@ -1,7 +1,7 @@
 """Convolution and pooling with torch's geometry.
 
-TensorFlow's "SAME" puts an odd cell of padding at the end, so it is used only where that changes nothing. Where it has no kernel
-for a case, most of them in float64 on a CPU, a plain and slower path gives the same result.
+TensorFlow's "SAME" puts an odd cell of padding at the end, so it is used only where that changes nothing. Where
+TensorFlow has no kernel for a case, most of them in float64 on a CPU, a plain and slower path gives the same result.
 """
 
 from collections.abc import Iterator, Sequence

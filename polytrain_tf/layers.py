@@ -146,7 +146,7 @@ class _Dropout(Twin):
         if self._pass.seed is None:
             noise = tf.random.uniform(tf.shape(x))
         else:
-            noise = tf.random.stateless_uniform(tf.shape(x), self._pass.seed + [0, self._pass.draws])
+            noise = tf.random.stateless_uniform(tf.shape(x), tf.add(self._pass.seed, [0, self._pass.draws]))
         return x * (tf.cast(noise >= self.p, x.dtype) / (1 - self.p))
 
 
@@ -183,7 +183,7 @@ class Factory:
         self.current_pass, self._on_accelerator = Pass(), on_accelerator
 
     def module(self, description: nn.Module) -> Any:
-        kind = type(description)
+        kind: type = type(description)
         twin: Any = object.__new__(twins.twin_class(kind, twins.native_base(kind, _BASES)))
         tf.Module.__init__(twin, name="twin")
         vars(twin).update(_pass=self.current_pass, _on_accelerator=self._on_accelerator)

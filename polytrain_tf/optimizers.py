@@ -52,7 +52,7 @@ class FusedOptimizer:
         """Count an update for each parameter with a gradient, and give the kernel's arguments for that count."""
         spec = self._spec
         assert isinstance(spec, optim.Adam)
-        steps = self._steps + np.array([name in gradients for name in self.parameters], np.int64)
+        steps = tf.add(self._steps, [int(name in gradients) for name in self.parameters])
         variables.assign_here(self._steps, steps)
         # The corrections 1 - beta ** step, in a form that keeps float32's digits at small steps.
         logs = np.log(np.maximum(spec.betas, 1e-300)).astype(dtype.as_numpy_dtype)

@@ -62,7 +62,10 @@ def _resize(size, mode):
 
 
 OPS = {
-    **{name: (getattr(ops, name), getattr(torch, name)) for name in ("abs", "exp", "square", "tanh", "sigmoid", "relu")},
+    **{
+        name: (getattr(ops, name), getattr(torch, name))
+        for name in ("abs", "exp", "square", "tanh", "sigmoid", "relu")
+    },
     **{name: (getattr(ops, name), getattr(F, name)) for name in ("gelu", "silu", "softplus")},
     "log": (lambda x: ops.log(x * x + 1), lambda x: (x * x + 1).log()),
     "log1p": (lambda x: ops.log1p(x * x), lambda x: (x * x).log1p()),
@@ -72,15 +75,30 @@ OPS = {
     "maximum": (lambda x: ops.maximum(x, 0.1), lambda x: x.clamp(min=0.1)),
     "maximum at ties": (lambda x: ops.maximum(x, ops.stop_gradient(x)), lambda x: x.maximum(x.detach())),
     "minimum": (lambda x: ops.minimum(0.1, x) + ops.minimum(x, -x), lambda x: x.clamp(max=0.1) - x.abs()),
-    "clip": (lambda x: ops.clip(x, -0.3, 0.7) + ops.clip(x, max=0.1), lambda x: x.clamp(-0.3, 0.7) + x.clamp(max=0.1)),
-    "where": (lambda x: ops.where((x > 0) & ~(x > 1), x, 0.1), lambda x: torch.where((x > 0) & ~(x > 1), x, 0.1)),
+    "clip": (
+        lambda x: ops.clip(x, -0.3, 0.7) + ops.clip(x, max=0.1),
+        lambda x: x.clamp(-0.3, 0.7) + x.clamp(max=0.1),
+    ),
+    "where": (
+        lambda x: ops.where((x > 0) & ~(x > 1), x, 0.1),
+        lambda x: torch.where((x > 0) & ~(x > 1), x, 0.1),
+    ),
     "sum": (lambda x: ops.sum(x, (1, 2)) + ops.sum(x) / 100, lambda x: x.sum((1, 2)) + x.sum() / 100),
-    "sum of flags": (lambda x: x * ops.astype(ops.sum(x > 0, -1, keepdims=True), x.dtype), lambda x: x * (x > 0).sum(-1, True)),
+    "sum of flags": (
+        lambda x: x * ops.astype(ops.sum(x > 0, -1, keepdims=True), x.dtype),
+        lambda x: x * (x > 0).sum(-1, True),
+    ),
     "mean": (lambda x: ops.mean(x, -1, keepdims=True) * ops.mean(x), lambda x: x.mean(-1, True) * x.mean()),
     "max": (lambda x: ops.max(x, (1, 2)) + ops.max(x), lambda x: x.amax((1, 2)) + x.max()),
     "min": (lambda x: ops.min(x, 1, keepdims=True), lambda x: x.amin(1, True)),
-    "any": (lambda x: ops.where(ops.any(x > 1, -1, keepdims=True), x, 0.0), lambda x: x * (x > 1).any(-1, True)),
-    "argmax": (lambda x: x[:, 0] * ops.astype(ops.argmax(ops.relu(x), 1), x.dtype), lambda x: x[:, 0] * x.relu().argmax(1)),
+    "any": (
+        lambda x: ops.where(ops.any(x > 1, -1, keepdims=True), x, 0.0),
+        lambda x: x * (x > 1).any(-1, True),
+    ),
+    "argmax": (
+        lambda x: x[:, 0] * ops.astype(ops.argmax(ops.relu(x), 1), x.dtype),
+        lambda x: x[:, 0] * x.relu().argmax(1),
+    ),
     "matmul": (lambda x: ops.matmul(x, ops.permute_dims(x, (0, 1, -1, 2))), lambda x: x @ x.transpose(2, 3)),
     "reshape": (lambda x: ops.reshape(x, (x.shape[0], -1, 2)), lambda x: x.reshape(len(x), -1, 2)),
     "moveaxis": (lambda x: ops.moveaxis(x, 1, -1), lambda x: x.movedim(1, -1)),
@@ -89,20 +107,38 @@ OPS = {
     "concat": (lambda x: ops.concat([x, 2 * x[..., ::2]], -1), lambda x: torch.cat([x, 2 * x[..., ::2]], -1)),
     "stack": (lambda x: ops.stack([x, x**2], 2), lambda x: torch.stack([x, x**2], 2)),
     "flip": (lambda x: ops.flip(x, -2), lambda x: x.flip(-2)),
-    "pad": (lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 0.1), lambda x: F.pad(x, (0, 0, 0, 1, 1, 2), value=0.1)),
-    "take": (lambda x: ops.take(x, ops.asarray([[2, 0], [2, 1]], like=x, dtype="int32"), -2), lambda x: x[:, :, torch.tensor([[2, 0], [2, 1]])]),
-    "take_along_axis": (lambda x: ops.take_along_axis(x, ops.argmax(x, 1)[:, None], 1), lambda x: x.amax(1, True)),
-    "one_hot": (lambda x: x * ops.one_hot(ops.argmax(x[..., :3]) + 2, 4, x.dtype), lambda x: x * F.one_hot(_labels(x) + 2, 5)[..., :4]),
-    "constants": (lambda x: x * ops.asarray([0.1] * 4, like=x) + ops.ones_like(x) + ops.zeros_like(x), lambda x: x * 0.1 + 1),
+    "pad": (
+        lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 0.1),
+        lambda x: F.pad(x, (0, 0, 0, 1, 1, 2), value=0.1),
+    ),
+    "take": (
+        lambda x: ops.take(x, ops.asarray([[2, 0], [2, 1]], like=x, dtype="int32"), -2),
+        lambda x: x[:, :, torch.tensor([[2, 0], [2, 1]])],
+    ),
+    "take_along_axis": (
+        lambda x: ops.take_along_axis(x, ops.argmax(x, 1)[:, None], 1),
+        lambda x: x.amax(1, True),
+    ),
+    "one_hot": (
+        lambda x: x * ops.one_hot(ops.argmax(x[..., :3]) + 2, 4, x.dtype),
+        lambda x: x * F.one_hot(_labels(x) + 2, 5)[..., :4],
+    ),
+    "constants": (
+        lambda x: x * ops.asarray([0.1] * 4, like=x) + ops.ones_like(x) + ops.zeros_like(x),
+        lambda x: x * 0.1 + 1,
+    ),
     "resize up": (lambda x: ops.resize(x, (16, 13)), _resize((16, 13), "bilinear")),
     "resize down": (lambda x: ops.resize(x, (3, 4)), _resize((3, 4), "bilinear")),
     "resize nearest": (lambda x: ops.resize(x, (14, 4), "nearest"), _resize((14, 4), "nearest-exact")),
-    "resize volumes": (lambda x: ops.resize(x[..., None], (5, 9, 6)), lambda x: _resize((5, 9, 6), "trilinear")(x[..., None])),
+    "resize volumes": (
+        lambda x: ops.resize(x[..., None], (5, 9, 6)),
+        lambda x: _resize((5, 9, 6), "trilinear")(x[..., None]),
+    ),
     "cross_entropy": (
         lambda x: ops.cross_entropy(x, ops.argmax(x[..., :3]), ignore_index=1),
         lambda x: F.cross_entropy(x.movedim(-1, 1), _labels(x), ignore_index=1, reduction="none"),
     ),
-}  # fmt: skip
+}
 
 
 class Subject(nn.Module):

@@ -114,7 +114,8 @@ def as_pair(item: Any, float_type: np.dtype, needs_targets: bool, name: str) -> 
         if isinstance(part, dict):
             return {key: convert(branch) for key, branch in part.items()}
         # torch's DataLoader turns a tuple of arrays into a list. A list of numbers is one array.
-        if isinstance(part, tuple) or (isinstance(part, list) and part and getattr(part[0], "ndim", 0)):
+        holds_arrays = isinstance(part, list) and any(getattr(first, "ndim", 0) > 0 for first in part[:1])
+        if isinstance(part, tuple) or holds_arrays:
             return tuple(convert(branch) for branch in part)
         return None if part is None else to_array(part, float_type)
 

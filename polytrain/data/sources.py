@@ -171,7 +171,8 @@ class ReadySource:
         peeked, self._peeked = self._peeked, None
         if peeked is not None and (not epoch or isinstance(self.loader, Iterator)):
             return peeked
-        if epoch is not None and hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
+        sampler: Any = getattr(self.loader, "sampler", None)
+        if epoch is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
         reading = self.reading
         return (

@@ -33,8 +33,10 @@ def detect(environment: Mapping[str, str] = os.environ) -> Cluster:
 
 
 def _detect(env: Mapping[str, str]) -> Cluster:
-    if "HOROVOD_SIZE" in env:
-        return Cluster("horovod", *(int(env[f"HOROVOD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK")), "")
+    for prefix in ("HOROVOD", "OMPI_COMM_WORLD"):
+        if f"{prefix}_SIZE" in env and (prefix == "HOROVOD" or "WORLD_SIZE" not in env):
+            rank, size, local_rank = (int(env[f"{prefix}_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK"))
+            return Cluster("horovod", rank, size, local_rank, host="")
     if "RANK" in env and "WORLD_SIZE" in env:
         place = int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
         return Cluster("torchrun", *place, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
@@ -48,9 +50,6 @@ def _detect(env: Mapping[str, str]) -> Cluster:
         rank = tasks.index((config["task"]["type"], int(config["task"]["index"])))
         local_rank = sum(host == addresses[rank][0] for host, _, _ in addresses[:rank])
         return Cluster("tf_config", rank, len(tasks), local_rank, addresses[0][0], int(addresses[0][2]))
-    if "OMPI_COMM_WORLD_SIZE" in env:
-        place_of = (int(env[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK"))
-        return Cluster("horovod", next(place_of), next(place_of), next(place_of), "")
     # A batch script has SLURM_NTASKS too, but only what srun starts belongs to a step.
     if "SLURM_STEP_NUM_TASKS" in env:
         place = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"])

@@ -60,12 +60,12 @@ def launch(function: Callable[..., T], *arguments: Any, nproc: int) -> T:
     errors = [outcome.error for outcome in outcomes.values() if outcome.error is not None]
     if not errors:
         return outcomes[0].result
-    error = min(errors, key=lambda error: isinstance(error, (ReplicaFailed, SystemExit)))
-    if received and (isinstance(error, Interrupted) or signal.SIGINT in received):
+    cause = min(errors, key=lambda error: isinstance(error, (ReplicaFailed, SystemExit)))
+    if received and (isinstance(cause, Interrupted) or signal.SIGINT in received):
         raise Interrupted(128 + received[0])
-    if isinstance(error, PolytrainError):
-        error.shown_elsewhere = False
-    raise error
+    if isinstance(cause, PolytrainError):
+        cause.shown_elsewhere = False
+    raise cause
 
 
 def _variables(rank: int, size: int, port: int) -> dict[str, str]:
@@ -127,7 +127,7 @@ def _supervise(processes: list[Any], pipes: list[Any]) -> dict[int, _Outcome]:
         for pipe in ready:
             rank = pipes.index(pipe)
             try:
-                outcomes[rank] = pipe.recv()
+                outcomes[rank] = pipes[rank].recv()
             except EOFError:
                 processes[rank].join()
                 outcomes[rank] = _Outcome(error=_silent_end(rank, processes[rank].exitcode))

@@ -138,14 +138,15 @@ class Watchdog:
         current = (f for f in self._faults if f.call == self._call or (f.is_loss and f.call < self._call))
         return next(current, None) if self._depth else None
 
+    def _leaves_call_in_time(self) -> bool:
+        call = self._call
+        return self._changed.wait_for(lambda: not self._depth or self._call != call, GRACE_SECONDS)
+
     def _end_when_stuck(self) -> None:
         with self._changed:
             while True:
                 fault = self._changed.wait_for(self._first_fault)
-                call = self._call
-                if fault and not self._changed.wait_for(
-                    lambda: not self._depth or self._call != call, GRACE_SECONDS
-                ):  # noqa: B023
+                if fault and not self._leaves_call_in_time():
                     error = self._error_for(fault)
                     if self._last_words is not None:
                         self._last_words(str(error))

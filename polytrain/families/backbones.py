@@ -44,10 +44,10 @@ class ImageNetInput(nn.Module):
     """Takes RGB values of 0 to 255 to what ImageNet's networks expect, so that images travel as bytes."""
 
     def __init__(self) -> None:
-        self.mean = nn.Buffer(np.array([0.485, 0.456, 0.406]) * 255, persistent=False)
-        self.scale = nn.Buffer(1 / (np.array([0.229, 0.224, 0.225]) * 255), persistent=False)
+        self.mean: Tensor = nn.Buffer(np.array([0.485, 0.456, 0.406]) * 255, persistent=False)
+        self.scale: Tensor = nn.Buffer(1 / (np.array([0.229, 0.224, 0.225]) * 255), persistent=False)
 
-    def forward(self: Tensor, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return (ops.astype(x, self.mean.dtype) - self.mean) * self.scale
 
 

@@ -71,12 +71,11 @@ class Gallery(Hook):
         outputs = state.trainer.predict(self._samples, batch_size=1)
         if not state.is_chief:
             return
-        tiles = []
-        for row in range(len(self._samples)):
-            own = (
-                outputs[row] if isinstance(outputs, list) else tree.map_leaves(lambda leaf: leaf[row], outputs)
-            )
-            tiles.append(self._recipe.draw(*self._samples[row], own))
+        rows = outputs if isinstance(outputs, list) else tree.split_rows(outputs)
+        pairs = (self._samples[index] for index in range(len(rows)))
+        tiles = [
+            self._recipe.draw(image, targets, own) for (image, targets), own in zip(pairs, rows, strict=True)
+        ]
         state.log_image("val/predictions", sheet(tiles))
 
     def state_dict(self) -> dict[str, Any]:

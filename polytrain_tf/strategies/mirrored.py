@@ -23,7 +23,7 @@ class Replicated(SingleDevice):
         self.local_replicas = len(devices)
         return devices
 
-    def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:  # type: ignore[override]
+    def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         # The engine reads the destination from each tensor's device, which a function's argument lacks.
         return tf.distribute.get_replica_context().all_reduce(
             "SUM", [tf.identity(tensor) for tensor in tensors]

@@ -51,7 +51,8 @@ class SingleDevice:
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         """One call of one graph. With accumulation, one for the totals and one for each micro-batch."""
-        carries, rows = [None] * self.local_replicas, batch.rows if batch.rows_are_exact else None
+        carries: list[Any] = [None] * self.local_replicas
+        rows = batch.rows if batch.rows_are_exact else None
         if len(batch.shards) > 1:
             by_replica = list(zip(*batch.shards, strict=True))
             live = tuple(tuple(shard.live for shard in shards) for shards in by_replica)

@@ -94,7 +94,7 @@ class Classification(Recipe):
         return drawing.captioned(drawing.fitted(image), *lines)
 
     def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
-        found = []
+        found: list[tuple[str, float]] = []
         for start in range(0, len(paths), self.config.batch_size):
             images = [
                 self.prepare_image(read_image(path)) for path in paths[start : start + self.config.batch_size]
