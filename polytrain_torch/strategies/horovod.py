@@ -64,7 +64,8 @@ class Horovod(Replicated):
         return self._hvd.allreduce_(tensor, op=self._hvd.Sum)
 
     def gather(self, value: Any) -> list[Any]:
-        return self._hvd.allgather_object(value)
+        # Horovod matches calls by name, and would name each by its value's type, which differs between processes.
+        return self._hvd.allgather_object(value, name="gathered")
 
     def broadcast(self, value: Any) -> Any:
-        return self._hvd.broadcast_object(value, 0)
+        return self._hvd.broadcast_object(value, 0, name="broadcast")
