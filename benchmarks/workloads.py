@@ -28,12 +28,5 @@ def resnet18():
 
 
 def trainer(model, backend, **options):
-    return Trainer(
-        model,
-        loss=losses.CrossEntropy(),
-        optimizer=optim.Adam(1e-3),
-        backend=backend,
-        device="cpu",
-        progress=False,
-        **options,
-    )
+    options = {"loss": losses.CrossEntropy(), "optimizer": optim.Adam(1e-3), "device": "cpu"} | options
+    return Trainer(model, backend=backend, progress=False, **options)

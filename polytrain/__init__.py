@@ -8,13 +8,16 @@ from polytrain.errors import PolytrainError
 if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
     from polytrain.distributed.launcher import launch
+    from polytrain.hardware import Device, Precision
     from polytrain.protocols import Hook
     from polytrain.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "Device",
     "Hook",
     "PolytrainError",
+    "Precision",
     "Trainer",
     "data",
     "hooks",
@@ -28,7 +31,13 @@ __all__ = [
     "trackers",
 ]
 
-_DEFINED_IN = {"Hook": "protocols", "Trainer": "trainer", "launch": "distributed.launcher"}
+_DEFINED_IN = {
+    "Device": "hardware",
+    "Precision": "hardware",
+    "Hook": "protocols",
+    "Trainer": "trainer",
+    "launch": "distributed.launcher",
+}
 
 
 def __getattr__(name: str) -> Any:

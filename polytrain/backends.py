@@ -5,6 +5,7 @@ import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
 from polytrain.errors import PolytrainError, require_choice
@@ -17,12 +18,12 @@ _DEFAULT = "torch"
 def adapters() -> dict[str, Backend]:
     from importlib.metadata import entry_points
 
-    found = entry_points(group="polytrain.backends")
+    found = {entry.name: entry.module for entry in entry_points(group="polytrain.backends")}
     if not found:
-        raise PolytrainError(
-            "polytrain is not installed, so its backends cannot be found. Run `pip install .`."
-        )
-    return {entry.name: cast(Backend, import_module(entry.module)) for entry in found}
+        # Run from a checkout that was never installed, where the adapters lie beside this package.
+        beside = Path(__file__).parents[1].glob("polytrain_*/__init__.py")
+        found = {path.parent.name.removeprefix("polytrain_"): path.parent.name for path in sorted(beside)}
+    return {name: cast(Backend, import_module(module)) for name, module in found.items()}
 
 
 def installed() -> list[str]:

@@ -14,7 +14,7 @@ from polytrain.agenda import Agenda
 from polytrain.checkpoint import resuming
 from polytrain.data.sources import PlannedSource, ReadySource, Source
 from polytrain.distributed.replicas import on_chief, require_same, share_buffers
-from polytrain.errors import PolytrainError, require_count
+from polytrain.errors import PolytrainError, require_count, warn
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.dispatch import Hooks
 from polytrain.hooks.guards import NaNGuard
@@ -123,6 +123,11 @@ class Fit:
         self._check_targets = evaluation.preflight(strategy, program, self.train, phase, training=True)
         self._validation_checks = {}
         for name, source in self.validation.items():
+            if isinstance(source, ReadySource) and source.runs_once and self.options.eval_every is not None:
+                raise PolytrainError(
+                    f"{source.reading.name} is an iterator, which only the first evaluation could read. Pass an object "
+                    "whose __iter__ starts afresh."
+                )
             self._validation_checks[name] = evaluation.preflight(
                 strategy, program, source, phase, training=False
             )
@@ -147,6 +152,8 @@ class Fit:
                     yield
             except BaseException as error:
                 self.write_summary("failed", error=str(error) or type(error).__name__)
+                if self.strategy.is_out_of_memory(error):
+                    raise self._out_of_memory() from error
                 raise
             self.write_summary(self._status())
             if self.folder is not None:
@@ -159,6 +166,13 @@ class Fit:
             self.strategy.set_weights(offered)
         share_buffers(self.strategy, self.trainer.program)
 
+    def _out_of_memory(self) -> PolytrainError:
+        return PolytrainError(
+            f"The device ran out of memory at step {self.state.step}. Set accumulate="
+            f"{2 * self.trainer.program.accumulate}, which takes each batch in smaller parts and gives the same "
+            'update, or use precision="bf16" or smaller inputs.'
+        )
+
     def _begin(self) -> None:
         state = self.state
         self.strategy.set_weights(self._trained)
@@ -166,12 +180,18 @@ class Fit:
         if self._data_changed and state.position:
             state.epoch, state.position = state.epoch + 1, 0
         state.should_stop, state.requests = False, {}
+        state.evaluated_step, state.evaluates, state.is_closing_evaluation = None, bool(self.validation), False
         state.config = self.trainer.config or record.settings(self.trainer, self.options, self.identity)
         if self.folder is not None or self.options.resume:
             snapshot, history = on_chief(self.strategy, lambda: resuming.open_run(self, self._continues))
             if snapshot is not None:
                 resuming.restore(self, snapshot)
                 state.history = history
+                if isinstance(self.train, ReadySource) and state.position:
+                    warn(
+                        f"Resuming {state.position} steps into an epoch of your own loader. Unless it repeats its order, "
+                        "this epoch sees some samples twice and others not at all. Pass the data set to be exact."
+                    )
         state.out = self.folder.path if self.folder is not None and state.is_chief else None
         state.last_step = self.agenda.last_step()
 
@@ -209,6 +229,8 @@ class Fit:
         state = self.state
         if means := self.ledger.take_means():
             state.log(means | {"train/skipped_steps": state.skipped_steps})
+            if (scale := self.ledger.report.loss_scale) is not None:
+                state.log({"train/loss_scale": scale})
             state.log(self.timetable.logged_rates(state.step - 1))
         self.hooks.before_log(state)
         state.logbook.write_line()
@@ -216,10 +238,10 @@ class Fit:
     def snapshot(self) -> Snapshot:
         return resuming.take(self)
 
-    def forget_trained(self, names: Iterable[str]) -> None:
-        """These weights were replaced, so the next `fit` starts from them and not from where this one ended."""
-        for name in names:
-            self._trained.pop(name, None)
+    def note_loaded(self, weights: Mapping[str, np.ndarray]) -> None:
+        """The next `fit` starts from these, and so does a moving average."""
+        self._trained = {name: array for name, array in self._trained.items() if name not in weights}
+        self.hooks.replace_offered(weights)
 
     def _status(self) -> str:
         return "finished" if "finish" in self.due else "stopped" if "stop" in self.due else "interrupted"

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from polytrain.hardware import LOWEST_SCALE
 from polytrain.losses.base import loss_values
 from polytrain.protocols import Strategy
 from polytrain.state import Report, RunState
@@ -20,21 +21,24 @@ class Ledger:
         own = self._strategy.read_steps()
         if not own:
             return
-        state.non_finite_streak = 0
+        state.non_finite_streak, is_dynamic = 0, state.trainer.program.precision.is_dynamic
         for parts in zip(*self._strategy.gather(own), strict=True):
             terms = {term: sum([part.terms[term] for part in parts]) for term in parts[0].terms}
             values = loss_values(terms) | {"grad_norm": parts[0].grad_norm}
             skipped = not math.isfinite(values["grad_norm"])
             finite = not skipped and math.isfinite(values["loss"])
             state.skipped_steps += skipped
-            self._streak = 0 if finite else self._streak + 1
+            scale = parts[0].loss_scale
+            # A dynamic scale finds its level by overflowing, which is no sign of divergence.
+            is_searching = is_dynamic and math.isfinite(values["loss"]) and (scale or 0) > LOWEST_SCALE
+            self._streak = 0 if finite else self._streak + (not is_searching)
             state.non_finite_streak = max(state.non_finite_streak, self._streak)
             for key, value in values.items():
                 total = self._totals.setdefault(key, [0.0, 0])
                 if finite:
                     total[0] += value
                     total[1] += 1
-        self.report = Report(state.step, values["loss"], terms, values["grad_norm"], lr, skipped)
+        self.report = Report(state.step, values["loss"], terms, values["grad_norm"], lr, skipped, scale)
 
     def take_means(self) -> dict[str, float]:
         """The means over the finite steps since the last call."""

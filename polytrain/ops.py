@@ -45,7 +45,7 @@ def asarray(value: Any, *, like: Tensor, dtype: Any = None) -> Tensor:
 
 
 def astype(x: Tensor, dtype: Any) -> Tensor:
-    """`dtype` is a name such as "int64", or another tensor's `dtype`."""
+    """`dtype` is a name such as "int64", or another tensor's `dtype`. A device without float64 gives float32."""
     return _of(x).astype(x, dtype)
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.errors import PolytrainError, require_choice, require_count, require_number
+from polytrain.errors import PolytrainError, require_count, require_number
+from polytrain.hardware import Device, Precision
 from polytrain.losses import Loss
 from polytrain.nn.module import Module, named_weights
 from polytrain.optim import Optimizer, ResolvedGroup
 from polytrain.protocols import Metric, Scored
 from polytrain.tree import Tree
 
-_WEIGHT_TYPES = {"fp32": np.float32, "fp64": np.float64}
+CUDA_GRAPHS = "cuda-graphs"
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class Program:
     optimizer: Optimizer | None
     metrics: Mapping[str, Metric]
     seed: int
-    precision: str
+    precision: Precision
     accumulate: int
     clip_norm: float | None
-    device: str
-    compile: bool | None
+    device: Device
+    compile: bool | str | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, Module):
@@ -41,6 +42,10 @@ class Program:
             )
         if not isinstance(self.metrics, Mapping):
             raise PolytrainError('metrics must be a dict of names, such as {"accuracy": metrics.Accuracy()}.')
+        if "loss" in self.metrics and self.loss is not None:
+            raise PolytrainError(
+                'A metric is called "loss", which is the key of the loss. Choose another name.'
+            )
         for name, metric in self.metrics.items():
             if isinstance(metric, type) or not isinstance(metric, Metric):
                 raise PolytrainError(
@@ -49,7 +54,8 @@ class Program:
                 )
         require_count("seed", self.seed, minimum=0)
         require_count("accumulate", self.accumulate)
-        require_choice("precision", self.precision, _WEIGHT_TYPES)
+        if not isinstance(self.compile, bool) and self.compile not in (None, CUDA_GRAPHS):
+            raise PolytrainError(f'compile is {self.compile!r}. Choose from True, False and "{CUDA_GRAPHS}".')
         if self.clip_norm is not None and not require_number("clip_norm", self.clip_norm):
             raise PolytrainError("clip_norm is 0, which would stop all learning. Leave it out for no clipping.")
         self.groups  # noqa: B018  (a bad pattern is reported before a framework is loaded)
@@ -57,7 +63,7 @@ class Program:
     @property
     def dtype(self) -> np.dtype:
         """The type of the weights, to which floating-point data is cast too."""
-        return np.dtype(_WEIGHT_TYPES[self.precision])
+        return np.dtype(np.float64 if self.precision.name == "fp64" else np.float32)
 
     @cached_property
     def groups(self) -> list[ResolvedGroup]:

@@ -26,6 +26,7 @@ class StepValues(NamedTuple):
 
     terms: dict[str, float]
     grad_norm: float
+    loss_scale: float | None = None
 
 
 class Scored(NamedTuple):
@@ -42,6 +43,18 @@ class Moments(NamedTuple):
     size: int
     mean: np.ndarray
     variance: np.ndarray
+
+
+class Finding(NamedTuple):
+    """A line of `polytrain doctor`."""
+
+    what: str
+    works: bool
+    detail: str
+
+    @staticmethod
+    def of(what: str, works: bool, advice: str, detail: str = "") -> Finding:
+        return Finding(what, works, detail if works else advice)
 
 
 class Average(Protocol):
@@ -78,7 +91,10 @@ class Strategy(Protocol):
         """Join the other processes, and build the model and the optimizer."""
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        """Make one update, with one LR for each group of parameters. Never waits for the device."""
+        """Make one update, with one LR for each group of parameters. Never waits for the device.
+
+        The work may be put off until another method needs its result.
+        """
 
     def read_steps(self) -> list[StepValues]:
         """Wait for the device, and give the values of each step since the last call."""
@@ -97,12 +113,12 @@ class Strategy(Protocol):
     def weights(self, names: Sequence[str] | None = None) -> Arrays:
         """Copies of the parameters and buffers of this process's first replica."""
 
-    def set_weights(self, arrays: Mapping[str, np.ndarray]) -> None: ...
+    def set_weights(self, arrays: Mapping[str, np.ndarray], /) -> None: ...
 
     def optimizer_state(self) -> Arrays:
-        """Copies, named `PARAMETER/SLOT`."""
+        """Copies, named `PARAMETER/SLOT`, and a dynamic scale as `loss_scale` and `good_steps`."""
 
-    def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None: ...
+    def set_optimizer_state(self, arrays: Mapping[str, np.ndarray], /) -> None: ...
 
     def new_average(self) -> Average: ...
 
@@ -117,6 +133,8 @@ class Strategy(Protocol):
 
     def peak_memory(self) -> int | None:
         """Bytes on the accelerator, or None on a CPU."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
 
     def describe(self) -> dict[str, Any]:
         """Devices and versions, for the run's record."""
@@ -136,6 +154,9 @@ class Backend(Protocol):
 
     def strategy(self, name: str) -> Strategy:
         """A new strategy. "auto" is the one that fits how the process was started."""
+
+    def diagnose(self) -> list[Finding]:
+        """What works on this machine, and how to get what does not."""
 
     def read_weights(self, content: bytes, name: str) -> Arrays | None:
         """The tensors in a file of the framework's own format, or None for any other file."""

@@ -27,6 +27,7 @@ class Report:
     lr: float = float("nan")
     skipped: bool = False
     """Whether the update was dropped because the gradient was not finite."""
+    loss_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class RunState:
     config: dict[str, Any] = field(default_factory=dict)
     data_seconds: float = 0.0
     """Time that the loop has waited for training data."""
+    evaluates: bool = False
+    """Whether this `fit` has validation data."""
+    is_closing_evaluation: bool = False
+    """The evaluation is made only because this `fit` ends, so a run that is resumed from here has one more."""
     should_stop: bool = False
     """All replicas have agreed that this step is the last."""
     requests: dict[str, Any] = field(default_factory=dict, repr=False)

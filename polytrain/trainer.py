@@ -13,6 +13,7 @@ from polytrain.distributed import watchdog
 from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError
 from polytrain.fitting import Fit, FitOptions
+from polytrain.hardware import Device, Precision
 from polytrain.hooks.dispatch import sort_hooks
 from polytrain.ledger import Ledger
 from polytrain.logbook import Logbook
@@ -86,16 +87,17 @@ class Trainer:
         backend: str | None = None,
         out: Location | None = None,
         seed: int = 0,
-        precision: str = "fp32",
+        precision: str | Precision = "fp32",
         accumulate: int = 1,
         clip_norm: float | None = None,
         strategy: str | Strategy = "auto",
-        device: str = "auto",
-        compile: bool | None = None,
+        device: str | Device = "auto",
+        compile: bool | str | None = None,
         phases: Mapping[str, Duration] | None = None,
         hooks: Iterable[Hook | Tracker] = (),
         progress: bool = True,
     ) -> None:
+        precision, device = Precision.of(precision), device if isinstance(device, Device) else Device(device)
         self.program = Program(
             model,
             as_loss(loss),
@@ -225,7 +227,7 @@ class Trainer:
         if found.phase in self.phases:
             self._state.phase = found.phase
         if self._last_fit is not None:
-            self._last_fit.forget_trained(matched)
+            self._last_fit.note_loaded(matched)
         return report
 
     def _open(self, data: Any, name: str, batch_size: int | None, **options: bool) -> Source:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from polytrain_tf.quiet import import_tensorflow
+
 if TYPE_CHECKING:
-    from polytrain.protocols import Strategy
+    from polytrain.protocols import Finding, Strategy
 
 FRAMEWORK = "tensorflow"
 
@@ -16,12 +18,15 @@ def tensor_functions() -> Any:
 
 
 def strategy(name: str) -> Strategy:
-    from polytrain_tf.quiet import import_tensorflow
-
     import_tensorflow()
     from polytrain_tf.strategies import by_name
 
     return by_name(name)
+
+
+def diagnose() -> list[Finding]:
+    import_tensorflow()
+    return import_module("polytrain_tf.diagnosis").diagnose()
 
 
 def read_weights(content: bytes, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import tensorflow as tf
 from polytrain import nn
 from polytrain.nn import layers, statistics, twins
 from polytrain.nn.module import Weight
-from polytrain_tf import kernels, ops, variables
+from polytrain_tf import kernels, ops, precision, variables
 
 Pool = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
 
@@ -52,23 +53,31 @@ class Twin(tf.Module):
         return y if self.bias is None else tf.nn.bias_add(y, self.bias) if len(y.shape) > 1 else y + self.bias
 
 
+def _require_last_axes(x: tf.Tensor, sizes: tuple[int, ...]) -> None:
+    """Broadcasting would accept a size of 1."""
+    if tuple(x.shape[-len(sizes) :]) != sizes:
+        raise ValueError(f"expected the last axes to be {list(sizes)}")
+
+
 class _Linear(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
         if len(x.shape) == 1:
-            return self._biased(tf.linalg.matvec(self.weight, x))
-        return self._biased(tf.matmul(x, self.weight, transpose_b=True))
+            return self._biased(precision.product(tf.linalg.matvec, self.weight, x))
+        return self._biased(precision.product(partial(tf.matmul, transpose_b=True), x, self.weight))
 
 
 class _Convolution(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
-        kernel = tf.convert_to_tensor(self._weight_kernel)
         if self.transposed:
-            return self._biased(kernels.convolve_transposed(x, kernel, self))
-        return self._biased(kernels.convolve(x, kernel, self, self._on_accelerator))
+            convolve = partial(kernels.convolve_transposed, layer=self)
+        else:
+            convolve = partial(kernels.convolve, layer=self, on_accelerator=self._on_accelerator)
+        return self._biased(precision.product(convolve, x, tf.convert_to_tensor(self._weight_kernel)))
 
 
 class _BatchNorm(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
+        _require_last_axes(x, (self.num_features,))
         if self._pass.observe is not None and not self.frozen:
             return statistics.normalise(x, *self._pass.observe(self, x), self)
         if self.frozen or not self.training:
@@ -119,6 +128,7 @@ class _GroupNorm(Twin):
 
 class _LayerNorm(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
+        _require_last_axes(x, self.normalized_shape)
         y = _standardised(x, list(range(-len(self.normalized_shape), 0)), self.eps)
         return y if self.weight is None else y * self.weight + self.bias
 
@@ -152,6 +162,8 @@ class _Dropout(Twin):
 
 class _PReLU(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
+        if self.num_parameters > 1:
+            _require_last_axes(x, (self.num_parameters,))
         return tf.where(x > 0, x, x * self.weight)
 
 

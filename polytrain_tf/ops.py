@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import polytrain.ops
 from polytrain.ops import Axes
+from polytrain_tf import precision
 
 TENSOR_TYPES = (tf.Tensor, tf.Variable)
 
@@ -17,13 +18,25 @@ abs, exp, log, log1p, sqrt, square = tf.abs, tf.exp, tf.math.log, tf.math.log1p,
 tanh, sigmoid, relu, silu, softplus = tf.tanh, tf.sigmoid, tf.nn.relu, tf.nn.silu, tf.nn.softplus
 softmax, log_softmax = tf.nn.softmax, tf.nn.log_softmax
 zeros_like, ones_like, stop_gradient = tf.zeros_like, tf.ones_like, tf.stop_gradient
-mean, max, min, argmax, matmul = tf.reduce_mean, tf.reduce_max, tf.reduce_min, tf.argmax, tf.matmul
+mean, max, min, argmax = tf.reduce_mean, tf.reduce_max, tf.reduce_min, tf.argmax
 permute_dims, expand_dims, squeeze = tf.transpose, tf.expand_dims, tf.squeeze
-concat, stack, flip, astype = tf.concat, tf.stack, tf.reverse, tf.cast
+concat, stack, flip = tf.concat, tf.stack, tf.reverse
 
 
 def asarray(value: Any, like: tf.Tensor, dtype: Any) -> tf.Tensor:
-    return tf.constant(np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype))
+    return tf.constant(np.asarray(value, precision.available(dtype).as_numpy_dtype))
+
+
+def astype(x: tf.Tensor, dtype: Any) -> tf.Tensor:
+    return tf.cast(x, precision.available(dtype))
+
+
+def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    if len(b.shape) == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if len(a.shape) == 1:
+        return matmul(a[None], b)[..., 0, :]
+    return precision.product(tf.matmul, a, b)
 
 
 def gelu(x: tf.Tensor) -> tf.Tensor:

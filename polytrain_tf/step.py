@@ -12,11 +12,15 @@ from polytrain.nn import statistics
 from polytrain.nn.twins import Built
 from polytrain.program import Program
 from polytrain.tree import Tree
-from polytrain_tf import variables
+from polytrain_tf import precision, variables
 from polytrain_tf.layers import Pass
 from polytrain_tf.optimizers import FusedOptimizer
 
 AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+
+
+Unread = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor | None]
+"""A replica's part of each term, the gradient's norm and the loss scale."""
 
 
 class Carry(NamedTuple):
@@ -45,6 +49,12 @@ class ReplicaStep:
         self.optimizer = FusedOptimizer(program, built.tensors)
         self._statistics = [built.tensors[name] for name in built.running_statistics()]
 
+    def forward(self, inputs: Tree) -> Tree:
+        with precision.autocast(self._program.precision.half_type):
+            outputs = self._built.root(inputs)
+        self._built.require_buffers_in_place()
+        return outputs
+
     def begin(self, targets: Sequence[Tree], live: Sequence[bool], rows: int | None) -> Carry:
         """`rows` is the size of the whole batch, if that is known."""
         assert self._program.loss is not None
@@ -70,10 +80,10 @@ class ReplicaStep:
         try:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(list(self.optimizer.parameters.values()))
-                terms = normalise(
-                    self._program.loss.sums(self._built.root(inputs), targets), carry.totals, live
-                )
+                terms = normalise(self._program.loss.sums(self.forward(inputs), targets), carry.totals, live)
                 loss = tf.add_n([tf.cast(term, self._program.dtype) for term in terms.values()])
+                if (scale := self.optimizer.loss_scale(loss.dtype)) is not None:
+                    loss *= scale
         finally:
             self._pass.seed = self._pass.pool = None
         found = zip(
@@ -86,19 +96,23 @@ class ReplicaStep:
             raise PolytrainError(NO_GRADIENT)
         return carry._replace(terms=_added(carry.terms, terms), gradients=_added(carry.gradients, gradients))
 
-    def finish(self, carry: Carry, rates: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        """Reduce, clip and update. Returns this replica's part of each term, and the gradient's norm."""
+    def finish(self, carry: Carry, rates: tf.Tensor) -> Unread:
+        """Reduce, clip and update."""
         gradients = carry.gradients
         if self._all_reduce is not None:
             gradients = dict(zip(gradients, self._all_reduce(list(gradients.values())), strict=True))
         norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients.values()]))
+        if (scale := self.optimizer.loss_scale(norm.dtype)) is not None:
+            norm /= scale
 
         def put_back() -> None:
             for variable, value in zip(self._statistics, carry.statistics, strict=True):
                 variables.assign_here(variable, value)
 
-        tf.cond(tf.math.is_finite(norm), lambda: self.optimizer.update(gradients, norm, rates), put_back)
-        return carry.terms, norm
+        finite = tf.math.is_finite(norm)
+        tf.cond(finite, lambda: self.optimizer.update(gradients, norm, scale, rates), put_back)
+        self.optimizer.adjust_scale(scale, ~finite)
+        return carry.terms, norm, scale
 
     def _summed(self, x: tf.Tensor) -> tf.Tensor:
         all_reduce = self._all_reduce

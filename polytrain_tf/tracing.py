@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from polytrain import tree
+from polytrain.errors import PolytrainError
 from polytrain.tree import Tree
 
 # Graphs are large, and evaluation may meet images of ever new sizes.
@@ -49,7 +50,25 @@ class Traced:
 
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
         graph = tf.function(flat, autograph=False, jit_compile=self._xla or None).get_concrete_function(*specs)
+        _refuse_products_with_flags(graph.graph)
         return graph, forms[-1]
+
+
+def _refuse_products_with_flags(graph: tf.Graph) -> None:
+    """TensorFlow computes `number * flag` in int32 and returns a flag, without a word."""
+    for product in graph.get_operations():
+        if product.type == "Mul" and [
+            reader.outputs[0].dtype for reader in product.outputs[0].consumers() if reader.type == "Cast"
+        ] == [tf.bool]:
+            sources = [
+                factor.op.inputs[0].dtype if factor.op.type == "Cast" else factor.dtype
+                for factor in product.inputs
+            ]
+            if sources.count(tf.bool) == 1:
+                raise PolytrainError(
+                    "A number is multiplied by a comparison's result, which on TensorFlow gives a flag and not a "
+                    "number. Write ops.where(condition, x, 0.0), or cast with ops.astype."
+                )
 
 
 _TENSOR = object()

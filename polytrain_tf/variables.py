@@ -1,7 +1,7 @@
 """Variables, read and written in torch's axis order."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,10 @@ def write(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Non
 class Average:
     """A moving average of the first replica's floating-point variables."""
 
-    def __init__(self, followed: Mapping[str, Any], device: str, dtype: np.dtype) -> None:
+    def __init__(
+        self, followed: Mapping[str, Any], device: str, dtype: np.dtype, flush: Callable[[], None]
+    ) -> None:
+        self._flush = flush
         followed = {name: variable for name, variable in followed.items() if variable.dtype.is_floating}
         with tf.device(device):
             self._average = {name: like(variable, variable.numpy()) for name, variable in followed.items()}
@@ -70,6 +73,7 @@ class Average:
         self._move, self._dtype = tf.function(move, autograph=False), dtype
 
     def update(self, decay: float) -> None:
+        self._flush()
         self._move(tf.constant(1 - decay, self._dtype))
 
     def read(self) -> dict[str, np.ndarray]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from polytrain.errors import PolytrainError
+
 if TYPE_CHECKING:
     import numpy as np
 
-    from polytrain.protocols import Strategy
+    from polytrain.protocols import Finding, Strategy
 
 FRAMEWORK = "torch"
 
@@ -18,9 +20,27 @@ def tensor_functions() -> Any:
 
 
 def strategy(name: str) -> Strategy:
+    _import_torch()
     from polytrain_torch.strategies import by_name
 
     return by_name(name)
+
+
+def diagnose() -> list[Finding]:
+    _import_torch()
+    return import_module("polytrain_torch.diagnosis").diagnose()
+
+
+def _import_torch() -> None:
+    try:
+        import_module("torch")
+    except RuntimeError as error:
+        if "torch_npu" not in str(error):
+            raise
+        raise PolytrainError(
+            "torch cannot be imported, because torch-npu is installed without Ascend's CANN toolkit. Source CANN's "
+            "set_env.sh, uninstall torch-npu, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        ) from None
 
 
 def read_weights(content: bytes, name: str) -> dict[str, np.ndarray] | None:

@@ -15,7 +15,10 @@ from torch.nn import functional
 from polytrain import nn
 from polytrain.nn import statistics, twins
 from polytrain.nn.module import Weight
-from polytrain_torch import ops  # noqa: F401  (registered before torch.compile can meet it)
+from polytrain_torch import (
+    arrays,
+    ops,  # noqa: F401  (registered before torch.compile can meet it)
+)
 
 _KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -45,10 +48,11 @@ class _BatchNorm(Twin):
         if learning:
             self.num_batches_tracked.add_(1)
             if self.pool is not None:
-                mean, variance, unbiased = self.pool(x)
+                wide = arrays.widened(x)
+                mean, variance, unbiased = self.pool(wide)
                 self.running_mean.lerp_(mean.detach(), self.momentum)
                 self.running_var.lerp_(unbiased.detach(), self.momentum)
-                return statistics.normalise(x, mean, variance, self)
+                return statistics.normalise(wide, mean, variance, self).to(x.dtype)
             statistics.require_several_values(x)
         return functional.batch_norm(
             x.movedim(-1, 1),
@@ -107,14 +111,16 @@ def _empty_twin(description: type) -> Any:
 
 
 class Factory:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, channels_last: bool) -> None:
+        self._device, self._channels_last = device, channels_last
 
     def module(self, description: nn.Module) -> Any:
         return _empty_twin(type(description))
 
     def tensor(self, name: str, weight: Weight, value: np.ndarray, is_kernel: bool) -> Tensor:
-        memory_format = _KERNEL_FORMATS[value.ndim] if is_kernel else torch.contiguous_format
+        memory_format = (
+            _KERNEL_FORMATS[value.ndim] if is_kernel and self._channels_last else torch.contiguous_format
+        )
         tensor = torch.from_numpy(value).to(self._device, memory_format=memory_format, copy=True)
         return torch.nn.Parameter(tensor, weight.trainable) if isinstance(weight, nn.Parameter) else tensor
 

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -24,16 +26,29 @@ concat, stack, flip = torch.cat, torch.stack, torch.flip
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
-def _type(dtype: Any) -> torch.dtype:
-    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+def _type(dtype: Any, like: Tensor) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype):
+        dtype = getattr(torch, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    return torch.float32 if dtype == torch.float64 and like.device.type in ("mps", "npu") else dtype
 
 
 def asarray(value: Any, like: Tensor, dtype: Any) -> Tensor:
-    return torch.tensor(value, dtype=_type(dtype), device=like.device)
+    if torch.compiler.is_compiling():
+        return torch.tensor(value, dtype=_type(dtype, like), device=like.device)
+    array = np.asarray(value)
+    return _constant(array.tobytes(), array.dtype, array.shape, _type(dtype, like), like.device).clone()
+
+
+@cache
+def _constant(
+    content: bytes, kind: np.dtype, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Sent to the device once, and never freed, as a captured graph reads it at every replay."""
+    return torch.tensor(np.frombuffer(content, kind).reshape(shape), dtype=dtype, device=device)
 
 
 def astype(x: Tensor, dtype: Any) -> Tensor:
-    dtype = _type(dtype)
+    dtype = _type(dtype, x)
     return x if x.dtype == dtype else x.to(dtype)
 
 

@@ -71,6 +71,9 @@ def test_segmentation_learns_draws_and_predicts(backend, cli, voc, tmp_path):
     truth = read_mask(voc / "SegmentationClass/val00000.png")
     assert (read_mask("found/val00000.png") == truth).mean() > 0.8
     assert read_mask("found/val00000-2.png").shape == (29, 37)
+    cli("predict", run, "other", "--out", "found")
+    truths = voc / "SegmentationClass"
+    assert "no earlier result" in cli("predict", run, "other", "--out", truths, status=2).err
     assert "would replace the input" in cli("predict", run, "other", "--out", "other", status=2).err
 
 
@@ -179,6 +182,14 @@ def test_recipes_prints_yaml_that_train_takes(cli, tmp_path):
     assert "at step 1" in cli("train", "digits.yaml", "steps=1").out
 
 
+def test_yaml_numbers_are_read_by_their_keys_type(cli, tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "recipe: classification\nsteps: 010\nlr: 1e-3\ndata: {classes: [010, 1.10]}"
+    )
+    found = yaml.safe_load(cli("recipes", "a.yaml").out)
+    assert (found["steps"], found["lr"], found["data"]["classes"]) == (10, 0.001, ["010", "1.10"])
+
+
 def _label_out_of_range(voc):
     Image.new("L", (40, 32), 4).save(voc / "SegmentationClass/val00003.png")
 
@@ -244,6 +255,7 @@ def test_mistake_gets_one_message_and_status_2(cli, tmp_path, arguments, message
         ("recipe: !!python/object/apply:os.system ['touch ran']", "line 1 is not plain YAML"),
         ("recipe: evil.py", "Unknown recipe"),
         ("lr: 0.1", "names no recipe"),
+        ("recipe: digits\nlr: 1\nlr: 2", "line 3 is not plain YAML in UTF-8: lr is given twice"),
         ("a: " + "[" * 5000, "nests over 16 deep"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),

@@ -139,6 +139,26 @@ def test_moving_average_is_scored_and_saved_and_leaves_training_alone(backend, t
     assert plain.evaluate(images())["loss"] == result.metrics["val/loss"]
 
 
+def test_loaded_weights_replace_the_moving_average_too(backend):
+    trainer = make(backend, optimizer=optim.SGD(0.0), hooks=[hooks.MovingAverage(0.99)])
+    trainer.fit(rows(), steps=3)
+    trainer.load(fives := {name: np.full_like(array, 5) for name, array in trainer.weights().items()})
+    trainer.fit(rows(), steps=4)
+    assert_identical(trainer.weights(), fives)
+
+
+def test_closing_evaluation_uses_up_no_patience(backend, tmp_path):
+    def fit(steps):
+        stop = hooks.EarlyStopping(patience=3, min_delta=10)
+        return make(backend, out=tmp_path, hooks=[stop]).fit(
+            rows(), val=rows(), steps=steps, batch_size=8, resume=True
+        )
+
+    assert [fit(7).step, fit(99).step] == [7, 20]
+    with pytest.raises(PolytrainError, match="Pass val"):
+        make(backend, hooks=[hooks.EarlyStopping()]).fit(rows(), steps=1)
+
+
 def test_precise_batch_norm_gives_the_datas_true_statistics(backend):
     x, y = rows(45)
     x = x * 3 + np.arange(45)[:, None]

@@ -269,6 +269,8 @@ X, Y = rows(8)
         ("photos/", {}, "is the path"),
         ([(X[0], 0), (X[1, :3], 1)], {"shuffle": False}, "Sample 1 is .* but sample 0"),
         ((X, Y), {"val": (X, Y + 5)}, "label"),
+        ((X, None), {}, "None for its targets"),
+        ((X, Y), {"val": iter([(X, Y)])}, "val data is an iterator"),
         ((X, Y), {"batch_size": 0}, "batch_size must be"),
         ((X, Y), {"drop_last": True}, "only 8 training samples"),
         ((X, Y), {"log_every": "often"}, "log_every is 'often'"),
@@ -295,6 +297,7 @@ def test_bad_input_is_named_before_any_update(backend, data, options, message):
         ({"device": "cuda:99"}, "no GPU 99"),
         ({"loss": losses.CrossEntropy}, "Give an instance"),
         ({"metrics": {"a": len}}, "metric 'a'"),
+        ({"metrics": {"loss": metrics.Accuracy()}}, 'called "loss"'),
         ({"hooks": [print]}, "hooks holds"),
     ],
 )
@@ -307,6 +310,28 @@ def test_single_row_for_batch_norm_suggests_drop_last(backend):
     model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3))
     with pytest.raises(PolytrainError, match="drop_last=True"):
         make(backend, model).fit(rows(9), epochs=1, batch_size=8)
+
+
+def test_nested_lists_of_numbers_are_rows_to_predict(backend):
+    trainer = make(backend, nn.Linear(2, 3))
+    np.testing.assert_array_equal(
+        trainer.predict([[1.0, 2.0], [3.0, 4.0]]), trainer.predict(np.array([[1.0, 2], [3, 4]]))
+    )
+
+
+def test_second_fit_at_the_same_step_scores_its_own_validation_data(backend):
+    trainer = make(backend)
+    for data in (rows(seed=1), rows(seed=2)):
+        assert trainer.fit(rows(), val=data, steps=2).metrics["val/loss"] == trainer.evaluate(data)["loss"]
+
+
+def test_number_times_flag_is_right_or_refused(backend):
+    trainer = make(backend, metrics={"positive": metrics.Mean(lambda outputs, _: outputs * (outputs > 0))})
+    if backend == "tf":
+        with pytest.raises(PolytrainError, match=r"ops\.where"):
+            trainer.evaluate((X, Y))
+    else:
+        assert trainer.evaluate((X, Y))["positive"] == pytest.approx(trainer.predict(X).clip(0).mean())
 
 
 def test_exhausted_generator_is_named(backend):

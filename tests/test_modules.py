@@ -150,6 +150,30 @@ def test_layers_in_a_plain_list_are_refused(backend):
         make(backend, model)
 
 
+def test_assigning_a_buffer_in_forward_is_refused(backend):
+    class Drifting(Net):
+        def forward(self, x):
+            if self.training:
+                self.blocks[0].shift = self.blocks[0].shift + 1
+            return super().forward(x)
+
+    with pytest.raises(PolytrainError, match=r"assigns to its buffer self\.shift"):
+        make(backend, Drifting()).fit(images(), steps=1)
+
+
+def test_name_that_the_framework_uses_is_refused(backend):
+    model = Net()
+    model.type = model.variables = nn.ReLU()
+    with pytest.raises(PolytrainError, match=r"sets self\.(type|variables), a name"):
+        make(backend, model)
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm2d(3), nn.LayerNorm(3), nn.PReLU(3), nn.Conv2d(3, 3, 1)])
+def test_wrong_number_of_channels_is_not_broadcast(backend, layer):
+    with pytest.raises(PolytrainError, match="cannot take"):
+        make(backend, layer).predict(np.zeros((2, 4, 4, 1)))
+
+
 def test_calling_a_description_says_what_to_do():
     with pytest.raises(PolytrainError, match=r"Trainer\(model\)\.predict"):
         Net()(X)

@@ -206,9 +206,19 @@ def test_own_loader_resumes_mid_epoch(backend, torch, tmp_path):
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.tensor, rows())), 4)
     whole, reports = Reports(), Reports()
     make(backend, accumulate=2, hooks=[whole]).fit(loader, steps=12)
-    for steps in (3, 7, 12):
-        make(backend, accumulate=2, out=tmp_path, hooks=[reports]).fit(loader, steps=steps, resume=True)
+    with pytest.warns(PolytrainWarning, match="your own loader"):
+        for steps in (3, 7, 12):
+            make(backend, accumulate=2, out=tmp_path, hooks=[reports]).fit(loader, steps=steps, resume=True)
     assert reports.seen == whole.seen
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"resume": True}])
+def test_users_own_files_under_a_runs_names_are_never_replaced(backend, tmp_path, options):
+    (tmp_path / "pictures").mkdir()
+    (tmp_path / "pictures/cat.jpg").write_text("mine")
+    with pytest.raises(PolytrainError, match="holds no run, but has a pictures"):
+        make(backend, out=tmp_path).fit(rows(), steps=1, **options)
+    assert (tmp_path / "pictures/cat.jpg").read_text() == "mine"
 
 
 def test_two_runs_cannot_write_to_one_folder(backend, tmp_path):

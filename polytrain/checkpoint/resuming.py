@@ -64,7 +64,7 @@ def open_run(fit: Fit, continues: bool) -> tuple[Snapshot | None, list[dict[str,
         return _chosen(fit, resume), []
     snapshot = None if isinstance(resume, bool) else _chosen(fit, resume)
     folder.claim()
-    if fit.options.overwrite:
+    if folder.holds_run() and fit.options.overwrite:
         folder.clear()
     elif not continues and resume is not True and not (resume and _is_inside(resume, folder)):
         folder.require_no_run()

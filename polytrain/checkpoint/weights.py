@@ -66,7 +66,7 @@ def find_checkpoint(place: Place, *, with_training: bool = True, best: bool = Fa
 
 def read(source: str | os.PathLike[str] | Mapping[str, Any], best: bool = False) -> Found:
     if isinstance(source, Mapping):
-        return Found("the dict", {name: np.asarray(value) for name, value in source.items()})
+        return Found("the dict", {name: _as_array(value) for name, value in source.items()})
     name = os.fspath(source)
     if isinstance(source, str) and _is_hub_name(name):
         return Found(name, _read_file(Place(_download(name.removeprefix("hf://")))))
@@ -77,6 +77,11 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], best: bool = False)
         raise PolytrainError(f"{name} does not exist. Give a run's folder, a weights file or a hub name.")
     snapshot = find_checkpoint(place, with_training=False, best=best)
     return Found(name, snapshot.weights, snapshot.state["phase"])
+
+
+def _as_array(value: Any) -> np.ndarray:
+    # A tensor may be on a device, or part of a graph of gradients.
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
 def _is_hub_name(name: str) -> bool:

@@ -117,11 +117,19 @@ def parity(recipe: str, /, *settings: Settings, data: Data = None, tolerance: fl
     recipe
         A built-in name, a YAML file or a Python file. It runs with precision=fp64 and steps=3, unless those are set.
     tolerance
-        By default 1e-9 in fp64, and else 1e-4.
+        By default 1e-9 in fp64, 1e-4 in fp32 and 0.05 in half precision.
     """
     from polytrain.cli import using
 
     return using.parity(recipe, using.overrides(settings, data, None), tolerance)
+
+
+@app.command
+def doctor() -> None:
+    """Show versions and devices, which strategies and options work here, and how to get the others."""
+    from polytrain.cli.doctor import report
+
+    print(report())
 
 
 @app.command

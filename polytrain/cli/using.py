@@ -15,6 +15,7 @@ from polytrain.families.assembly import validation_data
 from polytrain.families.loading import load_recipe, open_run
 from polytrain.families.parity import TOLERANCES, compare
 from polytrain.families.settings import Settings
+from polytrain.hardware import Precision
 from polytrain.runs.record import plain
 
 
@@ -61,11 +62,11 @@ def predict(run: str, recipe: str | None, values: Settings, best: bool, files: S
 
 
 def parity(recipe: str, values: Settings, tolerance: float | None) -> int:
-    chosen = load_recipe(recipe, {"precision": "fp64", "steps": 3}, values)
+    chosen = load_recipe(recipe, {"precision": "fp64", "steps": 3, "tf32": False}, values)
     config = chosen.config
     config.eval.enabled = False
     if tolerance is None:
-        tolerance = TOLERANCES.get(config.precision, TOLERANCES["fp32"])
+        tolerance = TOLERANCES[Precision.of(config.precision).name]
     print(f"{chosen.name} in {config.precision} with dropout off; the largest difference between the backends:")
     for comparison in compare(chosen, config.steps or 0, tolerance):
         print(f"  {comparison.stage:<17}{comparison.largest:.1e}", flush=True)

@@ -92,7 +92,12 @@ class SampleReader(Reader):
         return [Shard(*stack(*run)) for run in runs]
 
     def _read(self, index: int, rng: np.random.Generator | None) -> tuple[Tree, Tree]:
-        sample = self.data[index] if rng is None else self.data.sample(index, rng)
+        try:
+            sample = self.data[index] if rng is None else self.data.sample(index, rng)
+        except NotImplementedError as error:
+            raise PolytrainError(
+                f"{self.name} cannot be indexed. Give it a __getitem__, or batch it in a loader and pass that."
+            ) from error
         return as_pair(sample, self.float_type, self.needs_targets, f"Sample {index} of {self.name}")
 
 

@@ -115,6 +115,7 @@ class ReadySource:
         except TypeError:
             self.length = None
         self.steps_per_epoch = None if self.length is None else math.ceil(self.length / self._window)
+        self.runs_once = isinstance(loader, Iterator)
         self._peeked: Iterator[Shard] | None = None
 
     def identity(self) -> dict[str, Any]:
@@ -169,7 +170,7 @@ class ReadySource:
 
     def _shards(self, epoch: int | None) -> Iterator[Shard]:
         peeked, self._peeked = self._peeked, None
-        if peeked is not None and (not epoch or isinstance(self.loader, Iterator)):
+        if peeked is not None and (not epoch or self.runs_once):
             return peeked
         sampler: Any = getattr(self.loader, "sampler", None)
         if epoch is not None and hasattr(sampler, "set_epoch"):
@@ -192,6 +193,8 @@ Source = PlannedSource | ReadySource
 
 
 def open_source(data: Any, reading: Reading) -> Source:
+    if not reading.needs_targets and _is_nested_numbers(data):
+        data = np.array(data)
     loader = data if isinstance(data, Loader) else Loader(data, workers=0 if _is_arrays(data) else 1)
     data, name = loader.data, reading.name
     reader: Reader
@@ -199,6 +202,10 @@ def open_source(data: Any, reading: Reading) -> Source:
         if reading.needs_targets and not (isinstance(data, tuple) and len(data) == 2):
             raise PolytrainError(f"{name} must be a pair (inputs, targets), but it is {tree.describe(data)}.")
         inputs, targets = data if reading.needs_targets else (data, None)
+        if reading.needs_targets and targets is None:
+            raise PolytrainError(
+                f"{name} has None for its targets. To learn the inputs themselves, pass (x, x)."
+            )
         reader = ArrayReader(inputs, targets, reading.float_type, name)
     elif isinstance(data, (str, bytes)) or hasattr(data, "__fspath__"):
         raise PolytrainError(f"{name} is the path {str(data)!r}. Open it with a reader from polytrain.data.")
@@ -218,6 +225,14 @@ def open_source(data: Any, reading: Reading) -> Source:
 
 def _is_arrays(data: Any) -> bool:
     return isinstance(data, (tuple, dict)) or hasattr(data, "__array__")
+
+
+def _is_nested_numbers(data: Any) -> bool:
+    return (
+        isinstance(data, list)
+        and bool(data)
+        and (isinstance(data[0], (int, float)) or _is_nested_numbers(data[0]))
+    )
 
 
 def _empty(name: str) -> PolytrainError:

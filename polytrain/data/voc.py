@@ -128,7 +128,9 @@ class VOCSegmentation:
 def _class_names(path: Path, expected: Sequence[str] | None) -> list[str]:
     if not path.is_file():
         return list(expected or VOC_CLASSES)
-    if not (names := files.read_lines(path)):
+    # labelme's lists start with a name for the ignored label, which is no class.
+    names = [line for line in files.read_lines(path) if line != "__ignore__" and not line.startswith("# ")]
+    if not names:
         raise PolytrainError(f"{path} is empty. Write one class a line, in the order of the labels.")
     name, times = Counter(names).most_common(1)[0]
     if times > 1:

@@ -15,6 +15,7 @@ from polytrain.evaluation import flat_values
 from polytrain.families import drawing
 from polytrain.families.backbones import hub_name
 from polytrain.families.recipe import Recipe
+from polytrain.hardware import Device, Precision
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
 from polytrain.protocols import Hook, Tracker
@@ -35,8 +36,15 @@ class _EvaluateFirst(Hook):
 def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
     """A Trainer that can evaluate and predict. `options` go to its constructor."""
     config = recipe.config
-    keys = ("backend", "seed", "precision", "accumulate", "clip_norm", "strategy", "device", "compile")
-    arguments = {key: getattr(config, key) for key in keys} | options
+    arguments = {
+        **{
+            key: getattr(config, key)
+            for key in ("backend", "seed", "accumulate", "clip_norm", "strategy", "compile")
+        },
+        "precision": Precision.of(config.precision, config.loss_scale),
+        "device": Device(config.device, tf32=config.tf32, deterministic=config.deterministic),
+        **options,
+    }
     trainer = Trainer(network, loss=recipe.loss(), metrics=recipe.metrics(), **arguments)
     config.backend = trainer.backend
     trainer.config = {"recipe": recipe.name, **({"script": recipe.script} if recipe.script else {})}

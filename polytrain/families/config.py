@@ -158,7 +158,10 @@ class Config(Section):
     device: str = "auto"
     strategy: str = "auto"
     sync_batch_norm: bool = False
-    compile: bool | None = None
+    compile: bool | Literal["cuda-graphs"] | None = None
+    loss_scale: Positive | None = None
+    tf32: bool = True
+    deterministic: bool = False
     profile_at: Natural | None = None
 
     data: Data = Field(default_factory=Data)

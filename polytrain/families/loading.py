@@ -100,7 +100,9 @@ def run_settings(run: Place) -> Settings:
         )
     if "POLYTRAIN_BACKEND" in os.environ or values.get("backend") not in backends.installed():
         values.pop("backend", None)
-    return {key: value for key, value in values.items() if key not in ("device", "strategy")}
+    if "precision" in values:
+        values["precision"] = str(values["precision"]).partition(":")[0]
+    return {key: value for key, value in values.items() if key not in ("device", "strategy", "compile")}
 
 
 def open_run(

@@ -11,7 +11,7 @@ from polytrain.families.recipe import Recipe
 from polytrain.nn.module import walk
 from polytrain.trainer import Trainer
 
-TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4}
+TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4, "fp16": 0.05, "bf16": 0.05}
 
 
 class Comparison(NamedTuple):

@@ -125,13 +125,22 @@ class Recipe:
                     self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
                 )
             else:
-                self._splits[name] = self.dataset(name)
+                self._splits[name] = samples = self.dataset(name)
+                if len(samples) and not isinstance(samples[0], Sample):
+                    raise PolytrainError(
+                        f"dataset() gives a {type(samples[0]).__name__} for each item. Give "
+                        "polytrain.data.Sample(image, label=... or mask=...)."
+                    )
         return self._splits[name]
 
     @property
     def classes(self) -> list[str]:
         if self.config.data.classes is None:
-            self.config.data.classes = list(self.split("train").classes)
+            if not hasattr(samples := self.split("train"), "classes"):
+                raise PolytrainError(
+                    "The data set has no `classes`. Give it that list of names, or set data.classes."
+                )
+            self.config.data.classes = list(samples.classes)
         return self.config.data.classes
 
     @property

@@ -14,12 +14,34 @@ Settings = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class _Loader(yaml.SafeLoader):
+    """Leaves numbers and dates as text for the key's own type to read, so that `010` is not 8 nor a class `1.10` 1.1."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value) if _is_plain_integer(node.value) else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _kind in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
+
+
 def parse_yaml(content: bytes | str, name: str) -> Any:
     if len(content) > MOST_BYTES:
         raise PolytrainError(f"{name} is over 1 MB, the limit for a configuration. Is it the right file?")
     try:
         _require_small(content, name)
-        return yaml.safe_load(content)
+        return yaml.load(content, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""

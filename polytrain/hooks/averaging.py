@@ -55,7 +55,8 @@ class MovingAverage(Hook):
             self._trained = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._updates, "offered_weights": self._average.read() if self._average else {}}
+        average = self._restored or (self._average.read() if self._average else {})
+        return {"updates": self._updates, "offered_weights": average}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._updates, self._restored = saved["updates"], saved["offered_weights"]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from polytrain import durations
 from polytrain.distributed.replicas import on_chief
-from polytrain.errors import require_count
+from polytrain.errors import PolytrainError, require_count, warn
 from polytrain.hooks.watch import Watch
 from polytrain.protocols import Checkpoint, Hook
 from polytrain.state import Report, RunState
@@ -73,7 +73,12 @@ class Checkpoints(Hook):
             state.request_checkpoint()
 
     def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
-        if self._watch is None or math.isnan(value := self._watch.value(state.metrics)):
+        try:
+            if self._watch is None or math.isnan(value := self._watch.value(state.metrics)):
+                return
+        except PolytrainError as error:
+            # Raising would lose all that was trained since the last save.
+            warn(f"No best checkpoint is kept. {error}")
             return
         merit = self._watch.merit
         others = [entry for entry in self._best if entry[0] != state.step]

@@ -81,6 +81,13 @@ class Hooks:
             if key in saved:
                 hook.load_state_dict(saved[key])
 
+    def replace_offered(self, weights: Mapping[str, Any]) -> None:
+        for hook in self._by_key.values():
+            if offered := (state := hook.state_dict()).get("offered_weights"):
+                hook.load_state_dict(
+                    state | {"offered_weights": {name: weights.get(name, old) for name, old in offered.items()}}
+                )
+
     def offered_weights(self) -> dict[str, Any]:
         return offered_weights(self.state_dict())
 

@@ -44,10 +44,13 @@ class EarlyStopping(Hook):
         self._best, self._stale = math.nan, 0
 
     def on_start(self, state: RunState) -> None:
+        self._watch.require_evaluations(state)
         if self._stale >= self.patience:
             state.request_stop(f"{self._watch.metric} has not improved in {self._stale} evaluations")
 
     def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
+        if state.is_closing_evaluation:
+            return
         value = self._watch.value(state.metrics)
         if self._watch.merit(value) > self._watch.merit(self._best) + self.min_delta:
             self._best, self._stale = value, 0
@@ -70,6 +73,7 @@ class StopAtTarget(Hook):
         self._watch, self.target = Watch(metric, mode), target
 
     def on_start(self, state: RunState) -> None:
+        self._watch.require_evaluations(state)
         if state.evaluated_step == state.step:
             self.after_eval(state, state.metrics)
 

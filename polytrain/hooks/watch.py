@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from polytrain.errors import PolytrainError, require_choice, suggest
+from polytrain.state import RunState
 
 
 class Watch:
@@ -12,6 +13,12 @@ class Watch:
         self.metric = metric
         self.mode = mode or ("min" if "loss" in metric or "error" in metric else "max")
         require_choice("mode", self.mode, ("min", "max"))
+
+    def require_evaluations(self, state: RunState) -> None:
+        if not state.evaluates:
+            raise PolytrainError(
+                f"A hook watches {self.metric} at each evaluation, and there are none. Pass val to fit."
+            )
 
     def value(self, metrics: Mapping[str, float]) -> float:
         if self.metric not in metrics:

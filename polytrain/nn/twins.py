@@ -18,7 +18,7 @@ import numpy as np
 from polytrain import seeding, tree
 from polytrain.errors import PolytrainError
 from polytrain.nn.layers import BatchNorm, Convolution, Dropout, Layer
-from polytrain.nn.module import Module, Weight, walk
+from polytrain.nn.module import Buffer, Module, Weight, walk
 from polytrain.tree import Tree
 
 
@@ -38,6 +38,8 @@ class Built:
 
     modules: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)
+    buffers: list[tuple[Any, str, Any]] = field(default_factory=list)
+    """The twin, the attribute and the tensor of each buffer in a user's own module."""
 
     @property
     def root(self) -> Any:
@@ -46,6 +48,15 @@ class Built:
     def set_mode(self, training: bool, phase: str | None) -> None:
         for twin in self.modules.values():
             vars(twin).update(training=training, phase=phase)
+
+    def require_buffers_in_place(self) -> None:
+        for twin, attribute, tensor in self.buffers:
+            if getattr(twin, attribute) is not tensor:
+                setattr(twin, attribute, tensor)
+                raise PolytrainError(
+                    f"{type(twin).__name__} assigns to its buffer self.{attribute} in forward, which would be neither "
+                    "saved nor shared between replicas. Keep running values in a hook, or use batch norm."
+                )
 
     def batch_norms(self) -> dict[str, Any]:
         """The batch norm layers that follow their batches."""
@@ -88,6 +99,10 @@ def build(model: Module, factory: TwinFactory, seed: int, dtype: np.dtype) -> Bu
     for _, part in parts:
         if isinstance(part, Module):
             _fill(part, twins, factory.attach)
+            own = [] if isinstance(part, Layer) else vars(part).items()
+            built.buffers += [
+                (twins[id(part)], key, twins[id(value)]) for key, value in own if isinstance(value, Buffer)
+            ]
     built.set_mode(training=False, phase=None)
     return built
 
@@ -95,6 +110,11 @@ def build(model: Module, factory: TwinFactory, seed: int, dtype: np.dtype) -> Bu
 def _fill(description: Module, twins: Mapping[int, Any], attach: Callable[..., None]) -> None:
     twin = twins[id(description)]
     for attribute, value in vars(description).items():
+        if isinstance(value, (Module, Weight)) and getattr(type(twin), attribute, None) is not None:
+            raise PolytrainError(
+                f"{type(description).__name__} sets self.{attribute}, a name that its class or the framework's modules "
+                "use already. Choose another."
+            )
         if isinstance(value, Module):
             setattr(twin, attribute, twins[id(value)])
         elif isinstance(value, Weight):

@@ -13,7 +13,9 @@ from polytrain.runs.locks import DiskLock, Lease
 from polytrain.runs.places import Place
 
 CHECKPOINTS, CONFIG, METRICS, SUMMARY = "checkpoints", "config.yaml", "metrics.jsonl", "summary.json"
-_APPENDED = (METRICS, "environment.json", "train.log")
+ENVIRONMENT = "environment.json"
+"""Written first, so it marks a folder as a run's."""
+_APPENDED = (METRICS, ENVIRONMENT, "train.log")
 _RUN_FILES = (
     CHECKPOINTS, CONFIG, SUMMARY, *_APPENDED, "curves.png", "metrics.csv", "pictures", "profile", "script.py",
     "tensorboard",
@@ -51,13 +53,23 @@ class RunFolder:
                         (self.path / name).write_bytes((self.place / name).read())
 
     def require_no_run(self) -> None:
-        found = sorted(set(self.place.names()) & set(_RUN_FILES))
-        if found and not self._failed_before_a_step():
+        if self.holds_run() and not self._failed_before_a_step():
             raise PolytrainError(
-                f"{self.location} already holds a run ({found[0]}). Go on with it with --resume (resume=True), "
-                "replace it with --overwrite (overwrite=True), or choose another folder."
+                f"{self.location} already holds a run. Go on with it with --resume (resume=True), replace it with "
+                "--overwrite (overwrite=True), or choose another folder."
             )
         self.clear()
+
+    def holds_run(self) -> bool:
+        """Raises for a folder in which files that are no run's have a run's names."""
+        names = set(self.place.names())
+        if ENVIRONMENT in names or self.store.steps():
+            return True
+        if clashes := sorted(names & set(_RUN_FILES)):
+            raise PolytrainError(
+                f"{self.location} holds no run, but has a {clashes[0]} that a run would replace. Choose another folder."
+            )
+        return False
 
     def _failed_before_a_step(self) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -68,7 +80,7 @@ class RunFolder:
     def clear(self) -> None:
         """Delete what a run writes, and nothing else."""
         with self._reaching():
-            for name in _RUN_FILES:
+            for name in sorted(_RUN_FILES, key=ENVIRONMENT.__eq__):
                 (self.place / name).remove()
                 (Place(str(self.path)) / name).remove()
 

@@ -89,10 +89,13 @@ class Place:
             os.fsync(stream.fileno())
 
     def move(self, target: Place) -> Place:
+        """Rename a folder of files."""
         if self.is_local:
             Path(self.path).replace(target.path)
         else:
-            self.remote.mv(self.path, target.path, recursive=True)
+            for name in self.names():
+                self.remote.cp_file((self / name).path, (target / name).path)
+            self.remove()
         return target
 
     def remove(self) -> None:

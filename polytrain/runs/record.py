@@ -19,7 +19,7 @@ import numpy as np
 
 from polytrain import __version__
 from polytrain.errors import PolytrainError, warn
-from polytrain.runs.folder import CONFIG, SUMMARY
+from polytrain.runs.folder import CONFIG, ENVIRONMENT, SUMMARY
 from polytrain.runs.places import replace_text
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ def settings(trainer: Trainer, options: FitOptions, identity: Mapping[str, Any])
         "loss": type(program.loss).__name__,
         "optimizer": repr(program.optimizer),
         "backend": trainer.backend,
-        **{key: getattr(program, key) for key in ("precision", "accumulate", "clip_norm")},
+        "precision": program.precision.name,
+        **{key: getattr(program, key) for key in ("accumulate", "clip_norm", "compile")},
         **{
             key: getattr(options, key)
             for key in ("epochs", "steps", "eval_every", "log_every", "checkpoint_every")
@@ -73,7 +74,7 @@ def write_start(state: RunState) -> None:
     assert state.out is not None
     script, starts = _script(), []
     with suppress(OSError, ValueError):
-        starts = list(json.loads((state.out / "environment.json").read_text(encoding="utf-8")))
+        starts = list(json.loads((state.out / ENVIRONMENT).read_text(encoding="utf-8")))
     start = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": state.step,
@@ -87,8 +88,8 @@ def write_start(state: RunState) -> None:
         **state.trainer.strategy.describe(),
     }
     try:
+        replace_text(state.out / ENVIRONMENT, json.dumps(plain([*starts, start]), indent=1))
         replace_text(state.out / CONFIG, config_text(state.config))
-        replace_text(state.out / "environment.json", json.dumps(plain([*starts, start]), indent=1))
         if script is not None:
             (state.out / "script.py").write_bytes(script.read_bytes())
     except OSError as error:

@@ -8,8 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from polytrain.errors import PolytrainError, require_count
+from polytrain.hardware import Device
 from polytrain.tree import Tree
-from polytrain_tf.strategies.single import SingleDevice, choose_device
+from polytrain_tf import devices
+from polytrain_tf.strategies.single import SingleDevice
 from polytrain_tf.tracing import Traced
 
 
@@ -19,9 +21,9 @@ class Replicated(SingleDevice):
 
     def _use(self, engine: Any) -> list[str]:
         self.engine = engine
-        devices = list(engine.extended.worker_devices)
-        self.local_replicas = len(devices)
-        return devices
+        names = list(engine.extended.worker_devices)
+        self.local_replicas = len(names)
+        return names
 
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         # The engine reads the destination from each tensor's device, which a function's argument lacks.
@@ -61,21 +63,21 @@ class Mirrored(Replicated):
     def __init__(self, devices: int | Sequence[str] | None = None, *, cross_device_ops: Any = None) -> None:
         self._wanted, self._cross_device_ops = devices, cross_device_ops
 
-    def _join(self, device: str) -> list[str]:
+    def _join(self, device: Device) -> list[str]:
         names = self._wanted if isinstance(self._wanted, Sequence) else _first_devices(device, self._wanted)
         return self._use(_engine(tuple(names), self._cross_device_ops))
 
 
 @cache
-def _engine(devices: tuple[str, ...], cross_device_ops: Any) -> Any:
+def _engine(names: tuple[str, ...], cross_device_ops: Any) -> Any:
     """Shared between Trainers, as two MirroredStrategies would give their collectives the same keys."""
-    if cross_device_ops is None and all("CPU" in device.upper() for device in devices):
+    if cross_device_ops is None and all("CPU" in name.upper() for name in names):
         cross_device_ops = tf.distribute.ReductionToOneDevice()
-    return tf.distribute.MirroredStrategy(list(devices), cross_device_ops)
+    return tf.distribute.MirroredStrategy(list(names), cross_device_ops)
 
 
-def _first_devices(device: str, count: int | None) -> list[str]:
-    kind = "CPU" if "CPU" in choose_device(device) else "GPU"
+def _first_devices(device: Device, count: int | None) -> list[str]:
+    kind = "CPU" if "CPU" in devices.choose(device) else "GPU"
     if count is not None and require_count("Mirrored's devices", count) > 1 and kind == "CPU":
         with suppress(RuntimeError):  # TensorFlow has started, and its devices are fixed
             parts = [tf.config.LogicalDeviceConfiguration()] * count

@@ -11,8 +11,9 @@ import tensorflow as tf
 from polytrain.distributed import cluster
 from polytrain.distributed.addresses import exchange_addresses
 from polytrain.errors import PolytrainError
+from polytrain.hardware import Device
+from polytrain_tf import devices
 from polytrain_tf.strategies.mirrored import Replicated
-from polytrain_tf.strategies.single import choose_device
 
 
 class MultiWorker(Replicated):
@@ -24,7 +25,7 @@ class MultiWorker(Replicated):
     def __init__(self, *, communication_options: Any = None) -> None:
         self._communication_options = communication_options
 
-    def _join(self, device: str) -> list[str]:
+    def _join(self, device: Device) -> list[str]:
         place = cluster.detect()
         self.rank, self.processes = place.rank, place.size
         if MultiWorker._shared_engine is None:
@@ -38,11 +39,11 @@ class MultiWorker(Replicated):
                     f"TensorFlow cannot join the other workers: {error} Make the Trainer before any other "
                     "TensorFlow call, tf.data too."
                 ) from error
-        devices = self._use(MultiWorker._shared_engine)
+        names = self._use(MultiWorker._shared_engine)
         if self.engine.num_replicas_in_sync != self.processes * self.local_replicas:
             raise PolytrainError("The workers have different numbers of GPUs. Give each the same number.")
         self._summed = tf.function(self._sum_over_workers, [tf.TensorSpec([None], tf.int64)], autograph=False)
-        return devices
+        return names
 
     def _sum_over_workers(self, words: tf.Tensor) -> tf.Tensor:
         parts = [words, *[tf.zeros_like(words)] * (self.local_replicas - 1)]
@@ -61,16 +62,16 @@ class MultiWorker(Replicated):
         return self.gather(None if self.rank else value)[0]
 
 
-def _prepare(place: cluster.Cluster, device: str) -> None:
+def _prepare(place: cluster.Cluster, device: Device) -> None:
     if place.launcher == "horovod":
         raise PolytrainError(
             "Horovod does not build for this TensorFlow. Start the run with --nproc, Slurm or TF_CONFIG."
         )
     gpus = tf.config.get_visible_devices("GPU")
-    if gpus and "CPU" in choose_device(device):
+    if gpus and "CPU" in devices.choose(device):
         tf.config.set_visible_devices([], "GPU")
-    elif "GPU" in choose_device(device) and place.launcher != "tf_config" and place.size > 1:
-        choose_device(f"cuda:{place.local_rank}")
+    elif "GPU" in devices.choose(device) and place.launcher != "tf_config" and place.size > 1:
+        devices.choose(device, place.local_rank)
         tf.config.set_visible_devices(gpus[place.local_rank], "GPU")
     if place.launcher != "tf_config" and place.size > 1:
         task = {"type": "worker", "index": place.rank}

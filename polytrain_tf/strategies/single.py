@@ -1,6 +1,5 @@
 """Training on one device, and the calls that the other strategies spread over replicas."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -13,12 +12,14 @@ import tensorflow as tf
 from polytrain import seeding, tree
 from polytrain.data.batch import Batch, Shard
 from polytrain.errors import PolytrainError
+from polytrain.hardware import Device
 from polytrain.nn import statistics, twins
-from polytrain.program import Program
+from polytrain.program import CUDA_GRAPHS, Program
 from polytrain.protocols import Moments, Scored, StepValues
 from polytrain.tree import Tree
-from polytrain_tf import layers, variables
-from polytrain_tf.step import AllReduce, ReplicaStep
+from polytrain_tf import devices, layers, variables
+from polytrain_tf.joining import Joined, JoinedSteps
+from polytrain_tf.step import AllReduce, ReplicaStep, Unread
 from polytrain_tf.tracing import Traced
 
 
@@ -32,6 +33,10 @@ class SingleDevice:
         if hasattr(self, "program"):
             raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
         self.program = program
+        if program.compile == CUDA_GRAPHS or program.precision.engine is not None:
+            option = program.precision.engine or program.compile
+            raise PolytrainError(f"{option} belongs to torch. Use that backend, or compile=True for XLA.")
+        devices.configure(program.device)
         self.devices = self._join(program.device)
         factory = layers.Factory(on_accelerator="CPU" not in self.devices[0])
         with self._scope():
@@ -42,10 +47,13 @@ class SingleDevice:
         self._pass, self._is_random = factory.current_pass, self._built.is_random()
         self._begin, self._advance = self._traced(self._trace_begin), self._traced(self._trace_advance)
         self._evaluate, self._observe = self._traced(self._trace_evaluate), self._traced(self._trace_observe)
-        self._unread: list[list[tuple[dict[str, tf.Tensor], tf.Tensor]]] = []
+        self._unread: list[list[Unread] | Joined] = []
+        self._joined = JoinedSteps(self._trace_advance, self._traced, program.dtype, self._unread)
+        self._joins_steps = (program.compile is True or self.static_shapes) and program.accumulate == 1
 
     @property
     def native(self) -> Any:
+        self._joined.flush()
         self._built.set_mode(False, self._built.root.phase)
         return self._built.root
 
@@ -69,7 +77,11 @@ class SingleDevice:
                 )
                 for replica, shard in enumerate(shards)
             ]
-            carries = self._advance((phase, rows, tuple([shard.live for shard in shards])), arrays)
+            static = phase, rows, tuple([shard.live for shard in shards])
+            if self._joins_steps:
+                self._joined.add(static, arrays)
+                return
+            carries = self._advance(static, arrays)
         self._unread.append(carries)
 
     def _seed(self, step: int, micro_batch: int, local_replica: int) -> np.ndarray | None:
@@ -102,18 +114,24 @@ class SingleDevice:
         return self._on_replicas(advance, arrays, live)
 
     def read_steps(self) -> list[StepValues]:
-        unread, self._unread = self._unread, []
-        return [
-            StepValues(
-                {term: sum([float(own[term]) for own, _ in step]) for term in step[0][0]}, float(step[0][1])
-            )
-            for step in unread
+        self._joined.flush()
+        steps = [
+            step for call in self._unread for step in (call.read() if isinstance(call, Joined) else [call])
         ]
+        self._unread.clear()
+        values = []
+        for replicas in steps:
+            terms, norm, scale = replicas[0]
+            totals = {term: sum([float(own[0][term]) for own in replicas]) for term in terms}
+            values.append(StepValues(totals, float(norm), None if scale is None else float(scale)))
+        return values
 
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
+        self._joined.flush()
         return _to_host(self._evaluate((phase, True), [shard[:2] for shard in shards]))
 
     def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
+        self._joined.flush()
         return _to_host(self._evaluate((phase, False), [(each, None) for each in inputs]))
 
     def _trace_evaluate(self, static: tuple[str | None, bool], pairs: Sequence[Tree]) -> list[Tree]:
@@ -126,11 +144,13 @@ class SingleDevice:
         ]
 
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
+        self._joined.flush()
         self._built.set_mode(False, phase)
         with twins.blaming_layers(self._built, inputs), tf.device(self.devices[0]):
-            return _to_host(self._built.root(tree.map_leaves(tf.constant, inputs)))
+            return _to_host(self._step.forward(tree.map_leaves(tf.constant, inputs)))
 
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
+        self._joined.flush()
         return _to_host(self._observe(phase, inputs))
 
     def _trace_observe(self, phase: str | None, inputs: Tree) -> list[tuple[str, Moments]]:
@@ -146,26 +166,31 @@ class SingleDevice:
         self._pass.observe = observe
         try:
             with tf.device(self.devices[0]):
-                self._built.root(inputs)
+                self._step.forward(inputs)
         finally:
             self._pass.observe = None
         return seen
 
     def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        self._joined.flush()
         tensors = self._built.tensors
         return variables.read(tensors if names is None else {name: tensors[name] for name in names})
 
     def set_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._joined.flush()
         variables.write(self._built.tensors, arrays)
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
+        self._joined.flush()
         return self._step.optimizer.state()
 
     def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._joined.flush()
         self._step.optimizer.set_state(arrays)
 
     def new_average(self) -> variables.Average:
-        return variables.Average(self._built.tensors, self.devices[0], self.program.dtype)
+        self._joined.flush()
+        return variables.Average(self._built.tensors, self.devices[0], self.program.dtype, self._joined.flush)
 
     def gather(self, value: Any) -> list[Any]:
         return [value]
@@ -175,8 +200,10 @@ class SingleDevice:
 
     @contextmanager
     def profile(self, folder: Path) -> Iterator[None]:
+        self._joined.flush()
         with tf.profiler.experimental.Profile(str(folder)):
             yield
+            self._joined.flush()
 
     def peak_memory(self) -> int | None:
         return (
@@ -184,6 +211,9 @@ class SingleDevice:
             if "GPU" in self.devices[0]
             else None
         )
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -195,9 +225,9 @@ class SingleDevice:
 
     # What a strategy with several replicas replaces.
 
-    def _join(self, device: str) -> list[str]:
+    def _join(self, device: Device) -> list[str]:
         """The devices of this process's replicas."""
-        return [choose_device(device)]
+        return [devices.choose(device)]
 
     def _scope(self) -> AbstractContextManager[Any]:
         return tf.device(self.devices[0])
@@ -214,21 +244,7 @@ class SingleDevice:
 
     def _forward_each(self, inputs: Sequence[Tree]) -> list[Tree]:
         """The model's outputs, for up to one batch on each local replica."""
-        return self._on_replicas(lambda own, _: self._built.root(own), inputs, [None] * len(inputs))
-
-
-def choose_device(name: str) -> str:
-    gpus = tf.config.get_visible_devices("GPU")
-    if name == "cpu" or (name == "auto" and not gpus):
-        return "/device:CPU:0"
-    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
-        raise PolytrainError(f'Unknown device {name!r}. Choose from "auto", "cpu", "cuda" and "cuda:N".')
-    index = int(match[1] or 0)
-    if index >= len(gpus):
-        raise PolytrainError(
-            f'There is no GPU {index}: TensorFlow sees {len(gpus)}. Choose one, or set device="cpu".'
-        )
-    return f"/device:GPU:{index}"
+        return self._on_replicas(lambda own, _: self._step.forward(own), inputs, [None] * len(inputs))
 
 
 def _to_host(results: Tree) -> Tree:

@@ -8,7 +8,9 @@ import tensorflow as tf
 from polytrain import tree
 from polytrain.data.batch import Batch
 from polytrain.errors import PolytrainError
+from polytrain.hardware import Device
 from polytrain.tree import Tree
+from polytrain_tf import precision
 from polytrain_tf.strategies.mirrored import Replicated
 from polytrain_tf.tracing import Traced
 
@@ -28,9 +30,11 @@ class TPU(Replicated):
             raise PolytrainError('Name the TPU: strategy="tpu:local" on a TPU VM, or else "tpu:NAME".')
         self._name, self._resolver_options = name, resolver_options
 
-    def _join(self, device: str) -> list[str]:
-        if self.program.precision == "fp64" or self.program.compile is False:
-            raise PolytrainError("A TPU runs neither float64 nor eager steps. Leave precision and compile out.")
+    def _join(self, device: Device) -> list[str]:
+        if self.program.precision.name in ("fp64", "fp16") or self.program.compile is False:
+            raise PolytrainError(
+                "A TPU runs neither fp64, fp16 nor eager steps. Use fp32 or bf16, and leave compile out."
+            )
         try:
             resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
                 tpu=self._name, **self._resolver_options
@@ -64,7 +68,8 @@ class TPU(Replicated):
         forms = []
 
         def run_own(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            results = function(tree.with_leaves(arrays[0], tensors), static[0])
+            with precision.without_float64():
+                results = function(tree.with_leaves(arrays[0], tensors), static[0])
             forms.append(results)
             return [tf.convert_to_tensor(leaf) for leaf in tree.leaves(results)]
 

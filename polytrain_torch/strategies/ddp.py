@@ -4,22 +4,21 @@ import atexit
 import inspect
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from polytrain.data.batch import Batch
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.tree import Tree
-from polytrain_torch import devices
+from polytrain.hardware import Device
+from polytrain_torch import accelerators
 from polytrain_torch.strategies.replicated import Replicated
+from polytrain_torch.strategies.single import Pairs
 
 _OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 # Buffers are shared before they are used, so a broadcast at each forward pass would be wasted. The option was renamed.
@@ -27,7 +26,7 @@ _NO_BUFFER_SYNC = {"forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS 
 
 
 class DDP(Replicated):
-    """One replica in each process, over NCCL on GPUs and gloo on CPUs, unless `process_group_backend` names another.
+    """One replica in each process, over NCCL, HCCL or gloo by the device, unless `process_group_backend` names another.
 
     `timeout` is the seconds that a collective may wait. `comm_hook` is `(state, hook)` for `register_comm_hook`.
     Other keywords go to `DistributedDataParallel`. A process group that exists already is used as it is.
@@ -44,15 +43,15 @@ class DDP(Replicated):
         for name in options:
             require_choice("option of DDP", name, list(_OPTIONS)[2:])
         self._group_backend, self._timeout, self._comm_hook = process_group_backend, timeout, comm_hook
-        self._options = {"gradient_as_bucket_view": True, **_NO_BUFFER_SYNC} | options
+        self._options = options
         self._ddp: Any = None
         self._wrapped_phase: str | None = None
 
-    def _join(self, device: str) -> torch.device:
+    def _join(self, device: Device) -> accelerators.CPU:
         place = cluster.detect()
-        chosen = devices.choose(device, place.local_rank)
+        chosen = accelerators.choose(device, place.local_rank)
         if not distributed.is_initialized():
-            backend = self._group_backend or ("gloo" if chosen.type == "cpu" else "nccl")
+            backend = self._group_backend or chosen.collectives
             timeout = timedelta(seconds=self._timeout)
             distributed.init_process_group(
                 backend, rank=place.rank, world_size=place.size, timeout=timeout, **_meeting(place)
@@ -62,38 +61,38 @@ class DDP(Replicated):
         self._host_group = _host_group(distributed.group.WORLD)
         return chosen
 
-    def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        if self._ddp is None or phase != self._wrapped_phase:
-            self._wrap(batch._replace(shards=batch.shards[:1]), phase)
-        super().train_step(batch, rates, phase)
+    def _prepare(self, pairs: Pairs, batch: Batch) -> None:
+        if not self._is_graphed and (self._ddp is None or self._trained_phase != self._wrapped_phase):
+            self._wrap(pairs[:1], batch._replace(shards=batch.shards[:1]))
 
-    def _wrap(self, batch: Batch, phase: str | None) -> None:
+    def _wrap(self, pairs: Pairs, batch: Batch) -> None:
         """Wrap the parameters that this phase uses, which spares DDP its search for unused ones at every step."""
-        self._ddp, self._wrapped_phase = None, phase
-        parameters = self._optimizer.parameters.values()
+        self._ddp, self._wrapped_phase = None, self._trained_phase
+        parameters = self._update.parameters.values()
         if not self._options.get("find_unused_parameters"):
             for parameter in parameters:
                 parameter.requires_grad_(True)
-            self._rehearse(batch, phase)
+            self._rehearse(pairs, batch)
             for parameter in parameters:
                 parameter.requires_grad_(parameter.grad is not None)
-        self._optimizer.zero_grad()
-        self._ddp = DistributedDataParallel(self._forward, **self._options)
+        self._update.zero_grad()
+        options = {"gradient_as_bucket_view": self._update.on_device, **_NO_BUFFER_SYNC} | self._options
+        self._ddp = DistributedDataParallel(self._model, **options)
         if self._comm_hook is not None:
             self._ddp.register_comm_hook(*self._comm_hook)
         # DDP regroups gradients after its first pass. Sums round by their grouping, and a resume must be exact.
-        self._rehearse(batch, phase)
+        self._rehearse(pairs, batch)
 
-    def _rehearse(self, batch: Batch, phase: str | None) -> None:
-        self._compute_gradients(batch, phase)
+    def _rehearse(self, pairs: Pairs, batch: Batch) -> None:
+        self._accumulate(pairs, *self._live_and_totals(pairs, batch), backward=lambda loss, _: loss.backward())
         self._statistics.restore()
 
-    def _train_forward(self, inputs: Tree) -> Tree:
-        return (self._forward if self._ddp is None else self._ddp)(inputs)
+    def _training_model(self) -> Any:
+        return self._model if self._ddp is None else self._ddp
 
-    def _backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor, is_last: bool) -> None:
         # DDP averages, and each replica's loss is its share of the whole already.
-        super()._backward(loss * self.processes)
+        super()._backward(loss if self._ddp is None else loss * self.processes, is_last)
 
     def _reducing(self, enabled: bool) -> AbstractContextManager[Any]:
         return nullcontext() if enabled or self._ddp is None else self._ddp.no_sync()

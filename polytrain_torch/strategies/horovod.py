@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
+from polytrain.hardware import Device
 from polytrain.program import Program
-from polytrain_torch import devices
-from polytrain_torch.strategies.replicated import Replicated
+from polytrain_torch import accelerators
+from polytrain_torch.strategies.replicated import Replicated, flat_view
 
 
 class Horovod(Replicated):
@@ -24,11 +24,15 @@ class Horovod(Replicated):
 
     def setup(self, program: Program) -> None:
         super().setup(program)
+        if not self._update.on_device:
+            raise PolytrainError(
+                "Horovod works with neither apex nor an NPU. Start the run with --nproc or torchrun."
+            )
         self._pending: list[Any] | None = None
-        for name, parameter in self._optimizer.parameters.items():
+        for name, parameter in self._update.parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, name))
 
-    def _join(self, device: str) -> torch.device:
+    def _join(self, device: Device) -> accelerators.CPU:
         try:
             import horovod.torch as hvd
         except ImportError:
@@ -42,12 +46,11 @@ class Horovod(Replicated):
                 'Horovod needs horovodrun to start its processes. Use that, or strategy="auto".'
             )
         self._hvd, self.rank, self.processes = hvd, hvd.rank(), hvd.size()
-        return devices.choose(device, hvd.local_rank())
+        return accelerators.choose(device, hvd.local_rank())
 
     def _send_gradient(self, name: str, parameter: Tensor) -> None:
         if self._pending is not None:
-            # Horovod takes contiguous tensors, and a channels-last one is that only when seen flat.
-            flat = parameter.grad.as_strided((parameter.numel(),), (1,))
+            flat = flat_view(parameter.grad)
             self._pending.append(self._hvd.allreduce_async_(flat, name=name, op=self._hvd.Sum))
 
     @contextmanager

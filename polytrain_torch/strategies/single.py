@@ -1,7 +1,7 @@
 """Training on one device, and the step that the other strategies extend."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,20 @@ from torch import Tensor
 from polytrain import seeding, tree
 from polytrain.data.batch import Batch, Shard
 from polytrain.errors import PolytrainError
+from polytrain.hardware import Device
 from polytrain.losses.base import NO_GRADIENT, Weights, add_weights, normalise
 from polytrain.nn import statistics, twins
-from polytrain.program import Program
+from polytrain.program import CUDA_GRAPHS, Program
 from polytrain.protocols import Moments, Scored, StepValues
 from polytrain.tree import Tree
-from polytrain_torch import devices, layers
+from polytrain_torch import accelerators, arrays, layers, updates
 from polytrain_torch.copies import Average, Backup
-from polytrain_torch.optimizers import FusedOptimizer
+from polytrain_torch.graphs import Graphed
+
+Pairs = Sequence[tuple[Tree, Tree]]
+"""The inputs and targets of each micro-batch, on the device."""
+Unread = tuple[dict[str, Tensor], Tensor, Tensor | None]
+"""A step's terms, gradient norm and loss scale."""
 
 _AS_IT_IS = nullcontext()
 
@@ -33,23 +39,41 @@ class SingleDevice:
         if hasattr(self, "program"):
             raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
         self.program = program
-        self.device = self._join(program.device)
-        self._built = twins.build(program.model, layers.Factory(self.device), program.seed, program.dtype)
-        self._optimizer = FusedOptimizer(program, self._built.tensors, self.device)
+        self._accelerator = accelerator = self._join(program.device)
+        accelerator.require(program.precision)
+        self.device, self._put = accelerator.device, accelerator.put
+        factory = layers.Factory(self.device, accelerator.channels_last)
+        self._built = twins.build(program.model, factory, program.seed, program.dtype)
         if program.optimizer is not None:
+            trained = {name for group in program.groups for name in group.parameters}
             for name, tensor in self._built.tensors.items():
-                tensor.requires_grad_(name in self._optimizer.parameters)
+                tensor.requires_grad_(name in trained)
+        self._update = updates.choose(program, self._built, accelerator)
         self._statistics = Backup(self._built.tensors[name] for name in self._built.running_statistics())
-        self._generator = None
-        if self._built.is_random():
-            on_cpu = self.device.type == "cpu"
-            self._generator = (
-                torch.default_generator if on_cpu else torch.cuda.default_generators[self.device.index]
-            )
-        self._forward = torch.compile(self._built.root) if program.compile else self._built.root
-        self._to_device = partial(devices.to_device, device=self.device)
+        self._is_random = self._built.is_random()
+        self._model, self._sums = self._update.model, program.loss.sums if program.loss else None
+        if program.compile is True:
+            self._model, self._sums = torch.compile(self._model), self._sums and torch.compile(self._sums)
+        self._is_graphed = program.compile == CUDA_GRAPHS
+        self._training_graph = self._graphed(self._captured_step, keep=1)
+        self._evaluate = self._graphed(self._evaluate_eagerly, keep=4)
         self._mode: tuple[bool, str | None] | None = None
-        self._unread: list[tuple[dict[str, Tensor], Tensor]] = []
+        self._trained_phase: str | None = None
+        self._unread: list[Unread] = []
+
+    def _graphed(self, function: Callable[[Any, Tree], Tree], keep: int) -> Callable[[Any, Tree], Tree]:
+        if not self._is_graphed:
+            return function
+        if self._accelerator.graphs is None or not self._update.on_device:
+            cause = (
+                f"the device is {self._accelerator.name()}"
+                if self._update.on_device
+                else "this update waits for the host"
+            )
+            raise PolytrainError(
+                f'compile="{CUDA_GRAPHS}" needs a CUDA device and no apex, but {cause}. Leave it out.'
+            )
+        return Graphed(function, self._accelerator.graphs, keep)
 
     @property
     def native(self) -> Any:
@@ -59,66 +83,114 @@ class SingleDevice:
         return self._built.root
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        terms = self._compute_gradients(batch, phase)
-        norm, skipped = self._optimizer.step(rates)
-        self._statistics.restore(skipped)
-        self._unread.append((terms, norm))
-
-    def _compute_gradients(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
-        """Leaves the whole batch's gradient in the parameters, and returns this replica's part of each term."""
+        pairs = [tree.map_leaves(self._put, micro_batch[0][:2]) for micro_batch in batch.shards]
         self._set_mode(True, phase)
-        loss = self.program.loss
-        assert loss is not None
-        shards = [micro_batch[0] for micro_batch in batch.shards]
-        targets = [tree.map_leaves(self._to_device, shard.targets) for shard in shards]
-        totals = self._total([loss.weights(each) for each in targets], batch)
+        if phase != self._trained_phase:
+            self._trained_phase = phase
+            self._update.enter_phase()
+        self._prepare(pairs, batch)
+        if self._is_random:
+            self._accelerator.seed(seeding.model_seed(self.program.seed, batch.step, 0, self.rank))
+        self._unread.append(self._step(pairs, batch, rates))
+
+    def _step(self, pairs: Pairs, batch: Batch, rates: Sequence[float]) -> Unread:
+        if not self._is_graphed:
+            return self._captured_step(None, (pairs, rates))
+        # A number would be frozen into the graph.
+        rates_on_device = self._put(np.array(rates, np.float32))
+        return tree.map_leaves(torch.clone, self._training_graph(self._trained_phase, (pairs, rates_on_device)))
+
+    def _captured_step(self, static: Any, arguments: Tree) -> Tree:
+        """The part of a step that a CUDA graph holds, which on one device is all of it."""
+        pairs, rates = arguments
+        live = [True] * len(pairs)
+        return self._finish(self._accumulate(pairs, live, add_weights(self._weights_of(pairs), live)), rates)
+
+    def _weights_of(self, pairs: Pairs) -> list[Weights]:
+        assert self.program.loss is not None
+        return [self.program.loss.weights(targets) for _, targets in pairs]
+
+    def _accumulate(
+        self,
+        pairs: Pairs,
+        live: Sequence[bool],
+        totals: Weights,
+        backward: Callable[[Tensor, bool], None] | None = None,
+    ) -> dict[str, Tensor]:
+        """Leaves the gradient in the parameters, and returns this replica's part of each term."""
+        assert self._sums is not None
         self._statistics.take()
-        self._optimizer.zero_grad()
+        self._update.zero_grad()
         terms: dict[str, Tensor] = {}
-        for number, shard in enumerate(shards):
-            if self._generator is not None:
-                self._generator.manual_seed(
-                    seeding.model_seed(self.program.seed, batch.step, number, self.rank)
+        for number, (inputs, targets) in enumerate(pairs):
+            is_last = number == len(pairs) - 1
+            with self._passing(live[number], is_last):
+                parts = normalise(
+                    self._sums(self._run(self._training_model(), inputs), targets), totals, live[number]
                 )
-            with self._passing(shard, is_last=number == len(shards) - 1):
-                outputs = self._train_forward(tree.map_leaves(self._to_device, shard.inputs))
-                parts = normalise(loss.sums(outputs, targets[number]), totals, shard.live)
                 first, *others = parts.values()
-                self._backward(sum(others, first))
+                loss: Tensor = sum(others, first)
+                if not loss.requires_grad:
+                    raise PolytrainError(NO_GRADIENT)
+                (backward or self._backward)(loss, is_last)
             for term, part in parts.items():
                 terms[term] = terms[term] + part.detach() if number else part.detach()
         return terms
 
-    def _backward(self, loss: Tensor) -> None:
-        if not loss.requires_grad:
-            raise PolytrainError(NO_GRADIENT)
-        loss.backward()
+    def _finish(self, terms: dict[str, Tensor], rates: Sequence[Any]) -> Unread:
+        norm, skipped, scale = self._update.step(rates)
+        self._statistics.restore(skipped)
+        return terms, norm, scale
+
+    def _run(self, model: Any, inputs: Tree) -> Tree:
+        """The outputs, in the type of the weights."""
+        half_type = self.program.precision.half_type
+        if half_type is None:
+            return model(inputs)
+        with _AS_IT_IS if self._update.casts_model else self._accelerator.autocast(getattr(torch, half_type)):
+            outputs = model(inputs)
+        return tree.map_leaves(arrays.widened, outputs)
 
     def read_steps(self) -> list[StepValues]:
+        self._built.require_buffers_in_place()
         unread, self._unread = self._unread, []
         if not unread:
             return []
-        values = iter(
-            torch.stack([value for terms, norm in unread for value in (*terms.values(), norm)]).tolist()
-        )
-        return [StepValues({term: next(values) for term in terms}, next(values)) for terms, _ in unread]
+        flat = [
+            value
+            for terms, norm, scale in unread
+            for value in (*terms.values(), norm, norm if scale is None else scale)
+        ]
+        values, steps = iter(torch.stack(flat).tolist()), []
+        for terms, _, scale in unread:
+            parts, norm, scale_read = {term: next(values) for term in terms}, next(values), next(values)
+            steps.append(StepValues(parts, norm, None if scale is None else scale_read))
+        return steps
 
-    @torch.no_grad()
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
+        return [self._evaluated(shards[0][:2], phase, scoring=True)]
+
+    def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
+        return [self._evaluated((inputs[0], None), phase, scoring=False)]
+
+    def _evaluated(self, pair: Tree, phase: str | None, scoring: bool) -> Tree:
         self._set_mode(False, phase)
-        inputs, targets = tree.map_leaves(self._to_device, shards[0][:2])
-        return [tree.map_leaves(devices.to_host, self.program.score(self._forward(inputs), targets))]
+        return tree.map_leaves(
+            arrays.to_host, self._evaluate((phase, scoring), tree.map_leaves(self._put, pair))
+        )
 
     @torch.no_grad()
-    def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
-        self._set_mode(False, phase)
-        return [tree.map_leaves(devices.to_host, self._forward(tree.map_leaves(self._to_device, inputs[0])))]
+    def _evaluate_eagerly(self, static: tuple[str | None, bool], pair: Tree) -> Tree:
+        outputs = self._run(self._model, pair[0])
+        return self.program.score(outputs, pair[1]) if static[1] else outputs
 
     @torch.no_grad()
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
         self._set_mode(False, phase)
         with twins.blaming_layers(self._built, inputs):
-            return tree.map_leaves(devices.to_host, self._built.root(tree.map_leaves(self._to_device, inputs)))
+            return tree.map_leaves(
+                arrays.to_host, self._run(self._update.model, tree.map_leaves(self._put, inputs))
+            )
 
     @torch.no_grad()
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
@@ -127,7 +199,10 @@ class SingleDevice:
         def observe(name: str, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             mean, variance = statistics.moments(x)
             seen.append(
-                (name, Moments(statistics.values_per_channel(x), *map(devices.to_host, (mean, variance))))
+                (
+                    name,
+                    Moments(statistics.values_per_channel(x), arrays.to_host(mean), arrays.to_host(variance)),
+                )
             )
             return mean, variance, variance
 
@@ -138,7 +213,7 @@ class SingleDevice:
         try:
             for name, layer in norms.items():
                 layer.training, layer.pool = True, partial(observe, name)
-            self._built.root(tree.map_leaves(self._to_device, inputs))
+            self._run(self._update.model, tree.map_leaves(self._put, inputs))
         finally:
             self._statistics.restore()
             for name, layer in norms.items():
@@ -146,19 +221,16 @@ class SingleDevice:
         return seen
 
     def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-        tensors = self._built.tensors
-        return devices.copy_to_host(tensors if names is None else {name: tensors[name] for name in names})
+        return self._update.weights(list(self._built.tensors) if names is None else names)
 
-    def set_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
-        devices.copy_into(self._built.tensors, arrays)
+    def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        self._update.set_weights(values)
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
-        slots = devices.copy_to_host(self._optimizer.slots)
-        return {name: slot.astype(np.int64) if name.endswith("/step") else slot for name, slot in slots.items()}
+        return self._update.state()
 
-    def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        slots = self._optimizer.slots
-        devices.copy_into(slots, {name: array for name, array in arrays.items() if name in slots})
+    def set_optimizer_state(self, values: Mapping[str, np.ndarray]) -> None:
+        self._update.set_state(values)
 
     def new_average(self) -> Average:
         return Average(self._built.tensors)
@@ -169,22 +241,22 @@ class SingleDevice:
     def broadcast(self, value: Any) -> Any:
         return value
 
-    @contextmanager
-    def profile(self, folder: Path) -> Iterator[None]:
-        with torch.profiler.profile(record_shapes=True) as profiler:
-            yield
-        profiler.export_chrome_trace(str(folder / "trace.pt.trace.json"))
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        return self._accelerator.profile(folder)
 
     def peak_memory(self) -> int | None:
-        return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
+        return self._accelerator.peak_memory()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        phrases = ("out of memory", "can't allocate memory")
+        return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
     def describe(self) -> dict[str, Any]:
-        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
         return {
             "backend": self.backend,
             "torch": str(torch.__version__),
             "strategy": type(self).__name__,
-            "devices": [name] * self.processes,
+            "devices": [self._accelerator.name()] * self.processes,
             "threads": torch.get_num_threads(),
         }
 
@@ -193,18 +265,20 @@ class SingleDevice:
             self._mode = training, phase
             self._built.set_mode(training, phase)
 
-    # What a strategy with several replicas replaces.
+    # What a strategy with several replicas replaces, beside `_step` and `_captured_step`.
 
-    def _join(self, device: str) -> torch.device:
-        return devices.choose(device)
+    def _join(self, device: Device) -> accelerators.CPU:
+        return accelerators.choose(device)
 
-    def _total(self, weights: Sequence[Weights], batch: Batch) -> Weights:
-        """The loss's weights over all micro-batches and replicas."""
-        return add_weights(weights, [micro_batch[0].live for micro_batch in batch.shards])
+    def _prepare(self, pairs: Pairs, batch: Batch) -> None:
+        """Before each step."""
 
-    def _passing(self, shard: Shard, is_last: bool) -> AbstractContextManager[Any]:
+    def _passing(self, live: bool, is_last: bool) -> AbstractContextManager[Any]:
         """Surrounds the forward and backward pass of a micro-batch. After the last, gradients are reduced."""
         return _AS_IT_IS
 
-    def _train_forward(self, inputs: Tree) -> Tree:
-        return self._forward(inputs)
+    def _training_model(self) -> Any:
+        return self._model
+
+    def _backward(self, loss: Tensor, is_last: bool) -> None:
+        self._update.backward(loss, is_last)

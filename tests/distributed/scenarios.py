@@ -19,7 +19,7 @@ def hard_trainer(backend, strategy, **options):
     return make(
         backend,
         nn.sync_batch_norm(pixel_net(norm=True)),
-        loss=losses.CrossEntropy(ignore_index=255),
+        loss=losses.CrossEntropy(ignore_index=255, class_weights=[0.3, 1.0, 2.0]),
         optimizer=optim.AdamW(changing_lr()),
         metrics={"m": metrics.ConfusionMatrix(3, ignore_index=255), "top2": metrics.TopK(2, ignore_index=255)},
         **{"strategy": strategy, "precision": "fp64", "accumulate": 2, "clip_norm": 0.1} | options,
@@ -57,19 +57,20 @@ def _mean_loss(outputs, targets):
     return {"fit": ops.mean(ops.cross_entropy(outputs, targets)), "size": 0.1 * ops.mean(ops.square(outputs))}
 
 
-def phases_with_unused_parameters_and_a_function_as_loss(backend, strategy, folder):
-    optimizer = optim.SGD(changing_lr(0.1), momentum=0.9, weight_decay=0.1)
-    phases = {"first": 0, "both": 4, "again": 8}
+def phases_with_unused_parameters_and_a_function_as_loss(backend, strategy, folder, rows_of_data=22, **options):
+    options = {
+        "optimizer": optim.SGD(changing_lr(0.1), momentum=0.9, weight_decay=0.1),
+        "precision": "fp64",
+    } | options
     trainer = make(
         backend,
         _Late(),
         loss=_mean_loss,
-        optimizer=optimizer,
         strategy=strategy,
-        precision="fp64",
-        phases=phases,
+        phases={"first": 0, "both": 5, "again": 10},
+        **options,
     )
-    return _numbers(trainer, trainer.fit(rows(22), val=rows(5), steps=12, batch_size=7, log_every=1))
+    return _numbers(trainer, trainer.fit(rows(rows_of_data), val=rows(5), steps=15, batch_size=7, log_every=1))
 
 
 def precise_norm_and_moving_average(backend, strategy, folder):

@@ -8,6 +8,7 @@ from polytrain.families.loading import load_recipe
 from tests.distributed.scenarios import hard_trainer
 from tests.support.models import assert_close, make, pixels
 from tests.support.processes import in_new_process
+from tests.support.recipes import SMALL_RECIPES
 
 tf = pytest.importorskip("tensorflow")
 
@@ -44,18 +45,10 @@ def test_tpu_must_be_named(strategy):
         make("tf", nn.Linear(1, 1), strategy=strategy)
 
 
-SMALL = {"pretrained": False, "model": {"width": 4, "stages": 2, "dropout": 0.0}}
-RECIPES = {
-    "digits": {},
-    "classification": SMALL | {"data": {"size": 16}},
-    "segmentation": SMALL | {"augment": {"crop": 32}},
-}
-
-
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", SMALL_RECIPES)
 def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
     training = Training(
-        load_recipe(name, RECIPES[name], {"data": {"synthetic": 8}, "batch_size": 4, "backend": "tf"})
+        load_recipe(name, SMALL_RECIPES[name], {"data": {"synthetic": 8}, "batch_size": 4, "backend": "tf"})
     )
     results = []
     for compile in (None, True):
@@ -63,18 +56,14 @@ def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
         results.append(
             trainer.fit(training.data, val=training.validation["val"], steps=1, batch_size=4).metrics
         )
-    [(step, _)] = trainer.strategy._advance._graphs.values()
-    assert step.function_def.attr["_XlaMustCompile"].b
-    flowing = [
-        output
-        for operation in step.graph.get_operations()
-        for output in operation.outputs
-        if output.consumers()
-    ]
+        if compile is None:
+            [(plain, _)] = trainer.strategy._advance._graphs.values()
+    [(compiled, _)] = trainer.strategy._joined._call._graphs.values()
+    assert compiled.function_def.attr["_XlaMustCompile"].b
+    outputs = [output for operation in plain.graph.get_operations() for output in operation.outputs]
     # Batch norm's scratch space has no shape until a kernel is chosen.
-    assert [
-        out.name
-        for out in flowing
-        if out.dtype.is_floating and not out.shape.is_fully_defined() and "BatchNorm" not in out.op.type
-    ] == []
+    flowing = [
+        out for out in outputs if out.consumers() and out.dtype.is_floating and "BatchNorm" not in out.op.type
+    ]
+    assert [out.name for out in flowing if not out.shape.is_fully_defined()] == []
     assert_close(*({key: found[key] for key in ("train/loss", "train/grad_norm")} for found in results), 1e-3)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from pydantic import Field
 
 from polytrain import metrics, nn
@@ -17,6 +18,7 @@ from polytrain.families.recipe import Recipe
 from polytrain.families.segmentation.network import DeepLabV3
 from polytrain.protocols import Metric, Trainer
 
+_MAKER = "polytrain predict"
 _Byte = Annotated[int, Field(ge=0, le=255)]
 _Colour = tuple[_Byte, _Byte, _Byte]
 
@@ -104,7 +106,7 @@ class Segmentation(Recipe):
             (folder / f"ImageSets/Segmentation/{split}.txt").write_text("\n".join(names) + "\n")
             for name, sample in zip(names, self.synthetic(size, seed), strict=True):
                 Image.fromarray(sample.image).save(folder / f"JPEGImages/{name}.jpg")
-                _save_mask(folder / f"SegmentationClass/{name}.png", np.asarray(sample.mask))
+                _save_mask(folder / f"SegmentationClass/{name}.png", np.asarray(sample.mask), "polytrain")
 
     def transform(self, training: bool) -> Transform:
         augment = self.config.augment
@@ -184,13 +186,17 @@ def _output_stems(paths: Sequence[Path], out: Path) -> list[str]:
             raise PolytrainError(
                 f"A result would replace the input {clash.pop()}. Choose another --out folder."
             )
+        if (mask := out / f"{stem}.png").exists() and _MAKER.encode() not in mask.read_bytes()[:2048]:
+            raise PolytrainError(
+                f"A result would replace {mask}, which is no earlier result. Choose another --out folder."
+            )
     return list(stems.values())
 
 
-def _save_mask(path: Path, mask: np.ndarray) -> None:
-    if mask.max() > 255:
-        Image.fromarray(mask.astype(np.uint16)).save(path)
-        return
-    picture = Image.fromarray(mask.astype(np.uint8))
-    picture.putpalette(drawing.palette().tobytes())
-    picture.save(path)
+def _save_mask(path: Path, mask: np.ndarray, maker: str = _MAKER) -> None:
+    picture = Image.fromarray(mask.astype(np.uint16 if mask.max() > 255 else np.uint8))
+    if picture.mode == "L":
+        picture.putpalette(drawing.palette().tobytes())
+    notes = PngInfo()
+    notes.add_text("Software", maker)
+    picture.save(path, pnginfo=notes)

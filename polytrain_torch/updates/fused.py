@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from polytrain import optim
+from polytrain.nn.twins import Built
 from polytrain.program import Program
+from polytrain_torch import accelerators, arrays
+from polytrain_torch.updates.base import Outcome, Update, clip_factor, norm_of
 
 
 class _Selection(NamedTuple):
@@ -19,37 +23,45 @@ class _Selection(NamedTuple):
     """For each group: where its gradients stand among all, its parameters, and its kernel's other tensors."""
 
 
-class FusedOptimizer:
+class FusedUpdate(Update):
     """Calls the kernels behind `torch.optim`'s `fused=True`, whose Python would add a fifth to a small step."""
 
-    def __init__(self, program: Program, tensors: Mapping[str, Tensor], device: torch.device) -> None:
-        self._groups, self._clip_norm = program.groups, program.clip_norm
-        self._slot_names = program.optimizer.slots if program.optimizer else ()
-        self._kernel = _kernel(program.optimizer)
-        self.parameters = {name: tensors[name] for group in self._groups for name in group.parameters}
+    on_device = True
+
+    def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
+        super().__init__(program, built, accelerator)
+        self._groups, self._kernel = program.groups, _kernel(program.optimizer)
         # Each parameter's count of updates is a view of this vector, so that two operations advance them all.
-        self._steps = torch.zeros(len(self.parameters), dtype=torch.float32, device=device)
+        self._steps = torch.zeros(len(self.parameters), dtype=torch.float32, device=self.device)
         self.slots = {
             f"{name}/{slot}": step if slot == "step" else torch.zeros_like(parameter)
             for (name, parameter), step in zip(self.parameters.items(), self._steps, strict=True)
-            for slot in self._slot_names
+            for slot in self.slot_names
         }
         self._selections: dict[tuple[bool, ...], _Selection] = {}
+        self._scale = None
+        if program.precision.first_scale is not None:
+            self._scale = self._steps.new_full((), program.precision.first_scale)
+        if program.precision.is_dynamic:
+            self.slots |= {"loss_scale": self._scale, "good_steps": self._steps.new_zeros(())}
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        (loss if self._scale is None else loss * self._scale).backward()
+
+    def state(self) -> dict[str, np.ndarray]:
+        slots = arrays.copy_to_host(self.slots)
+        return {name: slot.astype(np.int64) if name.endswith("/step") else slot for name, slot in slots.items()}
+
+    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
+        arrays.copy_into(self.slots, {name: array for name, array in saved.items() if name in self.slots})
 
     @torch.no_grad()
-    def step(self, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
-        """Clip and update. Returns the gradient's norm, and a flag that is 1 if the update was skipped."""
+    def step(self, rates: Sequence[Any]) -> Outcome:
         gradients = [parameter.grad for parameter in self.parameters.values()]
         selection = self._select(tuple([gradient is not None for gradient in gradients]))
         gradients = [gradient for gradient in gradients if gradient is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norm, scale = self._unscale_and_clip(gradients)
         skipped = (norm - norm).nan_to_num_(1.0).float()
-        if self._clip_norm is not None:
-            torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp_(max=1.0))
         self._steps.add_(selection.mask).addcmul_(selection.mask, skipped, value=-1)
         for group, lr, (span, parameters, slots) in zip(self._groups, rates, selection.groups, strict=True):
             if parameters:
@@ -61,7 +73,23 @@ class FusedOptimizer:
                     weight_decay=group.weight_decay,
                     found_inf=skipped,
                 )
-        return norm, skipped
+        if self.program.precision.is_dynamic:
+            counters = [self._scale, self.slots["good_steps"]]
+            torch._foreach_copy_(
+                counters, self.program.precision.next_scale(counters[0], counters[1], skipped > 0)
+            )
+        return Outcome(norm, skipped, scale)
+
+    def _unscale_and_clip(self, gradients: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Both in one pass. Returns the unscaled norm, and a copy of the scale."""
+        norm, limit = norm_of(gradients), self.program.clip_norm
+        if self._scale is None:
+            if limit is not None:
+                torch._foreach_mul_(gradients, clip_factor(limit, norm))
+            return norm, None
+        norm = norm / self._scale
+        torch._foreach_mul_(gradients, (1 if limit is None else clip_factor(limit, norm)) / self._scale)
+        return norm, self._scale.clone()
 
     def _select(self, has_gradient: tuple[bool, ...]) -> _Selection:
         if has_gradient not in self._selections:
@@ -69,8 +97,8 @@ class FusedOptimizer:
             groups, start = [], 0
             for group in self._groups:
                 names = [name for name in group.parameters if name in used]
-                slots = [[self.slots[f"{name}/{slot}"] for name in names] for slot in self._slot_names] or [[]]
-                if "step" in self._slot_names:
+                slots = [[self.slots[f"{name}/{slot}"] for name in names] for slot in self.slot_names] or [[]]
+                if "step" in self.slot_names:
                     slots.insert(2, [])  # AMSGrad's maxima
                 groups.append(
                     (slice(start, start + len(names)), [self.parameters[name] for name in names], slots)

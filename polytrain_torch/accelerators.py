@@ -1,0 +1,175 @@
+"""What differs between the kinds of device that torch runs on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytrain.errors import PolytrainError
+from polytrain.hardware import Device, Precision
+
+
+class CPU:
+    collectives = "gloo"
+    channels_last = True
+    graphs: Any = None
+    """The module with the API of CUDA graphs, where the device has them."""
+
+    def __init__(self, options: Device, local_rank: int) -> None:
+        self.device = torch.device("cpu")
+
+    def require(self, precision: Precision) -> None:
+        """Raise if the device cannot run in `precision`."""
+
+    def put(self, array: np.ndarray) -> Tensor:
+        # torch takes neither read-only arrays nor negative strides, and a user's loader may give both.
+        return torch.from_numpy(array if array.flags.carray else array.copy())
+
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        # A cached cast would outlive a captured step.
+        return torch.autocast(self.device.type, dtype, cache_enabled=False)
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def name(self) -> str:
+        return self.device.type
+
+    def peak_memory(self) -> int | None:
+        return None
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(folder / "trace.pt.trace.json"))
+
+
+class MPS(CPU):
+    channels_last = False
+
+    def __init__(self, options: Device, local_rank: int) -> None:
+        if not torch.backends.mps.is_available():
+            raise PolytrainError('The device "mps" needs a Mac with Apple silicon. Set device="auto".')
+        self.device = torch.device("mps")
+
+    def require(self, precision: Precision) -> None:
+        if precision.name == "fp64":
+            raise PolytrainError('The device "mps" has no float64. Set device="cpu".')
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return super().put(array).to(self.device)
+
+    def seed(self, seed: int) -> None:
+        torch.mps.manual_seed(seed)
+
+
+class _Numbered(CPU):
+    """Devices with the API of `torch.cuda`. Without a number, a process takes the one of its local rank."""
+
+    def _select(self, api: Any, kind: str, noun: str, index: int) -> None:
+        if index >= api.device_count():
+            raise PolytrainError(
+                f"There is no {noun} {index}: torch sees {api.device_count()}. Start no more processes than there are "
+                f'{noun}s, or set device="cpu".'
+            )
+        api.set_device(index)
+        self._api, self.device = api, torch.device(kind, index)
+
+    def require(self, precision: Precision) -> None:
+        if precision.name == "bf16" and not self._api.is_bf16_supported(including_emulation=False):
+            raise PolytrainError(f'{self.name()} has no bfloat16. Set precision="fp16".')
+
+    def seed(self, seed: int) -> None:
+        self._api.manual_seed(seed)
+
+    def name(self) -> str:
+        return self._api.get_device_name(self.device)
+
+    def peak_memory(self) -> int | None:
+        return self._api.max_memory_allocated(self.device)
+
+
+class CUDA(_Numbered):
+    collectives = "nccl"
+    graphs = torch.cuda
+
+    def __init__(self, options: Device, local_rank: int) -> None:
+        self._select(torch.cuda, "cuda", "GPU", options.index(local_rank))
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.tf32
+        torch.backends.cudnn.benchmark = options.tune and not options.deterministic
+        self._copies = torch.cuda.Stream(self.device)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        """From pinned memory on a stream of its own, so that the copy overlaps the step before."""
+        pinned, compute = super().put(array).pin_memory(), torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copies):
+            tensor = pinned.to(self.device, non_blocking=True)
+        compute.wait_stream(self._copies)
+        tensor.record_stream(compute)
+        return tensor
+
+
+class NPU(_Numbered):
+    collectives = "hccl"
+    # Its fused optimizers pack contiguous tensors.
+    channels_last = False
+
+    def __init__(self, options: Device, local_rank: int) -> None:
+        self.package = import_torch_npu()
+        self._select(torch.npu, "npu", "NPU", options.index(local_rank))
+
+    def require(self, precision: Precision) -> None:
+        if precision.name == "fp64":
+            raise PolytrainError('An NPU\'s optimizers have no float64. Set device="cpu".')
+        super().require(precision)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return super().put(array).to(self.device, non_blocking=True)
+
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return torch.npu.amp.autocast(dtype=dtype, cache_enabled=False)
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        profiler = self.package.profiler
+        with profiler.profile(
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder)), record_shapes=True
+        ):
+            yield
+
+
+def import_torch_npu() -> Any:
+    variable = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+    before = os.environ.get(variable)
+    try:
+        return import_module("torch_npu")
+    except (ImportError, RuntimeError) as error:
+        # A failed import leaves the variable changed, for child processes too.
+        os.environ.pop(variable, None)
+        os.environ.update({} if before is None else {variable: before})
+        raise PolytrainError(
+            f"torch_npu cannot be imported ({str(error).partition(chr(10))[0]}). Install Ascend's CANN toolkit, source "
+            'its set_env.sh, and run `pip install ".[npu]"` beside the CPU build of torch.'
+        ) from None
+
+
+def choose(options: Device, local_rank: int = 0) -> CPU:
+    """ "auto" is a CUDA GPU where there is one, and else the CPU."""
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    kinds = {
+        "auto": CUDA if torch.cuda.is_available() else CPU,
+        "cpu": CPU,
+        "cuda": CUDA,
+        "npu": NPU,
+        "mps": MPS,
+    }
+    return kinds[options.kind](options, local_rank)

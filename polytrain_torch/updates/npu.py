@@ -1,0 +1,51 @@
+"""torch-npu's fused optimizers and its scaler, which knows the chips that have no inf or NaN."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polytrain.nn.twins import Built
+from polytrain.program import Program
+from polytrain_torch import accelerators
+from polytrain_torch.updates.packaged import PackagedUpdate, kind_of, optimizer_options
+
+
+class NPUUpdate(PackagedUpdate):
+    def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
+        super().__init__(program, built, accelerator)
+        precision = program.precision
+        self._scaler = torch.npu.amp.GradScaler(
+            init_scale=float(precision.first_scale or 1.0),
+            growth_interval=precision.growth_interval,
+            dynamic=precision.is_dynamic,
+            enabled=precision.first_scale is not None,
+        )
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        self._scaler.scale(loss).backward()
+
+    def _optimizer_for(self, groups: list[dict[str, Any]]) -> Any:
+        kind = getattr(accelerators.import_torch_npu().optim, f"NpuFused{kind_of(self.program.optimizer)}")
+        return kind(groups, **optimizer_options(self.program.optimizer))
+
+    def _unscale(self) -> float | None:
+        self._scaler.unscale_(self.optimizer)
+        return None if self.program.precision.first_scale is None else self._scaler.get_scale()
+
+    def _apply(self, is_finite: bool) -> bool:
+        before = self._scaler.get_scale()
+        # With a fixed scale, the scaler would step on an overflow too.
+        if is_finite:
+            self._scaler.step(self.optimizer)
+        self._scaler.update()
+        return is_finite and self._scaler.get_scale() >= before
+
+    def _scaler_state(self) -> tuple[float, int]:
+        state = self._scaler.state_dict()
+        return state["scale"], state["_growth_tracker"]
+
+    def _set_scaler_state(self, scale: float, good_steps: int) -> None:
+        self._scaler.load_state_dict(
+            self._scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps}
+        )
