@@ -94,7 +94,7 @@ class Fit:
         )
         self.folder = None if trainer.out is None else RunFolder(trainer.out)
         earlier = previous._checkpoints if previous else None
-        self._checkpoints = _first_of(trainer.hooks, Checkpoints) or earlier
+        self._checkpoints = _the_only(trainer.hooks, Checkpoints) or earlier
         self.hooks = Hooks(self._ordered_hooks(), train.steps_per_epoch)
         self._preflight()
 
@@ -109,7 +109,7 @@ class Fit:
 
     def _ordered_hooks(self) -> list[Hook]:
         given = [hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard))]
-        hooks = [_first_of(self.trainer.hooks, NaNGuard) or NaNGuard(), *given]
+        hooks = [_the_only(self.trainer.hooks, NaNGuard) or NaNGuard(), *given]
         if self.folder is not None:
             self._checkpoints = self._checkpoints or Checkpoints()
             self._checkpoints.attach(self, self.folder)
@@ -259,8 +259,13 @@ class Fit:
         return Result(self.state.step, dict(self.state.metrics), list(self.state.history), self._status())
 
 
-def _first_of(hooks: Iterable[Hook], kind: type) -> Any:
-    return next((hook for hook in hooks if isinstance(hook, kind)), None)
+def _the_only(hooks: Iterable[Hook], kind: type) -> Any:
+    found = [hook for hook in hooks if isinstance(hook, kind)]
+    if len(found) > 1:
+        raise PolytrainError(
+            f"hooks holds {len(found)} {kind.__name__} hooks, and a run has one. Keep one of them."
+        )
+    return found[0] if found else None
 
 
 def _check_trainable(trainer: Trainer, options: FitOptions) -> None:

@@ -56,6 +56,14 @@ def test_best_and_patience_survive_a_resume(backend, tmp_path):
     assert_identical(trainer.weights(), best.weights())
 
 
+def test_second_checkpoints_hook_is_refused_and_a_misspelt_metric_loses_nothing(backend, tmp_path):
+    with pytest.raises(PolytrainError, match="2 Checkpoints hooks"):
+        fit(backend, tmp_path, hooks.Checkpoints(), hooks.Checkpoints(best="val/loss"), epochs=1)
+    with pytest.warns(PolytrainWarning, match="Did you mean 'val/accuracy'"):
+        fit(backend, tmp_path, hooks.Checkpoints(best="val/acuracy"), epochs=1)
+    assert saved_steps(tmp_path) == [1]
+
+
 def test_weights_file_is_plain_safetensors(backend, tmp_path):
     tensors, _ = hard_run(backend, tmp_path, steps=2)
     saved = load_file(tmp_path / "checkpoints/step-00000002/weights.safetensors")

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from polytrain import Hook, optim
+from polytrain import Hook, Precision, optim
 from polytrain.families.assembly import Training
 from polytrain.families.loading import load_recipe
 from tests.support.models import assert_close, changing_lr, convnet, images, make, rows
@@ -86,6 +86,14 @@ def test_compiled_run_gives_eagers_weights(backend):
     for trainer in trainers:
         trainer.fit(rows(), steps=40, batch_size=8)
     assert_close(trainers[1].weights(), trainers[0].weights(), 1e-5)
+
+
+def test_xla_takes_accumulation_dropout_and_loss_scaling():
+    pytest.importorskip("tensorflow")
+    options = {"accumulate": 2, "precision": Precision("fp16", initial_scale=256), "clip_norm": 1.0}
+    trainer = make("tf", convnet(0.1), compile=True, **options)
+    first, *_, last = trainer.fit(images(32), steps=30, log_every=5).history
+    assert last["train/loss"] < first["train/loss"] and last["train/skipped_steps"] == 0
 
 
 def test_tensorflow_joins_steps_up_to_where_a_hook_is_due():
