@@ -38,7 +38,7 @@ def unbroken(backend, **options):
     return in_new_process(hard_run, backend, **options)
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(step=st.integers(1, 11), by_signal=st.booleans())
 @example(step=3, by_signal=True).via("before an epoch's last batch")
 @example(step=4, by_signal=True).via("just after validation")

@@ -106,24 +106,23 @@ def refuse(*address, **options):
     raise OSError("this test has no network")
 socket.getaddrinfo = socket.socket.connect = refuse
 
-import sys
 from polytrain import metrics, trackers
 from tests.support.models import make, rows
 chosen = {"m": metrics.ConfusionMatrix(["ant", "bee", "cow"])}
-result = make(sys.argv[1], out="run", metrics=chosen, hooks=[trackers.ClearML("tests")]).fit(rows(), val=rows(), epochs=2)
+result = make(None, out="run", metrics=chosen, hooks=[trackers.ClearML("tests")]).fit(rows(), val=rows(), epochs=2)
 print("loss", result.metrics["val/loss"])
 assert not attempts, attempts
 """
 
 
-def test_clearml_offline_gets_scalars_matrix_configuration_and_checkpoint(backend, tmp_path):
+def test_clearml_offline_gets_scalars_matrix_configuration_and_checkpoint(tmp_path):
     pytest.importorskip("clearml")
     variables = {
         "CLEARML_OFFLINE_MODE": "1",
         "CLEARML_CACHE_DIR": str(tmp_path / "cache"),
         "HOME": str(tmp_path),
     }
-    done = python("-c", CLEARML_RUN, backend, cwd=tmp_path, **variables)
+    done = python("-c", CLEARML_RUN, cwd=tmp_path, **variables)
     assert "is dropped" not in done.stderr
     [folder] = [path for path in (tmp_path / "cache/offline").iterdir() if path.is_dir()]
     events = [

@@ -132,12 +132,14 @@ def test_mistake_under_nproc_is_shown_once_with_status_2(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("backend", "fault", "cause"),
     [
-        ("raise", "KeyError: 'the first cause'"),
-        ("kill", "Replica 1 was killed by SIGKILL"),
-        ("kill-chief", "Replica 0 was killed"),
+        ("torch", "raise", "KeyError: 'the first cause'"),
+        ("torch", "kill", "Replica 1 was killed by SIGKILL"),
+        ("torch", "kill-chief", "Replica 0 was killed"),
+        ("tf", "kill", "Replica 1 was killed by SIGKILL"),
     ],
+    indirect=["backend"],
 )
 def test_all_exit_when_one_fails_and_the_run_resumes(backend, fault, cause, tmp_path):
     with started([([sys.executable, *SCRIPT, backend, tmp_path / "run", FOREVER, fault, 2], {})]) as processes:
@@ -155,6 +157,7 @@ def test_without_a_supervisor_the_others_exit_too(backend, tmp_path):
         wait_for_a_checkpoint(tmp_path / "run", processes)
         statuses, outputs = finish(processes, timeout=60)
     assert statuses == [1, 1] and "".join(outputs).count("KeyError: 'the first cause'") == 1, outputs
+    assert_resumes(backend, tmp_path / "run")
 
 
 def test_sigterm_to_one_replica_saves_one_checkpoint_for_all(backend, tmp_path):
@@ -198,6 +201,7 @@ def hosts():
         yield names, lambda state: ip("-n", names[1], "link", "set", "cable", state)
 
 
+@pytest.mark.hosts
 def test_two_hosts_exit_when_their_link_is_cut_and_then_resume(backend, hosts, tmp_path):
     """The hosts share no folder."""
     names, set_cable = hosts
