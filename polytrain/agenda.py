@@ -74,7 +74,7 @@ class Agenda:
         for requests, _ in reversed(votes):
             due |= requests
         if "stop" in due or "finish" in due:
-            state.is_closing_evaluation = "evaluate" not in due
+            state.is_closing_evaluation |= "evaluate" not in due
             due |= {"evaluate": True, "log": True}
         state.should_stop = "stop" in due or "finish" in due or "interrupt" in due
         return due

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
@@ -14,12 +14,14 @@ from polytrain.data.sources import Source
 from polytrain.distributed.replicas import share_buffers
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import loss_values, weight_of
-from polytrain.metrics import Matrix
+from polytrain.metrics.figures import Curves, Matrix
 from polytrain.program import Program
 from polytrain.protocols import Scored, Strategy
 from polytrain.tree import Tree
 
 TargetCheck = Callable[[Tree], None]
+PutOff = dict[str, Callable[[], Any]]
+"""By a metric's name, what computes it."""
 
 
 class _Tally:
@@ -35,7 +37,7 @@ class _Tally:
         for name, metric in self.metrics.items():
             self.states[name] = metric.update(self.states[name], scored.reduced[name])
 
-    def result(self, strategy: Strategy) -> dict[str, Any]:
+    def result(self, strategy: Strategy, put_off: PutOff | None) -> dict[str, Any]:
         parts = strategy.gather((self.terms, self.states))
         pairs: dict[str, np.ndarray] = {}
         for terms, _ in parts:
@@ -44,9 +46,11 @@ class _Tally:
             {term: float(total / weight) if weight else 0.0 for term, (total, weight) in pairs.items()}
         )
         for name, metric in self.metrics.items():
-            values |= flat_values(
-                name, metric.compute(reduce(metric.merge, [states[name] for _, states in parts]))
-            )
+            compute = partial(metric.compute, reduce(metric.merge, [states[name] for _, states in parts]))
+            if put_off is not None and getattr(metric, "background", False):
+                put_off[name] = compute
+            else:
+                values |= flat_values(name, compute())
         return values
 
 
@@ -54,7 +58,7 @@ def flat_values(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         parts = (flat_values(f"{name}/{key}" if name else str(key), part) for key, part in value.items())
         return {key: number for part in parts for key, number in part.items()}
-    if isinstance(value, Matrix):
+    if isinstance(value, (Matrix, Curves)):
         return {name: value}
     if np.ndim(value) or value is None:
         raise PolytrainError(
@@ -97,8 +101,14 @@ def _rounds(source: Source, size: int) -> Iterator[list[tuple[int, Shard]]]:
 
 
 def evaluate(
-    strategy: Strategy, program: Program, source: Source, phase: str | None, check: TargetCheck
+    strategy: Strategy,
+    program: Program,
+    source: Source,
+    phase: str | None,
+    check: TargetCheck,
+    put_off: PutOff | None = None,
 ) -> dict[str, Any]:
+    """Given `put_off`, metrics that ask for the background are left in it."""
     share_buffers(strategy, program)
     tally = _Tally(program)
     for group in _rounds(source, strategy.local_replicas):
@@ -107,7 +117,7 @@ def evaluate(
             check(shard.targets)
         for scored in strategy.eval_step(shards, phase):
             tally.add(scored)
-    return tally.result(strategy)
+    return tally.result(strategy, put_off)
 
 
 def predict(strategy: Strategy, program: Program, source: Source, phase: str | None) -> Tree:

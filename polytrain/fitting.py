@@ -18,6 +18,7 @@ from polytrain.errors import PolytrainError, require_count, warn
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.dispatch import Hooks
 from polytrain.hooks.guards import NaNGuard
+from polytrain.late_scores import LateScores
 from polytrain.runs import record, signals
 from polytrain.runs.folder import RunFolder
 from polytrain.state import Report, Result, RunState
@@ -72,6 +73,7 @@ class Fit:
         self.trainer, self.strategy, self.state, self.ledger = trainer, trainer.strategy, state, ledger
         self.train, self.validation, self.options = train, validation, options
         self.due: dict[str, Any] = {}
+        self.late = LateScores(state)
         self._continues = previous is not None
         self._trained: dict[str, np.ndarray] = previous._trained if previous else {}
         _check_trainable(trainer, options)
@@ -215,15 +217,38 @@ class Fit:
         self.ledger.read(self.state, self.timetable.lr(max(self.state.step - 1, 0)))
         return self.ledger.report
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> None:
+        state, program = self.state, self.trainer.program
+        self.hooks.before_eval(state)
         values: dict[str, Any] = {}
+        jobs: evaluation.PutOff = {}
         for name, source in self.validation.items():
-            scores = evaluation.evaluate(
-                self.strategy, self.trainer.program, source, self.state.phase, self._validation_checks[name]
-            )
+            # At the run's end there is nothing to do meanwhile.
+            put_off: evaluation.PutOff | None = None if state.should_stop else {}
+            check = self._validation_checks[name]
+            scores = evaluation.evaluate(self.strategy, program, source, state.phase, check, put_off)
             values |= {f"{name}/{key}": score for key, score in scores.items()}
-        self.state.evaluated_step = self.state.step
-        return self.state.logbook.add(values)
+            jobs |= {f"{name}/{key}".removesuffix("/"): job for key, job in (put_off or {}).items()}
+        state.evaluated_step = state.step
+        self.hooks.after_eval(state, state.logbook.add(values))
+        if jobs:
+            self.late.start(jobs)
+        else:
+            self.hooks.after_score(state, state.step, state.metrics)
+
+    def collect_scores(self, due: dict[str, Any]) -> dict[str, Any]:
+        """Log scores that have come from the background, and return `due` with what hooks then ask for.
+
+        The next evaluation waits for them, and so does a later checkpoint, as a resume could not get them again.
+        """
+        state = self.state
+        if self.late.step is None:
+            return due
+        if arrival := self.late.collect(wait=state.should_stop or "evaluate" in due or "save" in due):
+            numbers = state.logbook.write_late(arrival.step, arrival.epoch, arrival.values)
+            self.hooks.after_score(state, arrival.step, arrival.earlier | numbers)
+            return self.agenda.agree(due)
+        return due
 
     def write_log(self) -> None:
         state = self.state

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from polytrain.errors import warn
-from polytrain.metrics import Matrix
+from polytrain.metrics.figures import Curves, Matrix
 from polytrain.protocols import Tracker
 from polytrain.state import RunState
+from polytrain.trackers.plots import draw_precision
 
 
 class Logbook:
@@ -24,19 +25,33 @@ class Logbook:
 
     def add(self, values: Mapping[str, Any]) -> dict[str, float]:
         """Add the numbers among `values` to the next line, and return them."""
-        numbers = {}
-        for key, value in values.items():
-            if isinstance(value, Matrix):
-                self.send("log_matrix", self._state.step, key, value)
-            else:
-                numbers[key] = value if isinstance(value, int) else float(value)
+        numbers = self._numbers(self._state.step, values)
         self.pending.update(numbers)
-        self._state.metrics.update(numbers)
         return numbers
 
     def write_line(self) -> None:
-        line = {"step": self._state.step, "epoch": self._state.epoch, **self.pending}
-        self.pending = {}
+        values, self.pending = self.pending, {}
+        self._write({"step": self._state.step, "epoch": self._state.epoch, **values})
+
+    def write_late(self, step: int, epoch: int, values: Mapping[str, Any]) -> dict[str, float]:
+        """A line of its own for an earlier step. Returns the numbers among `values`."""
+        numbers = self._numbers(step, values)
+        self._write({"step": step, "epoch": epoch, **numbers})
+        return numbers
+
+    def _numbers(self, step: int, values: Mapping[str, Any]) -> dict[str, float]:
+        numbers = {}
+        for key, value in values.items():
+            if isinstance(value, Matrix):
+                self.send("log_matrix", step, key, value)
+            elif not isinstance(value, Curves):
+                numbers[key] = value if isinstance(value, int) else float(value)
+            elif self._state.out is not None:
+                self.send("log_image", step, key, draw_precision(value))
+        self._state.metrics.update(numbers)
+        return numbers
+
+    def _write(self, line: dict[str, float]) -> None:
         self._state.history.append(line)
         self.send("log_scalars", line)
 

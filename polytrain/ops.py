@@ -162,6 +162,11 @@ def argmax(x: Tensor, axis: int = -1) -> Tensor:
     return _of(x).argmax(x, axis)
 
 
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` largest along the last axis, largest first, and their places in int64. Ties come in any order."""
+    return _of(x).top_k(x, k)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _of(a).matmul(a, b)
 
@@ -241,3 +246,14 @@ def resize(x: Tensor, size: Sequence[int], mode: str = "linear") -> Tensor:
 def cross_entropy(logits: Tensor, labels: Tensor, *, ignore_index: int | None = None) -> Tensor:
     """-log softmax(logits)[label] over the last axis, in the shape of `labels`; 0 where a label is ignored."""
     return _of(logits).cross_entropy(logits, astype(labels, "int64"), ignore_index)
+
+
+def focal_loss(
+    logits: Tensor, labels: Tensor, *, alpha: float = 0.25, gamma: float = 2.0, weights: Tensor | None = None
+) -> Tensor:
+    """The sigmoid focal loss (Lin et al., 2017) of the classes on the last axis, added up for each row of the first.
+
+    A label is a class, -1 for none of them, or -2 to ignore the cell. `weights`, in the shape of `labels`, scale the
+    loss of each label's own class. Only the logits are kept for the backward pass.
+    """
+    return _of(logits).focal_loss(logits, astype(labels, "int64"), alpha, gamma, weights)

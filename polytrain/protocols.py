@@ -167,7 +167,8 @@ class Metric(Protocol):
     """A small state, in int64 and float64, that batches update and replicas merge.
 
     A metric may also define `reduce(outputs, targets)`, written in `polytrain.ops`, which runs on the device.
-    Without it, `update` is given `(outputs, targets)`.
+    Without it, `update` is given `(outputs, targets)`. With `background = True`, `fit` calls `compute` in a
+    thread and trains on.
     """
 
     def empty(self) -> Any: ...
@@ -233,6 +234,11 @@ class Hook:
     def before_eval(self, state: RunState) -> None: ...
 
     def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None: ...
+
+    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
+        """Once all is known of the evaluation at `step`: right after `after_eval`, or later if a metric was scored in
+        the background. `metrics` holds the latest value of each logged key, as of that step.
+        """
 
     def before_log(self, state: RunState) -> None:
         """Before a line of the log is written: the moment to add to it with `state.log`."""

@@ -18,7 +18,6 @@ from polytrain.hooks.dispatch import sort_hooks
 from polytrain.ledger import Ledger
 from polytrain.logbook import Logbook
 from polytrain.losses.base import Loss, as_loss
-from polytrain.metrics import Matrix
 from polytrain.program import Program
 from polytrain.protocols import Hook, Metric, Strategy, Tracker
 from polytrain.state import Result, RunState
@@ -53,14 +52,14 @@ def _train(fit: Fit, strategy: Strategy, state: RunState) -> None:
 def _attend(fit: Fit, state: RunState, due: dict[str, Any]) -> None:
     """A sync point. All replicas reach it at the same step, with the same things due."""
     fit.read_device()
+    due = fit.collect_scores(due)
     evaluating = "evaluate" in due and bool(fit.validation)
     if evaluating:
-        fit.hooks.before_eval(state)
-        fit.hooks.after_eval(state, fit.evaluate())
+        fit.evaluate()
         due = fit.agenda.agree(due)
     if evaluating or "log" in due:
         fit.write_log()
-    fit.due = due
+    fit.due = fit.collect_scores(due) if state.should_stop else due
     fit.hooks.after_sync(state)
 
 
@@ -191,7 +190,7 @@ class Trainer:
             source, phase = self._open(data, "The evaluation data", batch_size), self._state.phase
             check = evaluation.preflight(self.strategy, self.program, source, phase, training=False)
             values = evaluation.evaluate(self.strategy, self.program, source, phase, check)
-        return {key: value for key, value in values.items() if not isinstance(value, Matrix)}
+        return {key: value for key, value in values.items() if isinstance(value, float)}
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Tree:
         """The model's outputs in NumPy, for arrays of inputs, a data set or a loader."""

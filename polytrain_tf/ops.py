@@ -80,6 +80,11 @@ def any(x: tf.Tensor, axis: Axes, keepdims: bool) -> tf.Tensor:
     return tf.reduce_any(tf.cast(x, tf.bool), axis, keepdims)
 
 
+def top_k(x: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    values, places = tf.math.top_k(x, k)
+    return values, tf.cast(places, tf.int64)
+
+
 def _with_free_axes(shape: Sequence[Any], x: tf.Tensor) -> list[Any]:
     """In an exported function the batch's size is None, and stands for that of `x`."""
     return [tf.shape(x)[0] if size is None else size for size in shape]
@@ -148,6 +153,31 @@ def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, ignore_index: int | None
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
     counted = labels != ignore_index
     return where(counted, tf.nn.sparse_softmax_cross_entropy_with_logits(where(counted, labels, 0), logits), 0)
+
+
+def focal_loss(logits: tf.Tensor, labels: tf.Tensor, alpha: float, gamma: float, weights: Any) -> tf.Tensor:
+    labels, axes = labels[..., None], list(range(1, len(logits.shape)))
+    absent = tf.cast(labels >= -1, logits.dtype) * (1 - alpha)
+    present = asarray(alpha, logits, logits.dtype) * (1 if weights is None else weights[..., None])
+
+    def parts(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+        """A present class's loss is an absent one's of -x."""
+        is_present = labels == np.arange(x.shape[-1])
+        x = tf.where(is_present, -x, x)
+        chance = tf.sigmoid(x)
+        return is_present, chance, tf.square(chance) if gamma == 2 else chance**gamma, tf.nn.softplus(x)
+
+    @tf.custom_gradient
+    def loss(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def backward(gradient: tf.Tensor) -> tf.Tensor:
+            is_present, chance, focus, surprise = parts(x)
+            slope = focus * (chance + gamma * (1 - chance) * surprise)
+            return slope * tf.where(is_present, -present, absent) * tf.reshape(gradient, [-1] + [1] * len(axes))
+
+        is_present, _, focus, surprise = parts(x)
+        return tf.reduce_sum(focus * surprise * tf.where(is_present, present, absent), axes), backward
+
+    return loss(tf.convert_to_tensor(logits))
 
 
 polytrain.ops._register(sys.modules[__name__])

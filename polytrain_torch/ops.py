@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import polytrain.ops
 from polytrain.ops import Axes
+from polytrain_torch.focal import focal_loss  # noqa: F401
 
 TENSOR_TYPES = (Tensor,)
 
@@ -87,6 +88,11 @@ def min(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 def any(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return x.bool().any(axis, keepdims)
+
+
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, places = x.topk(k)
+    return values, places
 
 
 def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:

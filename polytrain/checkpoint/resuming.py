@@ -31,6 +31,7 @@ def take(fit: Fit) -> Snapshot:
     offered = offered_weights(hooks)
     contents = {
         **{name: getattr(state, name) for name in _COUNTERS},
+        "unscored": fit.late.step is not None,
         "identity": _identity(fit),
         "backend": strategy.backend,
         "config": plain(state.config),
@@ -52,6 +53,9 @@ def restore(fit: Fit, snapshot: Snapshot) -> None:
     for name in _COUNTERS:
         setattr(fit.state, name, saved[name])
     fit.state.non_finite_streak = 0
+    if saved.get("unscored"):
+        fit.state.evaluated_step = None
+        fit.state.request_evaluation()
     fit.state.logbook.pending = saved["unlogged"]
     fit.ledger.load_state_dict(saved["ledger"])
     fit.hooks.load_state_dict(saved["hooks"])

@@ -125,6 +125,26 @@ def parity(recipe: str, /, *settings: Settings, data: Data = None, tolerance: fl
 
 
 @app.command
+def score(truth: str, results: str, /, *, engine: str = "hotcoco", json: bool = False) -> None:
+    """Give COCO's 12 numbers for a file of detections.
+
+    Parameters
+    ----------
+    truth
+        The annotations, as COCO JSON.
+    results
+        The detections, as a COCO results file.
+    engine
+        hotcoco or pycocotools.
+    json
+        Print one JSON object.
+    """
+    from polytrain.cli import scores
+
+    scores.show(scores.of_files(truth, results, engine), json)
+
+
+@app.command
 def doctor() -> None:
     """Show versions and devices, which strategies and options work here, and how to get the others."""
     from polytrain.cli.doctor import report
@@ -144,7 +164,7 @@ def recipes(name: str | None = None, /) -> None:
     from polytrain.families.catalogue import RECIPES
 
     if name is None:
-        print("\n".join(f"{recipe:<16}{summary}" for recipe, (_, _, summary) in RECIPES.items()))
+        print("\n".join(f"{recipe:<22}{summary}" for recipe, (_, _, summary) in RECIPES.items()))
         return
     from polytrain.families.loading import load_recipe
     from polytrain.runs.record import config_text

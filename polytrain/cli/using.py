@@ -1,11 +1,11 @@
 """`polytrain eval`, `predict` and `parity`."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from polytrain.cli.messages import plain_warnings
+from polytrain.cli.scores import show
 from polytrain.data.files import find_files
 from polytrain.distributed import cluster
 from polytrain.distributed.launcher import launch
@@ -16,7 +16,6 @@ from polytrain.families.loading import load_recipe, open_run
 from polytrain.families.parity import TOLERANCES, compare
 from polytrain.families.settings import Settings
 from polytrain.hardware import Precision
-from polytrain.runs.record import plain
 
 
 def overrides(written: Sequence[str], data: str | None, backend: str | None) -> Settings:
@@ -41,8 +40,7 @@ def evaluate(run: str, recipe: str | None, values: Settings, best: bool, as_json
     chosen, trainer = open_run(run, recipe=recipe, overrides=values, best=best)
     scores = {f"val/{key}": value for key, value in trainer.evaluate(validation_data(chosen)).items()}
     if trainer.strategy.rank == 0:
-        lines = [f"{key:<{max(map(len, scores))}}  {value:.4f}" for key, value in scores.items()]
-        print(json.dumps(plain(scores)) if as_json else "\n".join(lines))
+        show(scores, as_json)
 
 
 def predict(run: str, recipe: str | None, values: Settings, best: bool, files: Sequence[str], out: str) -> None:

@@ -1,6 +1,6 @@
 """Batches as strategies receive them, and the stacking of samples into them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,21 @@ class Batch(NamedTuple):
     ends_epoch: bool
     rows_are_exact: bool = True
     """False where `rows` is an estimate, as other processes read loaders of their own."""
+    repeats: bool = False
+    """Later batches have these very `shards`, so a strategy may keep them on the device."""
+
+
+class Held:
+    """Keeps what `move` made of a batch that repeats."""
+
+    def __init__(self, move: Callable[[Batch], Any]) -> None:
+        self._move = move
+        self._shards: Any = None
+
+    def __call__(self, batch: Batch) -> Any:
+        if batch.shards is not self._shards:
+            self._shards, self._moved = batch.shards, self._move(batch)
+        return self._moved
 
 
 def to_array(value: Any, float_type: np.dtype) -> np.ndarray:

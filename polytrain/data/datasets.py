@@ -10,7 +10,7 @@ from polytrain.errors import require_count
 
 @dataclass(frozen=True)
 class Loader:
-    """Says how a data set is read. The samples are the same whatever is set here."""
+    """Says how a data set is read. Except with `on_device`, the samples are the same whatever is set here."""
 
     data: Any
     _: KW_ONLY
@@ -20,6 +20,8 @@ class Loader:
     """Use processes, for a data set that holds the GIL. It must pickle."""
     batch_size: int | None = None
     """For evaluation and prediction. Training takes the one given to `fit`."""
+    on_device: bool = False
+    """For timing runs: training repeats the first batch, which stays on the device."""
 
     def __post_init__(self) -> None:
         require_count("workers", self.workers, minimum=0)

@@ -4,7 +4,8 @@ import os
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -157,3 +158,41 @@ def _read_sbd_mask(path: Path) -> np.ndarray:
             f"Cannot read {path}: it is damaged, or has no GTcls.Segmentation ({type(error).__name__}). "
             "Unpack SBD again."
         ) from None
+
+
+def _common_start(a: tuple[str, ...], b: tuple[str, ...]) -> int:
+    return len(list(takewhile(bool, map(str.__eq__, a, b))))
+
+
+class FileIndex:
+    """Finds the files below a folder by the names that lists and annotations give them."""
+
+    def __init__(self, folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> None:
+        self.folder, self.paths = folder, find_files(folder, suffixes)
+        self._by_stem: dict[str, list[Path]] = {}
+        for path in self.paths:
+            self._by_stem.setdefault(same_spelling(path.stem), []).append(path)
+
+    def find(self, name: str, named_in: Path) -> Path:
+        """`name` may lack its suffix or have another, and its folders may be another machine's."""
+        given = PurePosixPath(same_spelling(name.replace("\\", "/")))
+        found = self._by_stem.get(given.stem if given.name not in self._by_stem else given.name)
+        if not found:
+            raise PolytrainError(
+                f"{named_in} names {given.stem if given.suffix == '.xml' else name!r}, but {self.folder} has no such "
+                "file. Add the file, take the entry out, or say where images are with data.images=DIR."
+            )
+
+        def likeness(path: Path) -> tuple[int, bool, int, bool]:
+            folders = _common_start(path.parts[-2::-1], given.parts[-2::-1])
+            nearness = _common_start(path.parts, named_in.parts)
+            # As val2017/ is in instances_val2017.json, or labels/val/ for images/val/.
+            nearness += path.parent.name.lower() in f"{named_in.parent.name}/{named_in.name}".lower()
+            return folders, path.name == given.name, nearness, "images" in path.parent.name.lower()
+
+        *others, best = sorted(found, key=likeness) if len(found) > 1 else found
+        if others and likeness(others[-1]) == likeness(best):
+            raise PolytrainError(
+                f"{named_in} names {name!r}, which may be {best} or {others[-1]}. Rename one of them."
+            )
+        return best

@@ -18,6 +18,8 @@ class Sample(NamedTuple):
     boxes: np.ndarray | None = None
     """(n, 4): left, top, right and bottom, in pixels."""
     box_labels: np.ndarray | None = None
+    origin: tuple[int, ...] | None = None
+    """The sample's number, and its height and width before any transform, where a metric needs them."""
 
 
 Transform = Callable[[Sample, np.random.Generator], Sample]

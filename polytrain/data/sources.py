@@ -65,6 +65,10 @@ class PlannedSource:
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
         steps = self.plan.steps(self.reading.layout, epoch, position)
+        if self.loader.on_device:
+            shards, rows, _ = self.reader.train_step(next(self.plan.steps(self.reading.layout, 0, 0)))
+            for number, planned in enumerate(steps, step):
+                yield Batch(number, shards, rows, planned.ends_epoch, repeats=True)
         with closing(
             prefetch(self.reader.train_step, steps, self.loader.workers, self.loader.processes)
         ) as read:

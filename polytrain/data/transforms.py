@@ -17,7 +17,9 @@ __all__ = [
     "CenterCrop",
     "ColorJitter",
     "Compose",
+    "FitInside",
     "HorizontalFlip",
+    "PadTo",
     "PadToMultiple",
     "RandomCrop",
     "RandomResizedCrop",
@@ -63,8 +65,10 @@ def resize(sample: Sample, height: int, width: int) -> Sample:
     return sample._replace(image=image, mask=mask, boxes=boxes)
 
 
-def crop(sample: Sample, top: int, left: int, height: int, width: int, ignore_index: int = 255) -> Sample:
-    """Where the window leaves the image, it is grey and its mask is ignored."""
+def crop(
+    sample: Sample, top: int, left: int, height: int, width: int, ignore_index: int = 255, visible: float = 0.0
+) -> Sample:
+    """Where the window leaves the image, it is grey and its mask is ignored. A box needs the share `visible` inside."""
     old_height, old_width, channels = sample.image.shape
     rows = slice(max(top, 0), min(top + height, old_height))
     columns = slice(max(left, 0), min(left + width, old_width))
@@ -83,7 +87,8 @@ def crop(sample: Sample, top: int, left: int, height: int, width: int, ignore_in
     if sample.boxes is None:
         return sample
     boxes = np.clip(sample.boxes - [left, top] * 2, 0, [width, height] * 2)
-    kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    before, after = (np.prod(each[:, 2:] - each[:, :2], 1) for each in (sample.boxes, boxes))
+    kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & (after >= visible * before)
     labels = None if sample.box_labels is None else sample.box_labels[kept]
     return sample._replace(boxes=boxes[kept], box_labels=labels)
 
@@ -119,6 +124,24 @@ class ResizeShorterSide:
 
 
 @dataclass(frozen=True)
+class FitInside:
+    """Resizes to the largest that fits `size`, or with `stretch` to just that, times a factor drawn from `scale`."""
+
+    size: Size
+    stretch: bool = False
+    scale: tuple[float, float] = (1.0, 1.0)
+
+    def filled(self, old: Sequence[int], factor: float = 1.0) -> list[int]:
+        ratios = np.divide(_pair(self.size), old)
+        return [
+            max(1, round(side)) for side in (ratios if self.stretch else ratios.min()) * factor * np.array(old)
+        ]
+
+    def __call__(self, sample: Sample, rng: Rng) -> Sample:
+        return resize(sample, *self.filled(sample.image.shape[:2], rng.uniform(*self.scale)))
+
+
+@dataclass(frozen=True)
 class RandomScale:
     low: float
     high: float
@@ -142,26 +165,46 @@ class CenterCrop:
 @dataclass(frozen=True)
 class RandomCrop:
     """With the chance `foreground`, the crop holds a pixel of a class that is drawn evenly from the mask's
-    classes other than `background`, which favours the small ones.
+    classes other than `background`, which favours the small ones; or the centre of a box that is drawn so.
+    A box is dropped unless the share `visible` of it is left.
     """
 
     size: Size
     foreground: float = 0.0
     background: int | None = None
     ignore_index: int = 255
+    visible: float = 0.0
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
-        size = np.array(_pair(self.size))
-        spare = sample.image.shape[:2] - size
-        low, high = np.minimum(spare, 0), np.maximum(spare, 0)
-        if sample.mask is not None and rng.random() < self.foreground:
-            present = np.flatnonzero(np.bincount(sample.mask.ravel()))
-            if classes := [label for label in present if label not in (self.background, self.ignore_index)]:
-                cell = rng.choice(np.flatnonzero(sample.mask == rng.choice(classes)))
-                pixel = np.array(np.unravel_index(cell, sample.mask.shape))
-                low, high = np.maximum(low, pixel - size + 1), np.minimum(high, pixel)
-        top, left = rng.integers(low, high, endpoint=True).tolist()
-        return crop(sample, top, left, *_pair(self.size), self.ignore_index)
+        corner = random_corner(
+            sample, _pair(self.size), rng, self.foreground, (self.background, self.ignore_index)
+        )
+        return crop(sample, corner[0], corner[1], *_pair(self.size), self.ignore_index, self.visible)
+
+
+def random_corner(
+    sample: Sample, size: Sequence[int], rng: Rng, foreground: float, skipped: Sequence[Any]
+) -> list[int]:
+    """Where a crop of any number of axes starts. It is negative where the image is the smaller."""
+    spare = np.subtract(sample.image.shape[:-1], size)
+    low, high = np.minimum(spare, 0), np.maximum(spare, 0)
+    is_biased = (sample.mask is not None or sample.boxes is not None) and rng.random() < foreground
+    if is_biased and (point := _foreground_point(sample, rng, skipped)) is not None:
+        low, high = np.maximum(low, point - size + 1), np.minimum(high, point)
+    return rng.integers(low, high, endpoint=True).tolist()
+
+
+def _foreground_point(sample: Sample, rng: Rng, skipped: Sequence[Any]) -> np.ndarray | None:
+    if sample.mask is not None:
+        if classes := [
+            label for label in np.flatnonzero(np.bincount(sample.mask.ravel())) if label not in skipped
+        ]:
+            cell = rng.choice(np.flatnonzero(sample.mask == rng.choice(classes)))
+            return np.array(np.unravel_index(cell, sample.mask.shape))
+    elif sample.boxes is not None and sample.box_labels is not None and len(sample.boxes):
+        box = rng.choice(sample.boxes[sample.box_labels == rng.choice(np.unique(sample.box_labels))])
+        return ((box[:2] + box[2:]) // 2)[::-1].astype(int).clip(0, np.subtract(sample.image.shape[:2], 1))
+    return None
 
 
 @dataclass(frozen=True)
@@ -178,6 +221,17 @@ class RandomResizedCrop:
         width = min(max(1, round(math.sqrt(area * ratio))), old_width)
         top, left = rng.integers([old_height - height, old_width - width], endpoint=True).tolist()
         return resize(crop(sample, top, left, height, width), *_pair(self.size))
+
+
+@dataclass(frozen=True)
+class PadTo:
+    """Pads the bottom and the right."""
+
+    size: Size
+    ignore_index: int = 255
+
+    def __call__(self, sample: Sample, rng: Rng) -> Sample:
+        return crop(sample, 0, 0, *_pair(self.size), self.ignore_index)
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,15 @@ def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
 
 
 def _loader(recipe: Recipe, dataset: Any, batch_size: int | None = None) -> Loader:
+    options = recipe.config.data
+    if options.on_device and not options.synthetic:
+        raise PolytrainError("data.on_device repeats one batch, for timing. Use it with data.synthetic=64.")
     return Loader(
-        dataset, workers=recipe.workers, processes=recipe.config.data.processes, batch_size=batch_size
+        dataset,
+        workers=recipe.workers,
+        processes=options.processes,
+        batch_size=batch_size,
+        on_device=options.on_device,
     )
 
 
@@ -82,13 +89,8 @@ class Training:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, config = recipe, recipe.config
+        recipe.check_training_data()
         samples = recipe.split("train")
-        if not len(samples):
-            raise PolytrainError("There are no training samples. Add some, or lower data.val_share.")
-        if not recipe.class_counts.any():
-            raise PolytrainError(
-                f"Every training label is {recipe.ignore_index}, which is ignored. Check the labels."
-            )
         weights = balanced_weights(recipe.class_counts) if config.data.balanced else None
         self.data = _loader(
             recipe, Transformed(samples, recipe.transform(training=True), recipe.targets, weights)
@@ -160,7 +162,8 @@ class Training:
 
     def _hooks(self) -> list[Hook | Tracker]:
         recipe, config = self.recipe, self.recipe.config
-        chosen: list[Hook | Tracker] = [hooks.Throughput(), *self._evaluation_hooks(), *recipe.hooks()]
+        chosen: list[Hook | Tracker] = [hooks.Throughput(), *self._evaluation_hooks()]
+        chosen += [*recipe.own_hooks(self.plan.steps_per_epoch), *recipe.hooks()]
         if config.stop.time is not None:
             chosen.append(hooks.TimeLimit(config.stop.time))
         if config.profile_at is not None:

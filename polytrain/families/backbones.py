@@ -6,6 +6,7 @@ import numpy as np
 
 from polytrain import nn, ops
 from polytrain.errors import require_choice
+from polytrain.nn.module import walk
 from polytrain.ops import Tensor
 
 BackboneName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d"]
@@ -115,6 +116,16 @@ class ResNet(nn.Module):
             setattr(self, f"layer{stage + 1}", nn.Sequential(*blocks))
             self.channels += (inputs,)
         self.fc = None if classes is None else nn.Linear(inputs, classes)
+
+    def freeze(self, parts: int) -> None:
+        """Keep the first `parts` as they are, batch norm's statistics too. The stem is one part, and each stage one."""
+        stages = [[getattr(self, f"layer{stage + 1}")] for stage in range(len(self.channels))]
+        for modules in [[self.conv1, self.bn1], *stages][: max(parts, 0)]:
+            for part in (part for module in modules for _, part in walk(module)):
+                if isinstance(part, nn.Parameter):
+                    part.trainable = False
+                elif isinstance(part, nn.BatchNorm2d):
+                    part.frozen = True
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         x, features = self.maxpool(ops.relu(self.bn1(self.conv1(x)))), []

@@ -14,4 +14,10 @@ RECIPES = {
         "A laptop-sized DeepLabV3 on data in Pascal VOC's layout.",
     ),
     "voc-deeplabv3": ("segmentation", "VOCDeepLabV3", "DeepLabV3 with ResNet-101 on Pascal VOC 2012 and SBD."),
+    "detection": ("detection", "Detection", "A laptop-sized RetinaNet on COCO JSON or VOC XML."),
+    "openimages-retinanet": (
+        "detection",
+        "OpenImagesRetinaNet",
+        "MLPerf's RetinaNet, with ResNeXt-50 at 800x800.",
+    ),
 }

@@ -55,6 +55,7 @@ class Data(Section):
     balanced: bool = False
     workers: Natural | None = None
     processes: bool = False
+    on_device: bool = False
 
 
 class Backbone(Section):
@@ -82,9 +83,12 @@ class Augment(Section):
         return transforms.Compose(transforms.HorizontalFlip(self.flip), jitter)
 
 
-class Loss(Section):
+class ClassWeights(Section):
     class_weights: list[Amount] | None = None
     balance: Amount = 0.0
+
+
+class Loss(ClassWeights):
     label_smoothing: Fraction = 0.0
 
 
@@ -101,6 +105,7 @@ class Optimizer(Section):
 class Schedule(Section):
     name: Literal["cosine", "polynomial", "multistep", "constant"] = "cosine"
     warmup: Length = 0
+    warmup_start: Chance = 0.01
     power: Amount = 0.9
     milestones: list[Length] = Field(default_factory=list)
     gamma: Amount = 0.1

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from polytrain import tree
 from polytrain.protocols import Hook
@@ -27,6 +27,24 @@ def palette() -> np.ndarray:
 
 def tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return (0.35 * image + 0.65 * palette()[mask.astype(np.intp) % 256]).astype(np.uint8)
+
+
+def boxed(
+    image: np.ndarray,
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str],
+    scores: np.ndarray | None = None,
+) -> np.ndarray:
+    picture, unit = Image.fromarray(image), max(1, max(image.shape) // 500)
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(9 * unit)
+    for number in reversed(range(len(boxes))):
+        colour, corners = tuple(palette()[labels[number] % 255 + 1].tolist()), boxes[number].tolist()
+        text = " ".join(classes[labels[number]].split()) + ("" if scores is None else f" {scores[number]:.2f}")
+        pen.rectangle(corners, outline=colour, width=unit)
+        pen.rectangle(pen.textbbox((corners[0] + 1, corners[1] - 1), text, font), fill=colour)
+        pen.text((corners[0] + 1, corners[1] - 1), text, "white", font)
+    return np.asarray(picture)
 
 
 def fitted(image: np.ndarray, shortest: int = 128, longest: int = 384) -> np.ndarray:
@@ -56,6 +74,11 @@ def sheet(tiles: Sequence[np.ndarray], columns: int | None = None) -> np.ndarray
         top, left = number // columns * height, number % columns * width
         canvas[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
     return canvas
+
+
+def panels(pictures: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Side by side, each under its title."""
+    return sheet([captioned(fitted(picture), title) for title, picture in pictures.items()], len(pictures))
 
 
 class Gallery(Hook):

@@ -50,7 +50,7 @@ def load_recipe(source: str, *layers: Settings, under: Settings | None = None) -
         )
     recipe = kind(values)
     recipe.script = str(Path(source).resolve()) if is_script else None
-    for key in ("root", "sbd"):
+    for key in ("root", "sbd", "images"):
         if (path := getattr(recipe.config.data, key, None)) and Path(path).expanduser().exists():
             setattr(recipe.config.data, key, str(Path(path).expanduser().resolve()))
     return recipe

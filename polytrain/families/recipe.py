@@ -72,14 +72,23 @@ class Recipe:
     targets = staticmethod(mask_or_label)
     ignore_index: int | None = None
 
-    def loss(self) -> Any:
+    @property
+    def class_weights(self) -> list[float] | None:
         options = self.config.loss
         if options.class_weights is None and options.balance:
             options.class_weights = _class_weights(self.class_counts.sum(0), options.balance)
+        if options.class_weights is not None and len(options.class_weights) != len(self.classes):
+            raise PolytrainError(
+                f"There are {len(options.class_weights)} loss.class_weights and {len(self.classes)} classes. Give one "
+                "for each, or set it to null."
+            )
+        return options.class_weights
+
+    def loss(self) -> Any:
         return losses.CrossEntropy(
             ignore_index=self.ignore_index,
-            class_weights=options.class_weights,
-            label_smoothing=options.label_smoothing,
+            class_weights=self.class_weights,
+            label_smoothing=self.config.loss.label_smoothing,
         )
 
     def schedule(self, length: int) -> LRSchedule:
@@ -92,7 +101,7 @@ class Recipe:
             "constant": schedules.Constant(lr),
         }
         return schedules.Warmup(
-            schedules.Floor(decays[options.name], options.floor), options.warmup, start=0.01
+            schedules.Floor(decays[options.name], options.floor), options.warmup, start=options.warmup_start
         )
 
     def optimizer(self, network: nn.Module, length: int) -> optim.Optimizer:
@@ -117,6 +126,20 @@ class Recipe:
         """Hooks of your own, beside those that the configuration asks for."""
         return []
 
+    def own_hooks(self, steps_per_epoch: int) -> list[Hook]:
+        """Those that the family's own keys ask for."""
+        return []
+
+    def check_training_data(self) -> None:
+        """Raise for data that cannot be trained on, and fill in the keys that follow from it."""
+        if not len(self.split("train")):
+            raise PolytrainError("There are no training samples. Add some, or lower data.val_share.")
+        if not self.class_counts.any():
+            ignored = f"Every training label is {self.ignore_index}, which is ignored"
+            raise PolytrainError(
+                f"{'Nothing is labelled' if self.ignore_index is None else ignored}. Check the labels."
+            )
+
     def split(self, name: str) -> Any:
         if name not in self._splits:
             size = self.config.data.synthetic
@@ -129,7 +152,7 @@ class Recipe:
                 if len(samples) and not isinstance(samples[0], Sample):
                     raise PolytrainError(
                         f"dataset() gives a {type(samples[0]).__name__} for each item. Give "
-                        "polytrain.data.Sample(image, label=... or mask=...)."
+                        "polytrain.data.Sample(image, label=..., mask=... or boxes=...)."
                     )
         return self._splits[name]
 

@@ -15,5 +15,8 @@ def scene(rng: np.random.Generator, size: tuple[int, int], labels: list[int]) ->
         extent = rng.integers(sides // 3, sides * 2 // 3, endpoint=True)
         top, left = rng.integers(sides - extent, endpoint=True)
         mask[top : top + extent[0], left : left + extent[1]] = label
-    image = _COLOURS[mask] + rng.integers(-30, 30, (*size, 3))
-    return Sample(image.astype(np.uint8), mask=mask)
+    return Sample(painted(rng, mask), mask=mask)
+
+
+def painted(rng: np.random.Generator, mask: np.ndarray) -> np.ndarray:
+    return (_COLOURS[mask] + rng.integers(-30, 30, (*mask.shape, 3))).astype(np.uint8)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from polytrain import durations
 from polytrain.distributed.replicas import on_chief
-from polytrain.errors import PolytrainError, require_count, warn
+from polytrain.errors import PolytrainError, require_choice, require_count, warn
 from polytrain.hooks.watch import Watch
 from polytrain.protocols import Checkpoint, Hook
 from polytrain.state import Report, RunState
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 class Checkpoints(Hook):
     """Keeps the last `keep` checkpoints (None: all), the `keep_best` best by the metric `best`, and every
-    `keep_every`th one. A run with `out` always has this hook; `checkpoint_every` says when it saves.
+    `keep_every`th one. With `phase`, only evaluations in that phase can be the best.
+
+    A run with `out` always has this hook; `checkpoint_every` says when it saves.
     """
 
     waits = False
@@ -36,7 +38,9 @@ class Checkpoints(Hook):
         mode: str | None = None,
         keep_best: int = 1,
         keep_every: int | None = None,
+        phase: str | None = None,
     ) -> None:
+        self.phase = phase
         self.keep = None if keep is None else require_count("keep", keep)
         self.keep_best = require_count("keep_best", keep_best)
         self.keep_every = None if keep_every is None else require_count("keep_every", keep_every)
@@ -54,6 +58,8 @@ class Checkpoints(Hook):
 
     def attach(self, fit: Fit, folder: RunFolder) -> None:
         self._fit, self._folder = fit, folder
+        if self.phase is not None:
+            require_choice("phase", self.phase, fit.trainer.phases)
         every = fit.options.checkpoint_every
         self._seconds = None if every is None else durations.to_seconds(every, "checkpoint_every")
         if every is not None and self._seconds is None:
@@ -72,24 +78,28 @@ class Checkpoints(Hook):
         if has_failed or (self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds):
             state.request_checkpoint()
 
-    def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
+    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
+        if self.phase is not None and self._fit.timetable.phase(max(step - 1, 0)) != self.phase:
+            return
         try:
-            if self._watch is None or math.isnan(value := self._watch.value(state.metrics)):
+            if self._watch is None or math.isnan(value := self._watch.value(metrics)):
                 return
         except PolytrainError as error:
             # Raising would lose all that was trained since the last save.
             warn(f"No best checkpoint is kept. {error}")
             return
         merit = self._watch.merit
-        others = [entry for entry in self._best if entry[0] != state.step]
-        self._best = sorted([*others, (state.step, value)], key=lambda entry: -merit(entry[1]))[
-            : self.keep_best
-        ]
+        others = [entry for entry in self._best if entry[0] != step]
+        self._best = sorted([*others, (step, value)], key=lambda entry: -merit(entry[1]))[: self.keep_best]
 
     def after_sync(self, state: RunState) -> None:
-        is_best = any(step == state.step for step, _ in self._best)
-        if ("save" in self._fit.due or is_best) and not state.should_stop:
+        if ("save" in self._fit.due or state.step in self._contenders()) and not state.should_stop:
             self._save(state)
+
+    def _contenders(self) -> list[int]:
+        """The best steps, and one that may turn out to be among them."""
+        awaited = self._fit.late.step
+        return [step for step, _ in self._best] + ([] if self._watch is None or awaited is None else [awaited])
 
     def on_end(self, state: RunState) -> None:
         self._save(state)
@@ -112,7 +122,7 @@ class Checkpoints(Hook):
                 self._permanent.append(state.step)
         if state.is_chief:
             assert self._writer is not None
-            protected = {*self._permanent, *(step for step, _ in self._best)}
+            protected = {*self._permanent, *self._contenders()}
             self._saving = self._writer.submit(self._write, state, self._fit.snapshot(), protected)
 
     def _finish_saving(self) -> None:

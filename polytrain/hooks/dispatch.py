@@ -55,6 +55,9 @@ class Hooks:
     def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
         self._call("after_eval", state, metrics)
 
+    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
+        self._call("after_score", state, step, metrics)
+
     def before_log(self, state: RunState) -> None:
         self._call("before_log", state)
 

@@ -48,10 +48,10 @@ class EarlyStopping(Hook):
         if self._stale >= self.patience:
             state.request_stop(f"{self._watch.metric} has not improved in {self._stale} evaluations")
 
-    def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
-        if state.is_closing_evaluation:
+    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
+        if state.is_closing_evaluation and step == state.step:
             return
-        value = self._watch.value(state.metrics)
+        value = self._watch.value(metrics)
         if self._watch.merit(value) > self._watch.merit(self._best) + self.min_delta:
             self._best, self._stale = value, 0
         else:
@@ -75,10 +75,10 @@ class StopAtTarget(Hook):
     def on_start(self, state: RunState) -> None:
         self._watch.require_evaluations(state)
         if state.evaluated_step == state.step:
-            self.after_eval(state, state.metrics)
+            self.after_score(state, state.step, state.metrics)
 
-    def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
-        if self._watch.merit(self._watch.value(state.metrics)) >= self._watch.merit(self.target):
+    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
+        if self._watch.merit(self._watch.value(metrics)) >= self._watch.merit(self.target):
             state.request_stop(f"{self._watch.metric} reached {self.target:g}")
 
 

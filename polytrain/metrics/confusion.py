@@ -2,21 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, require_choice, require_count
 from polytrain.labels import check_label_shape, check_labels
+from polytrain.metrics.figures import Matrix
 from polytrain.ops import Tensor
-
-
-class Matrix(NamedTuple):
-    """Counts with the truth in rows and the prediction in columns. Trackers draw it."""
-
-    counts: np.ndarray
-    labels: list[str]
 
 
 def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:

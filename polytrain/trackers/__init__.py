@@ -6,11 +6,12 @@ from polytrain.protocols import Tracker
 from polytrain.state import RunState
 from polytrain.trackers.clearml import ClearML
 from polytrain.trackers.files import CSV, JSONL, TextLog
+from polytrain.trackers.mlperf import MLPerf
 from polytrain.trackers.plots import Pictures
 from polytrain.trackers.progress import progress_display
 from polytrain.trackers.tensorboard import TensorBoard
 
-__all__ = ["CSV", "JSONL", "ClearML", "TensorBoard", "Tracker"]
+__all__ = ["CSV", "JSONL", "ClearML", "MLPerf", "TensorBoard", "Tracker"]
 
 
 def for_run(given: Sequence[Tracker], state: RunState, progress: bool) -> list[Tracker]:

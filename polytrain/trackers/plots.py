@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.metrics import Matrix
+from polytrain.metrics.figures import Curves, Matrix
 from polytrain.protocols import Tracker
 from polytrain.state import RunState
 
 _MOST_LABELLED_CLASSES = 40
+_MOST_NAMED_CURVES = 20
 _MOST_PANELS = 12
 
 
@@ -83,6 +84,22 @@ def draw_curves(history: Sequence[Mapping[str, float]]) -> np.ndarray:
             steps, values = zip(*((line["step"], line[key]) for line in history if key in line), strict=True)
             axes.plot(steps, values, label=_literal(key), marker="." if len(steps) < 30 else None)
         axes.legend(fontsize=8)
+    return _pixels(figure)
+
+
+def draw_precision(curves: Curves) -> np.ndarray:
+    figure = _figure(7.5, 4.5)
+    axes = figure.add_axes(
+        (0.08, 0.11, 0.58, 0.81), xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02)
+    )
+    axes.set_title(curves.title)
+    recall, is_named = np.linspace(0, 1, curves.precision.shape[1]), len(curves.labels) <= _MOST_NAMED_CURVES
+    style = {} if is_named else {"color": "silver"}
+    lines = axes.plot(recall, curves.precision.T, linewidth=1, **style) if curves.labels else []
+    if lines:
+        named = dict(zip(lines, map(_literal, curves.labels), strict=True)) if is_named else {}
+        named[axes.plot(recall, curves.precision.mean(0), color="black", linewidth=2)[0]] = "mean"
+        axes.legend(named, named.values(), fontsize=8, loc="upper left", bbox_to_anchor=(1.02, 1))
     return _pixels(figure)
 
 

@@ -25,7 +25,9 @@ class _Lines(Tracker):
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
         state, now = self._state, time.monotonic()
-        if state.evaluated_step == state.step or state.should_stop or now - self._printed >= _QUIET_SECONDS:
+        if _is_late(line, state):
+            print(_late_text(line), file=sys.stderr, flush=True)
+        elif state.evaluated_step == state.step or state.should_stop or now - self._printed >= _QUIET_SECONDS:
             self._printed = now
             print(f"{self._position()}  {_headline(line)}  {self._pace()}", file=sys.stderr, flush=True)
 
@@ -68,11 +70,21 @@ class _Bar(_Lines):
     def log_scalars(self, line: Mapping[str, float]) -> None:
         if "train/loss" in line:
             self._loss = f"loss {line['train/loss']:.4g}"
-        if self._state.evaluated_step == self._state.step or self._state.should_stop:
+        if _is_late(line, self._state):
+            self._live.console.print(_late_text(line))
+        elif self._state.evaluated_step == self._state.step or self._state.should_stop:
             self._live.console.print(f"{self._position()}  {_headline(line)}")
 
     def close(self) -> None:
         self._live.stop()
+
+
+def _is_late(line: Mapping[str, float], state: RunState) -> bool:
+    return line["step"] != state.step
+
+
+def _late_text(line: Mapping[str, float]) -> str:
+    return f"scores of step {line['step']}  {_headline(line)}"
 
 
 def _headline(line: Mapping[str, float]) -> str:

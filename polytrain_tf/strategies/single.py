@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from polytrain import seeding, tree
-from polytrain.data.batch import Batch, Shard
+from polytrain.data.batch import Batch, Held, Shard
 from polytrain.errors import PolytrainError
 from polytrain.hardware import Device
 from polytrain.nn import statistics, twins
@@ -49,6 +49,7 @@ class SingleDevice:
         self._evaluate, self._observe = self._traced(self._trace_evaluate), self._traced(self._trace_observe)
         self._unread: list[list[Unread] | Joined] = []
         self._joined = JoinedSteps(self._trace_advance, self._traced, program.dtype, self._unread)
+        self._held = Held(self._on_devices)
         self._joins_steps = (program.compile is True or self.static_shapes) and program.accumulate == 1
 
     @property
@@ -59,6 +60,8 @@ class SingleDevice:
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         """One call of one graph. With accumulation, one for the totals and one for each micro-batch."""
+        if batch.repeats and not self._joins_steps:
+            batch = batch._replace(shards=self._held(batch))
         carries: list[Any] = [None] * self.local_replicas
         rows = batch.rows if batch.rows_are_exact else None
         if len(batch.shards) > 1:
@@ -83,6 +86,13 @@ class SingleDevice:
                 return
             carries = self._advance(static, arrays)
         self._unread.append(carries)
+
+    def _on_devices(self, batch: Batch) -> list[list[Shard]]:
+        def moved(shard: Shard, device: str) -> Shard:
+            with tf.device(device):
+                return Shard(*tree.map_leaves(tf.identity, shard[:2]), shard.live)
+
+        return [list(map(moved, shards, self.devices)) for shards in batch.shards]
 
     def _seed(self, step: int, micro_batch: int, local_replica: int) -> np.ndarray | None:
         if not self._is_random:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from polytrain import seeding, tree
-from polytrain.data.batch import Batch, Shard
+from polytrain.data.batch import Batch, Held, Shard
 from polytrain.errors import PolytrainError
 from polytrain.hardware import Device
 from polytrain.losses.base import NO_GRADIENT, Weights, add_weights, normalise
@@ -60,6 +60,7 @@ class SingleDevice:
         self._mode: tuple[bool, str | None] | None = None
         self._trained_phase: str | None = None
         self._unread: list[Unread] = []
+        self._held = Held(self._on_device)
 
     def _graphed(self, function: Callable[[Any, Tree], Tree], keep: int) -> Callable[[Any, Tree], Tree]:
         if not self._is_graphed:
@@ -83,7 +84,7 @@ class SingleDevice:
         return self._built.root
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        pairs = [tree.map_leaves(self._put, micro_batch[0][:2]) for micro_batch in batch.shards]
+        pairs = self._held(batch) if batch.repeats else self._on_device(batch)
         self._set_mode(True, phase)
         if phase != self._trained_phase:
             self._trained_phase = phase
@@ -92,6 +93,9 @@ class SingleDevice:
         if self._is_random:
             self._accelerator.seed(seeding.model_seed(self.program.seed, batch.step, 0, self.rank))
         self._unread.append(self._step(pairs, batch, rates))
+
+    def _on_device(self, batch: Batch) -> Pairs:
+        return [tree.map_leaves(self._put, micro_batch[0][:2]) for micro_batch in batch.shards]
 
     def _step(self, pairs: Pairs, batch: Batch, rates: Sequence[float]) -> Unread:
         if not self._is_graphed:

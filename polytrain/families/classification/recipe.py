@@ -1,6 +1,5 @@
 """The recipe `classification`."""
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,11 +11,10 @@ from pydantic import Field
 from polytrain import metrics, nn
 from polytrain.data import ClassFolders, Sample, read_image, transforms
 from polytrain.data.samples import Samples, Transform
-from polytrain.families import config, drawing, synthetic
+from polytrain.families import config, drawing, results, synthetic
 from polytrain.families.classification.network import Classifier
 from polytrain.families.recipe import Recipe
 from polytrain.protocols import Metric, Trainer
-from polytrain.trackers.files import as_cell
 
 # Past this, a matrix is too large to read, and a key for each class floods the log.
 _MOST_LISTED_CLASSES = 100
@@ -90,7 +88,7 @@ class Classification(Recipe):
     def draw(self, image: np.ndarray, targets: Any, outputs: np.ndarray | None = None) -> np.ndarray:
         lines = [f"true: {self.classes[targets]}"]
         if outputs is not None:
-            lines.append("predicted: {} {:.0%}".format(*self._best_class(outputs)))
+            lines.append("predicted: {} {:.0%}".format(*results.best_class(outputs, self.classes)))
         return drawing.captioned(drawing.fitted(image), *lines)
 
     def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
@@ -99,13 +97,5 @@ class Classification(Recipe):
             images = [
                 self.prepare_image(read_image(path)) for path in paths[start : start + self.config.batch_size]
             ]
-            found += map(self._best_class, trainer.predict(np.stack(images)))
-        rows = [(str(path), name, f"{chance:.4f}") for path, (name, chance) in zip(paths, found, strict=True)]
-        with (out / "predictions.csv").open("w", encoding="utf-8", newline="") as stream:
-            csv.writer(stream).writerows(
-                [("file", "class", "probability"), *(map(as_cell, row) for row in rows)]
-            )
-        return ["  ".join(row) for row in rows]
-
-    def _best_class(self, logits: np.ndarray) -> tuple[str, float]:
-        return self.classes[int(logits.argmax())], float(1 / np.exp(logits - logits.max()).sum())
+            found += (results.best_class(logits, self.classes) for logits in trainer.predict(np.stack(images)))
+        return results.save_classes(out, paths, found)

@@ -6,19 +6,16 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from pydantic import Field
 
 from polytrain import metrics, nn
 from polytrain.data import VOCSegmentation, read_image, transforms
 from polytrain.data.samples import Samples, Transform
-from polytrain.errors import PolytrainError
-from polytrain.families import config, drawing, synthetic
+from polytrain.families import config, drawing, results, synthetic
 from polytrain.families.recipe import Recipe
 from polytrain.families.segmentation.network import DeepLabV3
 from polytrain.protocols import Metric, Trainer
 
-_MAKER = "polytrain predict"
 _Byte = Annotated[int, Field(ge=0, le=255)]
 _Colour = tuple[_Byte, _Byte, _Byte]
 
@@ -106,7 +103,9 @@ class Segmentation(Recipe):
             (folder / f"ImageSets/Segmentation/{split}.txt").write_text("\n".join(names) + "\n")
             for name, sample in zip(names, self.synthetic(size, seed), strict=True):
                 Image.fromarray(sample.image).save(folder / f"JPEGImages/{name}.jpg")
-                _save_mask(folder / f"SegmentationClass/{name}.png", np.asarray(sample.mask), "polytrain")
+                results.save_mask(
+                    folder / f"SegmentationClass/{name}.png", np.asarray(sample.mask), "polytrain"
+                )
 
     def transform(self, training: bool) -> Transform:
         augment = self.config.augment
@@ -130,18 +129,15 @@ class Segmentation(Recipe):
         if outputs is not None:
             panels["prediction"] = drawing.tinted(image, outputs.argmax(-1))
         panels["truth"] = drawing.tinted(image, targets)
-        tiles = [drawing.captioned(drawing.fitted(panel), title) for title, panel in panels.items()]
-        return drawing.sheet(tiles, columns=len(tiles))
+        return drawing.panels(panels)
 
     def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
         lines = []
-        for path, stem in zip(paths, _output_stems(paths, out), strict=True):
+        for path, stem in zip(paths, results.stems(paths, out, results.MASK_ENDINGS), strict=True):
             image = read_image(path)
             logits = trainer.predict(self.prepare_image(image)[None])[0]
             mask = logits[: image.shape[0], : image.shape[1]].argmax(-1)
-            _save_mask(out / f"{stem}.png", mask)
-            Image.fromarray(drawing.tinted(image, mask)).save(out / f"{stem}-overlay.jpg", quality=90)
-            lines.append(f"{path}  {out / f'{stem}.png'}")
+            lines.append(f"{path}  {results.save_mask_and_overlay(out, stem, image, mask)}")
         return lines
 
 
@@ -169,34 +165,3 @@ class VOCDeepLabV3(Segmentation):
         "schedule.warmup": 0,
         "eval": {"every": "1ep", "train_samples": 200},
     }
-
-
-def _output_stems(paths: Sequence[Path], out: Path) -> list[str]:
-    """One for each input, so that files of one name from two folders do not replace each other."""
-    stems: dict[str, str] = {}
-    for path in paths:
-        stem, number = path.stem, 1
-        while stem.lower() in stems:
-            number += 1
-            stem = f"{path.stem}-{number}"
-        stems[stem.lower()] = stem
-    inputs = {path.resolve() for path in paths}
-    for stem in stems.values():
-        if clash := inputs & {(out / f"{stem}{ending}").resolve() for ending in (".png", "-overlay.jpg")}:
-            raise PolytrainError(
-                f"A result would replace the input {clash.pop()}. Choose another --out folder."
-            )
-        if (mask := out / f"{stem}.png").exists() and _MAKER.encode() not in mask.read_bytes()[:2048]:
-            raise PolytrainError(
-                f"A result would replace {mask}, which is no earlier result. Choose another --out folder."
-            )
-    return list(stems.values())
-
-
-def _save_mask(path: Path, mask: np.ndarray, maker: str = _MAKER) -> None:
-    picture = Image.fromarray(mask.astype(np.uint16 if mask.max() > 255 else np.uint8))
-    if picture.mode == "L":
-        picture.putpalette(drawing.palette().tobytes())
-    notes = PngInfo()
-    notes.add_text("Software", maker)
-    picture.save(path, pnginfo=notes)

@@ -1,0 +1,58 @@
+"""Reads JSON and XML within limits."""
+
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from polytrain.errors import PolytrainError
+
+MOST_JSON_BYTES, MOST_XML_BYTES, MOST_XML_DEPTH = 2**31, 2**24, 32
+
+
+def read_bytes(path: Path, limit: int, kind: str) -> bytes:
+    try:
+        if path.stat().st_size > limit:
+            raise PolytrainError(f"{path} is over {limit // 2**20:,} MB, the limit for {kind}. Split it.")
+        return path.read_bytes()
+    except OSError as error:
+        raise PolytrainError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> Any:
+    content = read_bytes(path, MOST_JSON_BYTES, "a JSON file")
+    try:
+        return json.loads(content)
+    except RecursionError:
+        raise PolytrainError(f"{path} nests hundreds of levels deep. Is it the right file?") from None
+    except UnicodeError:
+        raise PolytrainError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise PolytrainError(f"{path} is not JSON: {error}. Mend it there, or export it again.") from None
+
+
+def read_xml(path: Path) -> Element:
+    """Entities are refused, as a few lines of them can grow to fill the memory, or read other files."""
+    parser, builder, open_tags = expat.ParserCreate(), TreeBuilder(), []
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        open_tags.append(tag)
+        if len(open_tags) > MOST_XML_DEPTH:
+            raise PolytrainError(f"{path} nests over {MOST_XML_DEPTH} deep. Is it the right file?")
+        builder.start(tag, attributes)
+
+    def refuse_entity(*_: Any) -> NoReturn:
+        raise PolytrainError(
+            f"{path} declares an XML entity, and those are never expanded. Write its text out."
+        )
+
+    parser.StartElementHandler, parser.EntityDeclHandler = start, refuse_entity
+    parser.EndElementHandler, parser.CharacterDataHandler = lambda _: builder.end(open_tags.pop()), builder.data
+    try:
+        parser.Parse(read_bytes(path, MOST_XML_BYTES, "an XML file"), True)
+    except (expat.ExpatError, LookupError, ValueError) as error:
+        raise PolytrainError(
+            f"{path} is not XML in UTF-8: {error}. Mend it there, or export it again."
+        ) from None
+    return builder.close()

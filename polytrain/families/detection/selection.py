@@ -1,0 +1,78 @@
+"""From the network's candidates to the detections in the original image, on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.coco import write_results
+from polytrain.data.transforms import FitInside
+from polytrain.errors import PolytrainError
+from polytrain.metrics.coco import COCO, State
+from polytrain.tree import Tree
+
+
+def suppress(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, iou: float, limit: int) -> np.ndarray:
+    """Class-wise NMS: the places of at most `limit` boxes, best first. Boxes with the label -1 are padding."""
+    order = np.argsort(-scores, kind="stable")
+    order = order[labels[order] >= 0]
+    (left, top, right, bottom), labels = np.ascontiguousarray(boxes[order].T), labels[order]
+    areas, is_open, kept = (right - left) * (bottom - top), np.ones(len(order), bool), []
+    while len(kept) < limit and is_open.any():
+        kept.append(best := int(is_open.argmax()))
+        widths = np.maximum(np.minimum(right, right[best]) - np.maximum(left, left[best]), 0)
+        shared = widths * np.maximum(np.minimum(bottom, bottom[best]) - np.maximum(top, top[best]), 0)
+        is_open &= (labels != labels[best]) | ~(shared > iou * (areas + areas[best] - shared))
+        is_open[best] = False
+    return order[kept]
+
+
+@dataclass(frozen=True)
+class Selection:
+    fit: FitInside
+    iou: float
+    limit: int
+
+    def __call__(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, size: Sequence[int]) -> Tree:
+        """One image's detections, as corners in the pixels of its original `size`."""
+        filled = np.array(self.fit.filled(size)[::-1] * 2)
+        boxes = np.minimum(boxes, filled.astype(boxes.dtype))
+        kept = suppress(boxes, scores, labels, self.iou, self.limit)
+        return boxes[kept] * np.tile(size[::-1], 2) / filled, scores[kept], labels[kept]
+
+
+class DetectorCOCO(COCO):
+    """The COCO metric for RetinaNet's candidates. With `results`, it writes the detections to that file."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        selection: Selection,
+        results: str | None,
+        category_ids: Sequence[int],
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.selection, self.results, self.category_ids = selection, results, category_ids
+
+    def reduce(self, outputs: Tree, targets: Tree) -> Tree:
+        return *super().reduce(outputs, targets), targets["size"]
+
+    def update(self, state: State, reduced: Tree) -> State:
+        for *candidates, number, size in zip(*reduced, strict=True):
+            found = self.selection(*candidates, size.tolist())  # type: ignore[call-arg]
+            state = super().update(state, (*([part] for part in found), [number]))
+        return state
+
+    def compute(self, state: State) -> dict[str, Any]:
+        if self.results is not None and state:
+            found = [({"image_id": image.id, "file_name": image.name}, own) for image, own in state]
+            try:
+                write_results(Path(self.results), found, self.category_ids)
+            except OSError as error:
+                raise PolytrainError(
+                    f"Cannot write {self.results}: {error.strerror}. Change eval.results."
+                ) from None
+        return super().compute(state)

@@ -1,0 +1,99 @@
+"""The MLPerf training log."""
+
+import logging
+import time
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from polytrain.errors import PolytrainError, require_choice
+from polytrain.protocols import Hook
+from polytrain.state import Report, RunState
+
+
+class MLPerf(Hook):
+    """Logs `metric` as the accuracy, and the run as a success once that reaches `target`.
+
+    `facts` are further events, such as `train_samples`. The log goes to `path`, by default
+    `mlperf/from-step-STEP.log` in the run's folder: a resume starts a new one, as most keys may stand only once.
+    It is a hook, because it needs the moments at which epochs and evaluations start.
+    """
+
+    every, waits = "1ep", False
+
+    def __init__(
+        self,
+        benchmark: str,
+        metric: str,
+        target: float,
+        facts: Mapping[str, Any],
+        *,
+        division: str = "open",
+        organisation: str = "unknown",
+        platform: str = "unknown",
+        path: str | Path | None = None,
+    ) -> None:
+        if find_spec("mlperf_logging") is None:
+            raise PolytrainError('The MLPerf log needs mlperf-logging. Run `pip install ".[mlperf]"`.')
+        require_choice("MLPerf division", division, ("open", "closed"))
+        submission = {"benchmark": benchmark, "division": division, "org": organisation, "platform": platform}
+        self.facts = {f"submission_{key}": value for key, value in submission.items()} | dict(facts)
+        self.metric, self.target, self.path = metric, target, path
+        self._made_at = round(1000 * time.time())
+        self._log: Any = None
+
+    def on_start(self, state: RunState) -> None:
+        from mlperf_logging.mllog.mllog import MLLogger
+
+        if state.is_chief and self.path is None and state.out is None:
+            raise PolytrainError("The MLPerf log has nowhere to go. Give it a path, or the Trainer an `out`.")
+        # A logger of its own, as the package's shared one keeps every file that it was ever given.
+        logger = logging.Logger("mlperf")
+        if state.is_chief:
+            path = Path(self.path or Path(state.out or "", "mlperf", f"from-step-{state.step:08d}.log"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            logger.addHandler(logging.FileHandler(path, "w", encoding="utf-8"))
+        self._log, self._status = MLLogger(logger), "aborted"
+        self._epochs: dict[int, int] = {}
+        self._log.event("cache_clear", False, time_ms=self._made_at)
+        self._log.start("init_start", time_ms=self._made_at)
+        for key, value in self.facts.items():
+            self._log.event(key, value)
+        self._log.end("init_stop")
+        self._log.start("run_start")
+        self._start_epoch(state)
+
+    def _start_epoch(self, state: RunState) -> None:
+        self._open_epoch: int | None = state.epoch + 1
+        self._log.start("epoch_start", metadata={"epoch_num": self._open_epoch})
+
+    def _end_epoch(self) -> None:
+        if self._open_epoch is not None:
+            self._log.end("epoch_stop", metadata={"epoch_num": self._open_epoch})
+        self._open_epoch = None
+
+    def after_step(self, state: RunState, report: Report) -> None:
+        self._end_epoch()
+        if state.step != state.last_step:
+            self._start_epoch(state)
+
+    def before_eval(self, state: RunState) -> None:
+        self._epochs[state.step] = state.epoch + bool(state.position)
+        self._log.start("eval_start", metadata={"epoch_num": self._epochs[state.step]})
+
+    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
+        require_choice("metric", self.metric, metrics)
+        metadata = {"epoch_num": self._epochs.pop(step)}
+        self._log.event("eval_accuracy", metrics[self.metric], metadata=metadata)
+        self._log.end("eval_stop", metadata=metadata)
+        if metrics[self.metric] >= self.target:
+            self._status = "success"
+
+    def close(self) -> None:
+        if self._log is not None:
+            self._end_epoch()
+            self._log.end("run_stop", metadata={"status": self._status})
+            for handler in self._log.logger.handlers:
+                handler.close()
+        self._log = None
