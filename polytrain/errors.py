@@ -13,6 +13,17 @@ class PolytrainError(Exception):
     """Another replica reports the same failure."""
 
 
+class DamagedFile(PolytrainError):
+    """A sample's file cannot be decoded."""
+
+    def __init__(self, file: object, cause: object) -> None:
+        super().__init__(str(file), str(cause))
+        self.file = str(file)
+
+    def __str__(self) -> str:
+        return f"Cannot read {self.file}: {self.args[1]}. Replace it, take it out of the data, or set data.damaged=skip."
+
+
 class RunFailed(PolytrainError):
     """A run that had started cannot go on."""
 

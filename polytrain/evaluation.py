@@ -1,6 +1,6 @@
 """Scores and predicts, with each sample counted once whatever the number of replicas."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial, reduce
 from itertools import islice
@@ -74,7 +74,10 @@ def preflight(
     shard = source.first_shard(training)
     if shard is None:
         return _no_check
-    outputs = strategy.probe(tree.map_leaves(lambda array: array[:2], shard.inputs), phase)
+    inputs = tree.map_leaves(lambda array: array[:2], shard.inputs)
+    outputs = strategy.probe(
+        inputs if training or source.windows is None else source.windows.first(inputs), phase
+    )
     loss = program.loss
     if loss is None or shard.targets is None:
         return _no_check
@@ -85,9 +88,24 @@ def preflight(
     return lambda targets: loss.check(outputs, targets)
 
 
-def rehearse(strategy: Strategy, program: Program, shard: Shard, phase: str | None) -> None:
+def rehearse(strategy: Strategy, program: Program, source: Source, phase: str | None) -> None:
     """Score one shard and drop the result, so that a metric that does not fit fails before training."""
-    _Tally(program).add(strategy.eval_step([shard], phase)[0])
+    if shard := source.first_shard(training=False):
+        _Tally(program).add(_scored(strategy, source, [shard], phase)[0])
+
+
+def _scored(strategy: Strategy, source: Source, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
+    if source.windows is None:
+        return strategy.eval_step(shards, phase)
+    return [strategy.score(_outputs(strategy, source, [shard], phase)[0], shard.targets) for shard in shards]
+
+
+def _outputs(strategy: Strategy, source: Source, shards: Sequence[Shard], phase: str | None) -> list[Tree]:
+    if source.windows is None:
+        return strategy.predict_step([shard.inputs for shard in shards], phase)
+    return [
+        source.windows.run(lambda x: strategy.predict_step([x], phase)[0], shard.inputs) for shard in shards
+    ]
 
 
 def _no_check(targets: Tree) -> None:
@@ -115,7 +133,7 @@ def evaluate(
         shards = [shard for _, shard in group]
         for shard in shards:
             check(shard.targets)
-        for scored in strategy.eval_step(shards, phase):
+        for scored in _scored(strategy, source, shards, phase):
             tally.add(scored)
     return tally.result(strategy, put_off)
 
@@ -125,7 +143,7 @@ def predict(strategy: Strategy, program: Program, source: Source, phase: str | N
     share_buffers(strategy, program)
     own: list[tuple[int, Tree]] = []
     for group in _rounds(source, strategy.local_replicas):
-        outputs = strategy.predict_step([shard.inputs for _, shard in group], phase)
+        outputs = _outputs(strategy, source, [shard for _, shard in group], phase)
         own += zip([number for number, _ in group], outputs, strict=True)
     numbered = [pair for part in strategy.gather(own) for pair in part]
     parts = [outputs for _, outputs in sorted(numbered, key=lambda pair: pair[0])]

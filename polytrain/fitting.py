@@ -133,8 +133,7 @@ class Fit:
             self._validation_checks[name] = evaluation.preflight(
                 strategy, program, source, phase, training=False
             )
-            if shard := source.first_shard(training=False):
-                evaluation.rehearse(strategy, program, shard, phase)
+            evaluation.rehearse(strategy, program, source, phase)
 
     @contextmanager
     def running(self) -> Iterator[None]:

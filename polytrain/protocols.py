@@ -73,7 +73,7 @@ class Strategy(Protocol):
     """Holds the built model and the optimizer on this process's replicas, and runs steps on them.
 
     Arrays cross this boundary in NumPy, with torch's names and axis order. All processes make the same
-    calls in the same order, except for `eval_step` and `predict_step`, which use no collective.
+    calls in the same order, except for `eval_step`, `predict_step` and `score`, which use no collective.
     """
 
     backend: str
@@ -103,6 +103,9 @@ class Strategy(Protocol):
         """Score up to one shard on each local replica."""
 
     def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]: ...
+
+    def score(self, outputs: Tree, targets: Tree) -> Scored:
+        """Score outputs that were put together on the host."""
 
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
         """The outputs of an eager forward pass that changes nothing, so that errors point at their layer."""

@@ -99,7 +99,7 @@ def predict(
     run
         A run's folder, or one of its checkpoints.
     files
-        Images, or folders of them.
+        Images, videos or volumes, or folders of them.
     out
         The folder for the results.
     """

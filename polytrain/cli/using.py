@@ -6,7 +6,6 @@ from typing import Any
 
 from polytrain.cli.messages import plain_warnings
 from polytrain.cli.scores import show
-from polytrain.data.files import find_files
 from polytrain.distributed import cluster
 from polytrain.distributed.launcher import launch
 from polytrain.errors import PolytrainError
@@ -44,14 +43,15 @@ def evaluate(run: str, recipe: str | None, values: Settings, best: bool, as_json
 
 
 def predict(run: str, recipe: str | None, values: Settings, best: bool, files: Sequence[str], out: str) -> None:
-    paths = []
     for path in map(Path, files):
         if not path.exists():
-            raise PolytrainError(f"{path} does not exist. Give images, or folders of them.")
-        paths += find_files(path) if path.is_dir() else [path]
-    if not paths:
-        raise PolytrainError("There is nothing to predict. Give images, or folders of them, after the run.")
+            raise PolytrainError(f"{path} does not exist. Give files, or folders of them.")
     chosen, trainer = open_run(run, recipe=recipe, overrides=values, best=best)
+    paths = [
+        own for path in map(Path, files) for own in (chosen.find_inputs(path) if path.is_dir() else [path])
+    ]
+    if not paths:
+        raise PolytrainError("There is nothing to predict. Give files, or folders of them, after the run.")
     try:
         Path(out).mkdir(parents=True, exist_ok=True)
         print("\n".join(chosen.predict_files(trainer, paths, Path(out))))

@@ -6,7 +6,11 @@ from polytrain.data.class_folders import ClassFolders
 from polytrain.data.datasets import Loader, Subset
 from polytrain.data.files import read_image, read_mask
 from polytrain.data.samples import Sample, Transformed
+from polytrain.data.tagged_images import TaggedImages
+from polytrain.data.videos import Videos
 from polytrain.data.voc import VOCSegmentation
+from polytrain.data.volumes import Volumes
+from polytrain.data.windows import Windows
 
 __all__ = [
     "BoxedImages",
@@ -14,8 +18,12 @@ __all__ = [
     "Loader",
     "Sample",
     "Subset",
+    "TaggedImages",
     "Transformed",
     "VOCSegmentation",
+    "Videos",
+    "Volumes",
+    "Windows",
     "read_image",
     "read_mask",
     "transforms",

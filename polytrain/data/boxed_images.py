@@ -45,6 +45,7 @@ class BoxedImages:
         strata = splits.rarest_labels([image.objects.labels for image in every])
         chosen = splits.pick(parts, [splits.source_of(image.name) for image in every], strata, split, val_share)
         self.annotations = [every[number] for number in chosen]
+        self.names = [image.name for image in self.annotations]
         self.paths = [index.find(image.name, image.source or root) for image in self.annotations]
         if split == "train":
             _warn_of_empty_boxes(self.annotations)
@@ -53,17 +54,19 @@ class BoxedImages:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Sample:
-        image = files.read_image(self.paths[index])
-        boxes, labels = self.trained_boxes(index, image.shape[:2])
-        return Sample(image, boxes=boxes, box_labels=labels)
+        boxes, labels, _ = self.boxes(index)
+        return Sample(files.read_image(self.paths[index]), boxes=boxes, box_labels=labels)
 
     def check(self, index: int) -> np.ndarray:
         """Raise for an image that does not fit its annotation, and give its labels, without decoding it."""
-        return self.trained_boxes(index, files.image_size(self.paths[index]))[1]
+        return self.boxes(index)[1]
 
-    def trained_boxes(self, index: int, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """The corners and labels of the boxes that are no crowds and have an area inside the image."""
-        _, _, objects, annotated, source = self.annotations[index]
+    def annotation(self, index: int) -> AnnotatedImage:
+        return self.annotations[index]
+
+    def boxes(self, index: int) -> tuple[np.ndarray, np.ndarray, tuple[int, int]]:
+        """The corners and labels of the boxes that are no crowds and have an area inside the image, and its size."""
+        (_, _, objects, annotated, source), size = self.annotations[index], files.image_size(self.paths[index])
         if annotated not in (None, size):
             raise PolytrainError(
                 f"{self.paths[index]} is {size[1]}x{size[0]} pixels once it is upright, but {source} says "
@@ -71,7 +74,7 @@ class BoxedImages:
             )
         boxes = to_corners(objects.boxes).clip(0, size[::-1] * 2)
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & ~objects.crowd
-        return boxes[kept], objects.labels[kept]
+        return boxes[kept], objects.labels[kept], size
 
 
 def _annotations(root: Path) -> Iterator[tuple[str | None, Annotations]]:

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from polytrain.data.windows import Windows
 from polytrain.errors import require_count
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Says how a data set is read. Except with `on_device`, the samples are the same whatever is set here."""
+    """Says how a data set is read. The samples are the same whatever the workers are."""
 
     data: Any
     _: KW_ONLY
@@ -22,9 +23,14 @@ class Loader:
     """For evaluation and prediction. Training takes the one given to `fit`."""
     on_device: bool = False
     """For timing runs: training repeats the first batch, which stays on the device."""
+    epoch_parts: int = 1
+    """Cuts each pass over the training data into this many epochs."""
+    windows: Windows | None = None
+    """For evaluation and prediction, which then run the model on overlapping parts of each input."""
 
     def __post_init__(self) -> None:
         require_count("workers", self.workers, minimum=0)
+        require_count("epoch_parts", self.epoch_parts)
         if self.batch_size is not None:
             require_count("The Loader's batch_size", self.batch_size)
 

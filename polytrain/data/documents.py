@@ -6,21 +6,14 @@ from typing import Any, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from polytrain.data.files import read_bytes
 from polytrain.errors import PolytrainError
+from polytrain.runs.places import Place
 
 MOST_JSON_BYTES, MOST_XML_BYTES, MOST_XML_DEPTH = 2**31, 2**24, 32
 
 
-def read_bytes(path: Path, limit: int, kind: str) -> bytes:
-    try:
-        if path.stat().st_size > limit:
-            raise PolytrainError(f"{path} is over {limit // 2**20:,} MB, the limit for {kind}. Split it.")
-        return path.read_bytes()
-    except OSError as error:
-        raise PolytrainError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def read_json(path: Path) -> Any:
+def read_json(path: Path | Place) -> Any:
     content = read_bytes(path, MOST_JSON_BYTES, "a JSON file")
     try:
         return json.loads(content)

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
@@ -10,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.errors import PolytrainError
+from polytrain.errors import DamagedFile, PolytrainError
+from polytrain.runs.places import Place
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 MOST_PIXELS = 80_000_000
@@ -50,21 +52,40 @@ def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list
     return sorted(found, key=lambda path: same_spelling(path.as_posix()))
 
 
-def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, without the spaces round them."""
+def read_bytes(path: Path | Place, limit: int, kind: str) -> bytes:
+    file = path if isinstance(path, Place) else Place(str(path))
     try:
-        if path.stat().st_size > MOST_LIST_BYTES:
-            raise PolytrainError(
-                f"{path} is over {MOST_LIST_BYTES // 2**20} MB, the limit for a list. Split it."
-            )
-        text = path.read_text(encoding="utf-8-sig")
+        if file.size() > limit:
+            raise PolytrainError(f"{path} is over {limit // 2**20:,} MB, the limit for {kind}. Split it.")
+        return file.read()
+    except OSError as error:
+        raise PolytrainError(f"Cannot read {path}: {error.strerror or 'it does not exist'}.") from None
+
+
+def read_text(path: Path | Place) -> str:
+    try:
+        text = read_bytes(path, MOST_LIST_BYTES, "a list").decode("utf-8-sig")
         if "\0" in text:
             raise UnicodeError
-    except OSError as error:
-        raise PolytrainError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise PolytrainError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return [same_spelling(line.strip()) for line in text.split("\n") if line.strip()]
+    return same_spelling(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def read_lines(path: Path | Place) -> list[str]:
+    """The lines that are not blank, without the spaces round them."""
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+
+
+def read_class_names(path: Path | Place) -> list[str]:
+    # labelme's lists start with a name for the ignored label, which is no class.
+    names = [line for line in read_lines(path) if line != "__ignore__" and not line.startswith("# ")]
+    if not names:
+        raise PolytrainError(f"{path} is empty. Write one class a line, in the order of the labels.")
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise PolytrainError(f"{path} names {name!r} {times} times. Give each class a name of its own.")
+    return names
 
 
 @contextmanager
@@ -83,7 +104,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise PolytrainError(too_large) from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or is not an image"
-        raise PolytrainError(f"Cannot read {path}: {cause}. Replace it, or take it out of the data.") from None
+        raise DamagedFile(path, cause) from None
 
 
 def _upright(image: Any) -> Any:
@@ -154,9 +175,8 @@ def _read_sbd_mask(path: Path) -> np.ndarray:
         record = loadmat(path, variable_names=["GTcls"])["GTcls"]
         return np.ascontiguousarray(record["Segmentation"][0, 0], np.uint8)
     except Exception as error:  # scipy raises many kinds for a damaged file
-        raise PolytrainError(
-            f"Cannot read {path}: it is damaged, or has no GTcls.Segmentation ({type(error).__name__}). "
-            "Unpack SBD again."
+        raise DamagedFile(
+            path, f"it is damaged, or has no GTcls.Segmentation ({type(error).__name__})"
         ) from None
 
 

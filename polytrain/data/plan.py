@@ -65,23 +65,33 @@ class BatchPlan:
     drop_last: bool = False
     order: Callable[[np.random.Generator], np.ndarray] | None = None
     """Draws the `length` indices of a shuffled epoch. By default a permutation."""
+    parts: int = 1
+    """The epochs that one pass is cut into. The last few samples of a pass that they do not divide are left out."""
+
+    @property
+    def epoch_length(self) -> int:
+        return self.length // self.parts
 
     def __post_init__(self) -> None:
         if not self.steps_per_epoch:
             raise PolytrainError(
-                f"batch_size is {self.batch_size}, but there are only {self.length} training samples, and a short "
-                f"batch is dropped. Set batch_size={self.length} or less."
+                f"batch_size is {self.batch_size}, but an epoch has only {self.epoch_length} training samples, and a short "
+                f"batch is dropped. Set batch_size={self.epoch_length} or less."
             )
 
     @property
     def steps_per_epoch(self) -> int:
-        whole, rest = divmod(self.length, self.batch_size)
+        whole, rest = divmod(self.epoch_length, self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
     def indices(self, epoch: int) -> np.ndarray:
+        whole, part = divmod(epoch, self.parts)
+        return self._pass(whole)[part * self.epoch_length : (part + 1) * self.epoch_length]
+
+    def _pass(self, number: int) -> np.ndarray:
         if not self.shuffle:
             return np.arange(self.length)
-        rng = seeding.order_rng(self.seed, epoch)
+        rng = seeding.order_rng(self.seed, number)
         indices = rng.permutation(self.length) if self.order is None else np.asarray(self.order(rng))
         if len(indices) != self.length:
             raise PolytrainError(
@@ -92,7 +102,7 @@ class BatchPlan:
     def steps(self, layout: Layout, epoch: int, position: int) -> Iterator[PlannedStep]:
         """Every step from batch number `position` of `epoch` on, without end."""
         last = self.steps_per_epoch - 1
-        last_size = min(self.batch_size, self.length - last * self.batch_size)
+        last_size = min(self.batch_size, self.epoch_length - last * self.batch_size)
         splits = {size: layout.split(size, self.batch_size) for size in (self.batch_size, last_size)}
         for current in count(epoch):
             indices = self.indices(current)

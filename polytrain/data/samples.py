@@ -11,8 +11,9 @@ from polytrain.tree import Tree
 
 class Sample(NamedTuple):
     image: np.ndarray
-    """uint8, (height, width, channels)."""
-    label: int | None = None
+    """uint8, (height, width, channels). A video has its frames first, and a volume is three axes of float32."""
+    label: Any = None
+    """A class, or an array of the classes in the image."""
     mask: np.ndarray | None = None
     """Class indices, (height, width)."""
     boxes: np.ndarray | None = None

@@ -51,8 +51,10 @@ class PlannedSource:
             reading.shuffle,
             reading.drop_last,
             order if callable(order) else None,
+            loader.epoch_parts,
         )
         self.steps_per_epoch: int | None = self.plan.steps_per_epoch
+        self.windows = loader.windows
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a position in the data to keep its meaning."""
@@ -61,6 +63,7 @@ class PlannedSource:
             "data length": self.reader.length,
             "shuffle": self.reading.shuffle,
             "drop_last": self.reading.drop_last,
+            "epoch_parts": self.plan.parts if self.plan.parts > 1 else None,
         }
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
@@ -109,7 +112,7 @@ class PlannedSource:
 class ReadySource:
     """The user's own loader. Each of its batches is one replica's micro-batch."""
 
-    all_targets = None
+    all_targets = windows = None
 
     def __init__(self, loader: Iterable[Any], reading: Reading) -> None:
         self.loader, self.reading = loader, reading

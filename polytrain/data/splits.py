@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from pathlib import PurePath
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path, PurePath
 
 import numpy as np
 
+from polytrain.data.files import read_lines
 from polytrain.errors import PolytrainError
+from polytrain.runs.places import Place
 
 _WORDS = {
     "train": "train",
@@ -80,6 +82,21 @@ def pick(
     pool = train or val or test
     is_held = hold_out([groups[index] for index in pool], [strata[index] for index in pool], share)
     return [index for index, held in zip(pool, is_held, strict=True) if held == (split == "val")]
+
+
+def listed(
+    lists: Mapping[str, Path | Place], known: Mapping[str, int], key: Callable[[str], str]
+) -> list[tuple[int, str]]:
+    """The sample and the split of each line of the lists. `key` gives the name that a line may be `known` by."""
+    found = []
+    for split, path in lists.items():
+        for line in read_lines(path):
+            if (number := known.get(line, known.get(key(line)))) is None:
+                raise PolytrainError(
+                    f"{path} names {line!r:.200}, but there is no such file. Add it, or take the line out."
+                )
+            found.append((number, split))
+    return found
 
 
 def source_of(name: str) -> str:

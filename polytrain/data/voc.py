@@ -1,7 +1,6 @@
 """Segmentation data in the layouts of Pascal VOC and SBD."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -90,7 +89,7 @@ class VOCSegmentation:
     ) -> None:
         layout = _Layout(root)
         self.ignore_index, self.colours = ignore_index, colours
-        self.classes = _class_names(layout.root / "class_names.txt", classes)
+        self.classes = class_names(layout.root / "class_names.txt", classes)
         names = layout.names(split)
         self.pairs = [layout.pair(name) for name in names]
         if sbd is not None:
@@ -102,39 +101,38 @@ class VOCSegmentation:
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> Sample:
-        image = files.read_image(self.pairs[index][0])
-        return Sample(image, mask=self._mask(index, image.shape[:2]))
+        return Sample(files.read_image(self.pairs[index][0]), mask=self._mask(index))
 
     def check(self, index: int) -> np.ndarray:
         """Raise for a pair that does not fit, and give its labels, without decoding the image."""
-        return self._mask(index, files.image_size(self.pairs[index][0]))
+        return self._mask(index)
 
-    def _mask(self, index: int, size: tuple[int, ...]) -> np.ndarray:
-        image, path = self.pairs[index]
-        mask = files.read_mask(path, self.colours)
-        if mask.shape != size:
-            raise PolytrainError(
-                f"{path} is {mask.shape[1]}x{mask.shape[0]} pixels, but its image {image} is {size[1]}x{size[0]}. "
-                "Save the mask at the image's size."
-            )
-        if (label := find_bad_label(mask, len(self.classes), self.ignore_index)) is not None:
-            raise PolytrainError(
-                f"{path} holds the label {label}, but there are {describe_classes(len(self.classes), self.ignore_index)}.\n"
-                f"Add the class to class_names.txt, or set data.ignore_index={label}."
-            )
-        return mask
+    def _mask(self, index: int) -> np.ndarray:
+        image, mask = self.pairs[index]
+        return read_checked_mask(mask, image, self.colours, len(self.classes), self.ignore_index)
 
 
-def _class_names(path: Path, expected: Sequence[str] | None) -> list[str]:
+def read_checked_mask(
+    path: Path, image: Path, colours: files.Colours | None, classes: int, ignore_index: int
+) -> np.ndarray:
+    mask, size = files.read_mask(path, colours), files.image_size(image)
+    if mask.shape != size:
+        raise PolytrainError(
+            f"{path} is {mask.shape[1]}x{mask.shape[0]} pixels, but its image {image} is {size[1]}x{size[0]}. "
+            "Save the mask at the image's size."
+        )
+    if (label := find_bad_label(mask, classes, ignore_index)) is not None:
+        raise PolytrainError(
+            f"{path} holds the label {label}, but there are {describe_classes(classes, ignore_index)}.\n"
+            f"Add the class to class_names.txt, or set data.ignore_index={label}."
+        )
+    return mask
+
+
+def class_names(path: Path, expected: Sequence[str] | None, default: Sequence[str] = VOC_CLASSES) -> list[str]:
     if not path.is_file():
-        return list(expected or VOC_CLASSES)
-    # labelme's lists start with a name for the ignored label, which is no class.
-    names = [line for line in files.read_lines(path) if line != "__ignore__" and not line.startswith("# ")]
-    if not names:
-        raise PolytrainError(f"{path} is empty. Write one class a line, in the order of the labels.")
-    name, times = Counter(names).most_common(1)[0]
-    if times > 1:
-        raise PolytrainError(f"{path} names {name!r} {times} times. Give each class a name of its own.")
+        return list(expected or default)
+    names = files.read_class_names(path)
     if expected is not None and names != list(expected):
         raise PolytrainError(
             f"{path} lists {listing(names)}, but the run's classes are {listing(expected)}. Use data with the same "

@@ -10,10 +10,9 @@ from polytrain.data import Loader, Subset, Transformed
 from polytrain.data.plan import BatchPlan
 from polytrain.data.samples import balanced_weights
 from polytrain.distributed.replicas import on_chief
-from polytrain.errors import PolytrainError, listing, require_choice, warn
+from polytrain.errors import PolytrainError, require_choice, warn
 from polytrain.evaluation import flat_values
 from polytrain.families import drawing
-from polytrain.families.backbones import hub_name
 from polytrain.families.recipe import Recipe
 from polytrain.hardware import Device, Precision
 from polytrain.nn.layers import BatchNorm
@@ -33,6 +32,14 @@ class _EvaluateFirst(Hook):
             state.request_evaluation()
 
 
+class _Note(Hook):
+    def __init__(self, values: dict[str, float]) -> None:
+        self.values = values
+
+    def on_start(self, state: RunState) -> None:
+        state.log(self.values)
+
+
 def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
     """A Trainer that can evaluate and predict. `options` go to its constructor."""
     config = recipe.config
@@ -42,6 +49,7 @@ def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
             for key in ("backend", "seed", "accumulate", "clip_norm", "strategy", "compile")
         },
         "precision": Precision.of(config.precision, config.loss_scale),
+        "phases": recipe.phases(),
         "device": Device(config.device, tf32=config.tf32, deterministic=config.deterministic),
         **options,
     }
@@ -52,17 +60,8 @@ def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
     return trainer
 
 
-def _loader(recipe: Recipe, dataset: Any, batch_size: int | None = None) -> Loader:
-    options = recipe.config.data
-    if options.on_device and not options.synthetic:
-        raise PolytrainError("data.on_device repeats one batch, for timing. Use it with data.synthetic=64.")
-    return Loader(
-        dataset,
-        workers=recipe.workers,
-        processes=options.processes,
-        batch_size=batch_size,
-        on_device=options.on_device,
-    )
+def _loader(recipe: Recipe, dataset: Any, **options: Any) -> Loader:
+    return Loader(dataset, workers=recipe.workers, processes=recipe.config.data.processes, **options)
 
 
 def _plain(recipe: Recipe, samples: Any) -> Transformed:
@@ -70,7 +69,8 @@ def _plain(recipe: Recipe, samples: Any) -> Transformed:
 
 
 def _scored(recipe: Recipe, samples: Any) -> Loader:
-    return _loader(recipe, _plain(recipe, samples), recipe.config.eval.batch_size or recipe.config.batch_size)
+    batch_size = recipe.config.eval.batch_size or recipe.config.batch_size
+    return _loader(recipe, _plain(recipe, samples), batch_size=batch_size, windows=recipe.windows)
 
 
 def validation_data(recipe: Recipe) -> Loader:
@@ -84,6 +84,17 @@ def validation_data(recipe: Recipe) -> Loader:
     return _scored(recipe, samples)
 
 
+def score_best(recipe: Recipe, trainer: Trainer, result: Result, out: str) -> tuple[int, dict[str, float]]:
+    """The step of a run's best checkpoint, and its scores on all of the validation data."""
+    step = next(hook.best_step for hook in trainer.hooks if isinstance(hook, hooks.Checkpoints))
+    if step not in (None, result.step):
+        trainer.load(out, best=True)
+    elif recipe.config.eval.max_batches is None:
+        return result.step, {key: value for key, value in result.metrics.items() if key.startswith("val/")}
+    scores = trainer.evaluate(_scored(recipe, recipe.split("val")))
+    return result.step if step is None else step, {f"val/{key}": value for key, value in scores.items()}
+
+
 class Training:
     """All that one run of a recipe needs. Making it checks the data, and loads no framework."""
 
@@ -92,8 +103,11 @@ class Training:
         recipe.check_training_data()
         samples = recipe.split("train")
         weights = balanced_weights(recipe.class_counts) if config.data.balanced else None
+        if config.data.on_device and not config.data.synthetic:
+            raise PolytrainError("data.on_device repeats one batch, for timing. Use it with data.synthetic=64.")
+        augmented = Transformed(samples, recipe.transform(training=True), recipe.targets, weights)
         self.data = _loader(
-            recipe, Transformed(samples, recipe.transform(training=True), recipe.targets, weights)
+            recipe, augmented, on_device=config.data.on_device, epoch_parts=config.data.epoch_parts
         )
         self.validation = {}
         if config.eval.enabled:
@@ -105,7 +119,13 @@ class Training:
         if config.batch_size > len(samples):
             warn(f"batch_size is lowered from {config.batch_size} to the {len(samples)} training samples.")
             config.batch_size = len(samples)
-        self.plan = BatchPlan(len(samples), config.batch_size, config.seed, drop_last=self.drop_last)
+        self.plan = BatchPlan(
+            len(samples),
+            config.batch_size,
+            config.seed,
+            drop_last=self.drop_last,
+            parts=config.data.epoch_parts,
+        )
 
     def trainer(self, *, load_start: bool = True, **options: Any) -> Trainer:
         config = self.recipe.config
@@ -122,7 +142,7 @@ class Training:
         trainer = self.trainer(out=out, hooks=self._hooks(), load_start=False)
         if not (resume and on_chief(trainer.strategy, lambda: RunFolder(out).store.steps())):
             self._load_start(trainer)
-        return trainer.fit(
+        result = trainer.fit(
             self.data,
             val=self.validation,
             epochs=config.epochs if config.steps is None else None,
@@ -135,6 +155,8 @@ class Training:
             resume=resume,
             overwrite=overwrite,
         )
+        self.recipe.finish(trainer, result, out)
+        return result
 
     def save_sheet(self, path: Path) -> None:
         """Augmented samples, as training will see them."""
@@ -148,22 +170,15 @@ class Training:
             report = trainer.load(config.weights, strict=False)
             if report.missing or report.unexpected or report.mismatched:
                 warn(f"Of the weights in {config.weights}: {report}.")
-        elif config.pretrained and hasattr(self.network, "backbone"):
-            source = hub_name(config.model.backbone) if config.pretrained is True else config.pretrained
-            advice = "Restore model.backbone and model.width, give other weights, or set pretrained=false."
-            try:
-                report = trainer.load(source, strict=False, add_prefix="backbone.")
-            except PolytrainError as error:
-                raise PolytrainError(
-                    f"pretrained: {error}\nTo train from scratch, set pretrained=false."
-                ) from None
-            if odd := [name for name in [*report.mismatched, *report.missing] if name.startswith("backbone.")]:
-                raise PolytrainError(f"The weights of {source} do not fit {listing(odd)}. {advice}")
+        elif config.pretrained:
+            self.recipe.load_pretrained(trainer)
 
     def _hooks(self) -> list[Hook | Tracker]:
         recipe, config = self.recipe, self.recipe.config
         chosen: list[Hook | Tracker] = [hooks.Throughput(), *self._evaluation_hooks()]
         chosen += [*recipe.own_hooks(self.plan.steps_per_epoch), *recipe.hooks()]
+        if config.data.damaged == "skip":
+            chosen.append(_Note({"data/skipped_files": recipe.skipped_files}))
         if config.stop.time is not None:
             chosen.append(hooks.TimeLimit(config.stop.time))
         if config.profile_at is not None:
@@ -173,11 +188,11 @@ class Training:
         if config.trackers.clearml is not None:
             chosen.append(trackers.ClearML(config.trackers.clearml))
         kept = config.checkpoints
-        best = (kept.best or recipe.headline) if kept.keep_best and self.validation else None
+        best = (kept.best or recipe.best or recipe.headline) if kept.keep_best and self.validation else None
         if best is not None and kept.best is not None and not recipe.hooks():
             self._require_metric(best)
         options = {"keep": kept.keep, "keep_best": kept.keep_best or 1, "keep_every": kept.keep_every}
-        return [*chosen, hooks.Checkpoints(best=best, **options)]
+        return [*chosen, hooks.Checkpoints(best=best, phase=recipe.best_phase, **options)]
 
     def _require_metric(self, key: str) -> None:
         empty = {name: metric.compute(metric.empty()) for name, metric in self.recipe.metrics().items()}
@@ -194,7 +209,7 @@ class Training:
             if config.stop.patience is not None or config.stop.target is not None:
                 raise PolytrainError("stop.patience and stop.target watch a metric. Set eval.enabled=true.")
             return chosen
-        if batches := config.eval.precise_batch_norm:
+        if self.drop_last and (batches := config.eval.precise_batch_norm):
             chosen.append(hooks.PreciseBatchNorm(self.data, batch_size=config.batch_size, batches=batches))
         if config.eval.at_start:
             chosen.append(_EvaluateFirst())

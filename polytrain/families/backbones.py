@@ -41,6 +41,10 @@ def conv(
     return layer
 
 
+def conv_block(inputs: int, outputs: int, size: int, dilation: int = 1) -> nn.Sequential:
+    return nn.Sequential(conv(inputs, outputs, size, dilation=dilation), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
 class ImageNetInput(nn.Module):
     """Takes RGB values of 0 to 255 to what ImageNet's networks expect, so that images travel as bytes."""
 

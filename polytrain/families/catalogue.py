@@ -20,4 +20,10 @@ RECIPES = {
         "OpenImagesRetinaNet",
         "MLPerf's RetinaNet, with ResNeXt-50 at 800x800.",
     ),
+    "volume": ("volume", "Volume", "A laptop-sized V-Net on NIfTI volumes or TFRecords."),
+    "knee-vnet": ("volume", "KneeVNet", "The full V-Net, for knee MRI."),
+    "video": ("video", "Video", "A laptop-sized C3D on UCF101's layout or class folders of videos."),
+    "ucf101-c3d": ("video", "UCF101C3D", "The full C3D on UCF101."),
+    "weak-segmentation": ("weak", "WeakSegmentation", "Masks learned from image labels alone, on ResNet-18."),
+    "voc-weak": ("weak", "VOCWeak", "The same with ResNet-101, on Pascal VOC 2012 and SBD."),
 }

@@ -27,7 +27,7 @@ def _length(value: Any) -> Any:
     return value
 
 
-def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+def ascending(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("the lower bound must come first")
     return pair
@@ -40,7 +40,7 @@ Amount = Annotated[float, _Number, Field(ge=0)]
 Positive = Annotated[float, _Number, Field(gt=0)]
 Chance = Annotated[float, _Number, Field(ge=0, le=1)]
 Fraction = Annotated[float, _Number, Field(ge=0, lt=1)]
-Range = Annotated[tuple[Positive, Positive], AfterValidator(_ascending)]
+Range = Annotated[tuple[Positive, Positive], AfterValidator(ascending)]
 Length = Annotated[int | str, BeforeValidator(_length)]
 
 
@@ -56,6 +56,8 @@ class Data(Section):
     workers: Natural | None = None
     processes: bool = False
     on_device: bool = False
+    epoch_parts: Count = 1
+    damaged: Literal["stop", "skip"] = "stop"
 
 
 class Backbone(Section):
@@ -92,12 +94,22 @@ class Loss(ClassWeights):
     label_smoothing: Fraction = 0.0
 
 
+class Group(Section):
+    pattern: str
+    lr_scale: Amount = 1.0
+    weight_decay: Amount | None = None
+    milestones: list[Length] = Field(default_factory=list)
+    gamma: Amount = 0.1
+
+
 class Optimizer(Section):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     weight_decay: Amount = 0.01
     momentum: Fraction = 0.9
     nesterov: bool = False
     backbone_lr_scale: Amount = 1.0
+    head_lr_scale: Amount = 1.0
+    groups: list[Group] = Field(default_factory=list)
     freeze: list[str] = Field(default_factory=list)
     base_batch_size: Count | None = None
 

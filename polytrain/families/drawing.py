@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from polytrain import tree
+from polytrain.data import Loader
 from polytrain.protocols import Hook
 from polytrain.state import RunState
 
@@ -91,7 +92,7 @@ class Gallery(Hook):
         self._evaluations += 1
         if self._evaluations % self._every and not state.should_stop:
             return
-        outputs = state.trainer.predict(self._samples, batch_size=1)
+        outputs = state.trainer.predict(Loader(self._samples, batch_size=1, windows=self._recipe.windows))
         if not state.is_chief:
             return
         rows = outputs if isinstance(outputs, list) else tree.split_rows(outputs)

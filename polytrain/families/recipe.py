@@ -8,12 +8,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from polytrain import losses, nn, optim, schedules
+from polytrain.data.files import find_files
 from polytrain.data.prefetch import prefetch, usable_cores
 from polytrain.data.samples import Sample, Transform, mask_or_label
-from polytrain.errors import PolytrainError
+from polytrain.data.windows import Windows
+from polytrain.durations import Duration
+from polytrain.errors import PolytrainError, listing
 from polytrain.families import config, settings
+from polytrain.families.backbones import hub_name
+from polytrain.families.samples import View, undamaged
 from polytrain.nn.module import named_weights
 from polytrain.protocols import Hook, LRSchedule, Metric, Tracker, Trainer
+from polytrain.state import Result
 from polytrain.tree import Tree
 
 
@@ -22,7 +28,9 @@ class Recipe:
 
     name: ClassVar[str]
     headline: ClassVar[str]
-    """The metric that picks the best checkpoint, and that `stop` watches."""
+    """The metric that `stop` watches, and that picks the best checkpoint unless `best` names another."""
+    best: ClassVar[str | None] = None
+    best_phase: ClassVar[str | None] = None
     Config: ClassVar[type[config.Config]] = config.Config
     defaults: ClassVar[dict[str, Any]] = {}
     """Dotted keys. They add to the defaults of the base classes."""
@@ -33,7 +41,8 @@ class Recipe:
             self.Config, settings.merged({}, *defaults, settings.nested(values or {}))
         )
         self.script: str | None = None
-        self._splits: dict[str, Any] = {}
+        self.skipped_files = 0
+        self._splits: dict[str, View] = {}
 
     # What a family defines.
 
@@ -71,6 +80,8 @@ class Recipe:
 
     targets = staticmethod(mask_or_label)
     ignore_index: int | None = None
+    windows: Windows | None = None
+    """How evaluation cuts up inputs that are too large for the network."""
 
     @property
     def class_weights(self) -> list[float] | None:
@@ -107,10 +118,20 @@ class Recipe:
     def optimizer(self, network: nn.Module, length: int) -> optim.Optimizer:
         options = self.config.optimizer
         groups = [optim.Group(pattern, frozen=True) for pattern in options.freeze]
+        for group in options.groups:
+            scale = schedules.MultiStep(group.lr_scale, group.milestones, gamma=group.gamma)
+            groups.append(optim.Group(group.pattern, lr_scale=scale, weight_decay=group.weight_decay))
         trained = [name for name, weight in named_weights(network).items() if weight.trainable]
-        unfrozen = optim.SGD(groups=groups).resolve(trained)
-        if any(name.startswith("backbone.") for group in unfrozen for name in group.parameters):
+        rest = [
+            name
+            for own in optim.SGD(groups=groups).resolve(trained)
+            if own.log_key == "lr"
+            for name in own.parameters
+        ]
+        if any(name.startswith("backbone.") for name in rest):
             groups.append(optim.Group("backbone.*", lr_scale=options.backbone_lr_scale))
+        if options.head_lr_scale != 1 and not all(name.startswith("backbone.") for name in rest):
+            groups.append(optim.Group("*", lr_scale=options.head_lr_scale, name="head"))
         shared = {
             "weight_decay": options.weight_decay,
             "groups": groups,
@@ -140,21 +161,55 @@ class Recipe:
                 f"{'Nothing is labelled' if self.ignore_index is None else ignored}. Check the labels."
             )
 
-    def split(self, name: str) -> Any:
+    def phases(self) -> dict[str, Duration]:
+        return {}
+
+    def load_pretrained(self, trainer: Any) -> None:
+        if not hasattr(trainer.program.model, "backbone"):
+            return
+        source = (
+            hub_name(self.config.model.backbone) if self.config.pretrained is True else self.config.pretrained
+        )
+        try:
+            report = trainer.load(source, strict=False, add_prefix="backbone.")
+        except PolytrainError as error:
+            raise PolytrainError(f"pretrained: {error}\nTo train from scratch, set pretrained=false.") from None
+        if odd := [name for name in [*report.mismatched, *report.missing] if name.startswith("backbone.")]:
+            raise PolytrainError(
+                f"The weights of {source} do not fit {listing(odd)}. Restore model.backbone and model.width, give "
+                "other weights, or set pretrained=false."
+            )
+
+    def finish(self, trainer: Any, result: Result, out: str) -> None:
+        """After a run that did not fail, on every replica."""
+
+    def find_inputs(self, folder: Path) -> list[Path]:
+        """What `predict` takes from a folder."""
+        return find_files(folder)
+
+    def labels_of(self, sample: Sample) -> np.ndarray:
+        """Each label that counts towards class weights and balanced sampling."""
+        return self.targets(sample) if sample.box_labels is None else sample.box_labels
+
+    def split(self, name: str) -> View:
         if name not in self._splits:
-            size = self.config.data.synthetic
-            if size:
-                self._splits[name] = (
-                    self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
+            samples = self._open(name)
+            indices: Sequence[int] = range(len(samples))
+            if self.config.data.damaged == "skip":
+                indices = undamaged(samples, name, 2 * self.workers)
+                self.skipped_files += len(samples) - len(indices)
+            if indices and not isinstance(first := samples[indices[0]], Sample):
+                raise PolytrainError(
+                    f"dataset() gives a {type(first).__name__} for each item. Give "
+                    "polytrain.data.Sample(image, label=..., mask=... or boxes=...)."
                 )
-            else:
-                self._splits[name] = samples = self.dataset(name)
-                if len(samples) and not isinstance(samples[0], Sample):
-                    raise PolytrainError(
-                        f"dataset() gives a {type(samples[0]).__name__} for each item. Give "
-                        "polytrain.data.Sample(image, label=..., mask=... or boxes=...)."
-                    )
+            self._splits[name] = View(samples, indices, is_training=name == "train")
         return self._splits[name]
+
+    def _open(self, name: str) -> Any:
+        if not (size := self.config.data.synthetic):
+            return self.dataset(name)
+        return self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
 
     @property
     def classes(self) -> list[str]:
@@ -190,7 +245,7 @@ class Recipe:
 
         def count(start: int) -> np.ndarray:
             indices = range(start, min(start + 64, len(samples)))
-            read = samples.check if hasattr(samples, "check") else lambda index: self.targets(samples[index])
+            read = samples.check if hasattr(samples, "check") else lambda index: self.labels_of(samples[index])
             labels = (np.ravel(read(index)) for index in indices)
             kept = (each[(each >= 0) & (each != self.ignore_index)] for each in labels)
             return np.array([np.bincount(each, minlength=classes)[:classes] for each in kept], np.int32)
@@ -199,7 +254,7 @@ class Recipe:
         return np.concatenate(parts) if parts else np.zeros((0, classes), np.int32)
 
     def prepare_image(self, image: np.ndarray) -> np.ndarray:
-        """An image as evaluation would give it to the network."""
+        """An image, or a video's frames, as evaluation would give it to the network."""
         return self.transform(training=False)(Sample(image), np.random.default_rng(0)).image
 
 

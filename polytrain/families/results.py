@@ -1,15 +1,17 @@
 """Names and writes the files that `predict` makes."""
 
 import csv
-from collections.abc import Sequence
+import io
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from polytrain.errors import PolytrainError
+from polytrain.errors import PolytrainError, warn
 from polytrain.families import drawing
+from polytrain.runs.places import Place
 from polytrain.trackers.files import as_cell
 
 _MAKER = "polytrain predict"
@@ -71,3 +73,27 @@ def save_classes(out: Path, paths: Sequence[Path], found: Sequence[tuple[str, fl
     with (out / "predictions.csv").open("w", encoding="utf-8", newline="") as stream:
         csv.writer(stream).writerows([("file", "class", "probability"), *(map(as_cell, row) for row in rows)])
     return ["  ".join(row) for row in rows]
+
+
+def append_row(file: Place, values: Mapping[str, object]) -> None:
+    """Adds a line to a CSV file, under a new header if its columns are others than the first line's."""
+
+    def line(cells: Iterable[object]) -> bytes:
+        csv.writer(text := io.StringIO()).writerow(
+            as_cell(cell) if isinstance(cell, str) else cell for cell in cells
+        )
+        return text.getvalue().encode()
+
+    try:
+        before = file.read() if file.exists() else b""
+        added = (b"" if before.startswith(line(values)) else line(values)) + line(values.values())
+        if file.is_local and before:
+            with Path(file.path).open("ab") as stream:
+                stream.write(added)
+        else:
+            with file.writing() as remote:
+                remote.write(before + added)
+    except OSError as error:
+        warn(
+            f"The scores were not added to {file}: {error.strerror}. `polytrain eval --best` gives them again."
+        )

@@ -2,6 +2,8 @@
 
 from polytrain.losses.base import Loss
 from polytrain.losses.classification import CrossEntropy
+from polytrain.losses.combined import Sum
 from polytrain.losses.elementwise import L1, MSE, BinaryCrossEntropy
+from polytrain.losses.overlap import Dice, IoU, Tversky
 
-__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Loss"]
+__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Dice", "IoU", "Loss", "Sum", "Tversky"]

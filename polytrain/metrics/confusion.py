@@ -26,7 +26,7 @@ def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.where(seen, top / np.maximum(bottom, 1), np.nan) for name, (top, bottom) in ratios.items()}
 
 
-def _mean_of_seen(scores: np.ndarray) -> float:
+def mean_of_seen(scores: np.ndarray) -> float:
     seen = scores[~np.isnan(scores)]
     return float(seen.mean()) if seen.size else math.nan
 
@@ -86,7 +86,7 @@ class ConfusionMatrix(_Counts):
     def compute(self, state: np.ndarray) -> dict[str, Any]:
         scores = class_scores(state)
         values: dict[str, Any] = {
-            "miou" if name == "iou" else name: _mean_of_seen(each) for name, each in scores.items()
+            "miou" if name == "iou" else name: mean_of_seen(each) for name, each in scores.items()
         }
         values["accuracy"] = float(np.trace(state) / state.sum()) if state.any() else math.nan
         for name in self.per_class:
@@ -98,7 +98,7 @@ class _MeanOverClasses(_Counts):
     score: ClassVar[str]
 
     def compute(self, state: np.ndarray) -> float:
-        return _mean_of_seen(class_scores(state)[self.score])
+        return mean_of_seen(class_scores(state)[self.score])
 
 
 class IoU(_MeanOverClasses):
@@ -123,3 +123,32 @@ class Recall(_MeanOverClasses):
     """The mean over classes of TP / (TP + FN)."""
 
     score = "recall"
+
+
+class SampleOverlap(_Counts):
+    """Dice and IoU within each sample, averaged over samples: `dice` and `iou` without class 0, the same
+    `_with_background`, and `dice/CLASS` and `iou/CLASS`. A class is left out where neither mask holds it.
+    """
+
+    def empty(self) -> np.ndarray:
+        """Totals and counts, of Dice and IoU, for each class and the two means."""
+        return np.zeros((2, 2, len(self.classes) + 2))
+
+    def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        for pair in zip(*reduced, strict=True):
+            scores = class_scores(super().update(super().empty(), pair))
+            values = np.array(
+                [[*own, mean_of_seen(own[1:]), mean_of_seen(own)] for own in (scores["dice"], scores["iou"])]
+            )
+            state = state + np.stack([np.nan_to_num(values), ~np.isnan(values)])
+        return state
+
+    def compute(self, state: np.ndarray) -> dict[str, float]:
+        means = dict(
+            zip(("dice", "iou"), (state[0] / np.where(state[1], state[1], np.nan)).tolist(), strict=True)
+        )
+        values = {name: own[-2] for name, own in means.items()}
+        values |= {f"{name}_with_background": own[-1] for name, own in means.items()}
+        return values | {
+            f"{name}/{label}": own[at] for name, own in means.items() for at, label in enumerate(self.classes)
+        }

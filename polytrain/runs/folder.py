@@ -17,7 +17,7 @@ ENVIRONMENT = "environment.json"
 """Written first, so it marks a folder as a run's."""
 _APPENDED = (METRICS, ENVIRONMENT, "train.log")
 _RUN_FILES = (
-    CHECKPOINTS, CONFIG, SUMMARY, *_APPENDED, "curves.png", "metrics.csv", "mlperf", "pictures", "profile", "script.py",
+    CHECKPOINTS, CONFIG, SUMMARY, *_APPENDED, "curves.png", "metrics.csv", "mlperf", "pictures", "profile", "results.csv", "script.py",
     "tensorboard",
 )  # fmt: skip
 

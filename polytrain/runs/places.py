@@ -66,6 +66,28 @@ class Place:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def files(self) -> list[str]:
+        """The paths of all files in and below a folder, relative to it."""
+        if self.is_local:
+            found = (
+                Path(parent, name)
+                for parent, _, names in os.walk(self.path, followlinks=True)
+                for name in names
+            )
+            return sorted(path.relative_to(self.path).as_posix() for path in found)
+        start = len(self.remote.info(self.path)["name"].rstrip("/")) + 1 if self.exists() else 0
+        return sorted(path[start:] for path in self.remote.find(self.path))
+
+    def size(self) -> int:
+        return Path(self.path).stat().st_size if self.is_local else self.remote.size(self.path)
+
+    def reading(self) -> IO[bytes]:
+        return (
+            Path(self.path).open("rb")
+            if self.is_local
+            else self.remote.open(self.path, "rb", cache_type="none")
+        )
+
     def read(self, limit: int | None = None) -> bytes:
         try:
             if not self.is_local:

@@ -144,6 +144,10 @@ class SingleDevice:
         self._joined.flush()
         return _to_host(self._evaluate((phase, False), [(each, None) for each in inputs]))
 
+    def score(self, outputs: Tree, targets: Tree) -> Scored:
+        # Eagerly, as each input may have a shape of its own.
+        return _to_host(self.program.score(*tree.map_leaves(tf.constant, (outputs, targets))))
+
     def _trace_evaluate(self, static: tuple[str | None, bool], pairs: Sequence[Tree]) -> list[Tree]:
         phase, scoring = static
         self._built.set_mode(False, phase)

@@ -177,6 +177,11 @@ class SingleDevice:
     def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
         return [self._evaluated((inputs[0], None), phase, scoring=False)]
 
+    def score(self, outputs: Tree, targets: Tree) -> Scored:
+        return tree.map_leaves(
+            arrays.to_host, self.program.score(*tree.map_leaves(self._put, (outputs, targets)))
+        )
+
     def _evaluated(self, pair: Tree, phase: str | None, scoring: bool) -> Tree:
         self._set_mode(False, phase)
         return tree.map_leaves(

@@ -1,7 +1,7 @@
 """What stands between a data set of boxes and the Trainer: padded targets, and the truth for scoring."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,60 +9,28 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from polytrain.data import BoxedImages, Sample
+from polytrain.data import Sample
 from polytrain.data.annotations import AnnotatedImage, Objects, from_corners
-from polytrain.data.files import image_size
 from polytrain.data.samples import Samples
 from polytrain.errors import PolytrainError
 from polytrain.families import synthetic
 
 
-@dataclass
-class Numbered:
-    """Gives each sample its `origin`. Training samples count down from -1, so that one metric serves both splits."""
-
-    samples: Any
-    is_training: bool
-
-    @property
-    def classes(self) -> list[str]:
-        return self.samples.classes
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> Sample:
-        sample = self.samples[index]
-        return sample._replace(origin=(~index if self.is_training else index, *sample.image.shape[:2]))
-
-    def check(self, index: int) -> np.ndarray:
-        return self.boxes(index)[1]
-
-    def boxes(self, index: int) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
-        """The corners, their labels and the image's size, without decoding the image if that can be."""
-        if isinstance(self.samples, BoxedImages):
-            size = image_size(self.samples.paths[index])
-            return *self.samples.trained_boxes(index, size), size
-        sample = self.samples[index]
-        return sample.boxes, sample.box_labels, sample.image.shape[:2]
-
-    def annotation(self, index: int) -> AnnotatedImage:
-        if isinstance(self.samples, BoxedImages):
-            return self.samples.annotations[index]
-        corners, labels, size = self.boxes(index)
-        boxes = from_corners(corners)
-        objects = Objects(boxes, labels, np.zeros(len(boxes), bool), boxes[:, 2:].prod(1))
-        return AnnotatedImage(index + 1, f"sample {index}", objects, (size[0], size[1]))
+def boxes_of(samples: Any, index: int) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+    """The corners, their labels and the image's size, without decoding the image if that can be."""
+    if hasattr(samples, "boxes"):
+        return samples.boxes(index)
+    sample = samples[index]
+    return sample.boxes, sample.box_labels, sample.image.shape[:2]
 
 
-@dataclass
-class Truth:
-    """Annotations by a sample's number. A split is opened when it is first asked for, as prediction has none."""
-
-    split: Callable[[str], Numbered]
-
-    def __getitem__(self, number: int) -> AnnotatedImage:
-        return self.split("train").annotation(~number) if number < 0 else self.split("val").annotation(number)
+def annotation_of(samples: Any, index: int) -> AnnotatedImage:
+    if hasattr(samples, "annotation"):
+        return samples.annotation(index)
+    corners, labels, size = boxes_of(samples, index)
+    boxes = from_corners(corners)
+    objects = Objects(boxes, labels, np.zeros(len(boxes), bool), boxes[:, 2:].prod(1))
+    return AnnotatedImage(index + 1, f"sample {index}", objects, (size[0], size[1]))
 
 
 @dataclass(frozen=True)
@@ -110,7 +78,7 @@ def write_coco(folder: Path, split: str, samples: Samples) -> None:
     document: dict[str, list[Any]] = {"images": [], "annotations": []}
     document["categories"] = [{"id": label + 1, "name": name} for label, name in enumerate(samples.classes)]
     for index, sample in enumerate(samples):
-        name, (key, _, objects, *_) = f"{split}{index:05d}.jpg", Numbered(samples, False).annotation(index)
+        name, (key, _, objects, *_) = f"{split}{index:05d}.jpg", annotation_of(samples, index)
         Image.fromarray(sample.image).save(folder / split / name)
         document["images"].append({"id": key, "file_name": name})
         for box, label in zip(objects.boxes.tolist(), objects.labels.tolist(), strict=True):

@@ -21,6 +21,7 @@ from polytrain.families.detection.loss import RetinaLoss
 from polytrain.families.detection.network import RetinaNet
 from polytrain.families.detection.selection import DetectorCOCO, Selection
 from polytrain.families.recipe import Recipe
+from polytrain.families.samples import Truth
 from polytrain.protocols import Hook, Metric, Trainer
 from polytrain.tree import Tree
 
@@ -49,9 +50,6 @@ class Detection(Recipe):
             self.root, split, classes=options.classes, images=options.images, val_share=options.val_share
         )
 
-    def split(self, name: str) -> data.Numbered:
-        return data.Numbered(super().split(name), is_training=name == "train")
-
     def synthetic(self, size: int, seed: int) -> Samples:
         return data.synthetic_boxes(size, seed, self.config.data.size)
 
@@ -63,7 +61,7 @@ class Detection(Recipe):
     def category_ids(self) -> list[int]:
         options, classes = self.config.data, self.classes
         if options.category_ids is None:
-            samples = self.split("train").samples if options.root else None
+            samples = self.split("train") if options.root else None
             options.category_ids = getattr(samples, "category_ids", list(range(1, len(classes) + 1)))
         if len(options.category_ids) != len(classes):
             raise PolytrainError(
@@ -82,12 +80,12 @@ class Detection(Recipe):
         options.max_boxes = options.max_boxes or int(counts.max() + -counts.max() % 8)
         if counts.max() > options.max_boxes:
             raise PolytrainError(
-                f"{samples.annotation(int(counts.argmax())).name} has {counts.max()} boxes, and data.max_boxes is "
+                f"{data.annotation_of(samples, int(counts.argmax())).name} has {counts.max()} boxes, and data.max_boxes is "
                 f"{options.max_boxes}. Raise it, or set it to null to fit the data."
             )
         sizes = []
         for index in range(0, len(samples), 1 + len(samples) // _SAMPLED_IMAGES):
-            boxes, _, size = samples.boxes(index)
+            boxes, _, size = data.boxes_of(samples, index)
             sizes.append(from_corners(boxes)[:, 2:] * np.divide(self._fit.filled(size), size)[::-1])
         every = np.concatenate(sizes)
         poor = anchors.best_fits(every, self._anchors) < self.config.loss.foreground_iou
@@ -141,7 +139,7 @@ class Detection(Recipe):
         if options.results is not None and options.train_samples:
             raise PolytrainError("eval.results is one file, for the validation data. Set eval.train_samples=0.")
         metric = DetectorCOCO(
-            data.Truth(self.split),
+            Truth(self.split, data.annotation_of),
             self.classes,
             selection=self._selection,
             results=None if cluster.detect().rank else options.results,

@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 
 from polytrain import nn, ops
-from polytrain.families.backbones import ImageNetInput, ResNet, conv
+from polytrain.families.backbones import ImageNetInput, ResNet, conv_block
 from polytrain.ops import Tensor
-
-
-def _block(inputs: int, outputs: int, size: int, dilation: int = 1) -> nn.Sequential:
-    return nn.Sequential(conv(inputs, outputs, size, dilation=dilation), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 class ASPP(nn.Module):
@@ -16,12 +12,12 @@ class ASPP(nn.Module):
 
     def __init__(self, inputs: int, width: int, rates: Sequence[int], pool_norm: bool) -> None:
         self.branches = nn.ModuleList(
-            [_block(inputs, width, 1), *(_block(inputs, width, 3, rate) for rate in rates)]
+            [conv_block(inputs, width, 1), *(conv_block(inputs, width, 3, rate) for rate in rates)]
         )
         self.pooled = (
-            _block(inputs, width, 1) if pool_norm else nn.Sequential(nn.Conv2d(inputs, width, 1), nn.ReLU())
+            conv_block(inputs, width, 1) if pool_norm else nn.Sequential(nn.Conv2d(inputs, width, 1), nn.ReLU())
         )
-        self.project = _block((len(rates) + 2) * width, width, 1)
+        self.project = conv_block((len(rates) + 2) * width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = [branch(x) for branch in self.branches]
@@ -51,9 +47,9 @@ class DeepLabV3(nn.Module):
     ) -> None:
         self.input, self.backbone, self.input_scale = ImageNetInput(), backbone, input_scale
         self.aspp, self.dropout = ASPP(backbone.channels[-1], aspp_width, rates, pool_norm), nn.Dropout(dropout)
-        self.skip = _block(backbone.channels[0], skip_width, 1) if skip_width else None
+        self.skip = conv_block(backbone.channels[0], skip_width, 1) if skip_width else None
         self.head = nn.Sequential(
-            _block(aspp_width + skip_width, head_width, 3), nn.Conv2d(head_width, classes, 1)
+            conv_block(aspp_width + skip_width, head_width, 3), nn.Conv2d(head_width, classes, 1)
         )
 
     def forward(self, images: Tensor) -> Tensor:

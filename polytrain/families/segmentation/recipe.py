@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from PIL import Image
 from pydantic import Field
 
 from polytrain import metrics, nn
@@ -95,17 +94,8 @@ class Segmentation(Recipe):
         return Samples(scenes, synthetic.CLASSES)
 
     def write_synthetic(self, folder: Path, size: int) -> None:
-        for name in ("JPEGImages", "SegmentationClass", "ImageSets/Segmentation"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-        (folder / "class_names.txt").write_text("\n".join(synthetic.CLASSES) + "\n")
         for seed, split in enumerate(("train", "val")):
-            names = [f"{split}{number:05d}" for number in range(size)]
-            (folder / f"ImageSets/Segmentation/{split}.txt").write_text("\n".join(names) + "\n")
-            for name, sample in zip(names, self.synthetic(size, seed), strict=True):
-                Image.fromarray(sample.image).save(folder / f"JPEGImages/{name}.jpg")
-                results.save_mask(
-                    folder / f"SegmentationClass/{name}.png", np.asarray(sample.mask), "polytrain"
-                )
+            synthetic.write_voc(folder, split, self.synthetic(size, seed))
 
     def transform(self, training: bool) -> Transform:
         augment = self.config.augment

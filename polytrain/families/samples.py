@@ -1,0 +1,61 @@
+"""Views of a recipe's data sets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from polytrain.data.prefetch import prefetch
+from polytrain.data.samples import Sample
+from polytrain.errors import DamagedFile, listing, warn
+
+
+@dataclass
+class View:
+    """The samples at `indices`, each with its `origin`. Methods that take an index are passed on.
+
+    Training samples are numbered down from -1, so that one metric can find the truth of both splits.
+    """
+
+    samples: Any
+    indices: Sequence[int]
+    is_training: bool
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.samples[self.indices[index]]
+        return sample._replace(origin=(~index if self.is_training else index, *sample.image.shape[:2]))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "samples":
+            raise AttributeError(name)
+        found = getattr(self.samples, name)
+        return (lambda index: found(self.indices[index])) if callable(found) else found
+
+
+@dataclass
+class Truth:
+    """`read(samples, index)` by a sample's number. A split is opened when first asked for, as prediction has none."""
+
+    split: Callable[[str], View]
+    read: Callable[[View, int], Any]
+
+    def __getitem__(self, number: int) -> Any:
+        return self.read(self.split("train"), ~number) if number < 0 else self.read(self.split("val"), number)
+
+
+def undamaged(samples: Any, split: str, workers: int) -> list[int]:
+    """Reads every sample, and warns of those that cannot be read."""
+
+    def damage(index: int) -> str | None:
+        try:
+            samples[index]
+        except DamagedFile as error:
+            return error.file
+        return None
+
+    found = list(prefetch(damage, range(len(samples)), workers))
+    if damaged := [file for file in found if file is not None]:
+        warn(f"Damaged samples are skipped in the {split} split: {len(damaged)}, in {listing(damaged, 20)}.")
+    return [index for index, file in enumerate(found) if file is None]

@@ -1,0 +1,236 @@
+"""The recipes `volume` and `knee-vnet`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from polytrain import losses, metrics, nn
+from polytrain.data import Loader, Volumes, Windows, files, nifti, tfrecords, transforms, volume_transforms
+from polytrain.data.samples import Sample, Samples, Transform
+from polytrain.data.volumes import Preparation, resampled
+from polytrain.errors import PolytrainError
+from polytrain.families import results, synthetic
+from polytrain.families.assembly import score_best
+from polytrain.families.recipe import Recipe
+from polytrain.families.volume import pictures
+from polytrain.families.volume.config import VolumeConfig
+from polytrain.families.volume.network import VNet, middle_slice
+from polytrain.protocols import Metric, Trainer
+from polytrain.runs.places import Place
+from polytrain.state import Result
+
+
+class Volume(Recipe):
+    name = "volume"
+    headline = "val/dice"
+    Config = VolumeConfig
+    defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 24,
+        "batch_size": 2,
+        "lr": 1e-2,
+        "pretrained": False,
+        "log_every": 200,
+        "schedule.name": "polynomial",
+        "schedule.warmup": "1ep",
+        "eval.every": "12ep",
+        "eval.batch_size": 1,
+        "checkpoint_every": "4ep",
+    }
+
+    @property
+    def _preparation(self) -> Preparation:
+        return Preparation(self.config.data.window, self.config.data.spacing, self.config.data.binary)
+
+    @property
+    def _slice_axis(self) -> int | None:
+        return self.config.model.slice_axis if self.config.model.predict_slice else None
+
+    def dataset(self, split: str) -> Any:
+        data = self.config.data
+        options = {"val_share": data.val_share, "cache_bytes": data.cache_gb * 2**30}
+        return Volumes(self.root, split, classes=data.classes, preparation=self._preparation, **options)
+
+    def synthetic(self, size: int, seed: int) -> Samples:
+        rng, sides, samples = np.random.default_rng(seed), np.array(self.config.augment.crop) + [0, 4, 2], []
+        classes = synthetic.CLASSES[: 2 if self.config.data.binary else 3]
+        for _ in range(size):
+            mask = synthetic.blocks(rng, sides.tolist(), range(1, len(classes)))
+            image = (mask + rng.normal(0, 0.2, mask.shape)).astype(np.float32)[..., None]
+            samples.append(Preparation()(image, mask, None))
+        return Samples(samples, ["background", *classes[1:]])
+
+    def write_synthetic(self, folder: Path, size: int, records: bool = False) -> None:
+        """As NIfTI, or with `records` as TFRecords."""
+        for seed, split in enumerate(("train", "valid")):
+            samples = self.synthetic(size, seed)
+            parts = (
+                [folder / f"{split}_3d"] if records else [folder / split / "images", folder / split / "labels"]
+            )
+            for part in parts:
+                part.mkdir(parents=True, exist_ok=True)
+            (folder / "class_names.txt").write_text("\n".join(samples.classes) + "\n")
+            if records:
+                tfrecords.write_examples(
+                    parts[0] / "000.tfrecords", (_example(own, len(samples.classes)) for own in samples)
+                )
+                continue
+            for number, sample in enumerate(samples):
+                for part, voxels in zip(parts, (sample.image[..., 0], np.asarray(sample.mask)), strict=True):
+                    nifti.write_volume(part / f"{split}{number:05d}.nii.gz", voxels, np.eye(4), b"")
+
+    def transform(self, training: bool) -> Transform:
+        augment = self.config.augment
+        if not training:
+            return self._checked
+        block = augment.model_dump(include={"foreground", "shift", "warp", "rotate", "zoom"})
+        return transforms.Compose(
+            self._checked,
+            volume_transforms.RandomBlock(augment.crop, **block),
+            volume_transforms.RandomFlips(augment.flips),
+            volume_transforms.IntensityJitter(augment.brightness, augment.contrast, augment.gamma),
+            self._predicted_part,
+        )
+
+    def _checked(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        self._require_channels(
+            sample.image, f"Volume {sample.origin and max(sample.origin[0], ~sample.origin[0])}"
+        )
+        return sample
+
+    def _require_channels(self, image: np.ndarray, name: object) -> None:
+        if image.shape[-1] != self._channels:
+            raise PolytrainError(
+                f"{name} has {image.shape[-1]} modalities, and the run has {self._channels}. Give the same ones."
+            )
+
+    def _predicted_part(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        return (
+            sample
+            if self._slice_axis is None
+            else sample._replace(mask=middle_slice(sample.mask, self._slice_axis))
+        )
+
+    @property
+    def _channels(self) -> int:
+        self.config.data.channels = self.config.data.channels or self.split("train")[0].image.shape[-1]
+        return self.config.data.channels
+
+    @property
+    def windows(self) -> Windows:  # type: ignore[override]
+        options, crop = self.config.eval, self.config.augment.crop
+        size, margin = list(options.window or crop), [0, 0, 0]
+        if (axis := self._slice_axis) is not None:
+            size[axis], margin[axis] = crop[axis], crop[axis] // 2
+        flips = [axis for axis, chance in enumerate(self.config.augment.flips) if chance and options.mirror]
+        return Windows(size, overlap=options.overlap, flips=flips, margin=margin)
+
+    def network(self) -> nn.Module:
+        crop, axis = self.config.augment.crop, self._slice_axis
+        if axis is not None and crop[axis] % 2 == 0:
+            raise PolytrainError(
+                f"A slab of {crop[axis]} slices has no middle. Make augment.crop odd on axis {axis}."
+            )
+        options = self.config.model.model_dump(exclude={"predict_slice", "slice_axis"})
+        network = VNet(self._channels, len(self.classes), **options, slice_axis=axis)
+        network.require_fit(crop, "augment.crop")
+        network.require_fit(self.windows.size, "eval.window")
+        return network
+
+    def loss(self) -> Any:
+        options = self.config.loss
+        if options.overlap == "weighted_dice" and options.class_weights is None:
+            options.balance = options.balance or 0.5
+        shared: dict[str, Any] = {"background": False, "class_weights": self.class_weights}
+        overlap = {
+            "tversky": losses.Tversky(options.alpha, options.beta, **shared),
+            "focal_tversky": losses.Tversky(options.alpha, options.beta, gamma=options.gamma, **shared),
+            "iou": losses.IoU(**shared),
+        }.get(options.overlap, losses.Dice(**shared))
+        parts = {options.overlap: (options.overlap_weight, overlap)}
+        if options.cross_entropy_weight:
+            parts["cross_entropy"] = options.cross_entropy_weight, super().loss()
+        return losses.Sum(**parts)
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"": metrics.SampleOverlap(self.classes)}
+
+    def finish(self, trainer: Any, result: Result, out: str) -> None:
+        if self.config.eval.enabled:
+            step, scores = score_best(self, trainer, result, out)
+            if trainer.strategy.rank == 0:
+                file = (
+                    Place.of(self.config.eval.results)
+                    if self.config.eval.results
+                    else Place.of(out) / "results.csv"
+                )
+                results.append_row(
+                    file, {"run": out, "recipe": self.name, "backend": trainer.backend, "step": step} | scores
+                )
+
+    def draw(self, image: np.ndarray, targets: np.ndarray, outputs: np.ndarray | None = None) -> np.ndarray:
+        if targets.shape != image.shape[:3]:
+            image = middle_slice(image, self.config.model.slice_axis)
+        return pictures.draw(
+            image, ({} if outputs is None else {"prediction": outputs.argmax(-1)}) | {"truth": targets}
+        )
+
+    def find_inputs(self, folder: Path) -> list[Path]:
+        return files.find_files(folder, nifti.SUFFIXES)
+
+    def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
+        lines, stems = [], results.stems(paths, out, [".nii.gz", "-slices.jpg"])
+        for target in (out / f"{stem}.nii.gz" for stem in stems):
+            if target.exists() and not nifti.is_prediction(target):
+                raise PolytrainError(
+                    f"A result would replace {target}, which is no earlier result. Choose another --out folder."
+                )
+        for path, stem in zip(paths, stems, strict=True):
+            volume = nifti.read_volume(Place.of(path))
+            self._require_channels(volume.voxels, path)
+            image = self._preparation(volume.voxels, None, volume.spacing).image
+            logits = trainer.predict(Loader(image[None], windows=self.windows))[0]
+            mask = resampled(logits, volume.voxels.shape[:3]).argmax(-1).astype(np.uint8)
+            nifti.write_volume(out / f"{stem}.nii.gz", mask, volume.affine)
+            results.save_picture(out / f"{stem}-slices.jpg", pictures.draw(volume.voxels, {"prediction": mask}))
+            lines.append(f"{path}  {out / stem}.nii.gz")
+        return lines
+
+
+def _example(sample: Sample, classes: int) -> tfrecords.Example:
+    sizes = dict(
+        zip(("height", "width", "depth", "num_channels"), (*sample.image.shape[:3], classes), strict=True)
+    )
+    flags = np.eye(classes, dtype="<i2")[sample.mask]
+    return sizes | {"image_raw": sample.image.astype("<f4").tobytes(), "label_raw": flags.tobytes()}
+
+
+class KneeVNet(Volume):
+    name = "knee-vnet"
+    defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 50,
+        "batch_size": 1,
+        "lr": 3e-4,
+        "log_every": 50,
+        "checkpoint_every": "1ep",
+        "model": {
+            "width": 16,
+            "depths": [1, 2, 3, 3, 3],
+            "kernel": 5,
+            "norm": "group",
+            "prelu": True,
+            "concatenate": True,
+        },
+        "augment": {"crop": [160, 288, 288], "flips": [0.5, 0, 0], "shift": 8, "gamma": 0.2},
+        "loss": {"overlap": "tversky", "cross_entropy_weight": 0},
+        "optimizer": {"name": "adam", "weight_decay": 0},
+        "schedule": {
+            "name": "multistep",
+            "warmup": "1ep",
+            "milestones": ["20ep", "30ep", "40ep"],
+            "gamma": 0.3,
+            "floor": 1e-5,
+        },
+        "eval": {"every": "1ep", "window": None, "mirror": False},
+    }

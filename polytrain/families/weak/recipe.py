@@ -1,0 +1,172 @@
+"""The recipes `weak-segmentation` and `voc-weak`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from polytrain import nn
+from polytrain.data import Sample, TaggedImages, read_image, transforms
+from polytrain.data.samples import Samples, Transform
+from polytrain.durations import Duration
+from polytrain.families import drawing, results, synthetic
+from polytrain.families.recipe import Recipe
+from polytrain.families.samples import Truth, View
+from polytrain.families.weak.config import WeakConfig
+from polytrain.families.weak.loss import WeakLoss
+from polytrain.families.weak.network import CLASSIFY, MASKS, SingleStage
+from polytrain.families.weak.refinement import Confidence, Refinement, pseudo_masks
+from polytrain.families.weak.scoring import MaskMaker, MaskScores, TagPrecision
+from polytrain.protocols import Metric, Trainer
+from polytrain.tree import Tree
+
+
+class WeakSegmentation(Recipe):
+    name = "weak-segmentation"
+    headline = "val/miou"
+    best, best_phase = "val/loss", MASKS
+    Config = WeakConfig
+    defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 5,
+        "batch_size": 8,
+        "lr": 2e-3,
+        "model": {"output_stride": 16, "frozen_batch_norm": True, "dropout": 0.1},
+        "optimizer.backbone_lr_scale": 0.05,
+        "schedule.warmup": "0.3ep",
+        "eval.every": "2ep",
+    }
+
+    def dataset(self, split: str) -> Any:
+        data = self.config.data
+        options = data.model_dump(include={"classes", "from_masks", "ignore_index"})
+        if split == "train":
+            return TaggedImages(self.root, data.train_split, sbd=data.sbd, **options)
+        return TaggedImages(self.root, data.val_split, **options)
+
+    def synthetic(self, size: int, seed: int) -> Samples:
+        rng, side = np.random.default_rng(seed), self.config.data.size
+        scenes = [synthetic.scene(rng, (side, side), [1 + number % 3]) for number in range(size)]
+        tagged = [own._replace(label=np.setdiff1d(np.asarray(own.mask), [0])) for own in scenes]
+        return Samples(tagged, synthetic.CLASSES)
+
+    def write_synthetic(self, folder: Path, size: int) -> None:
+        (folder / "ImageSets/Main").mkdir(parents=True, exist_ok=True)
+        for seed, split in enumerate(("train", "val")):
+            samples = self.synthetic(size, seed)
+            names = synthetic.write_voc(folder, split, samples)
+            for label, name in enumerate(samples.classes[1:], 1):
+                flags = [1 if label in np.asarray(sample.label) else -1 for sample in samples]
+                lines = (f"{image} {flag}\n" for image, flag in zip(names, flags, strict=True))
+                (folder / f"ImageSets/Main/{name}_{split}.txt").write_text("".join(lines))
+
+    def transform(self, training: bool) -> Transform:
+        size, augment = self.config.data.size, self.config.augment
+        if not training:
+            return transforms.Resize(size)
+        return transforms.Compose(transforms.RandomResizedCrop(size, augment.area), augment.transform())
+
+    def labels_of(self, sample: Sample) -> np.ndarray:
+        return np.asarray(sample.label)
+
+    def targets(self, sample: Sample) -> Tree:  # type: ignore[override]
+        tags = np.zeros(len(self.classes))
+        tags[[0, *np.ravel(self.labels_of(sample)).tolist()]] = 1
+        return {"tags": tags, "image": np.array((sample.origin or [0])[0])}
+
+    def phases(self) -> dict[str, Duration]:
+        return {CLASSIFY: 0, MASKS: self.config.masks.start}
+
+    def network(self) -> nn.Module:
+        model, masks = self.config.model, self.config.masks
+        backbone = model.build()
+        backbone.freeze(model.stages + 1 - model.trainable_stages)
+        keys = {"decoder_width", "skip_width", "rates", "gate", "dropout", "focal_power", "focal_offset"}
+        return SingleStage(
+            backbone,
+            len(self.classes),
+            **model.model_dump(include=keys),
+            refinement=Refinement(tuple(masks.dilations), masks.iterations),
+            confidence=Confidence(masks.foreground, masks.background, masks.floor),
+        )
+
+    def loss(self) -> WeakLoss:
+        return WeakLoss(self.config.loss.mask_weight, self.class_weights)
+
+    @property
+    def _masks(self) -> MaskMaker:
+        return MaskMaker(self.config.eval.threshold, self.config.eval.background_power)
+
+    def metrics(self) -> dict[str, Metric]:
+        masks = MaskScores(Truth(self.split, _mask), self._masks, self.classes, self.config.data.ignore_index)
+        return {"": masks, "tags": TagPrecision(self.classes[1:])}
+
+    def draw(self, image: np.ndarray, targets: Tree, outputs: Tree | None = None) -> np.ndarray:
+        panels = {", ".join(self.classes[label] for label in np.flatnonzero(targets["tags"])[1:]): image}
+        if outputs is not None:
+            raw = np.exp(outputs["logits"] - np.logaddexp.reduce(outputs["logits"], -1, keepdims=True))
+            for title, masks in (("class maps", raw), ("refined maps", outputs["refined"])):
+                panels[title] = drawing.tinted(image, self._masks(masks, outputs["scores"], image.shape))
+            pseudo = pseudo_masks(outputs["sure"][None], targets["tags"][None], np)[0]
+            small = Sample(
+                image[: len(pseudo), : pseudo.shape[1]], mask=np.where(pseudo.any(-1), pseudo.argmax(-1), 255)
+            )
+            panels["pseudo mask"] = drawing.tinted(
+                image, np.asarray(transforms.resize(small, *image.shape[:2]).mask)
+            )
+        return drawing.panels(panels)
+
+    def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
+        lines = []
+        for path, stem in zip(paths, results.stems(paths, out, results.MASK_ENDINGS), strict=True):
+            image = read_image(path)
+            outputs = trainer.predict(self.prepare_image(image)[None])
+            mask = self._masks(outputs["refined"][0], outputs["scores"][0], image.shape)
+            lines.append(f"{path}  {results.save_mask_and_overlay(out, stem, image, mask)}")
+        return lines
+
+
+def _mask(samples: View, index: int) -> np.ndarray | None:
+    return samples.mask(index) if hasattr(samples, "mask") else samples[index].mask
+
+
+class VOCWeak(WeakSegmentation):
+    name = "voc-weak"
+    defaults: ClassVar[dict[str, Any]] = {
+        "epochs": 24,
+        "batch_size": 16,
+        "lr": 1e-3,
+        "data": {"size": 321, "from_masks": True},
+        "model": {
+            "backbone": "resnet101",
+            "stages": 4,
+            "output_stride": 8,
+            "frozen_batch_norm": True,
+            "trainable_stages": 4,
+            "decoder_width": 256,
+            "skip_width": 48,
+            "rates": [12, 24, 36],
+            "focal_power": 3,
+            "focal_offset": 0.01,
+        },
+        "masks": {
+            "start": "5ep",
+            "dilations": [1, 2, 4, 8, 12, 24],
+            "iterations": 10,
+            "foreground": 0.6,
+            "background": 0.7,
+        },
+        "augment.area": [0.9, 1.0],
+        "loss.mask_weight": 1,
+        "optimizer": {
+            "name": "sgd",
+            "weight_decay": 5e-4,
+            "groups": [
+                {"pattern": "backbone.*", "milestones": ["10ep", "15ep", "20ep"], "gamma": 0.5},
+                {"pattern": "*.bias", "lr_scale": 20, "weight_decay": 0},
+                {"pattern": "*.weight", "lr_scale": 10},
+            ],
+        },
+        "schedule": {"name": "constant", "warmup": 0},
+        "eval": {"every": "1ep", "threshold": 0.1, "background_power": 3},
+    }

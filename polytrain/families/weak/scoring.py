@@ -1,0 +1,68 @@
+"""From the network's small maps to masks at an image's own size, and their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from polytrain import metrics, ops
+from polytrain.families.samples import Truth
+from polytrain.tree import Tree
+
+
+@dataclass(frozen=True)
+class MaskMaker:
+    """Leaves out the classes that the network itself finds less likely than `threshold`, so it needs no labels.
+
+    The background's share is raised to `background_power`, which lets objects grow.
+    """
+
+    threshold: float
+    background_power: float
+
+    def __call__(self, masks: np.ndarray, scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        labels = np.flatnonzero([True, *(np.exp(-np.logaddexp(0, -scores)) > self.threshold)])
+        planes = [Image.fromarray(masks[..., label].astype(np.float32)) for label in labels]
+        large = np.stack([plane.resize((size[1], size[0]), Image.Resampling.BILINEAR) for plane in planes])
+        large[0] **= self.background_power
+        return labels[large.argmax(0)]
+
+
+class TagPrecision(metrics.AveragePrecision):
+    def reduce(self, outputs: Tree, targets: Tree) -> Tree:
+        return outputs["scores"], targets["tags"][:, 1:]
+
+
+class MaskScores:
+    """`miou` and the rest of a confusion matrix for the refined masks, and `raw_miou` for the class maps.
+
+    Images without a mask are passed over.
+    """
+
+    def __init__(self, truth: Truth, maker: MaskMaker, classes: Sequence[str], ignore_index: int) -> None:
+        self.truth, self.maker = truth, maker
+        self.matrix = metrics.ConfusionMatrix(classes, ignore_index=ignore_index)
+
+    def reduce(self, outputs: Tree, targets: Tree) -> Tree:
+        return outputs["refined"], ops.softmax(outputs["logits"]), outputs["scores"], targets["image"]
+
+    def empty(self) -> np.ndarray:
+        return np.stack([self.matrix.empty()] * 2)
+
+    def update(self, state: np.ndarray, reduced: Tree) -> np.ndarray:
+        for *both, scores, number in zip(*reduced, strict=True):
+            if (truth := self.truth[int(number)]) is not None:
+                found = (self.maker(masks, scores, truth.shape) for masks in both)
+                state = np.stack(
+                    [self.matrix.update(own, (mask, truth)) for own, mask in zip(state, found, strict=True)]
+                )
+        return state
+
+    def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return a + b
+
+    def compute(self, state: np.ndarray) -> dict[str, Any]:
+        refined, raw = map(self.matrix.compute, state)
+        return {"miou": refined["miou"], "raw_miou": raw["miou"]} | refined
