@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
     from polytrain.distributed.launcher import launch
     from polytrain.hardware import Device, Precision
+    from polytrain.native.optimizers import NativeOptimizer
+    from polytrain.picking import pick
     from polytrain.protocols import Hook
     from polytrain.trainer import Trainer
 
@@ -16,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Device",
     "Hook",
+    "NativeOptimizer",
     "PolytrainError",
     "Precision",
     "Trainer",
@@ -27,6 +30,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "pick",
     "schedules",
     "trackers",
 ]
@@ -35,6 +39,8 @@ _DEFINED_IN = {
     "Device": "hardware",
     "Precision": "hardware",
     "Hook": "protocols",
+    "NativeOptimizer": "native.optimizers",
+    "pick": "picking",
     "Trainer": "trainer",
     "launch": "distributed.launcher",
 }

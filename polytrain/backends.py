@@ -6,10 +6,10 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.protocols import Backend
+from polytrain.protocols import Backend, Strategy
 
 _DEFAULT = "torch"
 
@@ -47,3 +47,20 @@ def choose(name: str | None) -> str:
             f'Run `pip install ".[{name}]"` in polytrain\'s folder{other}.'
         )
     return name
+
+
+def choose_strategy(strategy: str | Strategy, backend: str | None, model: Any) -> Strategy:
+    if not isinstance(strategy, str):
+        if isinstance(strategy, type) or not hasattr(strategy, "train_step"):
+            raise PolytrainError(f'strategy is {strategy!r}. Give a name such as "auto", or a strategy object.')
+        if backend not in (None, strategy.backend):
+            raise PolytrainError(
+                f"The strategy {type(strategy).__name__} belongs to the backend {strategy.backend!r}, not "
+                f'{backend!r}. Use strategy="auto", or change the backend.'
+            )
+        backend = strategy.backend
+    own = model.backend if hasattr(model, "require_backend") else None
+    if own is not None and backend is not None:
+        require_choice("backend", backend, adapters())
+        model.require_backend(backend)
+    return adapters()[choose(backend or own)].strategy(strategy) if isinstance(strategy, str) else strategy

@@ -74,7 +74,9 @@ def preflight(
     shard = source.first_shard(training)
     if shard is None:
         return _no_check
-    inputs = tree.map_leaves(lambda array: array[:2], shard.inputs)
+    source.example = inputs = tree.map_leaves(lambda array: array[:2].copy(), shard.inputs)
+    if training and program.step is not None:
+        return _no_check
     outputs = strategy.probe(
         inputs if training or source.windows is None else source.windows.first(inputs), phase
     )

@@ -19,6 +19,7 @@ from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.dispatch import Hooks
 from polytrain.hooks.guards import NaNGuard
 from polytrain.late_scores import LateScores
+from polytrain.native.optimizers import NativeOptimizer, Scheduling
 from polytrain.runs import record, signals
 from polytrain.runs.folder import RunFolder
 from polytrain.state import Report, Result, RunState
@@ -85,7 +86,9 @@ class Fit:
         self._data_changed = previous is not None and previous.identity != self.identity
         state.steps_per_epoch = train.steps_per_epoch
         batch_size = train.batch_size if isinstance(train, PlannedSource) else options.batch_size
-        self.timetable = Timetable(trainer.program, trainer.phases, train.steps_per_epoch, batch_size)
+        self.timetable = Timetable(
+            trainer.program, self.strategy, trainer.phases, train.steps_per_epoch, batch_size
+        )
         self.agenda = Agenda(
             self.strategy,
             state,
@@ -110,7 +113,11 @@ class Fit:
         )
 
     def _ordered_hooks(self) -> list[Hook]:
-        given = [hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard))]
+        optimizers = [part.optimizer for part in self.trainer.program.parts.values()]
+        given: list[Hook] = [
+            Scheduling(own) for own in optimizers if isinstance(own, NativeOptimizer) and own.scheduler
+        ]
+        given += [hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard))]
         hooks = [_the_only(self.trainer.hooks, NaNGuard) or NaNGuard(), *given]
         if self.folder is not None:
             self._checkpoints = self._checkpoints or Checkpoints()
@@ -294,7 +301,7 @@ def _the_only(hooks: Iterable[Hook], kind: type) -> Any:
 
 def _check_trainable(trainer: Trainer, options: FitOptions) -> None:
     program = trainer.program
-    if program.loss is None or program.optimizer is None:
+    if program.step is None and (program.loss is None or program.optimizer is None):
         raise PolytrainError("fit needs a loss and an optimizer. Pass both to the Trainer.")
     if not program.groups:
         raise PolytrainError("The model has no parameter to train: it has none, or all are frozen.")

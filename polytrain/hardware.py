@@ -69,7 +69,8 @@ class Device:
     """`name` is "auto", "cpu", "mps", "cuda", "cuda:N", "npu" or "npu:N". The options hold for the whole process.
 
     `tf32` lets a GPU round float32 products to 10 bits. `tune` lets it try kernels for each new shape.
-    `deterministic` allows only kernels that repeat their results, and turns tuning off.
+    `deterministic` allows only kernels that repeat their results, and turns tuning off. `channels_last` gives a
+    `torch.nn.Module` that order of memory, which convolutions are faster in. Its tensors keep their shapes.
     """
 
     name: str = "auto"
@@ -77,6 +78,7 @@ class Device:
     tf32: bool = True
     tune: bool = True
     deterministic: bool = False
+    channels_last: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|mps|(cuda|npu)(:[0-9]{1,4})?", str(self.name)):

@@ -1,5 +1,7 @@
 """Checks of class labels, on the host, where an error can still be put in words."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from polytrain.errors import PolytrainError
@@ -36,7 +38,7 @@ def check_label_shape(scores: object, labels: object, class_axis: int, user: str
     if not hasattr(scores, "shape") or not hasattr(labels, "shape"):
         raise PolytrainError(
             f"{user} takes one tensor of scores and one of labels, but got {type(scores).__name__} and "
-            f"{type(labels).__name__}. Wrap it in a loss or metric of your own that picks the parts."
+            f"{type(labels).__name__}. Choose the parts with polytrain.pick({user}(), output=..., target=...)."
         )
     expected = list(scores.shape)
     del expected[class_axis]
@@ -45,3 +47,12 @@ def check_label_shape(scores: object, labels: object, class_axis: int, user: str
             f"{user} got scores of shape {tuple(scores.shape)} and labels of shape {tuple(labels.shape)}, but the "
             f"labels must have the shape {tuple(expected)}. Give class indices, not one-hot rows or a column."
         )
+
+
+def remapped(labels: np.ndarray, remap: Mapping[int, int]) -> np.ndarray:
+    if not remap:
+        return labels
+    result = labels.astype(np.promote_types(labels.dtype, np.min_scalar_type(max(remap.values()))))
+    for old, new in remap.items():
+        result[labels == old] = new
+    return result

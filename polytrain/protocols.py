@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from polytrain.data.batch import Batch, Shard
     from polytrain.durations import Duration
     from polytrain.metrics import Matrix
+    from polytrain.native.models import NativeModel
+    from polytrain.nn.twins import Built
     from polytrain.program import Program
     from polytrain.state import Report, RunState
     from polytrain.tree import Tree
@@ -84,11 +86,21 @@ class Strategy(Protocol):
     """Whether all replicas need batches of one shape, as on a TPU. A short last batch is then dropped."""
 
     @property
+    def built(self) -> Built:
+        """The built model with its tensors, for an adapter's `export`."""
+
+    @property
     def native(self) -> Any:
         """The built model, in evaluation mode."""
 
     def setup(self, program: Program) -> None:
         """Join the other processes, and build the model and the optimizer."""
+
+    def build_for(self, inputs: Tree) -> None:
+        """Finish `setup` for a native model that makes its weights at its first call."""
+
+    def native_rates(self, optimizer: str) -> list[float]:
+        """The LRs of a native optimizer's last update. Its name is "" unless the step is the user's own."""
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         """Make one update, with one LR for each group of parameters. Never waits for the device.
@@ -151,12 +163,19 @@ class Backend(Protocol):
 
     FRAMEWORK: str
     """The framework's top-level module."""
+    EXPORTS: tuple[str, ...]
 
     def tensor_functions(self) -> Any:
         """The module that implements `polytrain.ops` for its `TENSOR_TYPES`."""
 
     def strategy(self, name: str) -> Strategy:
         """A new strategy. "auto" is the one that fits how the process was started."""
+
+    def adopt(self, model: Any) -> NativeModel | None:
+        """For a model of this framework, or a dict of them. None for anything else."""
+
+    def export(self, format: str, model: Built, example: Tree, path: Path, facts: Mapping[str, Any]) -> None:
+        """Write a strategy's built model in one of `EXPORTS`, with a free batch size."""
 
     def diagnose(self) -> list[Finding]:
         """What works on this machine, and how to get what does not."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from polytrain import backends, evaluation
 from polytrain.data.plan import Layout
 from polytrain.data.sources import Reading, Source, open_source
 from polytrain.distributed import watchdog
-from polytrain.distributed.replicas import on_chief
+from polytrain.distributed.replicas import on_chief, share_start
 from polytrain.errors import PolytrainError
 from polytrain.fitting import Fit, FitOptions
 from polytrain.hardware import Device, Precision
@@ -18,8 +19,13 @@ from polytrain.hooks.dispatch import sort_hooks
 from polytrain.ledger import Ledger
 from polytrain.logbook import Logbook
 from polytrain.losses.base import Loss, as_loss
+from polytrain.native.keras import KerasModel
+from polytrain.native.losses import WithPenalty
+from polytrain.native.models import NativeModel, adopt
+from polytrain.native.optimizers import as_optimizer
 from polytrain.program import Program
 from polytrain.protocols import Hook, Metric, Strategy, Tracker
+from polytrain.runs.places import Location
 from polytrain.state import Result, RunState
 
 if TYPE_CHECKING:
@@ -27,11 +33,7 @@ if TYPE_CHECKING:
 
     from polytrain.checkpoint.weights import LoadReport
     from polytrain.durations import Duration
-    from polytrain.nn import Module
-    from polytrain.optim import Optimizer
     from polytrain.tree import Tree
-
-Location = str | os.PathLike[str]
 
 
 def _train(fit: Fit, strategy: Strategy, state: RunState) -> None:
@@ -66,6 +68,9 @@ def _attend(fit: Fit, state: RunState, due: dict[str, Any]) -> None:
 class Trainer:
     """Trains, evaluates and runs a model on the framework that `backend` names.
 
+    `model`, `loss` and `optimizer` are polytrain's own, or those of torch or Keras. `step` takes the place of `loss`
+    where several models have an optimizer each.
+
     >>> import numpy as np
     >>> from polytrain import Trainer, losses, nn, optim
     >>> x = np.linspace(-1, 1, 64).reshape(-1, 1)
@@ -78,10 +83,11 @@ class Trainer:
 
     def __init__(
         self,
-        model: Module,
+        model: Any,
         *,
         loss: Loss | Callable[[Tree, Tree], Any] | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: Any = None,
+        step: Callable[[Any, Tree, Tree], Any] | None = None,
         metrics: Mapping[str, Metric] | None = None,
         backend: str | None = None,
         out: Location | None = None,
@@ -97,10 +103,11 @@ class Trainer:
         progress: bool = True,
     ) -> None:
         precision, device = Precision.of(precision), device if isinstance(device, Device) else Device(device)
+        model, loss, several = adopt(model), as_loss(loss), optimizer if isinstance(optimizer, Mapping) else {}
         self.program = Program(
             model,
-            as_loss(loss),
-            optimizer,
+            WithPenalty(loss, model) if loss is not None and isinstance(model, KerasModel) else loss,
+            None if several else as_optimizer(optimizer),
             metrics or {},
             seed,
             precision,
@@ -108,19 +115,26 @@ class Trainer:
             clip_norm,
             device,
             compile,
+            step,
+            {name: as_optimizer(own) for name, own in several.items()},
         )
         self.out = None if out is None else os.fspath(out)
         self.phases, self.progress = dict(phases or {}), progress
         self.hooks, self.trackers = sort_hooks(hooks)
         self.config: dict[str, Any] = {}
         """Written to the run's `config.yaml` and checkpoints. While it is empty, the Trainer's settings are."""
-        self.strategy = _choose_strategy(strategy, backend)
+        self.strategy = backends.choose_strategy(strategy, backend, model)
         self.strategy.setup(self.program)
         watchdog.start(self.strategy)
+        if self.program.is_built:
+            share_start(self.strategy, self.program)
         self._state = RunState(self, phase=next(iter(self.phases), None))
         self._state.logbook = Logbook(self._state)
         self._ledger = Ledger(self.strategy)
         self._last_fit: Fit | None = None
+        self._example: Tree = None
+        self.describe_inputs: Callable[[], tuple[Tree, dict[str, Any]]] = lambda: (self._example, {})
+        """Gives `export` a batch of inputs, and facts to record."""
 
     @classmethod
     def from_run(
@@ -138,8 +152,9 @@ class Trainer:
 
     @property
     def native(self) -> Any:
-        """The built model: a `torch.nn.Module` or a `tf.Module`, in evaluation mode outside `fit`."""
-        return self.strategy.native
+        """The built model, or the native one that was given. It is in evaluation mode outside `fit`."""
+        model = self.program.model
+        return model.root if isinstance(model, NativeModel) and not model.is_built else self.strategy.native
 
     def fit(
         self,
@@ -173,6 +188,7 @@ class Trainer:
                 name: self._open(part, f"The {name} data", batch_size) for name, part in named.items()
             }
             fit = Fit(self, self._state, self._ledger, train, validation, options, self._last_fit)
+            self._example = train.example
             with fit.running():
                 self._last_fit = fit
                 _train(fit, self.strategy, self._state)
@@ -197,11 +213,12 @@ class Trainer:
         with watchdog.watching(self.strategy):
             source = self._open(data, "The data to predict", batch_size, needs_targets=False)
             evaluation.preflight(self.strategy, self.program, source, self._state.phase, training=False)
+            self._example = source.example
             return evaluation.predict(self.strategy, self.program, source, self._state.phase)
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters and buffers, with torch's names and axis order."""
-        return self.strategy.weights()
+        """Copies of the parameters and buffers, with torch's names and axis order unless the model is native."""
+        return self.strategy.weights(list(self.program.entries))
 
     def load(
         self,
@@ -221,7 +238,7 @@ class Trainer:
 
         with watchdog.watching(self.strategy):
             found = on_chief(self.strategy, lambda: weights.read(source, best))
-            matched, report = weights.match(found, self.program.model, strict, strip_prefix, add_prefix)
+            matched, report = weights.match(found, self.program.entries, strict, strip_prefix, add_prefix)
         self.strategy.set_weights(matched)
         if found.phase in self.phases:
             self._state.phase = found.phase
@@ -229,20 +246,45 @@ class Trainer:
             self._last_fit.note_loaded(matched)
         return report
 
+    def export(
+        self,
+        format: str,
+        out: Location,
+        *,
+        example: Tree = None,
+        classes: Sequence[str] | None = None,
+        **facts: Any,
+    ) -> None:
+        """Write the model as "safetensors", "onnx" or "savedmodel", with a free batch size.
+
+        `example` is a batch of inputs, by default the last that `fit` or `predict` had. `classes` and any other
+        keywords, such as `preprocessing`, are recorded in the file.
+        """
+        from polytrain import exporting
+        from polytrain.data.readers import as_pair
+        from polytrain.runs.record import classes_of, plain
+
+        usual, known = self.describe_inputs()
+        example = as_pair((usual if example is None else example, None), self.program.dtype, False, "example")[
+            0
+        ]
+        facts = plain(known | facts | {"classes": classes or known.get("classes") or classes_of(self.program)})
+        arguments = (
+            self.strategy,
+            self.program,
+            self._state.phase,
+            format,
+            Path(out).expanduser(),
+            example,
+            facts,
+        )
+        on_chief(self.strategy, lambda: exporting.export(*arguments))
+
     def _open(self, data: Any, name: str, batch_size: int | None, **options: bool) -> Source:
         strategy, program = self.strategy, self.program
         layout = Layout(program.accumulate, strategy.rank, strategy.processes, strategy.local_replicas)
-        return open_source(data, Reading(name, layout, program.seed, program.dtype, batch_size, **options))
-
-
-def _choose_strategy(strategy: str | Strategy, backend: str | None) -> Strategy:
-    if isinstance(strategy, str):
-        return backends.adapters()[backends.choose(backend)].strategy(strategy)
-    if isinstance(strategy, type) or not hasattr(strategy, "train_step"):
-        raise PolytrainError(f'strategy is {strategy!r}. Give a name such as "auto", or a strategy object.')
-    if backend not in (None, strategy.backend):
-        raise PolytrainError(
-            f"The strategy {type(strategy).__name__} belongs to the backend {strategy.backend!r}, not "
-            f'{backend!r}. Use strategy="auto", or change the backend.'
-        )
-    return strategy
+        source = open_source(data, Reading(name, layout, program.seed, program.dtype, batch_size, **options))
+        if not program.is_built and (shard := source.first_shard(training=False)):
+            strategy.build_for(shard.inputs)
+            share_start(strategy, program)
+        return source

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from polytrain.errors import PolytrainError
+
 Tree = Any
+Part = str | int | Callable[[Tree], Tree] | None
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -56,3 +59,28 @@ def describe(tree: Tree) -> str:
         return f"{getattr(leaf.dtype, 'name', str(leaf.dtype).split('.')[-1])}{list(leaf.shape)}"
 
     return str(map_leaves(leaf_text, tree)).replace("'", "")
+
+
+def part(tree: Tree, which: Part, option: str) -> Tree:
+    if which is None or callable(which):
+        return tree if which is None else which(tree)
+    if isinstance(tree, (Mapping, tuple, list)):
+        try:
+            return getattr(tree, which) if isinstance(which, str) and hasattr(tree, "_fields") else tree[which]  # type: ignore[call-overload]
+        except (LookupError, TypeError, AttributeError):
+            pass
+    raise PolytrainError(f"{option}={which!r} is no part of {describe(tree)}. Give one of its keys or indices.")
+
+
+def names(tree: Tree, default: str) -> list[str]:
+    """One for each leaf: its keys and indices, joined by underscores."""
+    if isinstance(tree, dict):
+        pairs = [(str(key), branch) for key, branch in tree.items()]
+        return [
+            own
+            for key, branch in pairs
+            for own in names(branch, key if default in ("input", "output") else f"{default}_{key}")
+        ]
+    if isinstance(tree, (tuple, list)):
+        return [own for index, branch in enumerate(tree) for own in names(branch, f"{default}_{index}")]
+    return [] if tree is None else [default]

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 from polytrain_tf.quiet import import_tensorflow
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from pathlib import Path
+
+    from polytrain.native.models import NativeModel
     from polytrain.protocols import Finding, Strategy
 
 FRAMEWORK = "tensorflow"
+EXPORTS = ("savedmodel",)
 
 
 def tensor_functions() -> Any:
@@ -22,6 +27,14 @@ def strategy(name: str) -> Strategy:
     from polytrain_tf.strategies import by_name
 
     return by_name(name)
+
+
+def adopt(model: Any) -> NativeModel | None:
+    return import_module("polytrain_tf.native").adopt(model)
+
+
+def export(format: str, model: Any, example: Any, path: Path, facts: Mapping[str, Any]) -> None:
+    import_module("polytrain_tf.exporting").write(model, example, path, facts)
 
 
 def diagnose() -> list[Finding]:

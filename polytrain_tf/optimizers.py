@@ -9,16 +9,17 @@ import tensorflow as tf
 from polytrain import optim
 from polytrain.program import Program
 from polytrain_tf import variables
+from polytrain_tf.updates import Gradients, Update
 
 
-class FusedOptimizer:
+class FusedOptimizer(Update):
     """Each replica updates its own copies through their handles, from a gradient that is already reduced."""
 
     def __init__(self, program: Program, tensors: Mapping[str, Any]) -> None:
-        self._spec, self._groups, self._clip_norm = program.optimizer, program.groups, program.clip_norm
-        self.parameters = {name: tensors[name] for group in self._groups for name in group.parameters}
-        slots = self._spec.slots if self._spec else ()
-        self._slots = {
+        super().__init__(program, tensors)
+        self._spec, self._dtype = program.optimizer, tf.as_dtype(program.dtype)
+        slots = self._spec.slots if isinstance(self._spec, optim.Optimizer) else ()
+        self._slots |= {
             f"{name}/{slot}": variables.like(parameter, np.zeros(parameter.shape, program.dtype))
             for name, parameter in self.parameters.items()
             for slot in slots
@@ -28,42 +29,21 @@ class FusedOptimizer:
         self._steps = (
             variables.create(np.zeros(len(self.parameters), np.int64), "steps") if "step" in slots else None
         )
-        self._precision, self._fixed_scale = program.precision, program.precision.first_scale
-        if program.precision.is_dynamic:
-            for name, value in (("loss_scale", program.precision.initial_scale), ("good_steps", 0)):
-                self._slots[name] = variables.create(np.float32(value), name)
-
-    def loss_scale(self, dtype: Any) -> tf.Tensor | None:
-        if self._precision.is_dynamic:
-            return tf.identity(self._slots["loss_scale"])
-        return None if self._fixed_scale is None else tf.constant(self._fixed_scale, dtype)
-
-    def adjust_scale(self, scale: tf.Tensor | None, skipped: tf.Tensor) -> None:
-        if self._precision.is_dynamic:
-            values = self._precision.next_scale(scale, tf.identity(self._slots["good_steps"]), skipped)
-            for name, value in zip(("loss_scale", "good_steps"), values, strict=True):
-                variables.assign_here(self._slots[name], value)
 
     def state(self) -> dict[str, np.ndarray]:
         steps = zip(self.parameters, self._steps.numpy(), strict=True) if self._steps is not None else ()
-        return variables.read(self._slots) | {f"{name}/step": np.array(step) for name, step in steps}
+        return super().state() | {f"{name}/step": np.array(step) for name, step in steps}
 
     def set_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        variables.write(self._slots, {name: array for name, array in arrays.items() if name in self._slots})
+        super().set_state(arrays)
         if self._steps is not None:
             self._steps.assign(np.array([arrays.get(f"{name}/step", 0) for name in self.parameters], np.int64))
 
-    def update(
-        self, gradients: Mapping[str, tf.Tensor], norm: tf.Tensor, scale: tf.Tensor | None, rates: tf.Tensor
-    ) -> None:
-        """The gradients still carry `scale`, and `norm` does not."""
-        if self._clip_norm is not None or scale is not None:
-            factor = tf.ones_like(norm)
-            if self._clip_norm is not None:
-                factor = tf.minimum(self._clip_norm / (norm + 1e-6), factor)
-            factor = factor if scale is None else factor / scale
-            gradients = {name: gradient * factor for name, gradient in gradients.items()}
-        corrections = self._advance_adam(gradients, norm.dtype) if isinstance(self._spec, optim.Adam) else {}
+    def _apply_if(self, finite: tf.Tensor, gradients: Gradients, rates: tf.Tensor) -> None:
+        tf.cond(finite, lambda: self._apply(gradients, rates), lambda: None)
+
+    def _apply(self, gradients: Gradients, rates: tf.Tensor) -> None:
+        corrections = self._advance_adam(gradients, self._dtype) if isinstance(self._spec, optim.Adam) else {}
         for group, lr in zip(self._groups, tf.unstack(rates), strict=True):
             for name in group.parameters:
                 if name in gradients:

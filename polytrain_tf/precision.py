@@ -47,3 +47,12 @@ def product(function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], a: tf.Tensor,
     if _current.half_type is None or a.dtype != tf.float32:
         return function(a, b)
     return tf.cast(function(tf.cast(a, _current.half_type), tf.cast(b, _current.half_type)), tf.float32)
+
+
+def widened(value: Any) -> Any:
+    """Half precision as float32, and anything else as it is."""
+    return (
+        tf.cast(value, tf.float32)
+        if tf.is_tensor(value) and value.dtype in (tf.float16, tf.bfloat16)
+        else value
+    )

@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING, Any
 from polytrain.errors import PolytrainError
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from pathlib import Path
+
     import numpy as np
 
+    from polytrain.native.models import NativeModel
     from polytrain.protocols import Finding, Strategy
 
 FRAMEWORK = "torch"
+EXPORTS = ("onnx",)
 
 
 def tensor_functions() -> Any:
@@ -24,6 +29,14 @@ def strategy(name: str) -> Strategy:
     from polytrain_torch.strategies import by_name
 
     return by_name(name)
+
+
+def adopt(model: Any) -> NativeModel | None:
+    return import_module("polytrain_torch.native").adopt(model)
+
+
+def export(format: str, model: Any, example: Any, path: Path, facts: Mapping[str, Any]) -> None:
+    import_module("polytrain_torch.exporting").write(model, example, path, facts)
 
 
 def diagnose() -> list[Finding]:

@@ -20,7 +20,7 @@ from polytrain_torch import (
     ops,  # noqa: F401  (registered before torch.compile can meet it)
 )
 
-_KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Twin(torch.nn.Module):
@@ -119,7 +119,7 @@ class Factory:
 
     def tensor(self, name: str, weight: Weight, value: np.ndarray, is_kernel: bool) -> Tensor:
         memory_format = (
-            _KERNEL_FORMATS[value.ndim] if is_kernel and self._channels_last else torch.contiguous_format
+            KERNEL_FORMATS[value.ndim] if is_kernel and self._channels_last else torch.contiguous_format
         )
         tensor = torch.from_numpy(value).to(self._device, memory_format=memory_format, copy=True)
         return torch.nn.Parameter(tensor, weight.trainable) if isinstance(weight, nn.Parameter) else tensor

@@ -11,6 +11,8 @@ from polytrain.checkpoint import weights
 from polytrain.checkpoint.snapshot import Snapshot, decode, encode
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.hooks.dispatch import offered_weights
+from polytrain.native.models import type_name
+from polytrain.native.optimizers import NativeOptimizer
 from polytrain.runs.folder import METRICS, RunFolder
 from polytrain.runs.places import Place
 from polytrain.runs.record import plain
@@ -99,7 +101,12 @@ def _is_inside(resume: Any, folder: RunFolder) -> bool:
 
 
 def _identity(fit: Fit) -> dict[str, Any]:
-    return plain(fit.identity | {"optimizer": type(fit.trainer.program.optimizer).__name__})
+    optimizers = (part.optimizer for part in fit.trainer.program.parts.values())
+    names = (
+        type_name(own.optimizer) if isinstance(own, NativeOptimizer) else type(own).__name__
+        for own in optimizers
+    )
+    return plain(fit.identity | {"optimizer": ", ".join(names)})
 
 
 def _require_same_run(fit: Fit, snapshot: Snapshot, location: str) -> None:
@@ -110,6 +117,6 @@ def _require_same_run(fit: Fit, snapshot: Snapshot, location: str) -> None:
             raise PolytrainError(
                 f"Cannot resume {location}: its {name} was {saved.get(name)}, and is now {now[name]}. {way_out}"
             )
-    report = weights.compare(snapshot.weights, fit.trainer.program.model)
+    report = weights.compare(snapshot.weights, fit.trainer.program.entries)
     if odd := [*report.mismatched, *report.missing, *report.unexpected]:
         raise PolytrainError(f"Cannot resume {location}: the model has changed, at {listing(odd)}. {way_out}")

@@ -13,7 +13,9 @@ _TYPES = {
 _CODES = {np.dtype(name): code for code, name in _TYPES.items()}
 
 
-def to_chunks(arrays: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
+def to_chunks(
+    arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
     """The file, piece by piece.
 
     The library's writer takes a local path or builds the whole file in memory. Pieces can be hashed and sent to any
@@ -26,7 +28,7 @@ def to_chunks(arrays: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
         span = [offset, offset + array.nbytes]
         header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
         offset += array.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header | ({"__metadata__": metadata} if metadata else {}), separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield struct.pack("<Q", len(text)) + text
     for _, array in ordered:

@@ -14,7 +14,7 @@ from polytrain.checkpoint import tensors
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import MANIFEST, CheckpointStore, read_checkpoint
 from polytrain.errors import PolytrainError, listing
-from polytrain.nn.module import Module, named_weights
+from polytrain.native.models import Entry
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.runs.places import Place
 
@@ -121,8 +121,8 @@ def _read_file(file: Place) -> dict[str, np.ndarray]:
     raise PolytrainError(f"{file} is neither a whole safetensors file ({cause}) nor a torch state dict.")
 
 
-def compare(arrays: Mapping[str, np.ndarray], model: Module) -> LoadReport:
-    shapes = {name: weight.shape for name, weight in named_weights(model).items() if weight.persistent}
+def compare(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> LoadReport:
+    shapes = {name: entry.shape for name, entry in entries.items()}
     common = [name for name in shapes if name in arrays]
     return LoadReport(
         loaded=[name for name in common if arrays[name].shape == shapes[name]],
@@ -136,10 +136,10 @@ def compare(arrays: Mapping[str, np.ndarray], model: Module) -> LoadReport:
 
 
 def match(
-    found: Found, model: Module, strict: bool, strip_prefix: str, add_prefix: str
+    found: Found, entries: Mapping[str, Entry], strict: bool, strip_prefix: str, add_prefix: str
 ) -> tuple[dict[str, np.ndarray], LoadReport]:
     arrays = {add_prefix + name.removeprefix(strip_prefix): array for name, array in found.arrays.items()}
-    report = compare(arrays, model)
+    report = compare(arrays, entries)
     if all(name.endswith("num_batches_tracked") for name in report.loaded):
         raise PolytrainError(
             f"No weight of {found.source} fits the model: {report}. If the names differ by a prefix, pass "

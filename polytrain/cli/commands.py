@@ -109,6 +109,79 @@ def predict(
 
 
 @app.command
+def export(
+    run: str,
+    /,
+    *,
+    format: str,
+    out: str,
+    size: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None,
+    recipe: RecipeOfRun = None,
+    best: Best = False,
+) -> None:
+    """Write a run's network as a file to deploy, with its classes and preprocessing.
+
+    Parameters
+    ----------
+    run
+        A run's folder, or one of its checkpoints, from either backend.
+    format
+        safetensors, onnx or savedmodel.
+    out
+        The file, or for a SavedModel the folder.
+    size
+        The sides of the input, for segmentation and volumes. By default a validation image's, or one window's.
+    """
+    from polytrain.cli import using
+
+    using.export(run, recipe, best, format, out, size)
+
+
+app.command(data_app := App(name="data", help="Check a data set, or download one."))
+
+
+@data_app.command
+def check(
+    recipe: str, /, *settings: Settings, data: Data = None, sheet: str | None = None, json: bool = False
+) -> int:
+    """Read every sample, and report the splits, the balance of classes and each problem. Exits with 2 if there is one.
+
+    Parameters
+    ----------
+    recipe
+        A built-in name, a YAML file or a Python file.
+    sheet
+        The picture of samples with their labels. By default RECIPE-samples.png.
+    json
+        Print one JSON object.
+    """
+    from polytrain.cli import data as commands
+    from polytrain.cli import using
+
+    return commands.check(recipe, using.overrides(settings, data, None), sheet, json)
+
+
+@data_app.command
+def download(name: str, folder: str, /, *, url: str | None = None, md5: str | None = None) -> None:
+    """Download and unpack a data set. Run it again to go on after a break.
+
+    Parameters
+    ----------
+    name
+        voc2012 or sbd.
+    folder
+        Where it goes.
+    url
+        A mirror's address for the archive.
+    md5
+        The archive's checksum, if the mirror packed it anew.
+    """
+    from polytrain.cli import data as commands
+
+    commands.download(name, folder, url, md5)
+
+
+@app.command
 def parity(recipe: str, /, *settings: Settings, data: Data = None, tolerance: float | None = None) -> int:
     """Train a recipe for a few steps on both backends, and name the first tensor that differs.
 

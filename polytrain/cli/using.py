@@ -1,16 +1,17 @@
-"""`polytrain eval`, `predict` and `parity`."""
+"""`polytrain eval`, `predict`, `export` and `parity`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from polytrain import backends
 from polytrain.cli.messages import plain_warnings
 from polytrain.cli.scores import show
 from polytrain.distributed import cluster
 from polytrain.distributed.launcher import launch
 from polytrain.errors import PolytrainError
 from polytrain.families import settings
-from polytrain.families.assembly import validation_data
+from polytrain.families.assembly import deployment, validation_data
 from polytrain.families.loading import load_recipe, open_run
 from polytrain.families.parity import TOLERANCES, compare
 from polytrain.families.settings import Settings
@@ -57,6 +58,20 @@ def predict(run: str, recipe: str | None, values: Settings, best: bool, files: S
         print("\n".join(chosen.predict_files(trainer, paths, Path(out))))
     except OSError as error:
         raise PolytrainError(f"Cannot write to {out}: {error.strerror}. Choose another folder.") from None
+
+
+def export(run: str, recipe: str | None, best: bool, format: str, out: str, size: Sequence[int] | None) -> None:
+    writers = [
+        name for name in backends.installed() if format in getattr(backends.adapters()[name], "EXPORTS", ())
+    ]
+    values: Settings = {"precision": "fp32", "loss_scale": None, "device": "cpu"}
+    values |= {"backend": writers[0]} if writers else {}
+    chosen, trainer = open_run(run, recipe=recipe, overrides=values, best=best)
+    if size is not None and (len(size) != deployment(chosen)[0].ndim - 2 or min(size) < 1):
+        raise PolytrainError(f"--size is {size}. Give the input's sides, such as --size 480 640 for images.")
+    example = deployment(chosen, size)[0]
+    trainer.export(format, out, example=example)
+    print(f"{out} takes {example.dtype} of shape {('N', *example.shape[1:])}.".replace("'", ""))
 
 
 def parity(recipe: str, values: Settings, tolerance: float | None) -> int:

@@ -5,6 +5,8 @@ from polytrain.data.boxed_images import BoxedImages
 from polytrain.data.class_folders import ClassFolders
 from polytrain.data.datasets import Loader, Subset
 from polytrain.data.files import read_image, read_mask
+from polytrain.data.listed_images import ListedImages
+from polytrain.data.masked_images import MaskedImages
 from polytrain.data.samples import Sample, Transformed
 from polytrain.data.tagged_images import TaggedImages
 from polytrain.data.videos import Videos
@@ -15,7 +17,9 @@ from polytrain.data.windows import Windows
 __all__ = [
     "BoxedImages",
     "ClassFolders",
+    "ListedImages",
     "Loader",
+    "MaskedImages",
     "Sample",
     "Subset",
     "TaggedImages",

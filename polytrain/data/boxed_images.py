@@ -1,26 +1,28 @@
 """Images with boxes, in whichever layout a labelling tool wrote them."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from polytrain.data import files, splits
-from polytrain.data.annotations import AnnotatedImage, Annotations, to_corners
+from polytrain.data import faults, files, splits
+from polytrain.data.annotations import AnnotatedImage, Annotations, Objects, to_corners
+from polytrain.data.box_tables import read_box_tables
 from polytrain.data.coco import read_coco
 from polytrain.data.samples import Sample
 from polytrain.data.voc_xml import read_voc_xml
-from polytrain.errors import PolytrainError, listing, warn
-
-Location = str | os.PathLike[str]
+from polytrain.data.yolo import read_yolo
+from polytrain.errors import PolytrainError, listing, require_choice, warn
+from polytrain.runs.places import Location
 
 
 class BoxedImages:
-    """One split of a folder of COCO JSON or Pascal VOC XML.
+    """One split of a folder of COCO JSON, Pascal VOC XML, YOLO text or CSV lists.
 
     Images are looked for below `images`, by default `root`. Classes are in the order of their names, unless
-    `classes` gives one. Where the files make no split, `val_share` is held out.
+    `classes` gives one. Where the files make no split, `val_share` is held out. `remap` renames
+    classes, which can join them, and drops those that it gives None.
     """
 
     def __init__(
@@ -30,11 +32,12 @@ class BoxedImages:
         *,
         classes: Sequence[str] | None = None,
         images: Location | None = None,
+        remap: Mapping[str, str | None] | None = None,
         val_share: float = 0.2,
     ) -> None:
-        root = files.require_folder(root)
+        given, root = Path(root).expanduser(), files.data_folder(root)
         index = files.FileIndex(root if images is None else files.require_folder(images))
-        found = list(_annotations(root))
+        found = _renamed(_annotations(given, root, index), remap or {})
         ids = _category_ids([annotations for _, annotations in found])
         self.classes = list(classes or sorted(ids))
         self.category_ids = [ids.get(name, -1) for name in self.classes]
@@ -43,10 +46,13 @@ class BoxedImages:
         parts = [part for part, annotations in found for _ in annotations.images]
         every = [image for _, annotations in found for image in _relabelled(annotations, self.classes)]
         strata = splits.rarest_labels([image.objects.labels for image in every])
-        chosen = splits.pick(parts, [splits.source_of(image.name) for image in every], strata, split, val_share)
-        self.annotations = [every[number] for number in chosen]
-        self.names = [image.name for image in self.annotations]
-        self.paths = [index.find(image.name, image.source or root) for image in self.annotations]
+        chosen, self.is_split_made = splits.pick(
+            parts, [splits.source_of(image.name) for image in every], strata, split, val_share
+        )
+        pairs = faults.each(
+            lambda own: (own, index.find(own.name, own.source or root)), [every[own] for own in chosen]
+        )
+        self.annotations, self.paths = [image for image, _ in pairs], [path for _, path in pairs]
         if split == "train":
             _warn_of_empty_boxes(self.annotations)
 
@@ -77,18 +83,43 @@ class BoxedImages:
         return boxes[kept], objects.labels[kept], size
 
 
-def _annotations(root: Path) -> Iterator[tuple[str | None, Annotations]]:
-    """What each annotation file or group of them holds, with the split that it is for."""
-    documents = [path for path in files.find_files(root, (".json",)) if _is_coco(path)]
-    if documents:
+_Parts = list[tuple[str | None, Annotations]]
+"""What each annotation file or group of them holds, with the split that it is for."""
+
+
+def _annotations(given: Path, root: Path, images: files.FileIndex) -> _Parts:
+    if given.is_file():
+        return list(read_box_tables(given, root))
+    if documents := [path for path in files.find_files(root, (".json",)) if _is_coco(path)]:
         # COCO's own folder holds captions and keypoints too.
-        for path in [path for path in documents if path.name.startswith("instances")] or documents:
-            yield splits.split_named_in(path.relative_to(root)), read_coco(path)
-    elif paths := files.find_files(root, (".xml",)):
-        for part, own in _xml_splits(root, paths).items():
-            yield part, read_voc_xml(own)
-    else:
-        raise PolytrainError(f"{root} holds no boxes. Export the labels there as COCO JSON or Pascal VOC XML.")
+        documents = [path for path in documents if path.name.startswith("instances")] or documents
+        return [(splits.split_named_in(path.relative_to(root)), read_coco(path)) for path in documents]
+    if paths := files.find_files(root, (".xml",)):
+        return [(part, read_voc_xml(own)) for part, own in _xml_splits(root, paths).items()]
+    if found := list(read_yolo(root, images)) or list(read_box_tables(root, root)):
+        return found
+    raise PolytrainError(
+        f"{root} holds no boxes. Export the labels there as COCO JSON, Pascal VOC XML or YOLO text."
+    )
+
+
+def _renamed(found: _Parts, remap: Mapping[str, str | None]) -> _Parts:
+    for name in remap:
+        require_choice(
+            "class in data.remap", name, {own for _, annotations in found for own in annotations.classes}
+        )
+
+    def renamed(annotations: Annotations) -> Annotations:
+        names = [remap.get(name, name) for name in annotations.classes]
+        classes = [name for name in dict.fromkeys(names) if name is not None]
+        table = np.array([-1 if name is None else classes.index(name) for name in names], np.int64)
+        images = []
+        for image in annotations.images:
+            objects = image.objects._replace(labels=table[image.objects.labels])
+            images.append(image._replace(objects=Objects(*(column[objects.labels >= 0] for column in objects))))
+        return Annotations(images, classes)
+
+    return [(part, renamed(annotations)) for part, annotations in found] if remap else found
 
 
 def _is_coco(path: Path) -> bool:
@@ -108,7 +139,8 @@ def _xml_splits(root: Path, paths: Sequence[Path]) -> dict[str | None, list[Path
         index = files.FileIndex(root, (".xml",))
         names = ["train", *[name for name in ("val", "test") if name in lists][:1]]
         return {
-            name: [index.find(line, lists[name]) for line in files.read_lines(lists[name])] for name in names
+            name: faults.each(partial(index.find, named_in=lists[name]), files.read_lines(lists[name]))
+            for name in names
         }
     parts: dict[str | None, list[Path]] = {}
     for path in paths:

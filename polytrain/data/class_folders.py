@@ -6,47 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from polytrain.data import files
+from polytrain.data import files, splits
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing
 
 _SPLIT_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}
 
 
-class ClassFolders:
-    """`root/train/CLASS/` and `root/val/CLASS/`, or `root/CLASS/`.
-
-    With no folder for validation, `val_share` of each class is held out. Which files those are depends on their
-    names alone, and not on a run's seed. Classes are in the order of their names, unless `classes` gives one.
-    """
-
-    def __init__(
-        self,
-        root: str | os.PathLike[str],
-        split: str = "train",
-        *,
-        classes: Sequence[str] | None = None,
-        val_share: float = 0.2,
-    ) -> None:
-        if split not in _SPLIT_FOLDERS:
-            raise PolytrainError(f'The split is {split!r}. Choose "train" or "val".')
-        root = files.require_folder(root)
-        train, val = (_find_split(root, names) for names in _SPLIT_FOLDERS.values())
-        folder = (val if split == "val" else None) or train or root
-        by_class = _by_class(folder)
-        self.classes = list(classes or (_subfolders(train) if train else by_class))
-        if unknown := [name for name in by_class if name not in self.classes]:
-            raise PolytrainError(
-                f"{folder / unknown[0]} is not one of the classes ({listing(self.classes)}). Rename or remove it."
-            )
-        self.paths: list[Path] = []
-        self.labels: list[int] = []
-        for name, paths in by_class.items():
-            if val is None:
-                is_held = held_out(len(paths), val_share)
-                paths = [path for path, held in zip(paths, is_held, strict=True) if held == (split == "val")]
-            self.paths += paths
-            self.labels += [self.classes.index(name)] * len(paths)
+class LabelledImages:
+    paths: list[Path]
+    labels: list[int]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -58,6 +27,53 @@ class ClassFolders:
         """Raise for a file that is not an image, and give the sample's label as a list of one."""
         files.image_size(self.paths[index])
         return np.array([self.labels[index]])
+
+
+class ClassFolders(LabelledImages):
+    """`root/train/CLASS/` and `root/val/CLASS/`, or `root/CLASS/`.
+
+    With no folder for validation, `val_share` of each class is held out. Which files those are depends on their
+    names alone, and not on a run's seed. Classes are in the order of their names, unless `classes` gives one.
+    With `keep_groups`, files whose names tell of one patient, video or original stay on one side.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        split: str = "train",
+        *,
+        classes: Sequence[str] | None = None,
+        val_share: float = 0.2,
+        keep_groups: bool = False,
+    ) -> None:
+        splits.require_split(split)
+        root = files.require_folder(root)
+        train, val = (_find_split(root, names) for names in _SPLIT_FOLDERS.values())
+        folder = (val if split == "val" else None) or train or root
+        by_class = _by_class(folder)
+        self.classes = list(classes or (_subfolders(train) if train else by_class))
+        if unknown := [name for name in by_class if name not in self.classes]:
+            raise PolytrainError(
+                f"{folder / unknown[0]} is not one of the classes ({listing(self.classes)}). Rename or remove it."
+            )
+        self.paths, self.labels, self.is_split_made = [], [], val is None
+        every = [(path, name) for name, paths in by_class.items() for path in paths]
+        groups = [splits.source_of(path.relative_to(root).as_posix()) for path, _ in every if keep_groups]
+        if val is None and len(set(groups)) < len(groups):
+            chosen = splits.pick(
+                [None] * len(every), groups, [name for _, name in every], split, val_share
+            ).indices
+            self.paths, self.labels = (
+                [every[own][0] for own in chosen],
+                [self.classes.index(every[own][1]) for own in chosen],
+            )
+            return
+        for name, paths in by_class.items():
+            if val is None:
+                is_held = held_out(len(paths), val_share)
+                paths = [path for path, held in zip(paths, is_held, strict=True) if held == (split == "val")]
+            self.paths += paths
+            self.labels += [self.classes.index(name)] * len(paths)
 
 
 def held_out(size: int, share: float) -> np.ndarray:

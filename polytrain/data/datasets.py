@@ -7,6 +7,7 @@ import numpy as np
 
 from polytrain.data.windows import Windows
 from polytrain.errors import require_count
+from polytrain.tree import Part
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Loader:
     """Cuts each pass over the training data into this many epochs."""
     windows: Windows | None = None
     """For evaluation and prediction, which then run the model on overlapping parts of each input."""
+
+    inputs: Part = None
+    targets: Part = None
+    """Where a sample or batch that is no pair has them: a key, an index or a function."""
 
     def __post_init__(self) -> None:
         require_count("workers", self.workers, minimum=0)

@@ -32,6 +32,21 @@ def require_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def data_folder(path: str | os.PathLike[str]) -> Path:
+    """A list of samples stands for the folder that it is in."""
+    given = Path(path).expanduser()
+    return (
+        given.parent if given.is_file() and given.suffix.lower() in (".csv", ".tsv") else require_folder(given)
+    )
+
+
+def near_the_top(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files in `folder`, and then those one level down."""
+    found = (path for pattern in ("*", "*/*") for path in sorted(folder.glob(pattern)))
+    shown = (path for path in found if not any(map(is_hidden, path.relative_to(folder).parts)))
+    return [path for path in shown if path.name.lower().endswith(suffixes) and path.is_file()]
+
+
 def same_spelling(name: str) -> str:
     """macOS stores an accent as a character of its own, and text files mostly do not."""
     return unicodedata.normalize("NFC", name)

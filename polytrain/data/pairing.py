@@ -5,10 +5,14 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from polytrain.data import faults
 from polytrain.data.files import same_spelling
 from polytrain.errors import PolytrainError
 
-_MASK_WORDS = "masks?|labels?|annot|annotations?|ann|gt|groundtruth|seg|segs|segmentations?|targets?"
+_MASK_WORDS = (
+    "masks?|labels?|annot|annotations?|ann|gt|groundtruth|seg|segs|segmentations?|targets?"
+    "|segmentationclass(?:png|aug)?"
+)
 _MASK_FOLDER = re.compile(rf"(?:{_MASK_WORDS})(?:tr|ts)?(?![a-z])", re.IGNORECASE)
 _IMAGE_FOLDER = re.compile(r"(?:images?|imgs?|jpegimages|volumes?|scans?)(?:tr|ts)?(?![a-z])", re.IGNORECASE)
 _MASK_ENDING = re.compile(rf"[-_. ](?:{_MASK_WORDS}|l|labelids)$", re.IGNORECASE)
@@ -48,10 +52,12 @@ def pair_up(paths: Iterable[str], root: object) -> list[Pair]:
     used = {PurePosixPath(images[key][0]).parent for key in masks if key in images}
     for key, own in images.items():
         if key not in masks and PurePosixPath(own[0]).parent in used:
-            raise PolytrainError(
-                f"{root}/{own[0]} has no mask. Add one of the same name, or take the image out."
+            faults.report(
+                PolytrainError(f"{root}/{own[0]} has no mask. Add one of the same name, or take the image out.")
             )
     for key, mask in masks.items():
         if key not in images and used:
-            raise PolytrainError(f"{root}/{mask} has no image. Add one of the same name, or take the mask out.")
+            faults.report(
+                PolytrainError(f"{root}/{mask} has no image. Add one of the same name, or take the mask out.")
+            )
     return [Pair(key[1], own, masks[key]) for key, own in sorted(images.items()) if key in masks]

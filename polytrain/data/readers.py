@@ -1,7 +1,9 @@
 """Turns planned rows into shards, from arrays or from a data set."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from polytrain import seeding, tree
 from polytrain.data.batch import Shard, stack, to_array
 from polytrain.data.plan import PlannedStep, Rows
 from polytrain.errors import PolytrainError
-from polytrain.tree import Tree
+from polytrain.tree import Part, Tree
 
 
 class Reader:
@@ -67,6 +69,7 @@ class SampleReader(Reader):
     float_type: np.dtype
     name: str
     needs_targets: bool
+    parts: tuple[Part, Part] = None, None
 
     def __post_init__(self) -> None:
         self.length = len(self.data)
@@ -98,26 +101,34 @@ class SampleReader(Reader):
             raise PolytrainError(
                 f"{self.name} cannot be indexed. Give it a __getitem__, or batch it in a loader and pass that."
             ) from error
-        return as_pair(sample, self.float_type, self.needs_targets, f"Sample {index} of {self.name}")
+        return as_pair(
+            sample, self.float_type, self.needs_targets, f"Sample {index} of {self.name}", self.parts
+        )
 
 
-def as_pair(item: Any, float_type: np.dtype, needs_targets: bool, name: str) -> tuple[Tree, Tree]:
-    """The inputs and targets of a sample or a ready batch, as arrays."""
-    if isinstance(item, (tuple, list)) and len(item) == 2:
+def as_pair(
+    item: Any, float_type: np.dtype, needs_targets: bool, name: str, parts: tuple[Part, Part] = (None, None)
+) -> tuple[Tree, Tree]:
+    """The inputs and targets of a sample or a ready batch, as arrays. A dict that is not picked from is both."""
+    if parts != (None, None) or isinstance(item, Mapping):
+        inputs = tree.part(item, parts[0], "inputs")
+        targets = tree.part(item, parts[1], "targets") if needs_targets else None
+    elif isinstance(item, (tuple, list)) and len(item) == 2:
         inputs, targets = item[0], item[1] if needs_targets else None
     elif needs_targets:
         found = (
             f"has {len(item)} parts" if isinstance(item, (tuple, list)) else f"is of type {type(item).__name__}"
         )
         raise PolytrainError(
-            f"{name} {found}, but it must be a pair (inputs, targets). To give whole arrays, pass the tuple (x, y)."
+            f"{name} {found}, but it must be a pair (inputs, targets). Pick them with data.Loader(data, inputs=0, "
+            "targets=1). To give whole arrays, pass the tuple (x, y)."
         )
     else:
         inputs, targets = item[0] if isinstance(item, (tuple, list)) and len(item) == 1 else item, None
 
     def convert(part: Any) -> Tree:
-        if isinstance(part, dict):
-            return {key: convert(branch) for key, branch in part.items()}
+        if isinstance(part, Mapping):
+            return {key: convert(branch) for key, branch in part.items() if not _is_text(branch)}
         # torch's DataLoader turns a tuple of arrays into a list. A list of numbers is one array.
         holds_arrays = isinstance(part, list) and any(getattr(first, "ndim", 0) > 0 for first in part[:1])
         if isinstance(part, tuple) or holds_arrays:
@@ -125,3 +136,12 @@ def as_pair(item: Any, float_type: np.dtype, needs_targets: bool, name: str) -> 
         return None if part is None else to_array(part, float_type)
 
     return convert(inputs), convert(targets)
+
+
+def _is_text(value: Any) -> bool:
+    """Such as the file names that many data sets pass along."""
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
+    return (
+        isinstance(first, (str, bytes, PurePath))
+        or getattr(getattr(value, "dtype", None), "name", "") == "string"
+    )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
 
@@ -16,7 +16,7 @@ from polytrain.data.plan import BatchPlan, Layout
 from polytrain.data.prefetch import prefetch
 from polytrain.data.readers import ArrayReader, Reader, SampleReader, as_pair
 from polytrain.errors import PolytrainError, require_count
-from polytrain.tree import Tree
+from polytrain.tree import Part, Tree
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -33,10 +33,14 @@ class Reading:
     shuffle: bool = True
     drop_last: bool = False
     needs_targets: bool = True
+    parts: tuple[Part, Part] = None, None
 
 
 class PlannedSource:
     """Arrays or a data set, which polytrain orders, batches and splits itself."""
+
+    example: Tree = None
+    """The first inputs, once they were read."""
 
     def __init__(self, reader: Reader, loader: Loader, reading: Reading) -> None:
         self.reader, self.loader, self.reading = reader, loader, reading
@@ -113,6 +117,7 @@ class ReadySource:
     """The user's own loader. Each of its batches is one replica's micro-batch."""
 
     all_targets = windows = None
+    example: Tree = None
 
     def __init__(self, loader: Iterable[Any], reading: Reading) -> None:
         self.loader, self.reading = loader, reading
@@ -184,7 +189,15 @@ class ReadySource:
             sampler.set_epoch(epoch)
         reading = self.reading
         return (
-            Shard(*as_pair(batch, reading.float_type, reading.needs_targets, f"A batch of {reading.name}"))
+            Shard(
+                *as_pair(
+                    batch,
+                    reading.float_type,
+                    reading.needs_targets,
+                    f"A batch of {reading.name}",
+                    reading.parts,
+                )
+            )
             for batch in self.loader
         )
 
@@ -196,6 +209,20 @@ class ReadySource:
             yield from [shard._replace(live=False)] * ((self.length or 0) - given)
 
 
+@dataclass
+class _IndexedBatches:
+    """A Keras `PyDataset`, whose items are whole batches."""
+
+    batches: Any
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from (self.batches[index] for index in range(len(self)))
+        self.batches.on_epoch_end()
+
+
 Source = PlannedSource | ReadySource
 
 
@@ -203,7 +230,7 @@ def open_source(data: Any, reading: Reading) -> Source:
     if not reading.needs_targets and _is_nested_numbers(data):
         data = np.array(data)
     loader = data if isinstance(data, Loader) else Loader(data, workers=0 if _is_arrays(data) else 1)
-    data, name = loader.data, reading.name
+    data, name, reading = loader.data, reading.name, replace(reading, parts=(loader.inputs, loader.targets))
     reader: Reader
     if _is_arrays(data):
         if reading.needs_targets and not (isinstance(data, tuple) and len(data) == 2):
@@ -216,8 +243,12 @@ def open_source(data: Any, reading: Reading) -> Source:
         reader = ArrayReader(inputs, targets, reading.float_type, name)
     elif isinstance(data, (str, bytes)) or hasattr(data, "__fspath__"):
         raise PolytrainError(f"{name} is the path {str(data)!r}. Open it with a reader from polytrain.data.")
+    elif hasattr(data, "on_epoch_end"):
+        return ReadySource(_IndexedBatches(data), reading)
     elif hasattr(data, "__len__") and (hasattr(data, "__getitem__") or hasattr(data, "sample")):
-        reader = SampleReader(data, reading.seed, reading.float_type, name, reading.needs_targets)
+        reader = SampleReader(
+            data, reading.seed, reading.float_type, name, reading.needs_targets, reading.parts
+        )
     elif isinstance(data, Iterable):
         return ReadySource(data, reading)
     else:

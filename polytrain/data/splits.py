@@ -5,9 +5,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
 
+from polytrain.data import faults
 from polytrain.data.files import read_lines
 from polytrain.errors import PolytrainError
 from polytrain.runs.places import Place
@@ -65,9 +67,19 @@ def rarest_labels(labels: Sequence[np.ndarray]) -> list[int]:
     return [min(own, key=lambda label: (counts[label], label), default=-1) for own in sets]
 
 
+class Choice(NamedTuple):
+    indices: list[int]
+    is_made: bool
+    """Whether the files had no split of their own."""
+
+
+def is_made(parts: Sequence[str | None]) -> bool:
+    return len({part in (None, "train") for part in parts}) < 2
+
+
 def pick(
     parts: Sequence[str | None], groups: Sequence[str], strata: Sequence[Hashable], split: str, share: float
-) -> list[int]:
+) -> Choice:
     """The samples of `split`, where `parts` is the split that the files give each sample, if any.
 
     Test samples validate where there are no others. Without both sides, `share` is held out of all that is there.
@@ -77,11 +89,21 @@ def pick(
         [index for index, part in enumerate(parts) if (part or "train") == name]
         for name in ("train", "val", "test")
     )
-    if train and (val or test):
-        return train if split == "train" else val or test
+    if not is_made(parts):
+        return Choice(train if split == "train" else val or test, False)
     pool = train or val or test
     is_held = hold_out([groups[index] for index in pool], [strata[index] for index in pool], share)
-    return [index for index, held in zip(pool, is_held, strict=True) if held == (split == "val")]
+    return Choice([index for index, held in zip(pool, is_held, strict=True) if held == (split == "val")], True)
+
+
+def lists_in(root: Path) -> dict[str, Path]:
+    """Text files such as `train.txt` and `valid.txt`, by their split."""
+    found = (path for path in sorted(root.glob("*.[tT][xX][tT]")) if path.stem.lower() in _WORDS)
+    return {_WORDS[path.stem.lower()]: path for path in found}
+
+
+def stem_of_line(line: str) -> str:
+    return PurePath(line.replace("\\", "/")).stem
 
 
 def listed(
@@ -92,10 +114,13 @@ def listed(
     for split, path in lists.items():
         for line in read_lines(path):
             if (number := known.get(line, known.get(key(line)))) is None:
-                raise PolytrainError(
-                    f"{path} names {line!r:.200}, but there is no such file. Add it, or take the line out."
+                faults.report(
+                    PolytrainError(
+                        f"{path} names {line!r:.200}, but there is no such file. Add it, or take the line out."
+                    )
                 )
-            found.append((number, split))
+            else:
+                found.append((number, split))
     return found
 
 

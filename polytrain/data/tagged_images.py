@@ -1,17 +1,16 @@
 """Images with the classes that each holds, in Pascal VOC's layout."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from polytrain.data import files
+from polytrain.data.masks import MaskCoding
 from polytrain.data.samples import Sample
-from polytrain.data.voc import VOCSegmentation, class_names, read_checked_mask
+from polytrain.data.voc import VOCSegmentation, class_names
 from polytrain.errors import PolytrainError
-
-Location = str | os.PathLike[str]
+from polytrain.runs.places import Location
 
 
 class TaggedImages:
@@ -40,11 +39,11 @@ class TaggedImages:
         self._masks: list[Path | None]
         if from_masks or sbd is not None or not lists:
             masked = VOCSegmentation(root, split, classes=classes, ignore_index=ignore_index, sbd=sbd)
-            self.classes = masked.classes
+            self.classes, self._coding = masked.classes, masked.coding
             self.paths, self._masks = [image for image, _ in masked.pairs], [mask for _, mask in masked.pairs]
             return
         self.classes = class_names(root / "class_names.txt", classes, ["background", *lists])
-        tags = _read_tags(lists, self.classes)
+        tags, self._coding = _read_tags(lists, self.classes), MaskCoding(ignore_index)
         images = files.FileIndex(root / "JPEGImages")
         masks = {files.same_spelling(path.stem): path for path in files.find_files(root / "SegmentationClass")}
         self.paths = [images.find(name, found[0]) for name in tags]
@@ -64,7 +63,7 @@ class TaggedImages:
     def mask(self, index: int) -> np.ndarray | None:
         if (path := self._masks[index]) is None:
             return None
-        return read_checked_mask(path, self.paths[index], None, len(self.classes), self.ignore_index)
+        return self._coding.read(path, self.paths[index], len(self.classes))
 
     def _tags(self, index: int) -> np.ndarray:
         if index not in self._labels:

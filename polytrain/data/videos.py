@@ -60,7 +60,7 @@ class Videos:
                 f"{odd[0].parent} is not one of the classes ({listing(self.classes)}). Rename or remove it."
             )
         groups = [splits.source_of(path.relative_to(root).as_posix()) for path in paths]
-        chosen = splits.pick(parts, groups, names, split, val_share)
+        chosen, self.is_split_made = splits.pick(parts, groups, names, split, val_share)
         self.paths, self.labels = [paths[n] for n in chosen], [places[names[n]] for n in chosen]
         self.names = [path.relative_to(root).as_posix() for path in self.paths]
         self.side, self.cache = side, cache or FrameCache(None, 0)

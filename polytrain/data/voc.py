@@ -1,22 +1,17 @@
 """Segmentation data in the layouts of Pascal VOC and SBD."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from polytrain.data import files
-from polytrain.data.samples import Sample
+from polytrain.data import faults, files
+from polytrain.data.masks import ImagesWithMasks, MaskCoding
 from polytrain.errors import PolytrainError, listing
-from polytrain.labels import describe_classes, find_bad_label
+from polytrain.runs.places import Location
 
 VOC_CLASSES = (
     "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
 )  # fmt: skip
-
-Location = str | os.PathLike[str]
 
 
 class _Layout:
@@ -41,6 +36,9 @@ class _Layout:
             )
         self._images = images, _by_name(images, files.IMAGE_SUFFIXES)
         self._masks = masks, _by_name(masks, (".png", ".mat", ".tif", ".tiff", ".bmp", ".gif"))
+
+    def masks(self) -> list[Path]:
+        return list(self._masks[1].values())
 
     def names(self, split: str) -> list[str]:
         path = self.lists / f"{split}.txt"
@@ -70,11 +68,12 @@ def _by_name(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     return {files.same_spelling(path.relative_to(folder).with_suffix("").as_posix()): path for path in paths}
 
 
-class VOCSegmentation:
+class VOCSegmentation(ImagesWithMasks):
     """Images and masks of one split of a Pascal VOC or SBD folder.
 
     Classes are the lines of `class_names.txt`, else `classes`, else VOC's 21. With `sbd`, that folder's images join
-    in, except those in this folder's `val` split. `colours` maps the colours of RGB masks to labels.
+    in, except those in this folder's `val` split. `colours` maps the colours of RGB masks to labels, and `remap`
+    labels to others.
     """
 
     def __init__(
@@ -85,48 +84,27 @@ class VOCSegmentation:
         classes: Sequence[str] | None = None,
         ignore_index: int = 255,
         colours: files.Colours | None = None,
+        remap: Mapping[int, int] | None = None,
         sbd: Location | None = None,
     ) -> None:
         layout = _Layout(root)
         self.ignore_index, self.colours = ignore_index, colours
-        self.classes = class_names(layout.root / "class_names.txt", classes)
+        coding = MaskCoding(ignore_index, colours, remap or {})
+        self.coding, self.classes = coding.settled(layout.root, layout.masks(), classes, VOC_CLASSES)
         names = layout.names(split)
-        self.pairs = [layout.pair(name) for name in names]
+        self.pairs = faults.each(layout.pair, names)
         if sbd is not None:
             extra, taken = _Layout(sbd), {*names, *layout.names("val")}
             added = dict.fromkeys(extra.names("train") + extra.names("val"))
-            self.pairs += [extra.pair(name) for name in added if name not in taken]
+            self.pairs += faults.each(extra.pair, [name for name in added if name not in taken])
 
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> Sample:
-        return Sample(files.read_image(self.pairs[index][0]), mask=self._mask(index))
-
-    def check(self, index: int) -> np.ndarray:
-        """Raise for a pair that does not fit, and give its labels, without decoding the image."""
-        return self._mask(index)
-
-    def _mask(self, index: int) -> np.ndarray:
-        image, mask = self.pairs[index]
-        return read_checked_mask(mask, image, self.colours, len(self.classes), self.ignore_index)
-
-
-def read_checked_mask(
-    path: Path, image: Path, colours: files.Colours | None, classes: int, ignore_index: int
-) -> np.ndarray:
-    mask, size = files.read_mask(path, colours), files.image_size(image)
-    if mask.shape != size:
-        raise PolytrainError(
-            f"{path} is {mask.shape[1]}x{mask.shape[0]} pixels, but its image {image} is {size[1]}x{size[0]}. "
-            "Save the mask at the image's size."
-        )
-    if (label := find_bad_label(mask, classes, ignore_index)) is not None:
-        raise PolytrainError(
-            f"{path} holds the label {label}, but there are {describe_classes(classes, ignore_index)}.\n"
-            f"Add the class to class_names.txt, or set data.ignore_index={label}."
-        )
-    return mask
+    @staticmethod
+    def has_lists(root: Location, splits: Sequence[str]) -> bool:
+        try:
+            lists = _Layout(root).lists
+        except PolytrainError:
+            return False
+        return any((lists / f"{split}.txt").is_file() for split in splits)
 
 
 def class_names(path: Path, expected: Sequence[str] | None, default: Sequence[str] = VOC_CLASSES) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from polytrain.data import faults
 from polytrain.data.annotations import AnnotatedImage, Annotations, Objects
 from polytrain.data.documents import read_xml
 from polytrain.data.files import same_spelling
@@ -14,7 +15,7 @@ from polytrain.errors import PolytrainError
 def read_voc_xml(paths: Sequence[Path]) -> Annotations:
     """An image is named after its XML file, as the `filename` inside is often out of date."""
     labels: dict[str, int] = {}
-    images = [_read(number, path, labels) for number, path in enumerate(paths, 1)]
+    images = faults.each(lambda own: _read(own[0], own[1], labels), enumerate(paths, 1))
     return Annotations(images, list(labels))
 
 

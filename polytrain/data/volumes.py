@@ -1,8 +1,8 @@
 """Volumes with their masks, from NIfTI or TFRecord files, on a disk or an object store."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from polytrain.data import documents, files, nifti, splits, tfrecords
 from polytrain.data.pairing import pair_up, stem_of
 from polytrain.data.samples import Sample
 from polytrain.errors import DamagedFile, PolytrainError, listing
-from polytrain.labels import describe_classes, find_bad_label
+from polytrain.labels import describe_classes, find_bad_label, remapped
 from polytrain.runs.places import Place
 
 _MOST_CLASSES = 255
@@ -25,6 +25,7 @@ class Preparation:
     window: tuple[float, float] | None = None
     spacing: Sequence[float] | None = None
     binary: bool = False
+    remap: Mapping[int, int] = field(default_factory=dict)
 
     def __call__(self, image: np.ndarray, mask: np.ndarray | None, spacing: np.ndarray | None) -> Sample:
         if self.window is None:
@@ -70,8 +71,8 @@ class _Scan(NamedTuple):
         # Tools that scale their values store a label 1 as 0.99999.
         return image, mask.voxels[..., 0].round(2), first.spacing
 
-    def count_classes(self) -> int:
-        return int(nifti.read_volume(self.file).voxels.max().round()) + 1
+    def count_classes(self, remap: Mapping[int, int]) -> int:
+        return int(remapped(nifti.read_volume(self.file).voxels.round(), remap).max()) + 1
 
 
 class _Record(NamedTuple):
@@ -88,9 +89,7 @@ class _Record(NamedTuple):
             cause = (
                 f"has no {error}" if isinstance(error, KeyError) else "holds arrays that do not have its sizes"
             )
-            raise PolytrainError(
-                f"A record of {self.file} {cause}. Write it as the manual's Families page says."
-            ) from None
+            raise PolytrainError(f"A record of {self.file} {cause}. Write it as docs/data.md says.") from None
 
     def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         image, flags = self._arrays()
@@ -100,8 +99,8 @@ class _Record(NamedTuple):
             None,
         )
 
-    def count_classes(self) -> int:
-        return max(self._arrays()[1].shape[-1], 2)
+    def count_classes(self, remap: Mapping[int, int]) -> int:
+        return int(remapped(np.arange(max(self._arrays()[1].shape[-1], 2)), remap).max()) + 1
 
 
 class Volumes:
@@ -127,15 +126,16 @@ class Volumes:
         paths = [path for path in place.files() if not any(map(files.is_hidden, path.split("/")))]
         entries, names, parts = _records(place, paths) or _scans(place, paths)
         groups = [splits.source_of(name) for name in names]
-        chosen = splits.pick(parts, groups, [0] * len(names), split, val_share)
+        chosen, self.is_split_made = splits.pick(parts, groups, [0] * len(names), split, val_share)
         self.entries, self.names = [entries[index] for index in chosen], [names[index] for index in chosen]
         self.preparation = preparation or Preparation()
-        named = _class_names(place, paths)
+        remap = self.preparation.remap
+        named = None if remap and classes else _class_names(place, paths)
         self._label_count = len(named) if named else _MOST_CLASSES
         self.classes = (
             ["background", "foreground"]
             if self.preparation.binary
-            else named or list(classes or _numbers(entries))
+            else named or list(classes or _numbers(entries, remap))
         )
         if classes is not None and self.classes != list(classes):
             raise PolytrainError(
@@ -153,6 +153,7 @@ class Volumes:
             return self._cache[index]
         entry = self.entries[index]
         image, mask, spacing = entry.read()
+        mask = remapped(mask, self.preparation.remap)
         classes = min(self._label_count if self.preparation.binary else len(self.classes), _MOST_CLASSES)
         if (label := find_bad_label(mask, classes, None)) is not None:
             raise PolytrainError(
@@ -212,11 +213,11 @@ def _class_names(root: Place, paths: Sequence[str]) -> list[str] | None:
         ) from None
 
 
-def _numbers(entries: Sequence[_Scan | _Record]) -> list[str]:
+def _numbers(entries: Sequence[_Scan | _Record], remap: Mapping[int, int]) -> list[str]:
     count = 2
     for entry in entries:
         try:
-            count = max(count, entry.count_classes())
+            count = max(count, entry.count_classes(remap))
         except DamagedFile:
             continue  # reported or skipped when it is read as a sample
         if isinstance(entry, _Record):

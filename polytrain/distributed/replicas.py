@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from polytrain.errors import PolytrainError
-from polytrain.nn.module import Parameter, named_weights
+from polytrain.native.models import NativeModel
 from polytrain.program import Program
 from polytrain.protocols import Strategy
 
@@ -42,6 +42,11 @@ def share_buffers(strategy: Strategy, program: Program) -> None:
     """Give every replica the first one's buffers, as unsynchronised batch norm lets them drift apart."""
     if strategy.processes * strategy.local_replicas == 1:
         return
-    weights = named_weights(program.model).items()
-    if names := [name for name, weight in weights if weight.persistent and not isinstance(weight, Parameter)]:
+    if names := [name for name, entry in program.entries.items() if entry.is_buffer]:
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(names)))
+
+
+def share_start(strategy: Strategy, program: Program) -> None:
+    """Each process has drawn a native model's weights for itself."""
+    if strategy.processes > 1 and isinstance(program.model, NativeModel):
+        strategy.set_weights(on_chief(strategy, strategy.weights))

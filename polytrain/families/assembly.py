@@ -1,5 +1,8 @@
 """Makes a Trainer and its data from a recipe."""
 
+import json
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,8 @@ from polytrain.hardware import Device, Precision
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
 from polytrain.protocols import Hook, Tracker
-from polytrain.runs.folder import RunFolder
+from polytrain.runs.folder import SPLIT, RunFolder
+from polytrain.runs.places import replace_text
 from polytrain.state import Result, RunState
 from polytrain.trackers.plots import save_png
 from polytrain.trainer import Trainer
@@ -40,6 +44,20 @@ class _Note(Hook):
         state.log(self.values)
 
 
+class _RecordSplit(Hook):
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def on_start(self, state: RunState) -> None:
+        if state.out is not None:
+            root = f"{self.recipe.config.data.root}/"
+            names = {
+                own: [name.removeprefix(root) for name in self.recipe.split(own).names()]
+                for own in ("train", "val")
+            }
+            replace_text(state.out / SPLIT, json.dumps(names, indent=0))
+
+
 def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
     """A Trainer that can evaluate and predict. `options` go to its constructor."""
     config = recipe.config
@@ -57,7 +75,14 @@ def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
     config.backend = trainer.backend
     trainer.config = {"recipe": recipe.name, **({"script": recipe.script} if recipe.script else {})}
     trainer.config |= config.model_dump(mode="json")
+    trainer.describe_inputs = partial(deployment, recipe)
     return trainer
+
+
+def deployment(recipe: Recipe, size: Sequence[int] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+    """A batch that shows an exported network its input, and the facts that go with it."""
+    facts = {"recipe": recipe.name, "classes": recipe.classes, "preprocessing": recipe.preprocessing()}
+    return recipe.example(size)[None], facts
 
 
 def _loader(recipe: Recipe, dataset: Any, **options: Any) -> Loader:
@@ -179,6 +204,8 @@ class Training:
         chosen += [*recipe.own_hooks(self.plan.steps_per_epoch), *recipe.hooks()]
         if config.data.damaged == "skip":
             chosen.append(_Note({"data/skipped_files": recipe.skipped_files}))
+        if getattr(recipe.split("train"), "is_split_made", False):
+            chosen.append(_RecordSplit(recipe))
         if config.stop.time is not None:
             chosen.append(hooks.TimeLimit(config.stop.time))
         if config.profile_at is not None:

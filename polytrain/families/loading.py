@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from polytrain import backends
+from polytrain.data.plain_yaml import read_yaml
 from polytrain.errors import PolytrainError, suggest
 from polytrain.families import settings
 from polytrain.families.assembly import make_trainer
@@ -59,7 +60,7 @@ def load_recipe(source: str, *layers: Settings, under: Settings | None = None) -
 def read_settings(file: Place) -> Settings:
     if not file.is_file():
         raise PolytrainError(f"{file} does not exist.")
-    values = settings.parse_yaml(file.read(limit=settings.MOST_BYTES + 1), str(file))
+    values = read_yaml(file)
     if not isinstance(values, dict):
         raise PolytrainError(f"{file} holds no keys. Start it with a line such as `recipe: segmentation`.")
     return settings.nested(values)
@@ -100,6 +101,9 @@ def run_settings(run: Place) -> Settings:
         )
     if "POLYTRAIN_BACKEND" in os.environ or values.get("backend") not in backends.installed():
         values.pop("backend", None)
+    if "val_share" in (data := values.get("data") or {}) and "area" in (values.get("augment") or {}):
+        # Runs of `classification` from before this key was there split their files one by one.
+        data.setdefault("keep_groups", False)
     if "precision" in values:
         values["precision"] = str(values["precision"]).partition(":")[0]
     return {key: value for key, value in values.items() if key not in ("device", "strategy", "compile")}

@@ -22,6 +22,8 @@ from polytrain.protocols import Hook, LRSchedule, Metric, Tracker, Trainer
 from polytrain.state import Result
 from polytrain.tree import Tree
 
+_USUAL_SIZE = 480, 640
+
 
 class Recipe:
     """Derive from a built-in recipe, and override what should differ."""
@@ -193,8 +195,8 @@ class Recipe:
 
     def split(self, name: str) -> View:
         if name not in self._splits:
-            samples = self._open(name)
-            indices: Sequence[int] = range(len(samples))
+            whole = self.open_all(name)
+            samples, indices = whole.samples, whole.indices
             if self.config.data.damaged == "skip":
                 indices = undamaged(samples, name, 2 * self.workers)
                 self.skipped_files += len(samples) - len(indices)
@@ -206,10 +208,13 @@ class Recipe:
             self._splits[name] = View(samples, indices, is_training=name == "train")
         return self._splits[name]
 
-    def _open(self, name: str) -> Any:
+    def open_all(self, name: str) -> View:
+        """A split with its damaged samples too, none of which has been read."""
         if not (size := self.config.data.synthetic):
-            return self.dataset(name)
-        return self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
+            samples = self.dataset(name)
+        else:
+            samples = self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
+        return View(samples, range(len(samples)), is_training=name == "train")
 
     @property
     def classes(self) -> list[str]:
@@ -239,6 +244,10 @@ class Recipe:
         """The labels of each class in each training sample."""
         return self.scan(self.split("train"))
 
+    def count(self, labels: np.ndarray) -> np.ndarray:
+        labels, classes = np.ravel(labels), len(self.classes)
+        return np.bincount(labels[(labels >= 0) & (labels != self.ignore_index)], minlength=classes)[:classes]
+
     def scan(self, samples: Any) -> np.ndarray:
         """Count each sample's labels, which also finds bad files before training starts."""
         classes = len(self.classes)
@@ -246,12 +255,25 @@ class Recipe:
         def count(start: int) -> np.ndarray:
             indices = range(start, min(start + 64, len(samples)))
             read = samples.check if hasattr(samples, "check") else lambda index: self.labels_of(samples[index])
-            labels = (np.ravel(read(index)) for index in indices)
-            kept = (each[(each >= 0) & (each != self.ignore_index)] for each in labels)
-            return np.array([np.bincount(each, minlength=classes)[:classes] for each in kept], np.int32)
+            return np.array([self.count(read(index)) for index in indices], np.int32)
 
         parts = list(prefetch(count, range(0, len(samples), 64), 2 * self.workers))
         return np.concatenate(parts) if parts else np.zeros((0, classes), np.int32)
+
+    def example(self, size: Sequence[int] | None) -> np.ndarray:
+        """One input of an exported network. `size` counts where the network takes any."""
+        if size is None and self.config.data.root is not None and Path(self.config.data.root).exists():
+            size = self.split("val")[0].image.shape[:2]
+        return self.prepare_image(np.zeros((*(size or _USUAL_SIZE), 3), np.uint8))
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What a file needs before an exported network sees it, which normalises by itself."""
+        transform = self.transform(training=False)
+        steps = [
+            {"name": getattr(step, "__name__", type(step).__name__), **getattr(step, "__dict__", {})}
+            for step in getattr(transform, "transforms", [transform])
+        ]
+        return {"pixels": "RGB from 0 to 255, upright, channels last", "steps": steps}
 
     def prepare_image(self, image: np.ndarray) -> np.ndarray:
         """An image, or a video's frames, as evaluation would give it to the network."""

@@ -27,6 +27,10 @@ class View:
         sample = self.samples[self.indices[index]]
         return sample._replace(origin=(~index if self.is_training else index, *sample.image.shape[:2]))
 
+    def names(self) -> list[str]:
+        known = getattr(self.samples, "names", None) or getattr(self.samples, "paths", None)
+        return [str(known[index]) if known else f"sample {index}" for index in self.indices]
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "samples":
             raise AttributeError(name)

@@ -42,9 +42,12 @@ class Loss:
 
 class _MeanOverRows(Loss):
     def __init__(self, function: Callable[[Tree, Tree], Any]) -> None:
-        self.function = function
+        self.function, self._is_placed = function, False
 
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
+        if not self._is_placed and hasattr(self.function, "to"):  # a module with tensors of its own
+            self.function.to(tree.leaves(outputs)[0].device)
+        self._is_placed = True
         means, rows = self.function(outputs, targets), tree.count_rows(targets)
         return {term: mean * rows for term, mean in (means if isinstance(means, dict) else {"": means}).items()}
 
@@ -57,7 +60,11 @@ def as_loss(loss: Loss | Callable[[Tree, Tree], Any] | None) -> Loss | None:
             f"The loss is {loss!r}. Give an instance such as losses.CrossEntropy(), or a function of outputs "
             "and targets."
         )
-    return _MeanOverRows(loss)
+    from polytrain.native import keras, losses  # which derive from Loss
+
+    return (
+        losses.MeanOverLabels(loss) if losses.MeanOverLabels.fits(loss) else _MeanOverRows(keras.as_mean(loss))
+    )
 
 
 def add_weights(parts: Sequence[Weights], live: Sequence[bool]) -> Weights:

@@ -26,9 +26,9 @@ NAMES = {
 class COCO:
     """COCO's 12 numbers, each class's AP as `ap/CLASS`, and precision-recall curves. An undefined number is NaN.
 
-    `targets["image"]` holds each row's index into `truth`, which gives an `AnnotatedImage`. The outputs hold `boxes` (corners, in the annotation's
-    pixels), `scores` and `labels`, padded with the label -1. `limit` detections of each class count in an image.
-    With `background`, `fit` goes on training while they are scored.
+    `targets["image"]` holds each row's index into `truth`, which gives an `AnnotatedImage`. The outputs hold `boxes`
+    (corners, in the annotation's pixels), `scores` and `labels`, padded with the label -1. `limit` detections of each
+    class count in an image. With `background`, `fit` goes on training while they are scored.
     """
 
     def __init__(

@@ -40,12 +40,20 @@ class Built:
     tensors: dict[str, Any] = field(default_factory=dict)
     buffers: list[tuple[Any, str, Any]] = field(default_factory=list)
     """The twin, the attribute and the tensor of each buffer in a user's own module."""
+    training: bool = False
+    phase: str | None = None
 
     @property
     def root(self) -> Any:
         return self.modules[""]
 
+    @property
+    def network(self) -> Any:
+        """What a step calls with its inputs."""
+        return self.root
+
     def set_mode(self, training: bool, phase: str | None) -> None:
+        self.training, self.phase = training, phase
         for twin in self.modules.values():
             vars(twin).update(training=training, phase=phase)
 

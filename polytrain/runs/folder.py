@@ -13,12 +13,13 @@ from polytrain.runs.locks import DiskLock, Lease
 from polytrain.runs.places import Place
 
 CHECKPOINTS, CONFIG, METRICS, SUMMARY = "checkpoints", "config.yaml", "metrics.jsonl", "summary.json"
+SPLIT = "split.json"
 ENVIRONMENT = "environment.json"
 """Written first, so it marks a folder as a run's."""
 _APPENDED = (METRICS, ENVIRONMENT, "train.log")
 _RUN_FILES = (
-    CHECKPOINTS, CONFIG, SUMMARY, *_APPENDED, "curves.png", "metrics.csv", "mlperf", "pictures", "profile", "results.csv", "script.py",
-    "tensorboard",
+    CHECKPOINTS, CONFIG, SUMMARY, SPLIT, *_APPENDED, "curves.png", "metrics.csv", "mlperf", "pictures", "profile",
+    "results.csv", "script.py", "tensorboard",
 )  # fmt: skip
 
 

@@ -14,6 +14,8 @@ from polytrain.errors import PolytrainError
 
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 
+Location = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class Place:

@@ -19,11 +19,13 @@ import numpy as np
 
 from polytrain import __version__
 from polytrain.errors import PolytrainError, warn
+from polytrain.native.models import NativeModel
 from polytrain.runs.folder import CONFIG, ENVIRONMENT, SUMMARY
 from polytrain.runs.places import replace_text
 
 if TYPE_CHECKING:
     from polytrain.fitting import FitOptions
+    from polytrain.program import Program
     from polytrain.state import RunState
     from polytrain.trainer import Trainer
 
@@ -32,9 +34,9 @@ def settings(trainer: Trainer, options: FitOptions, identity: Mapping[str, Any])
     """The configuration of a run that no recipe made."""
     program = trainer.program
     values = {
-        "model": type(program.model).__name__,
+        "model": type(program.model.root if isinstance(program.model, NativeModel) else program.model).__name__,
         "loss": type(program.loss).__name__,
-        "optimizer": repr(program.optimizer),
+        "optimizer": repr(program.optimizer or program.optimizers),
         "backend": trainer.backend,
         "precision": program.precision.name,
         **{key: getattr(program, key) for key in ("accumulate", "clip_norm", "compile")},
@@ -45,10 +47,12 @@ def settings(trainer: Trainer, options: FitOptions, identity: Mapping[str, Any])
         **{key.replace(" ", "_"): value for key, value in identity.items()},
         "phases": trainer.phases,
     }
-    for metric in program.metrics.values():
-        if isinstance(classes := getattr(metric, "classes", None), list):
-            values["classes"] = classes
-    return values
+    return values | ({"classes": classes} if (classes := classes_of(program)) else {})
+
+
+def classes_of(program: Program) -> list[str] | None:
+    found = (getattr(metric, "classes", None) for metric in program.metrics.values())
+    return next((classes for classes in found if isinstance(classes, list)), None)
 
 
 def plain(value: Any) -> Any:

@@ -13,6 +13,8 @@ from polytrain import seeding, tree
 from polytrain.data.batch import Batch, Held, Shard
 from polytrain.errors import PolytrainError
 from polytrain.hardware import Device
+from polytrain.native import keras
+from polytrain.native.models import NativeModel
 from polytrain.nn import statistics, twins
 from polytrain.program import CUDA_GRAPHS, Program
 from polytrain.protocols import Moments, Scored, StepValues
@@ -21,13 +23,13 @@ from polytrain_tf import devices, layers, variables
 from polytrain_tf.joining import Joined, JoinedSteps
 from polytrain_tf.step import AllReduce, ReplicaStep, Unread
 from polytrain_tf.tracing import Traced
+from polytrain_tf.updates import KerasUpdate
 
 
 class SingleDevice:
     backend = "tf"
     rank, processes, local_replicas, static_shapes = 0, 1, 1, False
     _all_reduce: AllReduce | None = None
-    _wide_type = tf.float64
 
     def setup(self, program: Program) -> None:
         if hasattr(self, "program"):
@@ -38,12 +40,27 @@ class SingleDevice:
             raise PolytrainError(f"{option} belongs to torch. Use that backend, or compile=True for XLA.")
         devices.configure(program.device)
         self.devices = self._join(program.device)
-        factory = layers.Factory(on_accelerator="CPU" not in self.devices[0])
+        if program.is_built:
+            self._build()
+
+    def build_for(self, inputs: Tree) -> None:
+        assert isinstance(self.program.model, NativeModel)
+        self.program.model.build(inputs)
+        self._build()
+
+    def _build(self) -> None:
+        program, factory = self.program, layers.Factory(on_accelerator="CPU" not in self.devices[0])
+        model: Any = program.model
         with self._scope():
-            self._built = twins.build(program.model, factory, program.seed, program.dtype)
-            self._step = ReplicaStep(
-                program, self._built, factory.current_pass, self._all_reduce, self._wide_type
-            )
+            if isinstance(program.model, NativeModel):
+                model.place(program, is_replicated=self._all_reduce is not None)
+                self._built: twins.Built = model
+            else:
+                self._built = twins.build(model, factory, program.seed, program.dtype)
+            self._step = ReplicaStep(program, self._built, factory.current_pass, self._all_reduce)
+        for update in self._step.updates.values():
+            if isinstance(update, KerasUpdate):
+                update.build()
         self._pass, self._is_random = factory.current_pass, self._built.is_random()
         self._begin, self._advance = self._traced(self._trace_begin), self._traced(self._trace_advance)
         self._evaluate, self._observe = self._traced(self._trace_evaluate), self._traced(self._trace_observe)
@@ -53,9 +70,13 @@ class SingleDevice:
         self._joins_steps = (program.compile is True or self.static_shapes) and program.accumulate == 1
 
     @property
+    def built(self) -> twins.Built:
+        return self._built
+
+    @property
     def native(self) -> Any:
         self._joined.flush()
-        self._built.set_mode(False, self._built.root.phase)
+        self._built.set_mode(False, self._built.phase)
         return self._built.root
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
@@ -118,10 +139,21 @@ class SingleDevice:
         def advance(own: Tree, is_live: bool) -> Tree:
             carry, inputs, targets, seed, rates = own
             carry = carry or self._step.begin([targets], [is_live], rows)
+            if self.program.step is not None:
+                return self._step.take_turns(carry, (inputs, targets), is_live, seed, rates)
             carry = self._step.accumulate(carry, inputs, targets, is_live, seed)
             return carry if rates is None else self._step.finish(carry, rates)
 
-        return self._on_replicas(advance, arrays, live)
+        results = self._on_replicas(advance, arrays, live)
+        for update in self._step.updates.values():
+            update.after_replicas()
+        return results
+
+    def native_rates(self, optimizer: str) -> list[float]:
+        self._joined.flush()
+        update = self._step.updates[optimizer]
+        assert isinstance(update, KerasUpdate)
+        return update.keras.last_rates()
 
     def read_steps(self) -> list[StepValues]:
         self._joined.flush()
@@ -165,6 +197,8 @@ class SingleDevice:
 
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
         self._joined.flush()
+        if isinstance(self._built, keras.KerasModel):
+            raise PolytrainError(keras.NO_PRECISE_NORM)
         return _to_host(self._observe(phase, inputs))
 
     def _trace_observe(self, phase: str | None, inputs: Tree) -> list[tuple[str, Moments]]:
@@ -196,11 +230,11 @@ class SingleDevice:
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
         self._joined.flush()
-        return self._step.optimizer.state()
+        return self._step.optimizer_state()
 
     def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._joined.flush()
-        self._step.optimizer.set_state(arrays)
+        self._step.set_optimizer_state(arrays)
 
     def new_average(self) -> variables.Average:
         self._joined.flush()

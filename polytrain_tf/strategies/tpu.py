@@ -22,7 +22,6 @@ class TPU(Replicated):
     """
 
     static_shapes = True
-    _wide_type = tf.float32
 
     def __init__(self, name: str, **resolver_options: Any) -> None:
         # Given no name, the resolver would search the environment and ask the cloud's metadata server.

@@ -62,7 +62,8 @@ class DDP(Replicated):
         return chosen
 
     def _prepare(self, pairs: Pairs, batch: Batch) -> None:
-        if not self._is_graphed and (self._ddp is None or self._trained_phase != self._wrapped_phase):
+        sums_by_itself = self._is_graphed or self.program.step is not None
+        if not sums_by_itself and (self._ddp is None or self._trained_phase != self._wrapped_phase):
             self._wrap(pairs[:1], batch._replace(shards=batch.shards[:1]))
 
     def _wrap(self, pairs: Pairs, batch: Batch) -> None:
@@ -76,7 +77,7 @@ class DDP(Replicated):
             for parameter in parameters:
                 parameter.requires_grad_(parameter.grad is not None)
         self._update.zero_grad()
-        options = {"gradient_as_bucket_view": self._update.on_device, **_NO_BUFFER_SYNC} | self._options
+        options = {"gradient_as_bucket_view": self._update.keeps_gradients, **_NO_BUFFER_SYNC} | self._options
         self._ddp = DistributedDataParallel(self._model, **options)
         if self._comm_hook is not None:
             self._ddp.register_comm_hook(*self._comm_hook)

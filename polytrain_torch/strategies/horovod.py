@@ -10,7 +10,6 @@ from torch import Tensor
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
 from polytrain.hardware import Device
-from polytrain.program import Program
 from polytrain_torch import accelerators
 from polytrain_torch.strategies.replicated import Replicated, flat_view
 
@@ -22,9 +21,9 @@ class Horovod(Replicated):
     used, as it gives unused parameters a zero gradient, which momentum and weight decay would act on.
     """
 
-    def setup(self, program: Program) -> None:
-        super().setup(program)
-        if not self._update.on_device:
+    def _build(self) -> None:
+        super()._build()
+        if not self._update.keeps_gradients:
             raise PolytrainError(
                 "Horovod works with neither apex nor an NPU. Start the run with --nproc or torchrun."
             )

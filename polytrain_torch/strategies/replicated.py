@@ -12,7 +12,6 @@ from polytrain.data.batch import Batch
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights, add_weights, counts_rows
 from polytrain.nn import statistics
-from polytrain.program import Program
 from polytrain.tree import Tree
 from polytrain_torch import accelerators
 from polytrain_torch.strategies.single import Pairs, SingleDevice, Unread
@@ -37,8 +36,12 @@ class _Summed(torch.autograd.Function):
 
 
 class Replicated(SingleDevice):
-    def setup(self, program: Program) -> None:
-        super().setup(program)
+    def _build(self) -> None:
+        super()._build()
+        if self._is_graphed and self.program.step is not None:
+            raise PolytrainError(
+                "A step of your own communicates at each turn, which a captured step cannot. Leave compile out."
+            )
         # An NPU has no float64.
         self._wide_type = torch.float32 if isinstance(self._accelerator, accelerators.NPU) else torch.float64
         for layer in self._built.batch_norms().values():
@@ -57,17 +60,20 @@ class Replicated(SingleDevice):
     def _step(self, pairs: Pairs, batch: Batch, rates: Sequence[float]) -> Unread:
         live, totals = self._live_and_totals(pairs, batch)
         if not self._is_graphed:
-            return self._finish(self._accumulate(pairs, live, totals), rates)
+            return self._whole_step(pairs, live, totals, rates)
         # The collectives and the update stay outside the graph.
         totals = tree.map_leaves(self._widened, totals)
         terms, gradients, self._statistics.saved = self._training_graph(
             (self._trained_phase, live), (pairs, totals)
         )
-        flat = [flat_view(gradient) for gradient in gradients if gradient is not None]
-        torch._foreach_copy_(flat, self._all_reduce(torch.cat(flat)).split([len(part) for part in flat]))
+        self._add_up([gradient for gradient in gradients if gradient is not None])
         for parameter, gradient in zip(self._update.parameters.values(), gradients, strict=True):
             parameter.grad = gradient
         return self._finish(tree.map_leaves(torch.clone, terms), rates)
+
+    def _add_up(self, gradients: list[Tensor]) -> None:
+        flat = [flat_view(gradient) for gradient in gradients]
+        torch._foreach_copy_(flat, self._all_reduce(torch.cat(flat)).split([len(part) for part in flat]))
 
     def _captured_step(self, static: Any, arguments: Tree) -> Tree:
         terms = self._accumulate(arguments[0], static[1], arguments[1])

@@ -15,10 +15,13 @@ from polytrain.data.batch import Batch, Held, Shard
 from polytrain.errors import PolytrainError
 from polytrain.hardware import Device
 from polytrain.losses.base import NO_GRADIENT, Weights, add_weights, normalise
+from polytrain.native.keras import KerasModel
+from polytrain.native.models import NativeModel
 from polytrain.nn import statistics, twins
 from polytrain.program import CUDA_GRAPHS, Program
 from polytrain.protocols import Moments, Scored, StepValues
 from polytrain.tree import Tree
+from polytrain.turns import turns
 from polytrain_torch import accelerators, arrays, layers, updates
 from polytrain_torch.copies import Average, Backup
 from polytrain_torch.graphs import Graphed
@@ -29,6 +32,7 @@ Unread = tuple[dict[str, Tensor], Tensor, Tensor | None]
 """A step's terms, gradient norm and loss scale."""
 
 _AS_IT_IS = nullcontext()
+_GENERATOR = "torch_generator"
 
 
 class SingleDevice:
@@ -42,17 +46,36 @@ class SingleDevice:
         self._accelerator = accelerator = self._join(program.device)
         accelerator.require(program.precision)
         self.device, self._put = accelerator.device, accelerator.put
-        factory = layers.Factory(self.device, accelerator.channels_last)
-        self._built = twins.build(program.model, factory, program.seed, program.dtype)
-        if program.optimizer is not None:
-            trained = {name for group in program.groups for name in group.parameters}
-            for name, tensor in self._built.tensors.items():
-                tensor.requires_grad_(name in trained)
+        if program.is_built:
+            self._build()
+
+    def build_for(self, inputs: Tree) -> None:
+        assert isinstance(self.program.model, NativeModel)
+        self.program.model.build(inputs)
+        self._build()
+
+    def _build(self) -> None:
+        program, accelerator = self.program, self._accelerator
+        self._native: Any = program.model if isinstance(program.model, NativeModel) else None
+        if isinstance(program.model, NativeModel):
+            self._native.place(program, self.device)
+            self._built: twins.Built = program.model
+        else:
+            factory = layers.Factory(self.device, accelerator.channels_last)
+            self._built = twins.build(program.model, factory, program.seed, program.dtype)
+        if program.groups:
+            trained = {id(self._built.tensors[name]) for group in program.groups for name in group.parameters}
+            for tensor in self._built.tensors.values():
+                tensor.requires_grad_(id(tensor) in trained)
         self._update = updates.choose(program, self._built, accelerator)
         self._statistics = Backup(self._built.tensors[name] for name in self._built.running_statistics())
         self._is_random = self._built.is_random()
         self._model, self._sums = self._update.model, program.loss.sums if program.loss else None
         if program.compile is True:
+            if program.step is not None:
+                raise PolytrainError(
+                    f'torch.compile cannot follow a step of your own. Use compile="{CUDA_GRAPHS}".'
+                )
             self._model, self._sums = torch.compile(self._model), self._sums and torch.compile(self._sums)
         self._is_graphed = program.compile == CUDA_GRAPHS
         self._training_graph = self._graphed(self._captured_step, keep=1)
@@ -72,13 +95,17 @@ class SingleDevice:
                 else "this update waits for the host"
             )
             raise PolytrainError(
-                f'compile="{CUDA_GRAPHS}" needs a CUDA device and no apex, but {cause}. Leave it out.'
+                f'compile="{CUDA_GRAPHS}" needs a CUDA device, polytrain.optim and no apex, but {cause}. Leave it out.'
             )
         return Graphed(function, self._accelerator.graphs, keep)
 
     @property
+    def built(self) -> twins.Built:
+        return self._built
+
+    @property
     def native(self) -> Any:
-        self._set_mode(False, self._built.root.phase)
+        self._set_mode(False, self._built.phase)
         # The caller may change the mode.
         self._mode = None
         return self._built.root
@@ -89,10 +116,18 @@ class SingleDevice:
         if phase != self._trained_phase:
             self._trained_phase = phase
             self._update.enter_phase()
-        self._prepare(pairs, batch)
-        if self._is_random:
-            self._accelerator.seed(seeding.model_seed(self.program.seed, batch.step, 0, self.rank))
-        self._unread.append(self._step(pairs, batch, rates))
+        # A user's loader shuffles and augments with the generator that a step seeds.
+        with torch.random.fork_rng([]) if self._native else _AS_IT_IS:
+            self._prepare(pairs, batch)
+            if self._is_random:
+                self._accelerator.seed(seed := seeding.model_seed(self.program.seed, batch.step, 0, self.rank))
+                if self._native:
+                    self._native.seed(seed)
+            self._unread.append(self._step(pairs, batch, rates))
+
+    def native_rates(self, optimizer: str) -> list[float]:
+        update: Any = self._update
+        return (update.parts[optimizer] if optimizer else update).last_rates
 
     def _on_device(self, batch: Batch) -> Pairs:
         return [tree.map_leaves(self._put, micro_batch[0][:2]) for micro_batch in batch.shards]
@@ -108,11 +143,20 @@ class SingleDevice:
         """The part of a step that a CUDA graph holds, which on one device is all of it."""
         pairs, rates = arguments
         live = [True] * len(pairs)
-        return self._finish(self._accumulate(pairs, live, add_weights(self._weights_of(pairs), live)), rates)
+        return self._whole_step(pairs, live, add_weights(self._weights_of(pairs), live), rates)
+
+    def _whole_step(self, pairs: Pairs, live: Sequence[bool], totals: Weights, rates: Sequence[Any]) -> Unread:
+        if not isinstance(self._update, updates.SeveralUpdates):
+            return self._finish(self._accumulate(pairs, live, totals), rates)
+        self._statistics.take()
+        self._live = live[0]
+        own = turns(self.program, self._built.root, pairs[0], totals, live[0], self._half_precision)
+        terms, (norm, skipped, scale) = self._update.take_turns(own, rates, self._add_up)
+        self._statistics.restore(skipped)
+        return terms, norm, scale
 
     def _weights_of(self, pairs: Pairs) -> list[Weights]:
-        assert self.program.loss is not None
-        return [self.program.loss.weights(targets) for _, targets in pairs]
+        return [self.program.loss_weights(targets) for _, targets in pairs]
 
     def _accumulate(
         self,
@@ -148,12 +192,19 @@ class SingleDevice:
 
     def _run(self, model: Any, inputs: Tree) -> Tree:
         """The outputs, in the type of the weights."""
-        half_type = self.program.precision.half_type
-        if half_type is None:
+        if self.program.precision.half_type is None:
             return model(inputs)
-        with _AS_IT_IS if self._update.casts_model else self._accelerator.autocast(getattr(torch, half_type)):
+        with self._half_precision():
             outputs = model(inputs)
         return tree.map_leaves(arrays.widened, outputs)
+
+    def _half_precision(self) -> AbstractContextManager[Any]:
+        half_type = self.program.precision.half_type
+        if half_type is None or self._update.casts_model:
+            return _AS_IT_IS
+        if isinstance(self._built, KerasModel):
+            return self._built.mixed(half_type)
+        return self._accelerator.autocast(getattr(torch, half_type))
 
     def read_steps(self) -> list[StepValues]:
         self._built.require_buffers_in_place()
@@ -222,7 +273,8 @@ class SingleDevice:
         try:
             for name, layer in norms.items():
                 layer.training, layer.pool = True, partial(observe, name)
-            self._run(self._update.model, tree.map_leaves(self._put, inputs))
+            with self._native.observing(observe) if self._native else _AS_IT_IS:
+                self._run(self._update.model, tree.map_leaves(self._put, inputs))
         finally:
             self._statistics.restore()
             for name, layer in norms.items():
@@ -236,10 +288,14 @@ class SingleDevice:
         self._update.set_weights(values)
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
-        return self._update.state()
+        # With it, a DataLoader shuffles the epochs after a resume as it would have.
+        keeps_generator = self._native and self.processes == 1
+        return self._update.state() | ({_GENERATOR: torch.get_rng_state().numpy()} if keeps_generator else {})
 
     def set_optimizer_state(self, values: Mapping[str, np.ndarray]) -> None:
         self._update.set_state(values)
+        if _GENERATOR in values and self.processes == 1:
+            torch.set_rng_state(torch.tensor(values[_GENERATOR]))
 
     def new_average(self) -> Average:
         return Average(self._built.tensors)
@@ -285,6 +341,9 @@ class SingleDevice:
     def _passing(self, live: bool, is_last: bool) -> AbstractContextManager[Any]:
         """Surrounds the forward and backward pass of a micro-batch. After the last, gradients are reduced."""
         return _AS_IT_IS
+
+    def _add_up(self, gradients: list[Tensor]) -> None:
+        """Sum over the replicas, in place."""
 
     def _training_model(self) -> Any:
         return self._model

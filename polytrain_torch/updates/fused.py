@@ -12,7 +12,7 @@ from polytrain import optim
 from polytrain.nn.twins import Built
 from polytrain.program import Program
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Outcome, Update, clip_factor, norm_of
+from polytrain_torch.updates.scaled import ScaledUpdate
 
 
 class _Selection(NamedTuple):
@@ -23,7 +23,7 @@ class _Selection(NamedTuple):
     """For each group: where its gradients stand among all, its parameters, and its kernel's other tensors."""
 
 
-class FusedUpdate(Update):
+class FusedUpdate(ScaledUpdate):
     """Calls the kernels behind `torch.optim`'s `fused=True`, whose Python would add a fifth to a small step."""
 
     on_device = True
@@ -33,20 +33,12 @@ class FusedUpdate(Update):
         self._groups, self._kernel = program.groups, _kernel(program.optimizer)
         # Each parameter's count of updates is a view of this vector, so that two operations advance them all.
         self._steps = torch.zeros(len(self.parameters), dtype=torch.float32, device=self.device)
-        self.slots = {
+        self.slots |= {
             f"{name}/{slot}": step if slot == "step" else torch.zeros_like(parameter)
             for (name, parameter), step in zip(self.parameters.items(), self._steps, strict=True)
             for slot in self.slot_names
         }
         self._selections: dict[tuple[bool, ...], _Selection] = {}
-        self._scale = None
-        if program.precision.first_scale is not None:
-            self._scale = self._steps.new_full((), program.precision.first_scale)
-        if program.precision.is_dynamic:
-            self.slots |= {"loss_scale": self._scale, "good_steps": self._steps.new_zeros(())}
-
-    def backward(self, loss: Tensor, is_last: bool) -> None:
-        (loss if self._scale is None else loss * self._scale).backward()
 
     def state(self) -> dict[str, np.ndarray]:
         slots = arrays.copy_to_host(self.slots)
@@ -55,13 +47,10 @@ class FusedUpdate(Update):
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
         arrays.copy_into(self.slots, {name: array for name, array in saved.items() if name in self.slots})
 
-    @torch.no_grad()
-    def step(self, rates: Sequence[Any]) -> Outcome:
-        gradients = [parameter.grad for parameter in self.parameters.values()]
-        selection = self._select(tuple([gradient is not None for gradient in gradients]))
-        gradients = [gradient for gradient in gradients if gradient is not None]
-        norm, scale = self._unscale_and_clip(gradients)
-        skipped = (norm - norm).nan_to_num_(1.0).float()
+    def _apply(
+        self, gradients: list[Tensor], has_gradient: tuple[bool, ...], rates: Sequence[Any], skipped: Tensor
+    ) -> None:
+        selection = self._select(has_gradient)
         self._steps.add_(selection.mask).addcmul_(selection.mask, skipped, value=-1)
         for group, lr, (span, parameters, slots) in zip(self._groups, rates, selection.groups, strict=True):
             if parameters:
@@ -73,23 +62,6 @@ class FusedUpdate(Update):
                     weight_decay=group.weight_decay,
                     found_inf=skipped,
                 )
-        if self.program.precision.is_dynamic:
-            counters = [self._scale, self.slots["good_steps"]]
-            torch._foreach_copy_(
-                counters, self.program.precision.next_scale(counters[0], counters[1], skipped > 0)
-            )
-        return Outcome(norm, skipped, scale)
-
-    def _unscale_and_clip(self, gradients: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-        """Both in one pass. Returns the unscaled norm, and a copy of the scale."""
-        norm, limit = norm_of(gradients), self.program.clip_norm
-        if self._scale is None:
-            if limit is not None:
-                torch._foreach_mul_(gradients, clip_factor(limit, norm))
-            return norm, None
-        norm = norm / self._scale
-        torch._foreach_mul_(gradients, (1 if limit is None else clip_factor(limit, norm)) / self._scale)
-        return norm, self._scale.clone()
 
     def _select(self, has_gradient: tuple[bool, ...]) -> _Selection:
         if has_gradient not in self._selections:
@@ -108,7 +80,7 @@ class FusedUpdate(Update):
         return self._selections[has_gradient]
 
 
-def _kernel(spec: optim.Optimizer | None) -> Callable[..., None]:
+def _kernel(spec: object) -> Callable[..., None]:
     if isinstance(spec, optim.Adam):
         kernel = torch._fused_adamw_ if spec.decoupled else torch._fused_adam_
         return partial(

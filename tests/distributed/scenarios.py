@@ -5,8 +5,10 @@ from unittest import mock
 
 import numpy as np
 
+from examples import gan
 from polytrain import PolytrainError, hooks, losses, metrics, nn, ops, optim
 from polytrain.checkpoint import store
+from polytrain.distributed import cluster
 from tests.support.models import At, Noisy, changing_lr, make, pixel_net, pixels, rows
 
 
@@ -110,12 +112,57 @@ def full_disk_reaches_every_replica(backend, strategy, folder):
     return fit(6)
 
 
+def step_of_the_users_own(backend, strategy, folder):
+    trainer = gan.make_trainer(
+        backend, strategy=strategy, precision="fp64", clip_norm=1.0, progress=False, device="cpu"
+    )
+    return _numbers(
+        trainer,
+        trainer.fit(
+            (rows(15)[0].repeat(3, 1)[:, : gan.NOISE], gan.NoiseAndDigits.images[:15]), steps=6, batch_size=7
+        ),
+    )
+
+
+def native_model_and_optimizer(backend, strategy, folder):
+    """Each process starts from weights of its own, and the chief's count."""
+    rng = np.random.default_rng(cluster.detect().rank if strategy == "auto" else 0)
+    if backend == "torch":
+        import torch
+
+        model = torch.nn.Linear(6, 3)
+        model.load_state_dict(
+            {name: torch.tensor(rng.normal(size=own.shape)) for name, own in model.state_dict().items()}
+        )
+        parts = {
+            "loss": torch.nn.CrossEntropyLoss(),
+            "optimizer": torch.optim.SGD(model.parameters(), 0.1, 0.9),
+        }
+    else:
+        import keras
+
+        model = keras.Sequential(
+            [
+                keras.Input((6,), dtype="float64"),
+                keras.layers.Dense(3, dtype="float64", kernel_regularizer="l2"),
+            ]
+        )
+        model.set_weights([rng.normal(size=own.shape) for own in model.weights])
+        parts = {"optimizer": keras.optimizers.SGD(0.1, 0.9)}
+    trainer = make(backend, model, strategy=strategy, precision="fp64", **parts)
+    numbers = _numbers(trainer, trainer.fit(rows(22), val=rows(5), steps=8, batch_size=7))
+    own = model.weight.detach().numpy() if backend == "torch" else model.get_weights()[0]
+    return numbers | {"the user's own": own}
+
+
 SCENARIOS = [
     accumulation_clipping_ignored_pixels_short_batch_and_synchronised_norm,
     phases_with_unused_parameters_and_a_function_as_loss,
     precise_norm_and_moving_average,
     stop_request_and_nan_on_one_replica_alone,
     full_disk_reaches_every_replica,
+    step_of_the_users_own,
+    native_model_and_optimizer,
 ]
 
 

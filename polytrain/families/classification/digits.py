@@ -98,6 +98,9 @@ class Digits(Classification):
     def network(self) -> nn.Module:
         return DigitNet(self.config.model.width, self.config.model.dropout)
 
+    def preprocessing(self) -> dict[str, Any]:
+        return {"pixels": "grey from 0 to 255, light ink on black, channels last"}
+
     def prepare_image(self, image: np.ndarray) -> np.ndarray:
         """The data has light ink on black, so dark ink on paper is inverted."""
         grey = transforms.resize(Sample(image), _SIDE, _SIDE).image.mean(-1, keepdims=True).astype(np.uint8)

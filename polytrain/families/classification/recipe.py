@@ -9,7 +9,7 @@ from PIL import Image
 from pydantic import Field
 
 from polytrain import metrics, nn
-from polytrain.data import ClassFolders, Sample, read_image, transforms
+from polytrain.data import ClassFolders, ListedImages, Sample, read_image, transforms
 from polytrain.data.samples import Samples, Transform
 from polytrain.families import config, drawing, results, synthetic
 from polytrain.families.classification.network import Classifier
@@ -24,6 +24,7 @@ _CENTRE_SHARE = 0.875
 class _Data(config.Data):
     size: config.Count = 160
     val_share: config.Fraction = 0.2
+    keep_groups: bool = True
 
 
 class _Augment(config.Augment):
@@ -51,7 +52,11 @@ class Classification(Recipe):
 
     def dataset(self, split: str) -> Any:
         data = self.config.data
-        return ClassFolders(self.root, split, classes=data.classes, val_share=data.val_share)
+        if ListedImages.lists(self.root):
+            return ListedImages(self.root, split, classes=data.classes, val_share=data.val_share)
+        return ClassFolders(
+            self.root, split, classes=data.classes, val_share=data.val_share, keep_groups=data.keep_groups
+        )
 
     def synthetic(self, size: int, seed: int) -> Samples:
         rng, side = np.random.default_rng(seed), self.config.data.size

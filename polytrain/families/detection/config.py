@@ -11,6 +11,7 @@ class _Data(config.Data):
     images: str | None = None
     category_ids: list[int] | None = None
     size: tuple[config.Count, config.Count] = (240, 320)
+    remap: dict[str, str | None] | None = None
     stretch: bool = False
     max_boxes: config.Count | None = None
     val_share: config.Chance = 0.2
@@ -35,7 +36,7 @@ class _Augment(config.Augment):
 class _Loss(config.ClassWeights):
     alpha: config.Chance = 0.25
     gamma: config.Amount = 2.0
-    box_weight: config.Amount = 1.0
+    box_weight: config.Amount = 2.5
     background_iou: config.Chance = 0.4
     foreground_iou: Annotated[config.Chance, Field(gt=0)] = 0.5
 

@@ -47,7 +47,12 @@ class Detection(Recipe):
     def dataset(self, split: str) -> Any:
         options = self.config.data
         return BoxedImages(
-            self.root, split, classes=options.classes, images=options.images, val_share=options.val_share
+            self.root,
+            split,
+            classes=options.classes,
+            images=options.images,
+            remap=options.remap,
+            val_share=options.val_share,
         )
 
     def synthetic(self, size: int, seed: int) -> Samples:
@@ -187,6 +192,13 @@ class Detection(Recipe):
     ) -> np.ndarray:
         shown = scores >= self.config.pictures.threshold
         return drawing.boxed(image, boxes[shown], labels[shown], self.classes, scores[shown])
+
+    def example(self, size: Sequence[int] | None) -> np.ndarray:
+        return self.prepare_image(np.zeros((*self.config.data.size, 3), np.uint8))
+
+    def preprocessing(self) -> dict[str, Any]:
+        after = {"nms_iou": self.config.eval.nms_iou, "max_detections": self.config.eval.max_detections}
+        return super().preprocessing() | {"category_ids": self.category_ids, "postprocessing": after}
 
     def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
         """A file's image id is the number that it is named by, as in COCO, if all are. Else they count from 1."""

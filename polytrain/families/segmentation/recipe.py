@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from polytrain import metrics, nn
-from polytrain.data import VOCSegmentation, read_image, transforms
+from polytrain.data import MaskedImages, VOCSegmentation, read_image, transforms
 from polytrain.data.samples import Samples, Transform
 from polytrain.families import config, drawing, results, synthetic
 from polytrain.families.recipe import Recipe
@@ -26,6 +26,8 @@ class _Data(config.Data):
     ignore_index: config.Natural = 255
     colours: list[_Colour] | None = None
     ignore_colours: list[_Colour] = Field(default_factory=list)
+    remap: dict[config.Natural, config.Natural] | None = None
+    val_share: config.Fraction = 0.2
     pad_to_multiple: config.Count = 16
 
 
@@ -77,14 +79,12 @@ class Segmentation(Recipe):
         if data.colours is not None:
             colours = {colour: label for label, colour in enumerate(data.colours)}
             colours |= dict.fromkeys(data.ignore_colours, self.ignore_index)
-        return VOCSegmentation(
-            self.root,
-            data.train_split if split == "train" else data.val_split,
-            classes=data.classes,
-            ignore_index=self.ignore_index,
-            colours=colours,
-            sbd=data.sbd if split == "train" else None,
-        )
+        options = {"colours": colours, **data.model_dump(include={"classes", "ignore_index", "remap"})}
+        if not VOCSegmentation.has_lists(self.root, [data.train_split, data.val_split]) and data.sbd is None:
+            return MaskedImages(self.root, split, val_share=data.val_share, **options)
+        if split == "train":
+            return VOCSegmentation(self.root, data.train_split, sbd=data.sbd, **options)
+        return VOCSegmentation(self.root, data.val_split, **options)
 
     def synthetic(self, size: int, seed: int) -> Samples:
         rng, side = np.random.default_rng(seed), self.config.augment.crop

@@ -136,6 +136,9 @@ class Video(Recipe):
         frames = clip[np.linspace(0, len(clip) - 1, 4).round().astype(int)]
         return drawing.captioned(drawing.sheet([drawing.fitted(frame, 96, 128) for frame in frames], 4), text)
 
+    def example(self, size: Sequence[int] | None) -> np.ndarray:
+        return self.prepare_image(np.zeros((1, self.config.data.side, self.config.data.side, 3), np.uint8))
+
     def find_inputs(self, folder: Path) -> list[Path]:
         return videos.find_videos(folder)
 

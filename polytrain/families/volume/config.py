@@ -14,6 +14,7 @@ _Axis = Annotated[config.Natural, Field(le=2)]
 class _Data(config.Data):
     channels: config.Count | None = None
     binary: bool = False
+    remap: dict[config.Natural, config.Natural] | None = None
     window: Annotated[tuple[float, float], AfterValidator(config.ascending)] | None = None
     spacing: tuple[config.Positive, config.Positive, config.Positive] | None = None
     val_share: config.Chance = 0.2

@@ -41,7 +41,8 @@ class Volume(Recipe):
 
     @property
     def _preparation(self) -> Preparation:
-        return Preparation(self.config.data.window, self.config.data.spacing, self.config.data.binary)
+        data = self.config.data
+        return Preparation(data.window, data.spacing, data.binary, data.remap or {})
 
     @property
     def _slice_axis(self) -> int | None:
@@ -53,7 +54,7 @@ class Volume(Recipe):
         return Volumes(self.root, split, classes=data.classes, preparation=self._preparation, **options)
 
     def synthetic(self, size: int, seed: int) -> Samples:
-        rng, sides, samples = np.random.default_rng(seed), np.array(self.config.augment.crop) + [0, 4, 2], []
+        rng, sides, samples = np.random.default_rng(seed), np.add(self.config.augment.crop, [0, 4, 2]), []
         classes = synthetic.CLASSES[: 2 if self.config.data.binary else 3]
         for _ in range(size):
             mask = synthetic.blocks(rng, sides.tolist(), range(1, len(classes)))
@@ -175,6 +176,23 @@ class Volume(Recipe):
         return pictures.draw(
             image, ({} if outputs is None else {"prediction": outputs.argmax(-1)}) | {"truth": targets}
         )
+
+    def example(self, size: Sequence[int] | None) -> np.ndarray:
+        return np.zeros((*(size or self.windows.size), self._channels), np.float32)
+
+    def preprocessing(self) -> dict[str, Any]:
+        data = self.config.data
+        intensity = (
+            f"clipped to {data.window}, which becomes -1 to 1"
+            if data.window
+            else "standardised for each channel"
+        )
+        return {
+            "axes": "RAS, then channels",
+            "intensity": intensity,
+            "spacing": data.spacing,
+            "windows": vars(self.windows),
+        }
 
     def find_inputs(self, folder: Path) -> list[Path]:
         return files.find_files(folder, nifti.SUFFIXES)

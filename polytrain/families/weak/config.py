@@ -27,7 +27,7 @@ class _Model(config.Backbone):
 
 
 class _Masks(config.Section):
-    start: config.Length = "2ep"
+    start: config.Length = "1ep"
     dilations: list[config.Count] = Field(default_factory=lambda: [1, 2, 4, 8], min_length=1)
     iterations: config.Natural = 10
     foreground: config.Chance = 0.6
@@ -40,7 +40,7 @@ class _Augment(config.Augment):
 
 
 class _Loss(config.ClassWeights):
-    mask_weight: config.Amount = 1.0
+    mask_weight: config.Amount = 2.0
 
 
 class _Evaluation(config.Evaluation):

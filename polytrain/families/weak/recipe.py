@@ -28,13 +28,13 @@ class WeakSegmentation(Recipe):
     best, best_phase = "val/loss", MASKS
     Config = WeakConfig
     defaults: ClassVar[dict[str, Any]] = {
-        "epochs": 5,
+        "epochs": 6,
         "batch_size": 8,
         "lr": 2e-3,
-        "model": {"output_stride": 16, "frozen_batch_norm": True, "dropout": 0.1},
+        "model": {"stages": 3, "output_stride": 16, "frozen_batch_norm": True, "dropout": 0.1},
         "optimizer.backbone_lr_scale": 0.05,
         "schedule.warmup": "0.3ep",
-        "eval.every": "2ep",
+        "eval.every": "3ep",
     }
 
     def dataset(self, split: str) -> Any:

@@ -1,0 +1,62 @@
+"""`polytrain data check` and `polytrain data download`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from polytrain.data import downloads
+from polytrain.errors import PolytrainError, require_choice
+from polytrain.families.checking import DataCheck
+from polytrain.families.loading import load_recipe
+from polytrain.families.settings import Settings
+
+_MOST_LISTED_CLASSES = 40
+
+
+def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> int:
+    chosen = load_recipe(recipe, values, {"data": {"damaged": "stop"}})
+    report = (checking := DataCheck(chosen)).run()
+    path = Path(sheet or f"{chosen.name}-samples.png")
+    try:
+        report["sheet"] = str(path) if checking.save_sheet(path) else None
+    except OSError as error:
+        raise PolytrainError(f"Cannot write {path}: {error.strerror}. Give another path as --sheet.") from None
+    print(json.dumps(report) if as_json else _as_text(report))
+    return 2 if report["problems"] else 0
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    splits, classes = report["splits"], report["classes"]
+    rows = {"": list(splits), "samples": [f"{own['samples']:,}" for own in splits.values()]}
+    for name in classes[:_MOST_LISTED_CLASSES]:
+        counts = [(own["labels"][name], max(sum(own["labels"].values()), 1)) for own in splits.values()]
+        rows[f"  {name}"] = [f"{count:,} {count / total:>4.0%}" for count, total in counts]
+    width = max(map(len, rows))
+    lines = (
+        [name.ljust(width) + "".join(f"{cell:>19}" for cell in cells) for name, cells in rows.items()]
+        if splits
+        else []
+    )
+    if len(classes) > _MOST_LISTED_CLASSES:
+        lines.append(f"  and {len(classes) - _MOST_LISTED_CLASSES} more classes, which --json lists")
+    lines += [f"note: {note}" for note in report["notes"]] + [f"problem: {own}" for own in report["problems"]]
+    verdict = f"Problems: {len(report['problems'])}." if report["problems"] else "No problems."
+    return "\n".join(
+        [*lines, verdict + (f" Samples with their labels: {report['sheet']}" if report["sheet"] else "")]
+    )
+
+
+def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
+    from rich.progress import DownloadColumn, Progress
+
+    require_choice("data set", name, downloads.ARCHIVES)
+    archive = downloads.ARCHIVES[name]
+    archive = archive._replace(url=url or archive.url, md5=md5 or archive.md5)
+    with Progress(*Progress.get_default_columns(), DownloadColumn(), transient=True) as progress:
+        task = progress.add_task(name, total=None)
+        target = downloads.download(
+            archive,
+            Path(folder).expanduser(),
+            lambda done, total: progress.update(task, completed=done, total=total),
+        )
+    print(f"{name} is in {target}")

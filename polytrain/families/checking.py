@@ -1,0 +1,86 @@
+"""Reads all of a recipe's data, and reports what is wrong with it."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polytrain.data import faults
+from polytrain.data.prefetch import prefetch
+from polytrain.errors import PolytrainError, PolytrainWarning
+from polytrain.families import drawing
+from polytrain.families.recipe import Recipe
+from polytrain.families.samples import View
+from polytrain.trackers.plots import save_png
+
+_SHEET_SAMPLES = 6
+
+
+@dataclass
+class DataCheck:
+    recipe: Recipe
+    splits: dict[str, dict[str, Any]] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """What would stop a run or falsify its scores."""
+    notes: list[str] = field(default_factory=list)
+    _pictures: list[np.ndarray] = field(default_factory=list)
+    _seen: dict[bytes, tuple[str, str]] = field(default_factory=dict)
+
+    def run(self) -> dict[str, Any]:
+        with faults.collecting(self.problems), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", PolytrainWarning)
+            faults.each(self._check_split, ("train", "val"))
+            if not self.problems:
+                faults.each(Recipe.check_training_data, [self.recipe])
+        self.notes += [str(own.message) for own in caught if own.category is PolytrainWarning]
+        problems, notes = list(dict.fromkeys(self.problems)), list(dict.fromkeys(self.notes))
+        return {"splits": self.splits, "classes": self.classes, "problems": problems, "notes": notes}
+
+    def save_sheet(self, path: Path) -> bool:
+        if self._pictures:
+            save_png(path, drawing.sheet(self._pictures))
+        return bool(self._pictures)
+
+    def _check_split(self, split: str) -> None:
+        samples = self.recipe.open_all(split)
+        self.classes = self.classes or list(getattr(samples, "classes", None) or self.recipe.classes)
+        self.recipe.config.data.classes = self.classes
+        counts, good = np.zeros(len(self.classes), np.int64), []
+        read = prefetch(lambda index: self._read(samples, index), range(len(samples)), 2 * self.recipe.workers)
+        for index, (found, name) in enumerate(zip(read, samples.names(), strict=True)):
+            if isinstance(found, str):
+                self.problems.append(found)
+                continue
+            other_split, other = self._seen.setdefault(found[0], (split, name))
+            if other_split != split:
+                self.problems.append(
+                    f"{name} in {split} is the same as {other} in {other_split}. Take one out."
+                )
+            counts += found[1]
+            good.append(index)
+        self.splits[split] = {
+            "samples": len(samples),
+            "labels": dict(zip(self.classes, counts.tolist(), strict=True)),
+        }
+        if not len(samples):
+            self.problems.append(f"The {split} split is empty. Add samples, or change data.val_share.")
+        elif absent := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
+            self.notes.append(f"{len(absent)} of the classes have no label in {split}, such as {absent[0]}.")
+        for index in good[:: max(1, len(good) // _SHEET_SAMPLES)][:_SHEET_SAMPLES]:
+            shown = self.recipe.transform(training=False)(samples[index], np.random.default_rng(0))
+            self._pictures.append(self.recipe.draw(shown.image, self.recipe.targets(shown)))
+
+    def _read(self, samples: View, index: int) -> tuple[bytes, np.ndarray] | str:
+        """A digest of the sample's pixels and the counts of its labels, or what is wrong with it."""
+        try:
+            sample = samples[index]
+            if hasattr(samples, "mask"):
+                samples.mask(index)
+        except PolytrainError as error:
+            return str(error)
+        digest = hashlib.sha256(np.ascontiguousarray(sample.image).data).digest()
+        return digest, self.recipe.count(self.recipe.labels_of(sample))

@@ -1,0 +1,1 @@
+"""Models, losses and optimizers that were written for a framework, and are used as they are."""
