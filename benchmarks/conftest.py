@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.report import as_markdown
 from benchmarks.timing import Comparison
 
 _ROWS = pytest.StashKey[list]()
@@ -29,9 +30,12 @@ def _only_on_request(request):
 
 @pytest.fixture
 def record(request):
-    def add(work: str, peer: str, comparison: Comparison, target: float | None = None):
+    def add(work: str, peer: str, comparison: Comparison, target: float | None = None, unit: str = "ms"):
+        """Times are given in seconds, and kept in milliseconds."""
+        if unit == "ms":
+            comparison = comparison._replace(ours=1e3 * comparison.ours, theirs=1e3 * comparison.theirs)
         request.config.stash[_ROWS].append(
-            {"work": work, "peer": peer, **comparison._asdict(), "target": target}
+            {"work": work, "peer": peer, **comparison._asdict(), "target": target, "unit": unit}
         )
 
     return add
@@ -40,19 +44,8 @@ def record(request):
 def pytest_terminal_summary(terminalreporter, config):
     if not (rows := config.stash.get(_ROWS, None)):
         return
-    write = terminalreporter.write_line
-    terminalreporter.section("polytrain's time over the peer's: median and quartiles of interleaved rounds")
-    write(f"{'work':<32}{'peer':<34}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}  quartiles  target")
-    for row in rows:
-        verdict = (
-            ""
-            if row["target"] is None
-            else f"{row['target']:.2f} {'met' if row['ratio'] <= row['target'] else 'MISSED'}"
-        )
-        times = f"{1e3 * row['seconds']:>9.3f}{1e3 * row['peer_seconds']:>9.3f}"
-        write(
-            f"{row['work']:<32}{row['peer']:<34}{times}{row['ratio']:>7.2f}  {row['low']:.2f}-{row['high']:.2f}  {verdict}"
-        )
+    terminalreporter.section("polytrain's cost over the peer's: median and quartiles of interleaved rounds")
+    terminalreporter.write_line(as_markdown(rows))
     if path := config.getoption("--benchmark-json"):
         machine = {"platform": platform.platform(), "cores": os.cpu_count()}
         Path(path).write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))

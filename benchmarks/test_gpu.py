@@ -1,17 +1,18 @@
-"""A ResNet-18 step at batch 32 on a GPU, in bf16 with channels-last memory and fused Adam on all sides.
+"""Steps on a GPU, in bf16 with channels-last memory and fused Adam on all sides.
 
 Each side is fed batches from the host, and is timed until the device has finished.
 """
 
-import logging
-import time
+import copy
 
 import pytest
 
 from benchmarks import workloads
-from benchmarks.timing import fit_rounds, interleave, timed
+from benchmarks.timing import Comparison, fit_rounds, interleave, timed
+from polytrain import tree
 
 torch = pytest.importorskip("torch")
+peers = pytest.importorskip("benchmarks.peers")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 DEVICE, STEPS, BATCH, SIDE, ROUNDS = "cuda", 100, 32, 96, 9
@@ -45,42 +46,12 @@ def pinned_batches(data):
 
 
 def lightning_rounds(data):
-    lightning = pytest.importorskip("lightning")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    def loss(net, batch):
+        return torch.nn.functional.cross_entropy(net(batch[0].permute(0, 3, 1, 2)), batch[1])
 
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = torchvision_resnet()
-
-        def training_step(self, batch):
-            return torch.nn.functional.cross_entropy(self.net(batch[0].permute(0, 3, 1, 2)), batch[1])
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 1e-3, fused=True)
-
-        def on_train_start(self):
-            self.started = time.perf_counter()
-
-        def on_train_end(self):
-            torch.cuda.synchronize()
-            self.seconds = time.perf_counter() - self.started
-
-    module = Module()
-
-    def run():
-        quiet = {
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-        }
-        lightning.Trainer(accelerator=DEVICE, devices=1, precision="bf16-mixed", max_steps=STEPS, **quiet).fit(
-            module, pinned_batches(data)
-        )
-        return module.seconds / STEPS
-
-    return run
+    return peers.lightning(
+        torchvision_resnet(), loss, lambda: pinned_batches(data), STEPS, DEVICE, "bf16-mixed", fused=True
+    )
 
 
 def hand_captured_rounds(data):
@@ -131,3 +102,38 @@ def test_beside_lightning(record, data, name, compile, target):
 def test_beside_a_hand_captured_loop(record, data):
     comparison = interleave(ours(data, "cuda-graphs"), hand_captured_rounds(data), ROUNDS)
     record("ResNet-18 step, GPU, graphed", "hand-captured loop", comparison, 1.05)
+
+
+@pytest.mark.parametrize("compile", [None, "cuda-graphs", True], ids=["eager", "graphed", "compiled"])
+@pytest.mark.parametrize(
+    "name", ["classification", "segmentation", "detection", "weak-segmentation", "video", "volume"]
+)
+def test_family(record, request, name, compile):
+    """The laptop recipe at its own batch size. The peers run the same built network and loss, eagerly."""
+    steps = 30
+    training, batches = workloads.family(name, steps, precision="bf16", clip_norm=None)
+    own, other = (training.trainer(backend="torch", progress=False, compile=mode) for mode in (compile, None))
+    other.strategy.built.set_mode(True, next(reversed(own.phases), None))
+    net, objective = other.strategy.built.root, other.program.loss
+
+    def pinned():
+        return (tree.map_leaves(lambda array: torch.from_numpy(array).pin_memory(), batch) for batch in batches)
+
+    def loss(net, batch):
+        inputs, targets = tree.map_leaves(lambda tensor: tensor.to(DEVICE, non_blocking=True), batch)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            outputs = net(inputs)
+        with torch.autocast(DEVICE, enabled=False):
+            return sum(objective.sums(tree.map_leaves(torch.Tensor.float, outputs), targets).values()) / len(
+                inputs
+            )
+
+    # Lightning moves its network to the CPU when it ends.
+    sides = [
+        fit_rounds(own, batches, None, steps),
+        peers.plain(net, loss, pinned, steps, fused=True),
+        peers.lightning(copy.deepcopy(net), loss, pinned, steps, DEVICE, "bf16-mixed", fused=True),
+    ]
+    ours, *theirs = zip(*[[side() for side in sides] for _ in range(5)][1:], strict=True)
+    for peer, times in zip(("hand-written loop", "Lightning"), theirs, strict=True):
+        record(f"{name}, GPU, {request.node.callspec.id.rpartition('-')[2]}", peer, Comparison.of(ours, times))

@@ -7,11 +7,16 @@ import numpy as np
 
 
 class Comparison(NamedTuple):
-    seconds: float
-    peer_seconds: float
+    ours: float
+    theirs: float
     ratio: float
     low: float
     high: float
+
+    @staticmethod
+    def of(own, theirs):
+        low, ratio, high = np.percentile(np.divide(own, theirs), [25, 50, 75]).tolist()
+        return Comparison(float(np.median(own)), float(np.median(theirs)), ratio, low, high)
 
 
 def timed(function, units=1):
@@ -25,13 +30,12 @@ def timed(function, units=1):
     return run
 
 
-def interleave(ours, peer, rounds):
+def interleave(ours, peer, rounds, warm_up=True):
     """Each function does one round of work and returns seconds. A first round of each is left out."""
-    ours(), peer()
+    if warm_up:
+        ours(), peer()
     pairs = [(ours(), peer()) if number % 2 else (peer(), ours())[::-1] for number in range(rounds)]
-    own, theirs = np.transpose(pairs)
-    low, ratio, high = np.percentile(own / theirs, [25, 50, 75]).tolist()
-    return Comparison(float(np.median(own)), float(np.median(theirs)), ratio, low, high)
+    return Comparison.of(*np.transpose(pairs))
 
 
 def fit_rounds(trainer, data, batch_size, steps):

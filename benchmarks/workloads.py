@@ -1,8 +1,12 @@
 """The work that polytrain and its peers are both given."""
 
+from itertools import islice
+
 import numpy as np
 
 from polytrain import Trainer, losses, nn, optim
+from polytrain.data.plan import Layout
+from polytrain.data.sources import Reading, open_source
 from polytrain.families.backbones import ResNet
 
 
@@ -30,3 +34,29 @@ def resnet18():
 def trainer(model, backend, **options):
     options = {"loss": losses.CrossEntropy(), "optimizer": optim.Adam(1e-3), "device": "cpu"} | options
     return Trainer(model, backend=backend, progress=False, **options)
+
+
+def family(name, steps, **settings):
+    """A recipe on made-up data, in its last phase, and some of its augmented batches."""
+    from polytrain.families.assembly import Training
+    from polytrain.families.loading import load_recipe
+
+    fixed = {"pretrained": False, "data": {"synthetic": 32}, "eval": {"enabled": False}}
+    training = Training(load_recipe(name, fixed, {"masks": {"start": 0}} if "weak" in name else {}, settings))
+    source = open_source(
+        training.data, Reading("data", Layout(), 0, np.dtype(np.float32), training.plan.batch_size)
+    )
+    return training, Batches(batch.shards[0][0][:2] for batch in islice(source.batches(0, 0, 0), steps))
+
+
+class Batches:
+    """Ready ones, which are read as a loader's are."""
+
+    def __init__(self, batches):
+        self._batches = list(batches)
+
+    def __len__(self):
+        return len(self._batches)
+
+    def __iter__(self):
+        return iter(self._batches)

@@ -57,6 +57,14 @@ def _labels(x):
     return x[..., :3].argmax(-1)
 
 
+def _focal(x):
+    labels = x.argmax(-1, keepdim=True) - 2
+    each = pytest.importorskip("torchvision.ops").sigmoid_focal_loss(
+        2 * x, (labels == torch.arange(4)).double(), 0.25, 1.5
+    )
+    return (each * (labels != -2)).sum((1, 2, 3))
+
+
 def _resize(size, mode):
     return lambda x: F.interpolate(x.movedim(-1, 1), size, mode=mode).movedim(1, -1)
 
@@ -134,6 +142,11 @@ OPS = {
         lambda x: ops.resize(x[..., None], (5, 9, 6)),
         lambda x: _resize((5, 9, 6), "trilinear")(x[..., None]),
     ),
+    "top_k": (
+        lambda x: ops.top_k(x, 2)[0] * ops.astype(ops.top_k(x, 2)[1], x.dtype),
+        lambda x: x.topk(2).values * x.topk(2).indices,
+    ),
+    "focal_loss": (lambda x: ops.focal_loss(2 * x, ops.argmax(x) - 2, gamma=1.5), _focal),
     "cross_entropy": (
         lambda x: ops.cross_entropy(x, ops.argmax(x[..., :3]), ignore_index=1),
         lambda x: F.cross_entropy(x.movedim(-1, 1), _labels(x), ignore_index=1, reduction="none"),

@@ -144,7 +144,9 @@ app.command(data_app := App(name="data", help="Check a data set, or download one
 def check(
     recipe: str, /, *settings: Settings, data: Data = None, sheet: str | None = None, json: bool = False
 ) -> int:
-    """Read every sample, and report the splits, the balance of classes and each problem. Exits with 2 if there is one.
+    """Read every sample, and report the splits, the balance of classes and each problem.
+
+    The exit status is 2 if a problem would stop a run.
 
     Parameters
     ----------

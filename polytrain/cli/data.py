@@ -22,7 +22,7 @@ def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> in
     except OSError as error:
         raise PolytrainError(f"Cannot write {path}: {error.strerror}. Give another path as --sheet.") from None
     print(json.dumps(report) if as_json else _as_text(report))
-    return 2 if report["problems"] else 0
+    return 2 if checking.problems else 0
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ class DataCheck:
     splits: dict[str, dict[str, Any]] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """What would stop a run or falsify its scores."""
+    """What would stop a run."""
+    shared: list[str] = field(default_factory=list)
+    """Samples in both splits, which only flatter its scores."""
     notes: list[str] = field(default_factory=list)
     _pictures: list[np.ndarray] = field(default_factory=list)
     _seen: dict[bytes, tuple[str, str]] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class DataCheck:
             if not self.problems:
                 faults.each(Recipe.check_training_data, [self.recipe])
         self.notes += [str(own.message) for own in caught if own.category is PolytrainWarning]
-        problems, notes = list(dict.fromkeys(self.problems)), list(dict.fromkeys(self.notes))
+        problems, notes = list(dict.fromkeys(self.problems + self.shared)), list(dict.fromkeys(self.notes))
         return {"splits": self.splits, "classes": self.classes, "problems": problems, "notes": notes}
 
     def save_sheet(self, path: Path) -> bool:
@@ -57,9 +59,7 @@ class DataCheck:
                 continue
             other_split, other = self._seen.setdefault(found[0], (split, name))
             if other_split != split:
-                self.problems.append(
-                    f"{name} in {split} is the same as {other} in {other_split}. Take one out."
-                )
+                self.shared.append(f"{name} in {split} is the same as {other} in {other_split}. Take one out.")
             counts += found[1]
             good.append(index)
         self.splits[split] = {
@@ -70,8 +70,9 @@ class DataCheck:
             self.problems.append(f"The {split} split is empty. Add samples, or change data.val_share.")
         elif absent := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
             self.notes.append(f"{len(absent)} of the classes have no label in {split}, such as {absent[0]}.")
+        as_validation = replace(samples, is_training=False)
         for index in good[:: max(1, len(good) // _SHEET_SAMPLES)][:_SHEET_SAMPLES]:
-            shown = self.recipe.transform(training=False)(samples[index], np.random.default_rng(0))
+            shown = self.recipe.transform(training=False)(as_validation[index], np.random.default_rng(0))
             self._pictures.append(self.recipe.draw(shown.image, self.recipe.targets(shown)))
 
     def _read(self, samples: View, index: int) -> tuple[bytes, np.ndarray] | str:

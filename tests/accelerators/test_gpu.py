@@ -1,10 +1,13 @@
-"""What only a GPU can show. These need neither TensorFlow, the recipes' packages nor a network."""
+"""What only a GPU can show. These need neither TensorFlow nor a network."""
 
 import pytest
 
+from examples import gan
 from polytrain import Device, backends, hooks, optim
+from polytrain.families.assembly import Training
 from polytrain.families.backbones import ResNet
-from tests.support.models import assert_close, changing_lr, convnet, images, make
+from tests.support.models import assert_close, changing_lr, convnet, images, make, rows
+from tests.support.recipes import SMALL_RECIPES, small_recipe
 
 pytestmark = pytest.mark.gpu
 EXACT = Device("cuda", tf32=False)
@@ -60,3 +63,42 @@ def test_one_replica_of_ddp_over_nccl(backend):
     if backend != "torch":
         pytest.skip("DDP is torch's")
     assert_close(fit("torch", device=EXACT, strategy="ddp"), fit("torch", device=EXACT), 1e-4)
+
+
+@pytest.mark.parametrize("name", SMALL_RECIPES)
+def test_each_family_gives_the_cpus_numbers_eagerly_and_graphed(backend, name):
+    def run(**options):
+        training = Training(small_recipe(name, data__synthetic=8, batch_size=4, model__dropout=0, lr=1e-4))
+        trainer = training.trainer(backend=backend, progress=False, **options)
+        found = trainer.fit(
+            training.data, val=training.validation, steps=6, batch_size=4, eval_every=None
+        ).metrics
+        return {key: found[key] for key in ("train/loss", "val/loss")}
+
+    expected = run(device="cpu")
+    for compile in (None, "cuda-graphs") if backend == "torch" else (None,):
+        assert_close(run(device=EXACT, compile=compile), expected, 5e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_native_model_and_a_step_of_ones_own(backend, torch, precision):
+    if backend != "torch":
+        pytest.skip("these are torch's")
+    torch.manual_seed(0)
+    model, weighted = torch.nn.Linear(6, 3), torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 1.0]))
+    trainer = make(
+        None,
+        model,
+        loss=weighted,
+        optimizer=torch.optim.Adam(model.parameters(), 0.1),
+        device="cuda",
+        precision=precision,
+    )
+    assert trainer.fit(rows(), val=rows(), steps=60).metrics["val/accuracy"] > 0.8 and model.weight.is_cuda
+    trainers = [
+        gan.make_trainer("torch", device=EXACT, precision=precision, compile=mode, progress=False)
+        for mode in (None, "cuda-graphs")
+    ]
+    for own in trainers:
+        own.fit(gan.NoiseAndDigits(), steps=8, batch_size=16)
+    assert_close(trainers[1].weights(), trainers[0].weights(), 2e-3)

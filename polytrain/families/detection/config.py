@@ -36,7 +36,7 @@ class _Augment(config.Augment):
 class _Loss(config.ClassWeights):
     alpha: config.Chance = 0.25
     gamma: config.Amount = 2.0
-    box_weight: config.Amount = 2.5
+    box_weight: config.Amount = 4.0
     background_iou: config.Chance = 0.4
     foreground_iou: Annotated[config.Chance, Field(gt=0)] = 0.5
 
@@ -47,7 +47,7 @@ class _Evaluation(config.Evaluation):
     results: str | None = None
     candidates: config.Count = 1000
     threshold: config.Fraction = 0.05
-    nms_iou: config.Chance = 0.5
+    nms_iou: config.Chance = 0.6
     max_detections: config.Count = 100
 
 

@@ -42,6 +42,7 @@ class Detection(Recipe):
         "optimizer.backbone_lr_scale": 0.5,
         "schedule.warmup": "0.5ep",
         "eval.every": "4ep",
+"eval.average_decay": 0.98,
     }
 
     def dataset(self, split: str) -> Any:
@@ -244,6 +245,6 @@ class OpenImagesRetinaNet(Detection):
         "loss.box_weight": 1.0,
         "optimizer": {"name": "adam", "weight_decay": 0, "backbone_lr_scale": 1},
         "schedule": {"name": "constant", "warmup": "1ep", "warmup_start": 1e-3},
-        "eval": {"every": "1ep", "background": True},
+        "eval": {"every": "1ep", "background": True, "nms_iou": 0.5, "average_decay": None},
         "stop.target": _MLPERF_TARGET,
     }

@@ -23,7 +23,7 @@ class _Data(config.Data):
 
 class _Model(config.Section):
     width: config.Count = 8
-    depths: list[config.Count] = Field(default_factory=lambda: [1, 1, 2], min_length=1)
+    depths: list[config.Count] = Field(default_factory=lambda: [1, 2, 2], min_length=1)
     kernel: Literal[1, 3, 5, 7] = 3
     norm: Norm = "batch"
     prelu: bool = False
@@ -34,7 +34,7 @@ class _Model(config.Section):
 
 
 class _Augment(config.Section):
-    crop: _Sides = (32, 32, 32)
+    crop: _Sides = (24, 32, 24)
     foreground: config.Chance = 0.0
     flips: tuple[config.Chance, config.Chance, config.Chance] = (0.5, 0.0, 0.0)
     shift: config.Natural = 2
