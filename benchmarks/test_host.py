@@ -20,7 +20,7 @@ def test_jpeg_batches(record, tmp_path):
     """500×375 files, a random crop to 224, a flip and colour jitter, as bytes, with two workers on each side."""
     torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
     (tmp_path / "a").mkdir()
-    rng, v2 = np.random.default_rng(0), torchvision.transforms.v2
+    rng, v2 = np.random.default_rng(0), pytest.importorskip("torchvision.transforms.v2")
     for number in range(IMAGES):
         coarse = Image.fromarray(rng.integers(256, size=(30, 40, 3), dtype=np.uint8))
         coarse.resize((500, 375)).save(tmp_path / f"a/{number}.jpg", quality=90)

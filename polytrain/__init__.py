@@ -1,9 +1,9 @@
 """One training loop for PyTorch and TensorFlow, with the same numbers on either."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from polytrain.errors import PolytrainError
+from polytrain.lazy import names_of
 
 if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
@@ -46,13 +46,7 @@ _DEFINED_IN = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    # Names load on first use, so that `polytrain --help` imports not even NumPy.
-    if name in _DEFINED_IN:
-        return getattr(import_module(f"polytrain.{_DEFINED_IN[name]}"), name)
-    if name in __all__:
-        return import_module(f"polytrain.{name}")
-    raise AttributeError(f"module 'polytrain' has no attribute {name!r}")
+__getattr__ = names_of(__name__, __all__, _DEFINED_IN)
 
 
 def __dir__() -> list[str]:

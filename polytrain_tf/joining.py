@@ -40,7 +40,7 @@ class JoinedSteps:
     ) -> None:
         self._step, self._call, self._dtype, self._unread = step, traced(self._trace), dtype, unread
         self._key: Any = None
-        self._waiting: list[Tree] = []
+        self._waiting = 0
         self._forms: dict[Hashable, Tree] = {}
 
     def add(self, static: Hashable, arrays: Tree) -> None:
@@ -49,21 +49,22 @@ class JoinedSteps:
             self.flush()
             size = sum(leaf.nbytes for leaf in tree.leaves(arrays))
             self._key, self._capacity = key, int(np.clip(_MOST_BYTES // size, 1, _MOST_STEPS))
-        # Copied, as a user's loader may fill the same arrays again.
-        self._waiting.append(tree.map_leaves(np.array, arrays))
+            self._buffers = [
+                np.zeros((self._capacity, *leaf.shape), leaf.dtype) for leaf in tree.leaves(arrays)
+            ]
+            self._stacked = tree.with_leaves(arrays, self._buffers)
+        for buffer, leaf in zip(self._buffers, tree.leaves(arrays), strict=True):
+            buffer[self._waiting] = leaf
+        self._waiting += 1
         # The first step of a shape runs at once, so that compiling counts as warm-up and its errors come early.
-        if len(self._waiting) == self._capacity or key not in self._forms:
+        if self._waiting == self._capacity or key not in self._forms:
             self.flush()
 
     def flush(self) -> None:
-        steps, self._waiting = self._waiting, []
-        if not steps:
-            return
-        stacked = tree.map_leaves(
-            lambda *leaves: np.stack(leaves), *steps, *[steps[0]] * (self._capacity - len(steps))
-        )
-        values = self._call(self._key, (stacked, np.array(len(steps), np.int32)))
-        self._unread.append(Joined(values, len(steps), self._forms[self._key]))
+        steps, self._waiting = self._waiting, 0
+        if steps:
+            values = self._call(self._key, (self._stacked, np.array(steps, np.int32)))
+            self._unread.append(Joined(values, steps, self._forms[self._key]))
 
     def _trace(self, key: Any, arguments: Tree) -> tf.Tensor:
         stacked, count = arguments

@@ -51,6 +51,10 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, layer: Any, on_accelerator: bool) 
         kernel, dilation = _dilated(kernel, dilation), [1] * layer.dims
     spans = zip(padding, dilation, kernel.shape, strict=False)
     keeps_size = max(stride) == 1 and all(2 * cells == gap * (size - 1) for cells, gap, size in spans)
+    # oneDNN has only its reference kernel, a hundred times slower, for a padded side that is shorter than the window.
+    keeps_size &= all(
+        side is None or side >= size for side, size in zip(x.shape[1:-1], kernel.shape, strict=False)
+    )
     # The op's own explicit padding would leave oneDNN's kernels for slower ones.
     x, mode = (x, "SAME") if keeps_size else (_padded(x, padding), "VALID")
     if layer.groups == layer.in_channels > 1 and layer.dims == 2 and stride[0] == stride[1]:

@@ -94,3 +94,15 @@ def test_absent_class_is_left_out_and_a_missed_one_counts_zero(backend):
     assert perfect["m/miou"] == 1 and np.isnan(perfect["m/iou/2"])
     missed = score(backend, np.eye(3)[[0, 0, 0, 0]], labels, m=matrix)
     assert (missed["m/iou/1"], missed["m/miou"]) == (0, 0.25)
+
+
+@pytest.mark.parametrize(("size", "ignored"), [(5, 255), (50, -1), (5000, 255), (5000, 1), (5000, -1)])
+def test_confusion_counts_equal_scikit_learns_at_any_size(size, ignored):
+    from sklearn.metrics import confusion_matrix
+
+    rng, metric = np.random.default_rng(0), metrics.ConfusionMatrix(4, ignore_index=ignored)
+    predicted, labels = rng.integers(4, size=size), rng.choice([0, 1, 2, 3, ignored], size)
+    expected = confusion_matrix(labels[labels != ignored], predicted[labels != ignored], labels=range(4))
+    np.testing.assert_array_equal(metric.update(metric.empty(), (predicted, labels)), expected)
+    with pytest.raises(PolytrainError, match="the label 4"):
+        metric.update(metric.empty(), (predicted, np.append(labels[1:], 4)))

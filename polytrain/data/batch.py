@@ -49,7 +49,11 @@ class Held:
 
 def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
     """An array that every framework takes as it is."""
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    array = (
+        value
+        if type(value) is np.ndarray
+        else np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    )
     kind = array.dtype.kind
     if kind == "f":
         return array.astype(float_type, copy=False)

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,6 +23,15 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 Colours = dict[tuple[int, int, int], int]
+
+
+@cache
+def opencv() -> Any:
+    import cv2
+
+    # The loader has threads of its own.
+    cv2.setNumThreads(0)
+    return cv2
 
 
 def require_folder(path: str | os.PathLike[str]) -> Path:
@@ -138,6 +148,9 @@ def image_size(path: Path) -> tuple[int, int]:
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     """RGB in uint8, turned upright by its EXIF orientation."""
     with _opened(Path(path)) as image:
+        is_plain = image.format == "JPEG" and image.mode == "RGB" and image.getexif().get(_ORIENTATION, 1) == 1
+        if is_plain and (pixels := _decode_jpeg(Path(path).read_bytes())) is not None:
+            return pixels
         image = _upright(image)
         if image.mode.startswith("I"):
             # Pillow would clip 16-bit grey at 255.
@@ -148,6 +161,13 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
             )
         image.info.pop("transparency", None)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _decode_jpeg(content: bytes) -> np.ndarray | None:
+    """The same pixels as Pillow's, without its two copies. OpenCV fills in a file that is cut short, so it gets none."""
+    cv2 = opencv()
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    return cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content.endswith(b"\xff\xd9") else None
 
 
 def read_mask(path: str | os.PathLike[str], colours: Colours | None = None) -> np.ndarray:

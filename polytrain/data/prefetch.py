@@ -33,7 +33,8 @@ def prefetch(
     try:
         for job in jobs:
             pending.append(pool.submit(work, job))
-            if len(pending) > workers + 1:
+            # A few more than the workers, so that one slow job does not hold the consumer up.
+            if len(pending) > workers + 3:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

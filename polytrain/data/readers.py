@@ -42,7 +42,10 @@ class ArrayReader(Reader):
 
     def train_shard(self, rows: Rows) -> Shard:
         def take(array: np.ndarray) -> np.ndarray:
-            return to_array(array[rows.indices], self.float_type)
+            return to_array(
+                array.take(rows.indices, 0) if array.flags.c_contiguous else array[rows.indices],
+                self.float_type,
+            )
 
         return Shard(tree.map_leaves(take, self.inputs), tree.map_leaves(take, self.targets), rows.live)
 

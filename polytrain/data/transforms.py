@@ -6,11 +6,11 @@ Sizes are (height, width), or one number for both. Boxes follow the image; one w
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from polytrain.data.files import opencv
 from polytrain.data.samples import Sample, Transform
 
 __all__ = [
@@ -36,15 +36,6 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 _GREY = (124, 116, 104)
 
 
-@cache
-def _opencv() -> Any:
-    import cv2
-
-    # The loader has threads of its own.
-    cv2.setNumThreads(0)
-    return cv2
-
-
 def _pair(size: Size) -> tuple[int, int]:
     return (size[0], size[1]) if isinstance(size, Sequence) else (size, size)
 
@@ -53,7 +44,7 @@ def resize(sample: Sample, height: int, width: int) -> Sample:
     old_height, old_width, channels = sample.image.shape
     if (height, width) == (old_height, old_width):
         return sample
-    cv2, mask, boxes = _opencv(), sample.mask, sample.boxes
+    cv2, mask, boxes = opencv(), sample.mask, sample.boxes
     # Plain bilinear sampling skips pixels once it shrinks by over half.
     method = cv2.INTER_AREA if 2 * height < old_height or 2 * width < old_width else cv2.INTER_LINEAR
     image = cv2.resize(sample.image, (width, height), interpolation=method).reshape(height, width, channels)
@@ -256,7 +247,7 @@ class HorizontalFlip:
         image, mask, boxes = sample.image, sample.mask, sample.boxes
         if boxes is not None:
             boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.shape[1], 0] * 2
-        image = _opencv().flip(image, 1).reshape(image.shape)
+        image = opencv().flip(image, 1).reshape(image.shape)
         return sample._replace(image=image, mask=None if mask is None else mask[:, ::-1], boxes=boxes)
 
 
@@ -273,7 +264,7 @@ class ColorJitter:
         if not amounts.any():
             return sample
         brightness, contrast, saturation = np.maximum(rng.uniform(1 - amounts, 1 + amounts), 0)
-        cv2 = _opencv()
+        cv2 = opencv()
         # All three are affine in the colour, so one pass applies them.
         mixing = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
         offset = brightness * (1 - contrast) * (_LUMA @ cv2.mean(sample.image)[:3])

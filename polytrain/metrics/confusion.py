@@ -12,6 +12,8 @@ from polytrain.labels import check_label_shape, check_labels
 from polytrain.metrics.figures import Matrix
 from polytrain.ops import Tensor
 
+_ROWS = 256
+
 
 def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:
     """A class in neither truth nor prediction is NaN. One that is in either and is never hit scores 0."""
@@ -55,10 +57,27 @@ class _Counts:
     def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         predicted, labels = (part.ravel() for part in reduced)
         classes = len(self.classes)
+        if (
+            labels.dtype.kind in "iu"
+            and labels.size > _ROWS * classes
+            and labels.min() >= 0
+            and labels.max() < _ROWS
+        ):
+            # With a row for every byte, ignored and bad labels are told apart afterwards, and not pixel by pixel.
+            cells = np.multiply(labels, classes, dtype=np.intp, casting="unsafe")
+            table = np.bincount(
+                np.add(cells, predicted, out=cells), minlength=max(_ROWS, classes) * classes
+            ).reshape(-1, classes)
+            check_labels(np.flatnonzero(table.any(1)), classes, self.ignore_index, type(self).__name__)
+            return state + table[:classes] * (np.arange(classes) != self.ignore_index)[:, None]
         check_labels(labels, classes, self.ignore_index, type(self).__name__)
         cells = labels.astype(np.intp) * classes + predicted
         if self.ignore_index is not None:
             cells[labels == self.ignore_index] = classes**2
+        if cells.size < classes**2:
+            # With many classes, a new matrix for each batch would cost more than the batch.
+            np.add.at(state.reshape(-1), cells[cells < classes**2], 1)
+            return state
         return state + np.bincount(cells, minlength=classes**2 + 1)[:-1].reshape(classes, classes)
 
     def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Training on one device, and the calls that the other strategies spread over replicas."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -24,6 +25,9 @@ from polytrain_tf.joining import Joined, JoinedSteps
 from polytrain_tf.step import AllReduce, ReplicaStep, Unread
 from polytrain_tf.tracing import Traced
 from polytrain_tf.updates import KerasUpdate
+
+# Up to these numbers of weights and of input values, a call costs as much as a step, so steps share one.
+_SMALL_MODEL, _SMALL_BATCH = 2**17, 2**13
 
 
 class SingleDevice:
@@ -67,7 +71,11 @@ class SingleDevice:
         self._unread: list[list[Unread] | Joined] = []
         self._joined = JoinedSteps(self._trace_advance, self._traced, program.dtype, self._unread)
         self._held = Held(self._on_devices)
-        self._joins_steps = (program.compile is True or self.static_shapes) and program.accumulate == 1
+        self._always_joins = program.compile is True or self.static_shapes
+        is_small = sum(math.prod(entry.shape) for entry in program.entries.values()) <= _SMALL_MODEL
+        # A hook could look at a native model without the strategy's knowing.
+        is_plain = program.compile is None and self._all_reduce is None and not isinstance(model, NativeModel)
+        self._may_join = program.accumulate == 1 and (self._always_joins or (is_small and is_plain))
 
     @property
     def built(self) -> twins.Built:
@@ -81,7 +89,10 @@ class SingleDevice:
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         """One call of one graph. With accumulation, one for the totals and one for each micro-batch."""
-        if batch.repeats and not self._joins_steps:
+        joins = self._may_join and (self._always_joins or _is_small(batch))
+        if not joins:
+            self._joined.flush()
+        if batch.repeats and not joins:
             batch = batch._replace(shards=self._held(batch))
         carries: list[Any] = [None] * self.local_replicas
         rows = batch.rows if batch.rows_are_exact else None
@@ -102,7 +113,7 @@ class SingleDevice:
                 for replica, shard in enumerate(shards)
             ]
             static = phase, rows, tuple([shard.live for shard in shards])
-            if self._joins_steps:
+            if joins:
                 self._joined.add(static, arrays)
                 return
             carries = self._advance(static, arrays)
@@ -293,6 +304,12 @@ class SingleDevice:
     def _forward_each(self, inputs: Sequence[Tree]) -> list[Tree]:
         """The model's outputs, for up to one batch on each local replica."""
         return self._on_replicas(lambda own, _: self._step.forward(own), inputs, [None] * len(inputs))
+
+
+def _is_small(batch: Batch) -> bool:
+    """Images are left out, as their convolutions take long enough whatever their size."""
+    leaves = tree.leaves(batch.shards[0][0].inputs)
+    return all(leaf.ndim <= 2 for leaf in leaves) and sum(leaf.size for leaf in leaves) <= _SMALL_BATCH
 
 
 def _to_host(results: Tree) -> Tree:

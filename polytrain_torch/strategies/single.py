@@ -130,7 +130,10 @@ class SingleDevice:
         return (update.parts[optimizer] if optimizer else update).last_rates
 
     def _on_device(self, batch: Batch) -> Pairs:
-        return [tree.map_leaves(self._put, micro_batch[0][:2]) for micro_batch in batch.shards]
+        put = self._put
+        return [
+            (tree.map_leaves(put, own.inputs), tree.map_leaves(put, own.targets)) for (own,) in batch.shards
+        ]
 
     def _step(self, pairs: Pairs, batch: Batch, rates: Sequence[float]) -> Unread:
         if not self._is_graphed:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from polytrain.nn.twins import Built
 from polytrain.program import Program
@@ -18,6 +19,7 @@ class ScaledUpdate(Update):
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         self.slots: dict[str, Any] = {}
+        self._one = torch.ones((), dtype=getattr(torch, program.dtype.name), device=self.device)
         self._scale: Any = None
         if program.precision.first_scale is not None:
             self._scale = torch.full((), program.precision.first_scale, dtype=torch.float32, device=self.device)
@@ -28,7 +30,12 @@ class ScaledUpdate(Update):
         return loss if self._scale is None else loss * self._scale
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        self.scaled(loss).backward()
+        if loss.dtype != self._one.dtype or type(loss) is not Tensor:
+            return self.scaled(loss).backward()
+        # What `backward` calls, without the checks and the new tensor that cost a twentieth of a small step.
+        _engine_run_backward(
+            (self.scaled(loss),), (self._one,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
 
     @torch.no_grad()
     def step(self, rates: Sequence[Any]) -> Outcome:

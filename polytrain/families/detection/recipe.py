@@ -42,7 +42,7 @@ class Detection(Recipe):
         "optimizer.backbone_lr_scale": 0.5,
         "schedule.warmup": "0.5ep",
         "eval.every": "4ep",
-"eval.average_decay": 0.98,
+        "eval.average_decay": 0.98,
     }
 
     def dataset(self, split: str) -> Any:

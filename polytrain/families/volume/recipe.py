@@ -27,14 +27,14 @@ class Volume(Recipe):
     headline = "val/dice"
     Config = VolumeConfig
     defaults: ClassVar[dict[str, Any]] = {
-        "epochs": 24,
+        "epochs": 36,
         "batch_size": 2,
         "lr": 1e-2,
         "pretrained": False,
         "log_every": 200,
         "schedule.name": "polynomial",
         "schedule.warmup": "1ep",
-        "eval.every": "12ep",
+        "eval.every": "18ep",
         "eval.batch_size": 1,
         "checkpoint_every": "4ep",
     }

@@ -42,6 +42,8 @@ class Refinement:
         spread = ops.sqrt(ops.clip(variance, min=0.0)) + _LEAST_SPREAD
         affinity = ops.softmax(-_SHARPNESS * ops.mean(ops.abs(steps) / spread[:, None], 2, keepdims=True), 1)
         scores = by_pixel(masks)
+        # Repeated for each class once, as a product that broadcasts over short rows is slow.
+        affinity = ops.concat([affinity] * classes, 2)
         for _ in range(self.iterations):
             scores = ops.sum(ops.take(scores, neighbours) * affinity, 1)
         return ops.reshape(ops.permute_dims(scores, (2, 0, 1)), (-1, height, width, classes))

@@ -1,0 +1,18 @@
+"""Lets a package load its names on first use, so that importing it is quick."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+
+def names_of(package: str, public: Sequence[str], defined_in: Mapping[str, str]) -> Callable[[str], Any]:
+    """A module's `__getattr__`. A public name that is defined nowhere else is a module of the package."""
+
+    def find(name: str) -> Any:
+        if name in defined_in:
+            return getattr(import_module(f"{package}.{defined_in[name]}"), name)
+        if name in public:
+            return import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
