@@ -280,7 +280,7 @@ class Trainer:
         )
         on_chief(self.strategy, lambda: exporting.export(*arguments))
 
-    def _open(self, data: Any, name: str, batch_size: int | None, **options: bool) -> Source:
+    def _open(self, data: Any, name: str, batch_size: int | None, **options: Any) -> Source:
         strategy, program = self.strategy, self.program
         layout = Layout(program.accumulate, strategy.rank, strategy.processes, strategy.local_replicas)
         source = open_source(data, Reading(name, layout, program.seed, program.dtype, batch_size, **options))

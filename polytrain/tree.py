@@ -66,7 +66,7 @@ def part(tree: Tree, which: Part, option: str) -> Tree:
         return tree if which is None else which(tree)
     if isinstance(tree, (Mapping, tuple, list)):
         try:
-            return getattr(tree, which) if isinstance(which, str) and hasattr(tree, "_fields") else tree[which]  # type: ignore[call-overload]
+            return getattr(tree, which) if isinstance(which, str) and hasattr(tree, "_fields") else tree[which]  # type: ignore[index]
         except (LookupError, TypeError, AttributeError):
             pass
     raise PolytrainError(f"{option}={which!r} is no part of {describe(tree)}. Give one of its keys or indices.")

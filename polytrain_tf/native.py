@@ -115,7 +115,7 @@ class ModuleModel(NativeModel):
             _replace(self.root, path, copies[id(variable)])
         self.tensors = self._variables()
 
-    def network(self, inputs: Tree) -> Tree:  # type: ignore[override]
+    def network(self, inputs: Tree) -> Tree:
         return self.root(inputs, training=self.training) if self._takes_mode else self.root(inputs)
 
     def optimizer_variable(self, name: str) -> Any:

@@ -37,7 +37,7 @@ def _images(folder: Path, side: int) -> Iterator[np.ndarray]:
     size = None
     for path in frame_files(folder):
         image = files.read_image(path)
-        size = size or _shrunk(*image.shape[:2], side)
+        size = size or _shrunk(image.shape[0], image.shape[1], side)
         yield resize(Sample(image), *size).image
 
 

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from polytrain.errors import PolytrainError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 

@@ -23,7 +23,7 @@ def read_yolo(root: Path, images: files.FileIndex) -> Iterator[tuple[str | None,
     if not any(text for _, text in pairs):
         return
     names = _class_names(root)
-    found = faults.each(lambda own: _read(own[0], *own[1], images.folder, names), enumerate(pairs, 1))
+    found = faults.each(lambda own: _read(own + 1, *pairs[own], images.folder, names), range(len(pairs)))
     count = 1 + max((int(image.objects.labels.max(initial=0)) for image in found), default=0)
     parts = {image.name: splits.split_named_in(Path(image.name).parent) for image in found}
     if {"train", "val"} <= (lists := splits.lists_in(root)).keys():

@@ -99,7 +99,8 @@ def _scored(recipe: Recipe, samples: Any) -> Loader:
 
 
 def validation_data(recipe: Recipe) -> Loader:
-    samples, options = recipe.split("val"), recipe.config.eval
+    samples: Any = recipe.split("val")
+    options = recipe.config.eval
     if not len(samples):
         raise PolytrainError("There are no validation samples. Add some, or set eval.enabled=false.")
     if options.max_batches is not None:

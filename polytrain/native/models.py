@@ -38,6 +38,10 @@ class NativeModel(Built):
         """Call the model once, on NumPy arrays."""
         raise NotImplementedError
 
+    def place(self, program: Any, where: Any, /) -> None:
+        """Make the weights ready for a strategy of this backend, and fill `tensors`."""
+        raise NotImplementedError
+
     def penalty(self) -> Any:
         """What the last forward pass added to the loss by itself, as Keras's regularisers do. None for nothing."""
 

@@ -57,7 +57,7 @@ class SingleDevice:
         model: Any = program.model
         with self._scope():
             if isinstance(program.model, NativeModel):
-                model.place(program, is_replicated=self._all_reduce is not None)
+                model.place(program, self._all_reduce is not None)
                 self._built: twins.Built = model
             else:
                 self._built = twins.build(model, factory, program.seed, program.dtype)
@@ -122,7 +122,7 @@ class SingleDevice:
     def _on_devices(self, batch: Batch) -> list[list[Shard]]:
         def moved(shard: Shard, device: str) -> Shard:
             with tf.device(device):
-                return Shard(*tree.map_leaves(tf.identity, shard[:2]), shard.live)
+                return Shard(*tree.map_leaves(tf.identity, shard[:2]))._replace(live=shard.live)
 
         return [list(map(moved, shards, self.devices)) for shards in batch.shards]
 

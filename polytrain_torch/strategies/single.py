@@ -58,7 +58,7 @@ class SingleDevice:
         program, accelerator = self.program, self._accelerator
         self._native: Any = program.model if isinstance(program.model, NativeModel) else None
         if isinstance(program.model, NativeModel):
-            self._native.place(program, self.device)
+            program.model.place(program, self.device)
             self._built: twins.Built = program.model
         else:
             factory = layers.Factory(self.device, accelerator.channels_last)

@@ -134,7 +134,7 @@ class PackagedUpdate(Update):
         raise NotImplementedError
 
 
-def optimizer_options(spec: optim.Optimizer | None) -> dict[str, Any]:
+def optimizer_options(spec: object) -> dict[str, Any]:
     """The keywords that torch's optimizers and their imitations share. The LR is set at each step."""
     if isinstance(spec, optim.Adam):
         return {"lr": 1.0, "betas": spec.betas, "eps": spec.eps}
@@ -142,5 +142,5 @@ def optimizer_options(spec: optim.Optimizer | None) -> dict[str, Any]:
     return {"lr": 1.0, "momentum": spec.momentum, "nesterov": spec.nesterov}
 
 
-def kind_of(spec: optim.Optimizer | None) -> str:
+def kind_of(spec: object) -> str:
     return "AdamW" if isinstance(spec, optim.AdamW) else "Adam" if isinstance(spec, optim.Adam) else "SGD"

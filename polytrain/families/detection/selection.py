@@ -19,7 +19,8 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, iou: flo
     order = np.argsort(-scores, kind="stable")
     order = order[labels[order] >= 0]
     (left, top, right, bottom), labels = np.ascontiguousarray(boxes[order].T), labels[order]
-    areas, is_open, kept = (right - left) * (bottom - top), np.ones(len(order), bool), []
+    areas, is_open = (right - left) * (bottom - top), np.ones(len(order), bool)
+    kept: list[int] = []
     while len(kept) < limit and is_open.any():
         kept.append(best := int(is_open.argmax()))
         widths = np.maximum(np.minimum(right, right[best]) - np.maximum(left, left[best]), 0)

@@ -85,7 +85,7 @@ class Video(Recipe):
         """A rectangle that moves down, stays or moves up."""
         rng, data, samples = np.random.default_rng(seed), self.config.data, []
         for number in range(size):
-            mask = synthetic.blocks(rng, (data.side, data.side + data.side // 3), [rng.integers(1, 4)])
+            mask = synthetic.blocks(rng, (data.side, data.side + data.side // 3), [int(rng.integers(1, 4))])
             label, times = number % len(_DIRECTIONS), range(data.frames * data.interval + 2)
             masks = np.stack([np.roll(mask, (1 - label) * time, 0) for time in times])
             samples.append(Sample(synthetic.painted(rng, masks), label))

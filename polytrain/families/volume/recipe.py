@@ -36,6 +36,7 @@ class Volume(Recipe):
         "schedule.warmup": "1ep",
         "eval.every": "18ep",
         "eval.batch_size": 1,
+        "eval.window": [40, 56, 48],
         "checkpoint_every": "4ep",
     }
 

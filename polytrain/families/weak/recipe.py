@@ -69,7 +69,7 @@ class WeakSegmentation(Recipe):
     def labels_of(self, sample: Sample) -> np.ndarray:
         return np.asarray(sample.label)
 
-    def targets(self, sample: Sample) -> Tree:  # type: ignore[override]
+    def targets(self, sample: Sample) -> Tree:
         tags = np.zeros(len(self.classes))
         tags[[0, *np.ravel(self.labels_of(sample)).tolist()]] = 1
         return {"tags": tags, "image": np.array((sample.origin or [0])[0])}

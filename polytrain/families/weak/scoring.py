@@ -25,7 +25,7 @@ class MaskMaker:
     def __call__(self, masks: np.ndarray, scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
         labels = np.flatnonzero([True, *(np.exp(-np.logaddexp(0, -scores)) > self.threshold)])
         planes = [Image.fromarray(masks[..., label].astype(np.float32)) for label in labels]
-        large = np.stack([plane.resize((size[1], size[0]), Image.Resampling.BILINEAR) for plane in planes])
+        large = np.array([plane.resize((size[1], size[0]), Image.Resampling.BILINEAR) for plane in planes])
         large[0] **= self.background_power
         return labels[large.argmax(0)]
 
