@@ -8,6 +8,7 @@ from polytrain import Trainer, losses, nn, optim
 from polytrain.data.plan import Layout
 from polytrain.data.sources import Reading, open_source
 from polytrain.families.backbones import ResNet
+from tests.support.models import Batches
 
 
 def data(batches, batch_size, *shape):
@@ -47,16 +48,3 @@ def family(name, steps, **settings):
         training.data, Reading("data", Layout(), 0, np.dtype(np.float32), training.plan.batch_size)
     )
     return training, Batches(batch.shards[0][0][:2] for batch in islice(source.batches(0, 0, 0), steps))
-
-
-class Batches:
-    """Ready ones, which are read as a loader's are."""
-
-    def __init__(self, batches):
-        self._batches = list(batches)
-
-    def __len__(self):
-        return len(self._batches)
-
-    def __iter__(self):
-        return iter(self._batches)

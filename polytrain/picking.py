@@ -14,6 +14,8 @@ def pick(user: Any, *, output: Part = None, target: Part = None) -> Any:
 
     >>> from polytrain import losses
     >>> loss = pick(losses.CrossEntropy(class_axis=1), output="out", target="mask")
+    >>> isinstance(loss, losses.Loss)
+    True
     """
     return (_PickedMetric if isinstance(user, Metric) else _PickedLoss)(user, output, target)
 

@@ -7,6 +7,8 @@ from polytrain import Hook, PolytrainError, losses, metrics, nn, ops, optim, sch
 from tests.support.models import (
     At,
     Reports,
+    Slope,
+    TwoHeads,
     assert_close,
     assert_identical,
     convnet,
@@ -81,13 +83,6 @@ def test_unequal_micro_batches_with_ignored_pixels_give_the_big_batchs_update(ba
 
 @pytest.mark.parametrize("accumulate", [1, 4])
 def test_applied_lr_follows_the_schedule_by_update(backend, accumulate):
-    class Slope(nn.Module):
-        def __init__(self):
-            self.w = nn.Parameter(0.0)
-
-        def forward(self, x):
-            return x * self.w
-
     class Weights(Hook):
         seen = (0.0,)
 
@@ -150,14 +145,6 @@ def test_compile_false_runs_python_at_every_step_with_the_same_result(backend):
     usual.fit(rows(), steps=5, batch_size=8)
     assert len(calls) == 10
     assert_close(eager.weights(), usual.weights(), 1e-6)
-
-
-class TwoHeads(nn.Module):
-    def __init__(self):
-        self.first, self.late = nn.Linear(6, 3), nn.Linear(6, 3)
-
-    def forward(self, x):
-        return self.first(x) + self.late(x) if self.phase == "both" else self.first(x)
 
 
 def test_parameter_without_a_gradient_in_a_phase_is_left_alone(backend):

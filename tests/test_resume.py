@@ -18,6 +18,7 @@ from tests.support.models import (
     At,
     Noisy,
     Reports,
+    Slope,
     assert_close,
     assert_identical,
     changing_lr,
@@ -121,14 +122,6 @@ def test_resume_reads_the_next_samples_and_replays_none(backend, tmp_path, worke
     after = batches(tmp_path, 92)
     assert len(read) <= 4 * 7
     np.testing.assert_array_equal(before + after, batches(None, 92))
-
-
-class Slope(nn.Module):
-    def __init__(self):
-        self.w = nn.Parameter(0.0)
-
-    def forward(self, x):
-        return x * self.w
 
 
 @pytest.mark.parametrize("trigger", [5, "1ep", "0s"])

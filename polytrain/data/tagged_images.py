@@ -8,8 +8,8 @@ import numpy as np
 from polytrain.data import files
 from polytrain.data.masks import MaskCoding
 from polytrain.data.samples import Sample
-from polytrain.data.voc import VOCSegmentation, class_names
-from polytrain.errors import PolytrainError
+from polytrain.data.voc import VOCSegmentation
+from polytrain.errors import PolytrainError, listing
 from polytrain.runs.places import Location
 
 
@@ -42,7 +42,7 @@ class TaggedImages:
             self.classes, self._coding = masked.classes, masked.coding
             self.paths, self._masks = [image for image, _ in masked.pairs], [mask for _, mask in masked.pairs]
             return
-        self.classes = class_names(root / "class_names.txt", classes, ["background", *lists])
+        self.classes = _class_names(root / "class_names.txt", classes, ["background", *lists])
         tags, self._coding = _read_tags(lists, self.classes), MaskCoding(ignore_index)
         images = files.FileIndex(root / "JPEGImages")
         masks = {files.same_spelling(path.stem): path for path in files.find_files(root / "SegmentationClass")}
@@ -91,3 +91,15 @@ def _read_tags(lists: dict[str, Path], classes: Sequence[str]) -> dict[str, list
                 )
             tags.setdefault(image[0], []).extend([] if flag == "-1" else [label])
     return dict(sorted(tags.items()))
+
+
+def _class_names(path: Path, expected: Sequence[str] | None, default: Sequence[str]) -> list[str]:
+    if not path.is_file():
+        return list(expected or default)
+    names = files.read_class_names(path)
+    if expected is not None and names != list(expected):
+        raise PolytrainError(
+            f"{path} lists {listing(names)}, but the run's classes are {listing(expected)}. Use data with the same "
+            "classes, or for a new run set data.classes=null."
+        )
+    return names

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from polytrain.data import faults, files
 from polytrain.data.masks import ImagesWithMasks, MaskCoding
-from polytrain.errors import PolytrainError, listing
+from polytrain.errors import PolytrainError
 from polytrain.runs.places import Location
 
 VOC_CLASSES = (
@@ -105,15 +105,3 @@ class VOCSegmentation(ImagesWithMasks):
         except PolytrainError:
             return False
         return any((lists / f"{split}.txt").is_file() for split in splits)
-
-
-def class_names(path: Path, expected: Sequence[str] | None, default: Sequence[str] = VOC_CLASSES) -> list[str]:
-    if not path.is_file():
-        return list(expected or default)
-    names = files.read_class_names(path)
-    if expected is not None and names != list(expected):
-        raise PolytrainError(
-            f"{path} lists {listing(names)}, but the run's classes are {listing(expected)}. Use data with the same "
-            "classes, or for a new run set data.classes=null."
-        )
-    return names

@@ -9,7 +9,7 @@ from examples import gan
 from polytrain import PolytrainError, hooks, losses, metrics, nn, ops, optim
 from polytrain.checkpoint import store
 from polytrain.distributed import cluster
-from tests.support.models import At, Noisy, changing_lr, make, pixel_net, pixels, rows
+from tests.support.models import At, Noisy, TwoHeads, changing_lr, make, pixel_net, pixels, rows
 
 
 def _numbers(trainer, result):
@@ -47,14 +47,6 @@ def accumulation_clipping_ignored_pixels_short_batch_and_synchronised_norm(backe
     return numbers
 
 
-class _Late(nn.Module):
-    def __init__(self):
-        self.first, self.late = nn.Linear(6, 3), nn.Linear(6, 3)
-
-    def forward(self, x):
-        return self.first(x) + self.late(x) if self.phase == "both" else self.first(x)
-
-
 def _mean_loss(outputs, targets):
     return {"fit": ops.mean(ops.cross_entropy(outputs, targets)), "size": 0.1 * ops.mean(ops.square(outputs))}
 
@@ -66,7 +58,7 @@ def phases_with_unused_parameters_and_a_function_as_loss(backend, strategy, fold
     } | options
     trainer = make(
         backend,
-        _Late(),
+        TwoHeads(),
         loss=_mean_loss,
         strategy=strategy,
         phases={"first": 0, "both": 5, "again": 10},

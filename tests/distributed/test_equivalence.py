@@ -10,6 +10,7 @@ from polytrain import Hook, losses
 from tests.distributed.engines import BACKENDS, run_on
 from tests.distributed.scenarios import all_scenarios, hard_fit, hard_trainer
 from tests.support.models import (
+    Batches,
     assert_close,
     assert_identical,
     convnet,
@@ -101,20 +102,9 @@ def _details(backend, strategy, folder):
     trainer = make(backend, strategy=strategy, precision="fp64")
     x, y = rows(12)
     own = [[slice(0, 4), slice(6, 12)], [slice(4, 6)]][trainer.strategy.rank]
-    trainer.fit(_Loader([(x[part], y[part]) for part in own]), epochs=2)
+    trainer.fit(Batches([(x[part], y[part]) for part in own]), epochs=2)
     found["own loaders"] = trainer.weights()
     return found
-
-
-class _Loader:
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __iter__(self):
-        return iter(self.batches)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "horovod", "multi-worker"])

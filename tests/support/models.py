@@ -118,3 +118,32 @@ def read_summary(run):
 
 def saved_steps(run):
     return sorted(int(path.name[5:]) for path in (run / "checkpoints").glob("step-????????"))
+
+
+class Slope(nn.Module):
+    def __init__(self):
+        self.w = nn.Parameter(0.0)
+
+    def forward(self, x):
+        return x * self.w
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        self.first, self.late = nn.Linear(6, 3), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.first(x) + self.late(x) if self.phase == "both" else self.first(x)
+
+
+class Batches:
+    """Ready ones, which are read as a loader's are."""
+
+    def __init__(self, batches):
+        self.batches = list(batches)
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(self.batches)
