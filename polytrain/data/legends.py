@@ -45,6 +45,8 @@ def _colour_lines(path: Path, pattern: re.Pattern[str]) -> list[tables.Row]:
         if line.strip() and not line.lstrip().startswith("#"):
             found = pattern.fullmatch(line.strip())
             rows.append(tables.Row(found.groupdict() if found else {}, path, number))
+            if found is None:
+                raise rows[-1].fault("it is not a class's name with its red, green and blue")
     return rows
 
 
@@ -53,6 +55,8 @@ def _coloured(path: Path, rows: list[tables.Row], ignore_index: int) -> Legend:
     colours: files.Colours = {}
     for row in rows:
         name, (red, green, blue) = row.text("name").strip(), (int(row.number(channel)) for channel in "rgb")
+        if not 0 <= min(red, green, blue) <= max(red, green, blue) <= 255:
+            raise row.fault("a colour's parts run from 0 to 255")
         if (red, green, blue) in colours:
             raise row.fault("another class has the same colour")
         colours[red, green, blue] = (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from polytrain.data import faults, files, tables
 from polytrain.data.class_folders import LabelledImages
-from polytrain.errors import listing
+from polytrain.errors import PolytrainError, listing
 from polytrain.runs.places import Location
 
 _NO_CLASSES = ("image", "split", "group")
@@ -27,6 +27,10 @@ class ListedImages(LabelledImages):
         found = faults.each(
             lambda row: (row, index.find(row.text("image"), row.file), _class_of(row)), _rows(root)
         )
+        if not found:
+            raise PolytrainError(
+                f"{root} lists no images. Give it a CSV file with the headings image and label."
+            )
         names = [name for _, _, name in found]
         self.classes = list(
             classes

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -45,7 +46,9 @@ class Row(NamedTuple):
         return text
 
     def number(self, column: str) -> float:
-        if not re.fullmatch(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)", text := self.text(column), re.ASCII):
+        if not re.fullmatch(
+            r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)([eE][-+]?0?\d)?", text := self.text(column), re.ASCII
+        ):
             raise self.fault(f"its {column} is {text!r:.40}, which is no number such as 12.5")
         return float(text)
 
@@ -112,7 +115,22 @@ def find_rows(given: Path, needed: Sequence[str]) -> list[Row]:
         raise PolytrainError(
             f"{given} lists nothing under the headings {', '.join(needed)}. Start it with those."
         )
+    require_one_spelling(rows)
     return rows
+
+
+def require_one_spelling(rows: Sequence[Row]) -> None:
+    """Labels are typed by hand, and "Cat" beside "cat" would become a class of its own."""
+    first: dict[str, str] = {}
+    for row in rows:
+        label = row.cells.get("label", "")
+        if label and (other := first.setdefault(_plain(label), label)) != label:
+            raise row.fault(f"its label {label!r} is spelled {other!r} earlier")
+
+
+def _plain(label: str) -> str:
+    # A single letter may be the very thing to tell apart, as in a set of characters.
+    return label if len(label) == 1 else unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def choose(rows: Sequence[Row], root: Path, strata: Sequence[str], split: str, share: float) -> splits.Choice:

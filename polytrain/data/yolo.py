@@ -53,7 +53,12 @@ def _class_names(root: Path) -> list[str] | None:
             names = document["names"]
             if isinstance(names, dict) and set(names) == set(range(len(names))):
                 names = [names[label] for label in range(len(names))]
-            if not isinstance(names, list) or not names or len(set(map(str, names))) < len(names):
+            if (
+                not isinstance(names, list)
+                or not names
+                or None in names
+                or len(set(map(str, names))) < len(names)
+            ):
                 raise PolytrainError(
                     f"{path} has no usable names. List each class once, or number them from 0."
                 )

@@ -249,3 +249,9 @@ def test_real_export_passes_the_check_trains_and_predicts(shared_data, cli, tmp_
     cli("train", recipe, "--data", folder, "--out", "run", *flags(recipe), "steps=2")
     cli("predict", "run", next(folder.rglob("*.jpg")), "--out", "out")
     assert list((tmp_path / "out").glob("*.jpg"))
+
+
+def test_label_in_two_spellings_is_refused(tmp_path):
+    text(tmp_path / "labels.csv", "image,label\na.jpg,cat\nb.jpg,Cat\n")
+    with pytest.raises(PolytrainError, match="line 3: its label 'Cat' is spelled 'cat' earlier"):
+        ListedImages(tmp_path)

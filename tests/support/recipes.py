@@ -28,7 +28,7 @@ SMALL_RECIPES = {
         "masks": {"start": 0, "dilations": [1, 2], "iterations": 2},
     },
     "video": {
-        "data": {"frames": 4, "size": 16, "side": 24},
+        "data": {"frames": 4, "interval": 2, "size": 16, "side": 24},
         "model": {"width": 4, "depths": [1, 1]},
         "eval": {"clips": 2, "precise_batch_norm": 2},
     },

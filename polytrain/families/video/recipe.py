@@ -23,9 +23,9 @@ _DIRECTIONS = ("down", "still", "up")
 
 class _Data(config.Data):
     frames: config.Count = 8
-    interval: config.Count = 2
-    size: config.Count = 48
-    side: config.Count = 60
+    interval: config.Count = 4
+    size: config.Count = 32
+    side: config.Count = 40
     fold: config.Count = 1
     val_share: config.Chance = 0.2
     cache: str | None = None
@@ -62,7 +62,7 @@ class Video(Recipe):
     headline = "val/top1"
     Config = VideoConfig
     defaults: ClassVar[dict[str, Any]] = {
-        "epochs": 14,
+        "epochs": 26,
         "batch_size": 8,
         "lr": 3e-3,
         "pretrained": False,
@@ -70,7 +70,7 @@ class Video(Recipe):
         "loss.label_smoothing": 0.1,
         "schedule.name": "polynomial",
         "schedule.warmup": "1ep",
-        "eval": {"every": "7ep", "batch_size": 4, "precise_batch_norm": 25},
+        "eval": {"every": "13ep", "batch_size": 4, "precise_batch_norm": 25},
     }
 
     @cached_property

@@ -27,14 +27,15 @@ class Volume(Recipe):
     headline = "val/dice"
     Config = VolumeConfig
     defaults: ClassVar[dict[str, Any]] = {
-        "epochs": 36,
+        "epochs": 25,
         "batch_size": 2,
         "lr": 1e-2,
         "pretrained": False,
         "log_every": 200,
         "schedule.name": "polynomial",
         "schedule.warmup": "1ep",
-        "eval.every": "18ep",
+        "eval.every": "25ep",
+        "optimizer.weight_decay": 0.05,
         "eval.batch_size": 1,
         "eval.window": [40, 56, 48],
         "checkpoint_every": "4ep",
