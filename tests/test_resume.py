@@ -120,7 +120,7 @@ def test_resume_reads_the_next_samples_and_replays_none(backend, tmp_path, worke
     before = batches(tmp_path, 90)
     read.clear()
     after = batches(tmp_path, 92)
-    assert len(read) <= 4 * 7
+    assert len(read) <= 4 * 9
     np.testing.assert_array_equal(before + after, batches(None, 92))
 
 

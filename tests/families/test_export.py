@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 from polytrain import PolytrainError, Trainer, metrics, tree
 from polytrain.families.assembly import Training
@@ -69,7 +70,7 @@ def test_safetensors_hold_the_weights_and_the_classes(backend, tmp_path):
     trainer.fit(rows(), steps=1)
     trainer.export("safetensors", tmp_path / "model.safetensors", preprocessing="none")
     with safe_open(tmp_path / "model.safetensors", "numpy") as file:
-        assert_identical(file.get_tensors(), trainer.weights())
+        assert_identical(load_file(tmp_path / "model.safetensors"), trainer.weights())
         facts = json.loads(file.metadata()["polytrain"])
     assert (facts["classes"], facts["preprocessing"]) == (["a", "b", "c"], "none")
 

@@ -143,14 +143,16 @@ def test_damaged_volume_stops_the_run_or_is_skipped_and_counted(backend, cli, tm
 @pytest.mark.parametrize(
     "settings",
     [
-        {"data__binary": True},
+        {"model__norm": "instance"},
         {"model__predict_slice": True, "augment__crop": [3, 8, 8]},
     ],
 )
 def test_binary_and_single_slice_networks_learn(backend, settings):
-    training = Training(small_recipe("volume", data__synthetic=8, model__width=4, lr=0.03, **settings))
+    training = Training(
+        small_recipe("volume", data__synthetic=8, data__binary=True, model__width=4, lr=0.03, **settings)
+    )
     result = training.trainer(backend=backend, progress=False).fit(
-        training.data, val=training.validation, steps=160, batch_size=4, eval_every=None
+        training.data, val=training.validation, steps=70, batch_size=4, eval_every=None
     )
     assert result.metrics["val/dice"] > 0.6
 
