@@ -1,5 +1,6 @@
-"""Lets a package load its names on first use, so that importing it is quick."""
+"""Keeps imports quick."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -16,3 +17,14 @@ def names_of(package: str, public: Sequence[str], defined_in: Mapping[str, str])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find
+
+
+def import_framework(name: str) -> None:
+    """Without the garbage collector, which would search its millions of new objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()

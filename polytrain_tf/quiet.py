@@ -4,9 +4,9 @@ import os
 import re
 import sys
 import tempfile
-from importlib import import_module
 
 from polytrain.distributed import cluster
+from polytrain.lazy import import_framework
 
 _LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _NOTE = re.compile(rb"I\d{4} |WARNING: All log messages before absl")
@@ -23,7 +23,7 @@ def import_tensorflow() -> None:
         stderr = os.dup(2)
         os.dup2(captured.fileno(), 2)
         try:
-            import_module("tensorflow")
+            import_framework("tensorflow")
         finally:
             del os.environ[_LEVEL]
             os.dup2(stderr, 2)

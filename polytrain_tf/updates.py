@@ -1,6 +1,7 @@
 """Loss scaling, clipping and skipping round an optimizer, and a Keras optimizer in that place."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,21 @@ class KerasUpdate(Update):
 
     def build(self) -> None:
         """Outside the strategy's scope."""
-        self.keras = keras.KerasOptimizer(self._optimizer, list(self._variables.values()))
+        with self._on_first_copies() as first:
+            self.keras = keras.KerasOptimizer(self._optimizer, list(first.values()))
+
+    @contextmanager
+    def _on_first_copies(self) -> Iterator[dict[str, Any]]:
+        """Outside its strategy, a mirrored variable cannot be updated by an optimizer."""
+        first = {name: getattr(own, "values", [own])[0] for name, own in self.parameters.items()}
+        wrapped = {name: own for name, own in self._variables.items() if keras.is_a(own, "Variable")}
+        try:
+            for name, variable in wrapped.items():
+                variable._value = first[name]
+            yield first | wrapped
+        finally:
+            for name, variable in wrapped.items():
+                variable._value = self.parameters[name]
 
     def _apply_if(self, finite: tf.Tensor, gradients: Gradients, rates: tf.Tensor) -> None:
         self._waiting = self._waiting or (finite, gradients)
@@ -95,7 +110,12 @@ class KerasUpdate(Update):
         (finite, gradients), self._waiting = self._waiting, None
 
         def apply() -> None:
-            self._optimizer.apply(list(gradients.values()), [self._variables[name] for name in gradients])
+            with self._on_first_copies() as first:
+                self._optimizer.apply(list(gradients.values()), [first[name] for name in gradients])
+            for name in gradients if self._is_replicated else ():
+                updated, *others = self.parameters[name].values
+                for other in others:
+                    other.assign(updated)
 
         tf.cond(finite, apply, lambda: None)
 

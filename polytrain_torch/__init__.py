@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from polytrain.errors import PolytrainError
+from polytrain.lazy import import_framework
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -46,7 +47,7 @@ def diagnose() -> list[Finding]:
 
 def _import_torch() -> None:
     try:
-        import_module("torch")
+        import_framework("torch")
     except RuntimeError as error:
         if "torch_npu" not in str(error):
             raise

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,8 @@ os.environ.pop("POLYTRAIN_BACKEND", None)
 from polytrain import backends
 from tests.support.places import SHARED_DATA
 
+# With both frameworks loaded, frequent collections take a good part of the time that tracing does.
+gc.set_threshold(50_000)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

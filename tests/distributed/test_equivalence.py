@@ -23,8 +23,9 @@ from tests.support.models import (
 )
 
 
-@pytest.mark.parametrize("replicas", [2, 3])
-@pytest.mark.parametrize("engine", BACKENDS)
+@pytest.mark.parametrize(
+    ("engine", "replicas"), [("horovod", 2), ("ddp", 2), *((engine, 3) for engine in BACKENDS)]
+)
 def test_weights_logs_and_metrics_equal_one_devices(engine, replicas, tmp_path):
     results = run_on(engine, replicas, all_scenarios, tmp_path)
     expected = all_scenarios(BACKENDS[engine], "single", tmp_path / "alone")

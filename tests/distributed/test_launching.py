@@ -19,6 +19,8 @@ from tests.distributed.scenarios import hard_fit, hard_trainer
 from tests.support.models import assert_close, read_log, read_summary, saved_steps
 from tests.support.places import REPOSITORY, environment, python
 
+pytestmark = pytest.mark.launchers
+
 SCRIPT = ["-m", "tests.distributed.train"]
 FOREVER = 10**6
 

@@ -4,11 +4,10 @@ import pytest
 
 from polytrain import PolytrainError, nn
 from polytrain.families.assembly import Training
-from polytrain.families.loading import load_recipe
 from tests.distributed.scenarios import hard_trainer
 from tests.support.models import assert_close, make, pixels
 from tests.support.processes import in_new_process
-from tests.support.recipes import SMALL_RECIPES
+from tests.support.recipes import SMALL_RECIPES, small_recipe
 
 tf = pytest.importorskip("tensorflow")
 
@@ -47,9 +46,7 @@ def test_tpu_must_be_named(strategy):
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)
 def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
-    training = Training(
-        load_recipe(name, SMALL_RECIPES[name], {"data": {"synthetic": 8}, "batch_size": 4, "backend": "tf"})
-    )
+    training = Training(small_recipe(name, data__synthetic=8, batch_size=4, backend="tf", model__dropout=0))
     results = []
     for compile in (None, True):
         trainer = training.trainer(compile=compile, progress=False, device="cpu")

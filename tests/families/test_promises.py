@@ -33,7 +33,9 @@ def test_trains_from_files_in_bf16_resumes_exactly_and_predicts(backend, cli, na
     cli("train", name, *common, "steps=5", "--out", "whole")
     # Weak supervision changes its phase at step 3.
     for steps in (2, 4, 5) if "weak" in name else (3, 5):
-        cli("train", name, *common, f"steps={steps}", "--out", "parts", "--resume")
+        cli(
+            "train", name, *common, f"steps={steps}", f"eval.enabled={steps == 5}", "--out", "parts", "--resume"
+        )
     assert_identical(Trainer.from_run("parts").weights(), Trainer.from_run("whole").weights())
     last = read_log(tmp_path / "whole")[-1]
     assert math.isfinite(last["train/loss"]) and 0 <= last[recipe.headline] <= 1
