@@ -24,7 +24,8 @@ class Legend(NamedTuple):
 
 def find_legend(root: Path, ignore_index: int) -> Legend | None:
     """`class_names.txt` names the classes. CVAT's, CamVid's and Roboflow's tables say how masks hold them, too."""
-    for path in files.near_the_top(root, (".txt", ".csv")):
+    has_own = (root / "class_names.txt").is_file()
+    for path in [] if has_own else files.near_the_top(root, (".txt", ".csv")):
         name = path.name.lower()
         if name in _LINES:
             return _coloured(path, _colour_lines(path, _LINES[name]), ignore_index)

@@ -48,11 +48,11 @@ class ListedImages(LabelledImages):
     @staticmethod
     def lists(root: Location) -> bool:
         """Whether CSV files give the classes. One that lies beside class folders only repeats them."""
-        rows = _rows(root)
-        if not rows or Path(root).is_file():
-            return bool(rows)
-        folders = {files.same_spelling(path.parent.name) for path in files.find_files(files.data_folder(root))}
-        return len(folders - {"train", "val", "valid", "validation", "test", "images"}) < 2
+        if not Path(root).is_file():
+            folders = {path.parent.name.lower() for path in files.find_files(files.data_folder(root))}
+            if len(folders - {"train", "val", "valid", "validation", "test", "images"}) > 1:
+                return False
+        return bool(_rows(root))
 
 
 def _rows(root: Location) -> list[tables.Row]:

@@ -57,7 +57,15 @@ class MaskCoding:
     ) -> tuple["MaskCoding", list[str]]:
         """This coding with what the folder's legend and its masks add, and the classes. `masks` are of all splits."""
         coding, classes = self, expected
-        if (legend := find_legend(root, self.ignore_index)) is not None:
+        legend = find_legend(root, self.ignore_index)
+        # A run that was trained on the default classes, or on classes of its own, heeds only class_names.txt.
+        is_overruled = (
+            legend
+            and legend.file.name != "class_names.txt"
+            and default
+            and expected not in (None, legend.classes)
+        )
+        if legend is not None and not (is_overruled and not self.remap):
             values = {value: self.remap.get(label, label) for value, label in (legend.values or {}).items()}
             changes = {value: label for value, label in {**self.remap, **values}.items() if value != label}
             coding = replace(self, colours=self.colours or legend.colours, remap=changes)
