@@ -132,7 +132,8 @@ class ResNet(nn.Module):
                     part.frozen = True
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
-        x, features = self.maxpool(ops.relu(self.bn1(self.conv1(x)))), []
+        # ReLU gives the same after the pooling as before it, on a quarter of the cells.
+        x, features = ops.relu(self.maxpool(self.bn1(self.conv1(x)))), []
         for stage in range(len(self.channels)):
             x = getattr(self, f"layer{stage + 1}")(x)
             features.append(x)

@@ -15,9 +15,14 @@ from polytrain.ops import Tensor
 _ROWS = 256
 
 
-def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:
+def _margins(matrix: np.ndarray) -> np.ndarray:
+    """Each class's hits, labels and predictions."""
+    return np.stack([np.diag(matrix), matrix.sum(1), matrix.sum(0)])
+
+
+def class_scores(margins: np.ndarray) -> dict[str, np.ndarray]:
     """A class in neither truth nor prediction is NaN. One that is in either and is never hit scores 0."""
-    hits, truth, predicted = np.diag(counts), counts.sum(1), counts.sum(0)
+    hits, truth, predicted = margins
     ratios = {
         "iou": (hits, truth + predicted - hits),
         "dice": (2 * hits, truth + predicted),
@@ -103,7 +108,7 @@ class ConfusionMatrix(_Counts):
         self.per_class = tuple(per_class)
 
     def compute(self, state: np.ndarray) -> dict[str, Any]:
-        scores = class_scores(state)
+        scores = class_scores(_margins(state))
         values: dict[str, Any] = {
             "miou" if name == "iou" else name: mean_of_seen(each) for name, each in scores.items()
         }
@@ -114,7 +119,24 @@ class ConfusionMatrix(_Counts):
 
 
 class _MeanOverClasses(_Counts):
+    """Keeps three counts a class, as a matrix would grow with the square of the classes."""
+
     score: ClassVar[str]
+
+    def empty(self) -> np.ndarray:
+        return np.zeros((3, len(self.classes)), np.int64)
+
+    def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        predicted, labels = (part.ravel() for part in reduced)
+        classes = len(self.classes)
+        if labels.size >= classes**2:
+            return state + _margins(super().update(super().empty(), reduced))
+        check_labels(labels, classes, self.ignore_index, type(self).__name__)
+        counted = labels != self.ignore_index
+        predicted, labels = predicted[counted], labels[counted].astype(np.intp)
+        return state + [
+            np.bincount(own, minlength=classes) for own in (labels[labels == predicted], labels, predicted)
+        ]
 
     def compute(self, state: np.ndarray) -> float:
         return mean_of_seen(class_scores(state)[self.score])
@@ -155,7 +177,7 @@ class SampleOverlap(_Counts):
 
     def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         for pair in zip(*reduced, strict=True):
-            scores = class_scores(super().update(super().empty(), pair))
+            scores = class_scores(_margins(super().update(super().empty(), pair)))
             values = np.array(
                 [[*own, mean_of_seen(own[1:]), mean_of_seen(own)] for own in (scores["dice"], scores["iou"])]
             )

@@ -28,14 +28,16 @@ class _Features(nn.Module):
         self.order: tuple[str, ...] = ()
         inputs, sides = 3, list(shape)
         for stage, (depth, multiple) in enumerate(zip(depths, _MULTIPLES, strict=False), 1):
-            for name in [f"{stage}{letter if depth > 1 else ''}" for letter in ascii_lowercase[:depth]]:
+            names = [f"{stage}{letter if depth > 1 else ''}" for letter in ascii_lowercase[:depth]]
+            for name in names:
                 stride = (1, 2, 2) if strided and not self.order else 1
                 layer = nn.Conv3d(inputs, inputs := width * multiple, 3, stride, 1, bias=not batch_norm)
                 if not batch_norm:
                     layer.weight.init = nn.init.KaimingNormal()
                 self._add(f"conv{name}", layer)
                 self._add(f"bn{name}", nn.BatchNorm3d(inputs) if batch_norm else nn.Identity())
-                self._add(f"relu{name}", nn.ReLU())
+                if name != names[-1]:
+                    self._add(f"relu{name}", nn.ReLU())
             if stage == 1 and strided:
                 sides[1:] = [math.ceil(side / 2) for side in sides[1:]]
             elif hidden or stage < len(depths):
@@ -45,6 +47,8 @@ class _Features(nn.Module):
                 sides = [
                     (side + 2 * pad) // cells for side, pad, cells in zip(sides, padding, window, strict=True)
                 ]
+            # ReLU gives the same after the pooling as before it, on fewer cells.
+            self._add(f"relu{names[-1]}", nn.ReLU())
         self.outputs = hidden or inputs
         if hidden:
             self._add("flatten", nn.Flatten())
@@ -86,8 +90,10 @@ class C3D(nn.Module):
         dropout: float = 0.5,
         motion: bool = False,
     ) -> None:
-        if not 0 < len(depths) <= len(_MULTIPLES):
-            raise PolytrainError(f"C3D has 1 to 5 stages, but depths has {len(depths)}. Change it.")
+        if not 0 < len(depths) <= len(_MULTIPLES) or min(depths) < 1:
+            raise PolytrainError(
+                f"C3D has 1 to 5 stages of a layer or more, but depths is {depths}. Change it."
+            )
         self.input, self.motion = ImageNetInput(), motion
         self.backbone = _Features((frames, size, size), width, depths, batch_norm, strided, hidden, dropout)
         self.head = nn.Linear(self.backbone.outputs, classes)
