@@ -24,13 +24,15 @@ def their_targets(targets):
     return [{"boxes": boxes[labels >= 0], "labels": labels[labels >= 0]} for boxes, labels in rows]
 
 
-def test_step(record):
+@pytest.mark.parametrize("width", [256, 64])
+def test_step(record, width):
+    """On ResNet-18, with heads as wide as torchvision's own and with narrow ones."""
     torch = pytest.importorskip("torch")
     model = {
         "stages": 4,
         "trainable_stages": 5,
         "anchor_sizes": [16, 32, 64, 128, 256],
-        "pyramid_width": 64,
+        "pyramid_width": width,
         "head_depth": 4,
     }
     training, batches = workloads.family("detection", 3, model=model, clip_norm=None, data={"size": [256, 320]})
@@ -47,9 +49,9 @@ def test_step(record):
             optimizer.step()
 
     record(
-        "RetinaNet step, torch",
+        f"RetinaNet step, {width} wide, torch",
         "torchvision",
-        interleave(fit_rounds(trainer, batches, None, 3), timed(epoch, 3), 11),
+        interleave(fit_rounds(trainer, batches, None, 3), timed(epoch, 3), 9),
         1 / 1.2,
     )
 

@@ -18,6 +18,7 @@ from polytrain.nn.module import Weight
 from polytrain_torch import (
     arrays,
     ops,  # noqa: F401  (registered before torch.compile can meet it)
+    winograd,
 )
 
 KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -37,6 +38,13 @@ class _ChannelsLast(Twin):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.movedim(-1, 1)).movedim(1, -1)
+
+
+class _Conv2d(_ChannelsLast):
+    def forward(self, x: Tensor) -> Tensor:
+        if side := winograd.tile_side(self, x):
+            return winograd.Convolution.apply(x.movedim(-1, 1), self.weight, self.bias, side).movedim(1, -1)
+        return super().forward(x)
 
 
 class _BatchNorm(Twin):
@@ -90,7 +98,8 @@ _LAYERS: list[tuple[type, tuple[str, ...], dict[str, Any]]] = [
     (Twin, ("Linear", "LayerNorm"), {}),
     (Twin, ("Dropout",), {"inplace": False}),
     (_ChannelsLast, ("GroupNorm", "PReLU", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"), {}),
-    (_ChannelsLast, ("Conv2d", "Conv3d"), {"padding_mode": "zeros", "transposed": False}),
+    (_Conv2d, ("Conv2d",), {"padding_mode": "zeros", "transposed": False}),
+    (_ChannelsLast, ("Conv3d",), {"padding_mode": "zeros", "transposed": False}),
     (_ChannelsLast, ("ConvTranspose2d", "ConvTranspose3d"), {"padding_mode": "zeros", "transposed": True}),
     (_ChannelsLast, ("MaxPool2d", "MaxPool3d", "AvgPool2d", "AvgPool3d"), _POOLING),
     (_BatchNorm, ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"), {"track_running_stats": True}),
