@@ -20,7 +20,7 @@ abs, exp, log, log1p, sqrt, square = torch.abs, torch.exp, torch.log, torch.log1
 tanh, sigmoid, relu, gelu, silu = torch.tanh, torch.sigmoid, torch.relu, functional.gelu, functional.silu
 softmax, log_softmax, clip, where = torch.softmax, torch.log_softmax, torch.clamp, torch.where
 zeros_like, ones_like, stop_gradient = torch.zeros_like, torch.ones_like, torch.detach
-argmax, matmul, reshape, permute_dims = torch.argmax, torch.matmul, torch.reshape, torch.permute
+matmul, reshape, permute_dims = torch.matmul, torch.reshape, torch.permute
 expand_dims, squeeze, broadcast_to = torch.unsqueeze, torch.squeeze, torch.broadcast_to
 concat, stack, flip = torch.cat, torch.stack, torch.flip
 
@@ -84,6 +84,11 @@ def max(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 def min(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return x.amin(() if axis is None else axis, keepdims)
+
+
+def argmax(x: Tensor, axis: int) -> Tensor:
+    # On a CPU this is a tenth faster than torch.argmax.
+    return x.detach().max(axis).indices
 
 
 def any(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
