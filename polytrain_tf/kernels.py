@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from polytrain_tf import ops
+from polytrain_tf import cpu_volumes, ops
 
 Sizes = Sequence[int]
 
@@ -62,17 +62,21 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, layer: Any, on_accelerator: bool) 
         return tf.nn.depthwise_conv2d(x, kernel, [1, *stride, 1], mode, dilations=dilation)
 
     def plain(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if layer.dims == 3 and not on_accelerator and layer.training and max(dilation) == 1:
+            return cpu_volumes.convolve(x, kernel, stride, mode)
         return tf.nn.convolution(x, kernel, stride, mode, dilations=dilation)
 
     return _by_group(plain, x, kernel, 1 if on_accelerator and layer.dims == 2 else layer.groups)
 
 
-def convolve_transposed(x: tf.Tensor, kernel: tf.Tensor, layer: Any) -> tf.Tensor:
+def convolve_transposed(x: tf.Tensor, kernel: tf.Tensor, layer: Any, on_accelerator: bool) -> tf.Tensor:
     kernel = _dilated(kernel, layer.dilation)
     spans = zip(x.shape[1:-1], layer.stride, kernel.shape, strict=False)
     full = [(size - 1) * stride + span for size, stride, span in spans]
 
     def plain(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if layer.dims == 3 and not on_accelerator and kernel.shape[:3] == layer.stride:
+            return cpu_volumes.spread(x, kernel)
         shape = [tf.shape(x)[0] if x.shape[0] is None else x.shape[0], *full, kernel.shape[-2]]
         return tf.nn.conv_transpose(x, kernel, shape, layer.stride, "VALID")
 

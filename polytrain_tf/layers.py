@@ -68,10 +68,8 @@ class _Linear(Twin):
 
 class _Convolution(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
-        if self.transposed:
-            convolve = partial(kernels.convolve_transposed, layer=self)
-        else:
-            convolve = partial(kernels.convolve, layer=self, on_accelerator=self._on_accelerator)
+        kernel = kernels.convolve_transposed if self.transposed else kernels.convolve
+        convolve = partial(kernel, layer=self, on_accelerator=self._on_accelerator)
         return self._biased(precision.product(convolve, x, tf.convert_to_tensor(self._weight_kernel)))
 
 
