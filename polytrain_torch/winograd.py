@@ -45,11 +45,11 @@ def _tiles(x: Tensor, transform: Tensor, side: int, border: int, widest: int) ->
     """From channels-first images to parts of (points, tiles, channels), each of whole rows of tiles, in order."""
     _, channels, height, width = x.shape
     widths = (0, 0, border, border + -width % side, border, border + -height % side)
-    x = functional.pad(x.movedim(1, -1), widths) if any(widths) else x.movedim(1, -1)
-    tiles = x.unfold(1, side + 2 * border, side).unfold(2, side + 2 * border, side).permute(4, 5, 0, 1, 2, 3)
-    rows = math.ceil(max(widest, _CELLS_IN_THE_CACHE / (widest * side**2)) / tiles.shape[4])
-    for images in tiles.split(max(1, rows // tiles.shape[3]), 2):
-        for part in images.split(rows, 3):
+    size, tiles_a_part = side + 2 * border, max(widest, _CELLS_IN_THE_CACHE / (widest * side**2))
+    rows = math.ceil(tiles_a_part / math.ceil(width / side))
+    for images in x.movedim(1, -1).split(max(1, rows // math.ceil(height / side))):
+        padded = functional.pad(images, widths) if any(widths) else images
+        for part in padded.unfold(1, size, side).unfold(2, size, side).permute(4, 5, 0, 1, 2, 3).split(rows, 3):
             yield (transform @ part.reshape(transform.shape[1], -1)).view(len(transform), -1, channels)
 
 
