@@ -22,6 +22,7 @@ from polytrain_torch import (
 )
 
 KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_ONEDNN_BLOCK = 16
 
 
 class Twin(torch.nn.Module):
@@ -42,6 +43,11 @@ class _ChannelsLast(Twin):
 
 class _Conv2d(_ChannelsLast):
     def forward(self, x: Tensor) -> Tensor:
+        is_strided_point = self.kernel_size == (1, 1) and self.stride != (1, 1) and self.padding == (0, 0)
+        if is_strided_point and x.is_cpu and self.in_channels < _ONEDNN_BLOCK * self.groups:
+            # oneDNN's gradient of this kernel writes past its memory (uxlfoundation/oneDNN#6035).
+            cells = x[..., :: self.stride[0], :: self.stride[1], :].movedim(-1, 1)
+            return functional.conv2d(cells, self.weight, self.bias, groups=self.groups).movedim(1, -1)
         if side := winograd.tile_side(self, x):
             return winograd.Convolution.apply(x.movedim(-1, 1), self.weight, self.bias, side).movedim(1, -1)
         return super().forward(x)

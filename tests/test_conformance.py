@@ -23,6 +23,7 @@ LAYERS = [
     ("Conv2d", (4, 6, 3), {"dilation": 2, "stride": 2, "padding": 2}, IMAGES),
     ("Conv2d", (4, 6, 3), {"groups": 2, "padding": 1}, IMAGES),
     ("Conv2d", (4, 8, 3), {"groups": 4, "stride": 2, "padding": 1}, IMAGES),
+    ("Conv2d", (4, 8, 1), {"stride": 2}, [(4, 16, 16, 4), (2, 5, 7, 4)]),
     ("Conv3d", (4, 6, 3), {"stride": (1, 2, 2), "padding": 1}, VOLUMES),
     ("Conv3d", (4, 6, (3, 1, 3)), {"padding": (1, 0, 1), "groups": 2}, VOLUMES),
     ("Conv3d", (4, 6, (2, 1, 3)), {"stride": (2, 1, 3)}, [(2, 4, 5, 6, 4), (2, 5, 5, 7, 4)]),
