@@ -35,7 +35,7 @@ def _type(dtype: Any, like: Tensor) -> torch.dtype:
 
 def asarray(value: Any, like: Tensor, dtype: Any) -> Tensor:
     if torch.compiler.is_compiling():
-        return torch.tensor(value, dtype=_type(dtype, like), device=like.device)
+        return torch.as_tensor(value, dtype=_type(dtype, like), device=like.device).clone()
     array = np.asarray(value)
     return _constant(array.tobytes(), array.dtype, array.shape, _type(dtype, like), like.device).clone()
 
