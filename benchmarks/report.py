@@ -47,11 +47,11 @@ def plot(rows, path):
     bars = axes.barh(
         labels, [speed - 1 for speed in speeds], left=1, color=colours, xerr=list(zip(*spread, strict=True))
     )
-    axes.bar_label(bars, [f"{speed:.2f}×" for speed in speeds], padding=4, fontsize=8)
+    axes.bar_label(bars, [f"{speed:.3g}×" for speed in speeds], padding=4, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
         xscale="log",
-        xlim=(0.5, 2.5 * max(speeds)),
+        xlim=(0.4 * min(speeds), 2.5 * max(speeds)),
         xlabel="polytrain's speed over the peer's, on two CPU cores",
     )
     axes.xaxis.set_major_formatter("{x:g}×")
