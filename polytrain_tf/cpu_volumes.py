@@ -1,7 +1,7 @@
 """3D convolutions on a CPU, without the two ops that are slow there.
 
-With AVX2, Conv3DBackpropFilter takes up to 200 times as long as the forward pass, with oneDNN or without, and a strided
-Conv3DBackpropInput up to 20 times.
+With AVX2, Conv3DBackpropFilter takes up to 200 times as long as the forward pass, with oneDNN or without. A strided
+Conv3DBackpropInput, which is also the transposed convolution, is the next slowest.
 """
 
 from collections.abc import Callable, Sequence

@@ -68,8 +68,8 @@ class _Linear(Twin):
 
 class _Convolution(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
-        kernel = kernels.convolve_transposed if self.transposed else kernels.convolve
-        convolve = partial(kernel, layer=self, on_accelerator=self._on_accelerator)
+        function = kernels.convolve_transposed if self.transposed else kernels.convolve
+        convolve = partial(function, layer=self, on_accelerator=self._on_accelerator)
         return self._biased(precision.product(convolve, x, tf.convert_to_tensor(self._weight_kernel)))
 
 

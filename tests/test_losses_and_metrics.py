@@ -106,3 +106,22 @@ def test_confusion_counts_equal_scikit_learns_at_any_size(size, ignored):
     np.testing.assert_array_equal(metric.update(metric.empty(), (predicted, labels)), expected)
     with pytest.raises(PolytrainError, match="the label 4"):
         metric.update(metric.empty(), (predicted, np.append(labels[1:], 4)))
+
+
+@pytest.mark.parametrize("size", [20, 200], ids=["fewer labels than cells", "more"])
+def test_mean_scores_equal_the_whole_matrixs(size):
+    predicted, labels = np.random.default_rng(0).integers(6, size=(2, size))
+    labels[::5] = 255
+
+    def score(kind):
+        metric = kind(7, ignore_index=255)
+        return metric.compute(metric.update(metric.empty(), (predicted, labels)))
+
+    kinds = {
+        "miou": metrics.IoU,
+        "dice": metrics.Dice,
+        "precision": metrics.Precision,
+        "recall": metrics.Recall,
+    }
+    whole = score(metrics.ConfusionMatrix)
+    assert {name: score(kind) for name, kind in kinds.items()} == {name: whole[name] for name in kinds}

@@ -88,6 +88,18 @@ class _Counts:
     def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a + b
 
+    def _count_margins(self, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """Through a matrix only where that is no larger than the batch."""
+        predicted, labels = (part.ravel() for part in reduced)
+        classes = len(self.classes)
+        if labels.size >= classes**2:
+            return _margins(_Counts.update(self, _Counts.empty(self), reduced))
+        check_labels(labels, classes, self.ignore_index, type(self).__name__)
+        counted = labels != self.ignore_index
+        predicted, labels = predicted[counted], labels[counted].astype(np.intp)
+        hits = labels[labels == predicted]
+        return np.stack([np.bincount(own, minlength=classes) for own in (hits, labels, predicted)])
+
 
 class ConfusionMatrix(_Counts):
     """All that one matrix gives: `accuracy`, the means `miou`, `dice`, `precision` and `recall`, each class's
@@ -127,16 +139,7 @@ class _MeanOverClasses(_Counts):
         return np.zeros((3, len(self.classes)), np.int64)
 
     def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        predicted, labels = (part.ravel() for part in reduced)
-        classes = len(self.classes)
-        if labels.size >= classes**2:
-            return state + _margins(super().update(super().empty(), reduced))
-        check_labels(labels, classes, self.ignore_index, type(self).__name__)
-        counted = labels != self.ignore_index
-        predicted, labels = predicted[counted], labels[counted].astype(np.intp)
-        return state + [
-            np.bincount(own, minlength=classes) for own in (labels[labels == predicted], labels, predicted)
-        ]
+        return state + self._count_margins(reduced)
 
     def compute(self, state: np.ndarray) -> float:
         return mean_of_seen(class_scores(state)[self.score])
@@ -177,7 +180,7 @@ class SampleOverlap(_Counts):
 
     def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         for pair in zip(*reduced, strict=True):
-            scores = class_scores(_margins(super().update(super().empty(), pair)))
+            scores = class_scores(self._count_margins(pair))
             values = np.array(
                 [[*own, mean_of_seen(own[1:]), mean_of_seen(own)] for own in (scores["dice"], scores["iou"])]
             )
