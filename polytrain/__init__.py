@@ -3,24 +3,29 @@
 from typing import TYPE_CHECKING
 
 from polytrain.errors import PolytrainError
-from polytrain.lazy import names_of
+from polytrain.utils.lazy import names_of
+from polytrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
     from polytrain.distributed.launcher import launch
-    from polytrain.hardware import Device, Precision
+    from polytrain.distributed.submission import submit
+    from polytrain.families.common.predicting import Prediction
+    from polytrain.families.prediction import predict
+    from polytrain.hooks.base import Hook
     from polytrain.native.optimizers import NativeOptimizer
     from polytrain.picking import pick
-    from polytrain.protocols import Hook
+    from polytrain.step.options import Device, Precision
     from polytrain.trainer import Trainer
+    from polytrain.tuning.search import tune
 
-__version__ = "0.1.0"
 __all__ = [
     "Device",
     "Hook",
     "NativeOptimizer",
     "PolytrainError",
     "Precision",
+    "Prediction",
     "Trainer",
     "data",
     "hooks",
@@ -31,18 +36,25 @@ __all__ = [
     "ops",
     "optim",
     "pick",
+    "predict",
     "schedules",
+    "submit",
     "trackers",
+    "tune",
 ]
 
 _DEFINED_IN = {
-    "Device": "hardware",
-    "Precision": "hardware",
-    "Hook": "protocols",
+    "Device": "step.options",
+    "Precision": "step.options",
+    "Hook": "hooks.base",
     "NativeOptimizer": "native.optimizers",
+    "predict": "families.prediction",
+    "Prediction": "families.common.predicting",
     "pick": "picking",
     "Trainer": "trainer",
     "launch": "distributed.launcher",
+    "tune": "tuning.search",
+    "submit": "distributed.submission",
 }
 
 

@@ -1,17 +1,67 @@
-"""Finds adapters by name."""
+"""What an adapter package provides, and how one is found by name."""
 
 import os
 import sys
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.protocols import Backend, Strategy
+from polytrain.utils.tree import Tree
 
 _DEFAULT = "torch"
+
+
+class Finding(NamedTuple):
+    """A line of `polytrain doctor`, which says whether one thing works on this machine."""
+
+    what: str
+    """The thing that was checked, such as a framework or a kind of device."""
+    works: bool
+    """Whether it works."""
+    detail: str
+    """What was found if it works, and else how to get it."""
+
+    @staticmethod
+    def of(what: str, works: bool, advice: str, detail: str = "") -> "Finding":
+        """Returns a finding that shows `detail` if the thing works, and else `advice`."""
+        return Finding(what, works, detail if works else advice)
+
+
+class Backend(Protocol):
+    """An adapter package, named in the entry point group `polytrain.backends`.
+
+    Importing the package must not import its framework. It may also define `loading_functions()`, which gives a module
+    that knows the framework's random generators and loaders, as `polytrain_torch.loading` does, and
+    `adopt_metric(metric)`, which gives a `Metric` for a metric of the framework's libraries, or else None. To have its
+    models translated it defines `original` and `loss_capturer`, and to run such models, `interpreter`.
+    `bf16_pays(device, model)` decides `precision="auto"`, and `ways_to_run(program)` lists the options that `tune` tries.
+    """
+
+    FRAMEWORK: str
+    """The framework's top-level module."""
+    EXPORTS: tuple[str, ...]
+
+    def tensor_functions(self) -> Any:
+        """The module that implements `polytrain.ops` for its `TENSOR_TYPES`."""
+
+    def strategy(self, name: str) -> Any:
+        """A new `Strategy`. "auto" is the one that fits how the process was started."""
+
+    def adopt(self, model: Any) -> Any:
+        """A `NativeModel` for a model of this framework, or a dict of them. None for anything else."""
+
+    def export(self, format: str, model: Any, example: Tree, path: Path, facts: Mapping[str, Any]) -> None:
+        """Write a strategy's built model in one of `EXPORTS`, with a free batch size."""
+
+    def diagnose(self) -> list[Finding]:
+        """What works on this machine, and how to get what does not."""
+
+    def read_weights(self, content: bytes, name: str) -> dict[str, Any] | None:
+        """The tensors in a file of the framework's own format, or None for any other file."""
 
 
 @cache
@@ -47,20 +97,3 @@ def choose(name: str | None) -> str:
             f'Run `pip install ".[{name}]"` in polytrain\'s folder{other}.'
         )
     return name
-
-
-def choose_strategy(strategy: str | Strategy, backend: str | None, model: Any) -> Strategy:
-    if not isinstance(strategy, str):
-        if isinstance(strategy, type) or not hasattr(strategy, "train_step"):
-            raise PolytrainError(f'strategy is {strategy!r}. Give a name such as "auto", or a strategy object.')
-        if backend not in (None, strategy.backend):
-            raise PolytrainError(
-                f"The strategy {type(strategy).__name__} belongs to the backend {strategy.backend!r}, not "
-                f'{backend!r}. Use strategy="auto", or change the backend.'
-            )
-        backend = strategy.backend
-    own = model.backend if hasattr(model, "require_backend") else None
-    if own is not None and backend is not None:
-        require_choice("backend", backend, adapters())
-        model.require_backend(backend)
-    return adapters()[choose(backend or own)].strategy(strategy) if isinstance(strategy, str) else strategy

@@ -1,16 +1,29 @@
 """The errors and warnings that users see, and the checks that many modules share."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
 
+# C0, DEL and C1; the marks, overrides and isolates of text direction; line and paragraph separators; surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+TRACEBACK = "\nTraceback (most recent call last):"
+
 
 class PolytrainError(Exception):
-    """Something that the user can mend. The message names the thing, the cause and the way out."""
+    """An error that you can mend, such as a bad argument or a missing file.
+
+    Its message is one line that names the thing, the cause and the way out.
+    """
 
     shown_elsewhere = False
-    """Another replica reports the same failure."""
+    """Whether another replica reports the same failure, so that this one need not."""
+
+    def __str__(self) -> str:
+        """One line, whatever the names in it hold. Only another process's traceback keeps its lines."""
+        message, start, frames = super().__str__().partition(TRACEBACK)
+        return printable(message) + start + "\n".join(map(printable, frames.split("\n")))
 
 
 class DamagedFile(PolytrainError):
@@ -21,7 +34,9 @@ class DamagedFile(PolytrainError):
         self.file = str(file)
 
     def __str__(self) -> str:
-        return f"Cannot read {self.file}: {self.args[1]}. Replace it, take it out of the data, or set data.damaged=skip."
+        return printable(
+            f"Cannot read {self.file}: {self.args[1]}. Replace it, take it out of the data, or set data.damaged=skip."
+        )
 
 
 class RunFailed(PolytrainError):
@@ -30,6 +45,9 @@ class RunFailed(PolytrainError):
 
 class ReplicaFailed(RunFailed):
     """This replica stops because another has failed, or cannot be reached."""
+
+    is_loss = False
+    """Whether the other was killed or hangs, and so raised no error that a new start would meet again."""
 
 
 class TrainingDiverged(RunFailed):
@@ -40,8 +58,22 @@ class PolytrainWarning(UserWarning):
     """Something went wrong, and the run goes on."""
 
 
+def printable(text: str) -> str:
+    """`text` as one line that a terminal only shows, and that UTF-8 can encode.
+
+    Control characters, newlines too, are written as Python escapes them, and so are the bytes of a file's name
+    that are not UTF-8. A second pass changes nothing.
+    """
+    return _UNPRINTABLE.sub(lambda found: _escaped(found[0]), text)
+
+
+def _escaped(character: str) -> str:
+    is_stray_byte = "\udc80" <= character <= "\udcff"
+    return f"\\x{ord(character) & 0xFF:02x}" if is_stray_byte else ascii(character)[1:-1]
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, PolytrainWarning, stacklevel=3)
+    warnings.warn(printable(message), PolytrainWarning, stacklevel=3)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

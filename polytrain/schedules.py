@@ -1,25 +1,42 @@
-"""Learning-rate schedules: pure functions of the step, counted from 0.
+"""Learning-rate schedules, which are pure functions of the step, counted from 0.
 
-Each takes a number or another schedule first, so they compose. Lengths are steps, or epochs as in "2ep".
+Each but `Constant` takes a number or another schedule as its first argument, so they compose. A length is a
+number of steps, or of epochs as in `"2ep"`. A schedule with lengths in epochs can be called only by a Trainer,
+which knows how long an epoch is.
 
->>> schedule = Floor(Warmup(Cosine(0.1, length=100), length=10), minimum=0.001)
->>> [round(schedule(step), 4) for step in (0, 5, 50, 100)]
-[0.001, 0.0497, 0.05, 0.001]
+Examples:
+    >>> decay = schedules.Cosine(0.1, length=100)
+    >>> schedule = schedules.Floor(schedules.Warmup(decay, length=10), minimum=0.001)
+    >>> [round(schedule(step), 4) for step in (0, 5, 50, 100)]
+    [0.001, 0.0497, 0.05, 0.001]
 """
 
 import copy
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
-from polytrain import durations
-from polytrain.durations import Duration
 from polytrain.errors import PolytrainError, require_number
-from polytrain.protocols import LRSchedule
+from polytrain.utils import durations
+from polytrain.utils.durations import Duration
 
 __all__ = ["Constant", "Cosine", "Floor", "MultiStep", "Polynomial", "Step", "Warmup"]
 
 
+class LRSchedule(Protocol):
+    """Any function that gives the learning rate for a step. It must keep no state, as none is saved."""
+
+    def __call__(self, step: int, /) -> float:
+        """Returns the learning rate for `step`, which counts from 0."""
+
+
 class Constant:
+    """Gives the same learning rate at every step.
+
+    Args:
+        lr: The learning rate.
+    """
+
     def __init__(self, lr: float) -> None:
         self.lr = require_number("lr", lr)
 
@@ -72,7 +89,20 @@ def _fraction(step: int, length: int) -> float:
 
 
 class Warmup(_Derived):
-    """lr × (start + (1 - start) × step / length), and lr from `length` on."""
+    """Raises the learning rate in a straight line at the start of a run.
+
+    The rate is `lr × (start + (1 - start) × step / length)`, and `lr` from `length` on. A schedule given as
+    `lr` is multiplied by this factor, and not delayed.
+
+    Args:
+        lr: The learning rate, or the schedule, to warm up to.
+        length: The length of the warm-up, in steps or epochs.
+        start: The share of `lr` at step 0.
+
+    Examples:
+        >>> [schedules.Warmup(1.0, length=4)(step) for step in range(6)]
+        [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]
+    """
 
     def __init__(self, lr: float | LRSchedule, length: Duration, *, start: float = 0.0) -> None:
         super().__init__(lr, length)
@@ -83,7 +113,20 @@ class Warmup(_Derived):
 
 
 class Polynomial(_Derived):
-    """end + (lr - end) × (1 - step / length) ** power, and `end` from `length` on."""
+    """Lowers the learning rate along a polynomial.
+
+    The rate is `end + (lr - end) × (1 - step / length) ** power`, and `end` from `length` on.
+
+    Args:
+        lr: The learning rate at step 0, or a schedule.
+        length: The length of the decay, in steps or epochs.
+        power: The exponent. With 1, the rate falls in a straight line.
+        end: The final learning rate.
+
+    Examples:
+        >>> [schedules.Polynomial(1.0, length=4, power=2)(step) for step in range(5)]
+        [1.0, 0.5625, 0.25, 0.0625, 0.0]
+    """
 
     def __init__(
         self, lr: float | LRSchedule, length: Duration, *, power: float = 1.0, end: float = 0.0
@@ -99,7 +142,19 @@ class Polynomial(_Derived):
 
 
 class Cosine(_Derived):
-    """end + (lr - end) × (1 + cos(π × step / length)) / 2, and `end` from `length` on."""
+    """Lowers the learning rate along half a cosine wave.
+
+    The rate is `end + (lr - end) × (1 + cos(π × step / length)) / 2`, and `end` from `length` on.
+
+    Args:
+        lr: The learning rate at step 0, or a schedule.
+        length: The length of the decay, in steps or epochs.
+        end: The final learning rate.
+
+    Examples:
+        >>> [round(schedules.Cosine(1.0, length=4)(step), 2) for step in range(5)]
+        [1.0, 0.85, 0.5, 0.15, 0.0]
+    """
 
     def __init__(self, lr: float | LRSchedule, length: Duration, *, end: float = 0.0) -> None:
         super().__init__(lr, length)
@@ -110,7 +165,17 @@ class Cosine(_Derived):
 
 
 class Step(_Derived):
-    """lr × gamma ** (step // every)."""
+    """Multiplies the learning rate by `gamma` at regular intervals: `lr × gamma ** (step // every)`.
+
+    Args:
+        lr: The learning rate at step 0, or a schedule.
+        every: The interval, in steps or epochs.
+        gamma: The factor that is applied after each interval.
+
+    Examples:
+        >>> [schedules.Step(1.0, every=2, gamma=0.5)(step) for step in range(5)]
+        [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
 
     def __init__(self, lr: float | LRSchedule, every: Duration, *, gamma: float = 0.1) -> None:
         super().__init__(lr, every)
@@ -123,7 +188,17 @@ class Step(_Derived):
 
 
 class MultiStep(_Derived):
-    """lr × gamma ** (the number of milestones reached)."""
+    """Multiplies the learning rate by `gamma` at each of the given milestones.
+
+    Args:
+        lr: The learning rate at step 0, or a schedule.
+        milestones: The steps or epochs from which each factor applies.
+        gamma: The factor that is applied at each milestone.
+
+    Examples:
+        >>> [schedules.MultiStep(1.0, [1, 4], gamma=0.5)(step) for step in range(5)]
+        [1.0, 0.5, 0.5, 0.5, 0.25]
+    """
 
     def __init__(self, lr: float | LRSchedule, milestones: Sequence[Duration], *, gamma: float = 0.1) -> None:
         super().__init__(lr, *milestones)
@@ -134,7 +209,12 @@ class MultiStep(_Derived):
 
 
 class Floor(_Derived):
-    """max(lr, minimum)."""
+    """Keeps a schedule from falling below a minimum: `max(lr, minimum)`.
+
+    Args:
+        lr: The schedule, or a number.
+        minimum: The lowest learning rate.
+    """
 
     def __init__(self, lr: float | LRSchedule, minimum: float) -> None:
         super().__init__(lr)

@@ -11,15 +11,21 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from pathlib import Path
 
+    from polytrain.backends import Finding
     from polytrain.native.models import NativeModel
-    from polytrain.protocols import Finding, Strategy
+    from polytrain.step.strategy import Strategy
 
 FRAMEWORK = "tensorflow"
-EXPORTS = ("savedmodel",)
+END_TO_END = ("savedmodel",)
+EXPORTS = ("savedmodel", "tflite")
 
 
 def tensor_functions() -> Any:
     return import_module("polytrain_tf.ops")
+
+
+def loading_functions() -> Any:
+    return import_module("polytrain_tf.loading")
 
 
 def strategy(name: str) -> Strategy:
@@ -33,8 +39,30 @@ def adopt(model: Any) -> NativeModel | None:
     return import_module("polytrain_tf.native").adopt(model)
 
 
-def export(format: str, model: Any, example: Any, path: Path, facts: Mapping[str, Any]) -> None:
-    import_module("polytrain_tf.exporting").write(model, example, path, facts)
+def interpreter() -> Any:
+    import_tensorflow()
+    return import_module("polytrain_tf.translation.interpreter")
+
+
+def export(format: str, model: Any, example: Any, path: Path, facts: Mapping[str, Any], *pipeline: Any) -> None:
+    _writer(format).write(model, example, path, facts, *pipeline)
+
+
+def open_export(format: str, path: Path) -> Any:
+    return _writer(format).opened(path)
+
+
+def _writer(format: str) -> Any:
+    return import_module("polytrain_tf.litert" if format == "tflite" else "polytrain_tf.exporting")
+
+
+def bf16_pays(device: Any, model: Any) -> bool:
+    import_tensorflow()
+    return import_module("polytrain_tf.speed").bf16_pays(device, model)
+
+
+def ways_to_run(program: Any) -> list[dict[str, Any]]:
+    return import_module("polytrain_tf.speed").ways_to_run(program)
 
 
 def diagnose() -> list[Finding]:
@@ -42,5 +70,8 @@ def diagnose() -> list[Finding]:
     return import_module("polytrain_tf.diagnosis").diagnose()
 
 
-def read_weights(content: bytes, name: str) -> None:
+def read_weights(content: object, name: str) -> None:
     """TensorFlow's checkpoints do not name weights as a model's attributes do, so none is read."""
+
+
+stream_weights = read_weights

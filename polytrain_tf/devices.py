@@ -5,11 +5,20 @@ from contextlib import suppress
 
 import tensorflow as tf
 
-from polytrain.errors import PolytrainError
-from polytrain.hardware import Device
+from polytrain.distributed import cluster
+from polytrain.errors import PolytrainError, warn
+from polytrain.step.options import Device
 
 
 def configure(options: Device) -> None:
+    if options.threads is not None:
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(options.threads)
+        except RuntimeError:
+            warn(
+                f"TensorFlow has started already, so threads={options.threads} has no effect. Set the variable "
+                "TF_NUM_INTRAOP_THREADS before Python starts."
+            )
     tf.config.experimental.enable_tensor_float_32_execution(options.tf32)
     if options.deterministic:
         tf.config.experimental.enable_op_determinism()
@@ -27,11 +36,16 @@ def choose(options: Device, local_rank: int = 0) -> str:
         raise PolytrainError(
             f"The device {options.name!r} belongs to torch. Use that backend, or another device."
         )
-    gpus, index = len(tf.config.get_visible_devices("GPU")), options.index(local_rank)
-    if options.kind == "cpu" or (options.kind == "auto" and not gpus):
+    if options.kind == "cpu" or (options.kind == "auto" and not tf.config.get_visible_devices("GPU")):
         return "/device:CPU:0"
-    if index >= gpus:
+    return f"/device:GPU:{gpu_index(options, local_rank)}"
+
+
+def gpu_index(options: Device, local_rank: int) -> int:
+    """Among the visible GPUs. Without a number, a process takes the one of its local rank."""
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    if (index := options.index(cluster.device_index(local_rank, gpus))) >= gpus:
         raise PolytrainError(
             f'There is no GPU {index}: TensorFlow sees {gpus}. Choose another, or set device="cpu".'
         )
-    return f"/device:GPU:{index}"
+    return index

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import tensorflow as tf
 
-from polytrain.protocols import Finding
+from polytrain.backends import Finding
 
 
 def diagnose() -> list[Finding]:

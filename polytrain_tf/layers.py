@@ -9,9 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from polytrain import nn
-from polytrain.nn import layers, statistics, twins
+from polytrain.nn import layers, sizes, statistics, twins
+from polytrain.nn.fusion import finished
 from polytrain.nn.module import Weight
-from polytrain_tf import kernels, ops, precision, variables
+from polytrain.nn.translated import Translated
+from polytrain.nn.verifying import Comparison
+from polytrain.utils import tree
+from polytrain_tf import kernels, precision, variables
 
 Pool = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
 
@@ -38,6 +42,11 @@ class Twin(tf.Module):
     name = None
     _pass: Pass
     _on_accelerator: bool
+    _dtype: np.dtype
+
+    @property
+    def _is_plain(self) -> bool:
+        return "forward" not in vars(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -49,9 +58,6 @@ class Twin(tf.Module):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
         return tf.transpose(kernel, variables.torch_axes(len(kernel.shape)))
 
-    def _biased(self, y: tf.Tensor) -> tf.Tensor:
-        return y if self.bias is None else tf.nn.bias_add(y, self.bias) if len(y.shape) > 1 else y + self.bias
-
 
 def _require_last_axes(x: tf.Tensor, sizes: tuple[int, ...]) -> None:
     """Broadcasting would accept a size of 1."""
@@ -59,26 +65,47 @@ def _require_last_axes(x: tf.Tensor, sizes: tuple[int, ...]) -> None:
         raise ValueError(f"expected the last axes to be {list(sizes)}")
 
 
-class _Linear(Twin):
+class _Product(Twin):
+    """A convolution or a linear layer, with what `polytrain.nn.fusion` needs of it."""
+
     def forward(self, x: tf.Tensor) -> tf.Tensor:
+        return self._fused(x, None, self.bias, None, None)
+
+    def _can_fuse(self, x: tf.Tensor) -> bool:
+        """In float16, a folded weight may vanish."""
+        return x.dtype.is_floating and precision.half_type() != "float16"
+
+    def _fused(self, x: tf.Tensor, factor: Any, bias: Any, residual: Any, activation: str | None) -> tf.Tensor:
+        """TensorFlow's graph optimizer joins the bias, the residual and ReLU to the product."""
+        return finished(kernels.biased(self._multiply(x, factor), bias), residual, activation)
+
+
+class _Linear(_Product):
+    def _multiply(self, x: tf.Tensor, factor: Any) -> tf.Tensor:
+        weight = self.weight if factor is None else self.weight * factor[:, None]
         if len(x.shape) == 1:
-            return self._biased(precision.product(tf.linalg.matvec, self.weight, x))
-        return self._biased(precision.product(partial(tf.matmul, transpose_b=True), x, self.weight))
+            return precision.product(tf.linalg.matvec, weight, x)
+        return precision.product(partial(tf.matmul, transpose_b=True), x, weight)
 
 
-class _Convolution(Twin):
-    def forward(self, x: tf.Tensor) -> tf.Tensor:
+class _Convolution(_Product):
+    def _multiply(self, x: tf.Tensor, factor: Any) -> tf.Tensor:
         function = kernels.convolve_transposed if self.transposed else kernels.convolve
         convolve = partial(function, layer=self, on_accelerator=self._on_accelerator)
-        return self._biased(precision.product(convolve, x, tf.convert_to_tensor(self._weight_kernel)))
+        kernel = tf.convert_to_tensor(self._weight_kernel)
+        return precision.product(convolve, x, kernel if factor is None else kernel * factor)
 
 
 class _BatchNorm(Twin):
+    @property
+    def _is_fixed(self) -> bool:
+        return self.frozen or not (self.training or self._pass.observe is not None)
+
     def forward(self, x: tf.Tensor) -> tf.Tensor:
         _require_last_axes(x, (self.num_features,))
         if self._pass.observe is not None and not self.frozen:
             return statistics.normalise(x, *self._pass.observe(self, x), self)
-        if self.frozen or not self.training:
+        if self._is_fixed:
             # Not the fused op: the graph optimizer joins that to a following tanh, and then has no kernel for both.
             return statistics.normalise(x, self.running_mean, self.running_var, self)
         if self.sync and self._pass.pool is not None:
@@ -87,7 +114,7 @@ class _BatchNorm(Twin):
         else:
             statistics.require_several_values(x)
             if x.dtype != tf.float64 and len(x.shape) > 2:
-                y, mean, unbiased = self._fused(x)
+                y, mean, unbiased = kernels.batch_norm(x, self.weight, self.bias, self.eps)
             else:
                 (mean, variance), size = statistics.moments(x), statistics.values_per_channel(x)
                 y, unbiased = statistics.normalise(x, mean, variance, self), variance * (size / (size - 1))
@@ -96,38 +123,19 @@ class _BatchNorm(Twin):
         variables.assign_here(self.num_batches_tracked, self.num_batches_tracked + 1)
         return y
 
-    def _fused(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The output, the batch's mean and its unbiased variance."""
-        image = x if len(x.shape) == 4 else tf.reshape(x, [-1, x.shape[-2], 1, x.shape[-1]])
-        y, mean, variance = tf.raw_ops.FusedBatchNormV3(
-            x=image,
-            scale=tf.ones(self.num_features) if self.weight is None else self.weight,
-            offset=tf.zeros(self.num_features) if self.bias is None else self.bias,
-            mean=[],
-            variance=[],
-            epsilon=self.eps,
-            is_training=True,
-        )[:3]
-        return y if image is x else ops.reshape(y, [-1, *x.shape[1:]]), mean, variance
-
-
-def _standardised(x: tf.Tensor, axes: list[int], eps: float) -> tf.Tensor:
-    centred = x - tf.reduce_mean(x, axes, keepdims=True)
-    return centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axes, keepdims=True) + eps)
-
 
 class _GroupNorm(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
-        cells = int(np.prod(x.shape[1:-1]))
-        grouped = ops.reshape(x, [x.shape[0], cells, self.num_groups, self.num_channels // self.num_groups])
-        y = ops.reshape(_standardised(grouped, [1, 3], self.eps), x.shape)
+        rows, cells = sizes.rows(x), sizes.count(x, range(1, len(x.shape) - 1))
+        grouped = tf.reshape(x, [rows, cells, self.num_groups, self.num_channels // self.num_groups])
+        y = kernels.shaped_as(kernels.standardised(grouped, [1, 3], self.eps), x)
         return y if self.weight is None else y * self.weight + self.bias
 
 
 class _LayerNorm(Twin):
     def forward(self, x: tf.Tensor) -> tf.Tensor:
         _require_last_axes(x, self.normalized_shape)
-        y = _standardised(x, list(range(-len(self.normalized_shape), 0)), self.eps)
+        y = kernels.standardised(x, list(range(-len(self.normalized_shape), 0)), self.eps)
         return y if self.weight is None else y * self.weight + self.bias
 
 
@@ -155,7 +163,7 @@ class _Dropout(Twin):
             noise = tf.random.uniform(tf.shape(x))
         else:
             noise = tf.random.stateless_uniform(tf.shape(x), tf.add(self._pass.seed, [0, self._pass.draws]))
-        return x * (tf.cast(noise >= self.p, x.dtype) / (1 - self.p))
+        return precision.keeping_half(lambda own: own * (tf.cast(noise >= self.p, own.dtype) / (1 - self.p)))(x)
 
 
 class _PReLU(Twin):
@@ -170,8 +178,32 @@ class _Embedding(Twin):
         return tf.gather(tf.convert_to_tensor(self.weight), tf.cast(x, tf.int64))
 
 
+class _Translated(Twin):
+    _verified = False
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        # The interpreter imports this module.
+        from polytrain_tf.translation import interpreter
+
+        original, function = self._original, self._original.function(self._dtype)
+        # Batch norm cannot train on one row.
+        if tf.executing_eagerly() and not self._verified and tree.count_rows((arguments, keywords)) > 1:
+            arrays = tree.map_leaves(
+                lambda own: own.numpy() if tf.is_tensor(own) else own, (arguments, keywords)
+            )
+            for training, inputs in ((False, None), (True, len(tree.leaves(arrays)))):
+                capturer = original.capturer(self._dtype, training)
+                Comparison(capturer, interpreter, "forward", function, arrays, inputs).verify("A torch module")
+            self._verified = True
+        weights = dict(self._held(lambda twin, key: vars(twin).get(f"_{key}_kernel", vars(twin).get(key))))
+        capturer = original.capturer(self._dtype, self.training)
+        run = interpreter.Runner(capturer, weights, self._pass, self._on_accelerator, original.synchronised())
+        return run("forward", function, arguments, keywords)
+
+
 _BASES: dict[type, type] = {
     nn.Module: Twin,
+    Translated: _Translated,
     nn.Linear: _Linear,
     layers.Convolution: _Convolution,
     layers.BatchNorm: _BatchNorm,
@@ -189,14 +221,14 @@ _BASES: dict[type, type] = {
 
 
 class Factory:
-    def __init__(self, on_accelerator: bool) -> None:
-        self.current_pass, self._on_accelerator = Pass(), on_accelerator
+    def __init__(self, on_accelerator: bool, dtype: np.dtype) -> None:
+        self.current_pass, self._on_accelerator, self._dtype = Pass(), on_accelerator, dtype
 
     def module(self, description: nn.Module) -> Any:
         kind: type = type(description)
         twin: Any = object.__new__(twins.twin_class(kind, twins.native_base(kind, _BASES)))
         tf.Module.__init__(twin, name="twin")
-        vars(twin).update(_pass=self.current_pass, _on_accelerator=self._on_accelerator)
+        vars(twin).update(_pass=self.current_pass, _on_accelerator=self._on_accelerator, _dtype=self._dtype)
         return twin
 
     def tensor(self, name: str, weight: Weight, value: np.ndarray, is_kernel: bool) -> tf.Variable:

@@ -2,7 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,13 @@ from polytrain_tf import precision
 TENSOR_TYPES = (tf.Tensor, tf.Variable)
 
 abs, exp, log, log1p, sqrt, square = tf.abs, tf.exp, tf.math.log, tf.math.log1p, tf.sqrt, tf.square
-tanh, sigmoid, relu, silu, softplus = tf.tanh, tf.sigmoid, tf.nn.relu, tf.nn.silu, tf.nn.softplus
+tanh, sigmoid, softplus = tf.tanh, tf.sigmoid, tf.nn.softplus
+relu, silu = precision.keeping_half(tf.nn.relu), precision.keeping_half(tf.nn.silu)
 softmax, log_softmax = tf.nn.softmax, tf.nn.log_softmax
+sign, expm1 = tf.sign, tf.math.expm1
 zeros_like, ones_like, stop_gradient = tf.zeros_like, tf.ones_like, tf.stop_gradient
 mean, max, min, argmax = tf.reduce_mean, tf.reduce_max, tf.reduce_min, tf.argmax
-permute_dims, expand_dims, squeeze = tf.transpose, tf.expand_dims, tf.squeeze
+permute_dims, expand_dims, squeeze = precision.keeping_half(tf.transpose), tf.expand_dims, tf.squeeze
 concat, stack, flip = tf.concat, tf.stack, tf.reverse
 
 
@@ -28,7 +32,12 @@ def asarray(value: Any, like: tf.Tensor, dtype: Any) -> tf.Tensor:
 
 
 def astype(x: tf.Tensor, dtype: Any) -> tf.Tensor:
-    return tf.cast(x, precision.available(dtype))
+    return tf.cast(x if precision.narrow(x) is x else precision.widened(x), precision.available(dtype))
+
+
+def add(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    sources = precision.narrow(a), precision.narrow(b)
+    return precision.shown(tf.add(*sources)) if sources[0].dtype == sources[1].dtype else a + b
 
 
 def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
@@ -39,7 +48,37 @@ def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return precision.product(tf.matmul, a, b)
 
 
+def attention(
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+    mask: tf.Tensor | None,
+    is_causal: bool,
+    scale: Any = None,
+    drop: Callable[[tf.Tensor], tf.Tensor] | None = None,
+) -> tf.Tensor:
+    """TensorFlow has no one kernel for it, and XLA fuses these. A query that may see no key gives zeros."""
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores, lowest = precision.product(partial(tf.matmul, transpose_b=True), query, key), query.dtype.min
+    if is_causal:
+        queries, keys = (tf.range(tf.shape(own)[-2]) for own in (query, key))
+        is_earlier = queries[:, None] >= keys
+        if mask is None:
+            scores += tf.where(is_earlier, tf.zeros((), query.dtype), lowest)
+    if mask is not None:
+        is_seen = mask if mask.dtype == tf.bool else mask > -np.inf
+        is_seen = is_seen & is_earlier if is_causal else is_seen
+        added = tf.zeros((), query.dtype) if mask.dtype == tf.bool else tf.cast(mask, query.dtype)
+        scores += tf.where(is_seen, added, lowest)
+    weights = tf.nn.softmax(scores)
+    y = precision.product(tf.matmul, weights if drop is None else drop(weights), value)
+    return y if mask is None else y * tf.cast(tf.reduce_any(is_seen, -1, keepdims=True), y.dtype)
+
+
+@precision.keeping_half
 def gelu(x: tf.Tensor) -> tf.Tensor:
+    if precision.is_for_litert():
+        return tf.nn.gelu(x)  # which its converter knows by its form
     # tf.nn.gelu rounds its constant to float32.
     return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
 
@@ -76,6 +115,10 @@ def sum(x: tf.Tensor, axis: Axes, keepdims: bool) -> tf.Tensor:
     return tf.reduce_sum(x if x.dtype.is_floating else tf.cast(x, tf.int64), axis, keepdims)
 
 
+def vector_norm(x: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(2 * tf.nn.l2_loss(x))
+
+
 def any(x: tf.Tensor, axis: Axes, keepdims: bool) -> tf.Tensor:
     return tf.reduce_any(tf.cast(x, tf.bool), axis, keepdims)
 
@@ -85,13 +128,40 @@ def top_k(x: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
     return values, tf.cast(places, tf.int64)
 
 
+def size_along(x: tf.Tensor, axis: int) -> tf.Tensor:
+    """For a size that is not known while tracing."""
+    return tf.shape(x, tf.int64)[axis]
+
+
+_open_sizes: list[None] = []
+
+
+@contextmanager
+def open_sizes() -> Iterator[None]:
+    """Inside, any size may be None, and not only the batch's."""
+    _open_sizes.append(None)
+    try:
+        yield
+    finally:
+        _open_sizes.pop()
+
+
+def _require_known(shape: Sequence[Any]) -> None:
+    if _open_sizes and None in list(shape):
+        raise ValueError(f"an operation needs all sizes of {list(shape)}")
+
+
 def _with_free_axes(shape: Sequence[Any], x: tf.Tensor) -> list[Any]:
     """In an exported function the batch's size is None, and stands for that of `x`."""
+    _require_known(shape)
     return [tf.shape(x)[0] if size is None else size for size in shape]
 
 
+@precision.keeping_half
 def reshape(x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
     shape = list(shape)
+    if _open_sizes and shape.count(None) == 1 and -1 not in shape:
+        shape[shape.index(None)] = -1
     if shape[:1] == [None] and -1 in shape:
         # Worked out here, as later layers need to know every size but the batch's.
         shape[shape.index(-1)] = math.prod(x.shape[1:]) // -math.prod(shape[1:])

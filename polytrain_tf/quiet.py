@@ -4,9 +4,11 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from polytrain.distributed import cluster
-from polytrain.lazy import import_framework
+from polytrain.utils.lazy import import_framework
 
 _LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _NOTE = re.compile(rb"I\d{4} |WARNING: All log messages before absl")
@@ -30,3 +32,17 @@ def import_tensorflow() -> None:
             os.close(stderr)
             captured.seek(0)
             os.write(2, b"".join(line for line in captured if not _NOTE.match(line)))
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For LiteRT's converter, whose native code logs whatever the level is."""
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with tempfile.TemporaryFile() as captured:
+            os.dup2(captured.fileno(), 2)
+            yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

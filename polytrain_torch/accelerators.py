@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from polytrain.data.loading.batch import Opaque
+from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
-from polytrain.hardware import Device, Precision
+from polytrain.step.options import Device, Precision
 
 
 class CPU:
@@ -27,7 +29,10 @@ class CPU:
     def require(self, precision: Precision) -> None:
         """Raise if the device cannot run in `precision`."""
 
-    def put(self, array: np.ndarray) -> Tensor:
+    def put(self, leaf: np.ndarray | Opaque) -> Tensor:
+        return leaf.value.to(self.device) if type(leaf) is Opaque else self._put(leaf)  # type: ignore[arg-type]
+
+    def _put(self, array: np.ndarray) -> Tensor:
         # torch takes neither read-only arrays nor negative strides, and a user's loader may give both.
         return torch.from_numpy(array if array.flags.carray else array.copy())
 
@@ -36,6 +41,7 @@ class CPU:
         return torch.autocast(self.device.type, dtype, cache_enabled=False)
 
     def seed(self, seed: int) -> None:
+        """On any device this seeds the CPU too, where a model may draw as well, as mixup's `randperm` does."""
         torch.default_generator.manual_seed(seed)
 
     def name(self) -> str:
@@ -57,23 +63,30 @@ class MPS(CPU):
     def __init__(self, options: Device, local_rank: int) -> None:
         if not torch.backends.mps.is_available():
             raise PolytrainError('The device "mps" needs a Mac with Apple silicon. Set device="auto".')
+        if torch.__version__ < (2, 14):
+            raise PolytrainError(
+                f'The device "mps" needs torch 2.14 or later, as the optimizers of {torch.__version__} cannot skip a '
+                'step there. Upgrade torch, or set device="cpu".'
+            )
         self.device = torch.device("mps")
 
     def require(self, precision: Precision) -> None:
         if precision.name == "fp64":
             raise PolytrainError('The device "mps" has no float64. Set device="cpu".')
 
-    def put(self, array: np.ndarray) -> Tensor:
-        return super().put(array).to(self.device)
+    def _put(self, array: np.ndarray) -> Tensor:
+        return super()._put(array).to(self.device)
 
     def seed(self, seed: int) -> None:
+        super().seed(seed)
         torch.mps.manual_seed(seed)
 
 
 class _Numbered(CPU):
     """Devices with the API of `torch.cuda`. Without a number, a process takes the one of its local rank."""
 
-    def _select(self, api: Any, kind: str, noun: str, index: int) -> None:
+    def _select(self, api: Any, kind: str, noun: str, options: Device, local_rank: int) -> None:
+        index = options.index(cluster.device_index(local_rank, api.device_count()))
         if index >= api.device_count():
             raise PolytrainError(
                 f"There is no {noun} {index}: torch sees {api.device_count()}. Start no more processes than there are "
@@ -87,6 +100,7 @@ class _Numbered(CPU):
             raise PolytrainError(f'{self.name()} has no bfloat16. Set precision="fp16".')
 
     def seed(self, seed: int) -> None:
+        super().seed(seed)
         self._api.manual_seed(seed)
 
     def name(self) -> str:
@@ -101,14 +115,14 @@ class CUDA(_Numbered):
     graphs = torch.cuda
 
     def __init__(self, options: Device, local_rank: int) -> None:
-        self._select(torch.cuda, "cuda", "GPU", options.index(local_rank))
+        self._select(torch.cuda, "cuda", "GPU", options, local_rank)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.tf32
         torch.backends.cudnn.benchmark = options.tune and not options.deterministic
         self._copies = torch.cuda.Stream(self.device)
 
-    def put(self, array: np.ndarray) -> Tensor:
+    def _put(self, array: np.ndarray) -> Tensor:
         """From pinned memory on a stream of its own, so that the copy overlaps the step before."""
-        pinned, compute = super().put(array).pin_memory(), torch.cuda.current_stream(self.device)
+        pinned, compute = super()._put(array).pin_memory(), torch.cuda.current_stream(self.device)
         with torch.cuda.stream(self._copies):
             tensor = pinned.to(self.device, non_blocking=True)
         compute.wait_stream(self._copies)
@@ -123,15 +137,19 @@ class NPU(_Numbered):
 
     def __init__(self, options: Device, local_rank: int) -> None:
         self.package = import_torch_npu()
-        self._select(torch.npu, "npu", "NPU", options.index(local_rank))
+        self._select(torch.npu, "npu", "NPU", options, local_rank)
 
     def require(self, precision: Precision) -> None:
         if precision.name == "fp64":
             raise PolytrainError('An NPU\'s optimizers have no float64. Set device="cpu".')
         super().require(precision)
 
-    def put(self, array: np.ndarray) -> Tensor:
-        return super().put(array).to(self.device, non_blocking=True)
+    def _put(self, array: np.ndarray) -> Tensor:
+        """A copy from unpinned memory waits for the steps before, so it serves only where none can be pinned."""
+        tensor = super()._put(array)
+        with suppress(RuntimeError):
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
 
     def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return torch.npu.amp.autocast(dtype=dtype, cache_enabled=False)
@@ -162,6 +180,8 @@ def import_torch_npu() -> Any:
 
 def choose(options: Device, local_rank: int = 0) -> CPU:
     """ "auto" is a CUDA GPU where there is one, and else the CPU."""
+    if options.threads is not None:
+        torch.set_num_threads(options.threads)
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -1,11 +1,19 @@
 """Tensors to and from NumPy."""
 
+import copy
+import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+
+_SPARSE = "torch.sparse"
 
 
 def widened(value: Any) -> Any:
@@ -15,16 +23,94 @@ def widened(value: Any) -> Any:
     )
 
 
+def widened_outputs(outputs: Tree) -> Tree:
+    """This also looks into a plain object of the model's own class."""
+
+    def widen(leaf: Any) -> Any:
+        if isinstance(leaf, (Tensor, torch.nn.Module)) or callable(leaf) or not hasattr(leaf, "__dict__"):
+            return widened(leaf)
+        own = copy.copy(leaf)
+        vars(own).update(tree.map_leaves(widened, vars(leaf)))
+        return own
+
+    return tree.map_leaves(widen, outputs)
+
+
+def times(x: Tensor, factor: float) -> Tensor:
+    """torch would wrap and cast the number anew in each pass, which shows in a small step."""
+    return x * (_scalar(factor, x.dtype) if x.is_cpu and x.dtype is torch.float32 else factor)
+
+
+@lru_cache(64)
+def _scalar(value: float, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "to_local")
+
+
+def for_numpy(tensor: Tensor) -> Tensor:
+    """In a type that NumPy has, and that holds each of its values."""
+    if tensor.is_floating_point() and tensor.element_size() < 4:
+        return tensor.float()
+    return tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor
+
+
 def to_host(value: Any) -> Any:
     """A copy, as a captured step writes its next results to the same memory."""
-    return widened(value.detach()).to("cpu", copy=True).numpy() if isinstance(value, Tensor) else value
+    return (
+        for_numpy(value.detach()).to("cpu", copy=True).numpy(force=True) if isinstance(value, Tensor) else value
+    )
 
 
 def copy_to_host(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: to_host(tensor) for name, tensor in tensors.items()}
 
 
+def view_of(array: np.ndarray) -> Tensor:
+    """To be read alone. It shares the array's memory where torch can."""
+    # torch warns of an array that is read-only.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(np.asarray(array, order="C"))
+
+
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """As `copy_`, which refuses a tensor that was expanded."""
+    if 0 in tensor.stride() and tensor.shape == values.shape:
+        first = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        tensor, values = tensor[first], values[first]
+    tensor.copy_(values)
+
+
 def copy_into(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> None:
     """In place, as the optimizer, the collectives and captured graphs hold these very tensors."""
     for name, array in arrays.items():
-        tensors[name].detach().copy_(torch.tensor(np.asarray(array, order="C")))
+        fill(tensors[name].detach(), view_of(array))
+
+
+def nested_to_host(value: Any) -> Any:
+    """Lists and dicts of tensors and plain values, as a checkpoint can hold them."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or is_dense(leaf):
+            return to_host(leaf)
+        own = leaf.detach().to_sparse_coo().coalesce()
+        return {_SPARSE: [to_host(own.indices()), to_host(own.values()), list(own.shape)]}
+
+    return tree.map_leaves(convert, value)
+
+
+def nested_from_host(value: Any) -> Any:
+    if isinstance(value, dict):
+        own = {key: nested_from_host(item) for key, item in value.items()}
+        return (
+            torch.sparse_coo_tensor(*own[_SPARSE], check_invariants=True).coalesce() if _SPARSE in own else own
+        )
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(nested_from_host, value))
+    return view_of(value).clone() if isinstance(value, np.ndarray) else value

@@ -1,16 +1,22 @@
 """Copies of a model's tensors that stay on the device."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from polytrain.utils.weight_names import plain_name
 from polytrain_torch import arrays
+from polytrain_torch.native import spectral
 
 
 class Backup:
     """Undoes what a forward pass did to batch norm's statistics, by a flag that is never read on the host."""
+
+    replaces_buffers = False
+    """Whether a forward pass was seen to assign to a buffer."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         by_type: dict[torch.dtype, list[Tensor]] = {}
@@ -19,28 +25,47 @@ class Backup:
         self._groups = [(group, [len(tensor) for tensor in group]) for group in by_type.values()]
 
     def take(self) -> None:
-        self.saved = [torch.cat(group) for group, _ in self._groups]
+        self.saved: list[Any] = [torch.cat(group) for group, _ in self._groups]
 
-    def restore(self, condition: Tensor | None = None) -> None:
-        for (group, sizes), saved in zip(self._groups, self.saved, strict=True):
-            chosen = saved if condition is None else torch.where(condition.bool(), saved, torch.cat(group))
+    def restore(self, unless: Tensor | None = None) -> None:
+        for (group, sizes), saved in zip(self._groups, self.saved, strict=False):
+            chosen = saved if unless is None else torch.where(unless, torch.cat(group), saved)
             torch._foreach_copy_(group, chosen.split(sizes))
 
 
 class Average:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._followed = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
-        self._average = {
-            name: arrays.widened(tensor.detach()).clone() for name, tensor in self._followed.items()
-        }
+    """`tensors` is looked into at each update, as a model may assign to its buffers."""
+
+    def __init__(self, root: torch.nn.Module, tensors: Mapping[str, Tensor]) -> None:
+        self._root, self._tensors = root, tensors
+        self._average: dict[str, Tensor] = {}
+        self._follow()
+
+    def _follow(self) -> None:
+        """A table that holds infinities, such as a causal mask, has no average."""
+        before, self._average = self._average, {}
+        for name, tensor in self._tensors.items():
+            if name in before and before[name].shape == tensor.shape:
+                self._average[name] = before[name]
+            elif tensor.is_floating_point() or tensor.is_complex():
+                own = arrays.for_numpy(tensor.detach())
+                if own.isfinite().all():
+                    self._average[name] = own.clone()
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        followed = [arrays.widened(tensor) for tensor in self._followed.values()]
+        if any(self._tensors[name].shape != own.shape for name, own in self._average.items()):
+            self._follow()
+        followed = [arrays.for_numpy(self._tensors[name]) for name in self._average]
         torch._foreach_lerp_(list(self._average.values()), followed, 1 - decay)
 
+    @torch.no_grad()
     def read(self) -> dict[str, np.ndarray]:
-        return arrays.copy_to_host(self._average)
+        return arrays.copy_to_host(
+            self._average | spectral.vectors_for(self._root, self._tensors, self._average)
+        )
 
     def write(self, values: Mapping[str, np.ndarray]) -> None:
-        arrays.copy_into(self._average, values)
+        self._follow()
+        plain = {plain_name(name): array for name, array in values.items()}
+        arrays.copy_into(self._average, {name: array for name, array in plain.items() if name in self._average})

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 
 import torch
 
+from polytrain.backends import Finding
 from polytrain.errors import PolytrainError
-from polytrain.hardware import Device, Precision
-from polytrain.protocols import Finding
+from polytrain.step.options import Device, Precision
 from polytrain_torch import accelerators
 from polytrain_torch.updates.apex import import_apex
 

@@ -3,18 +3,20 @@
 import json
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from polytrain import tree
 from polytrain.errors import PolytrainError
-from polytrain.exporting import FACTS_KEY
+from polytrain.export.pipeline import Pipeline
+from polytrain.export.writing import FACTS_KEY
 from polytrain.nn.twins import Built
-from polytrain.tree import Tree
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 
 
 class _Flat(torch.nn.Module):
@@ -28,13 +30,14 @@ class _Flat(torch.nn.Module):
         return tree.leaves(self.network(tree.with_leaves(self._form, inputs)))
 
 
-def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any]) -> None:
+def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any], pipeline: Pipeline | None) -> None:
     if not find_spec("onnxscript"):
         raise PolytrainError('ONNX needs onnxscript. Run `pip install ".[onnx]"` in polytrain\'s folder.')
     device = next((tensor.device for tensor in model.tensors.values()), "cpu")
     inputs = [torch.tensor(array, device=device) for array in tree.leaves(example)]
     with torch.no_grad():
         outputs = model.network(tree.with_leaves(example, inputs))
+    sides = {1: "rows", 2: "columns"} if pipeline is not None and pipeline.has_free_sides else {}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -43,7 +46,7 @@ def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any]) -> 
                 (inputs,),
                 input_names=tree.names(example, "input"),
                 output_names=tree.names(outputs, "output"),
-                dynamic_shapes=([{0: "batch"}] * len(inputs),),
+                dynamic_shapes=([{0: "batch"} | sides] * len(inputs),),
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
@@ -52,4 +55,26 @@ def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any]) -> 
                 f"torch cannot write this model as ONNX: {cause} Export its safetensors."
             ) from error
     program.model.metadata_props[FACTS_KEY] = json.dumps(facts)
-    program.save(path)
+    if pipeline is None:
+        return program.save(path)
+    import onnx
+
+    from polytrain_torch import onnx_graph
+
+    onnx_graph.wrap(whole := program.model_proto, pipeline)
+    return onnx.save(whole, path)
+
+
+def opened(path: Path) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
+        raise NotImplementedError(error) from None
+    inputs, outputs = ([own.name for own in part] for part in (session.get_inputs(), session.get_outputs()))
+    return lambda given: dict(
+        zip(outputs, session.run(None, {name: given[name] for name in inputs}), strict=True)
+    )

@@ -71,13 +71,15 @@ def _apex_kernel() -> Any:
 
 def _fits_apex(logits: Tensor) -> bool:
     is_aligned = logits.is_contiguous() and logits.shape[-1] % 4 == 0 and logits.storage_offset() % 4 == 0
-    return logits.device.type == _APEX_DEVICE and logits.dtype == torch.float32 and is_aligned
+    # The kernel adds atomically, in an order that varies.
+    may_vary = not torch.are_deterministic_algorithms_enabled()
+    return logits.device.type == _APEX_DEVICE and logits.dtype == torch.float32 and is_aligned and may_vary
 
 
 def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float, weights: Tensor | None) -> Tensor:
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and weights is None and _fits_apex(logits) and (kernel := _apex_kernel()):
-        one, rows = logits.new_ones(1), zip(logits.unbind(), labels.unbind(), strict=True)
+        one, rows = logits.new_ones(1), zip(logits.unbind(), labels.contiguous().unbind(), strict=True)
         return torch.stack([kernel(x, own, one, x.shape[-1], alpha, gamma).reshape(()) for x, own in rows])
     labels = labels[..., None]
     absent = (labels >= -1).to(logits.dtype) * (1 - alpha)

@@ -1,15 +1,16 @@
 """Captures a function of tensors as a CUDA graph, and replays it."""
 
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from polytrain import tree
 from polytrain.errors import PolytrainError
-from polytrain.tree import Tree
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 
 WARM_UP_CALLS = 3
 _aten = torch.ops.aten
@@ -49,13 +50,29 @@ class _Captured(NamedTuple):
     graph: Any
     inputs: list[torch.Tensor]
     outputs: Tree
+    pool_bytes: int
+    """The memory that the graph keeps to itself."""
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A dropped Trainer's graphs wait for the collector, and freeing a graph during a capture spoils that."""
+    gc.collect()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graphed:
     """Calls `function(static, tensors)`, as a graph once the same shapes have come several times in a row.
 
     The warm-up calls are real ones, so there is nothing to undo, and a shape that comes only now and then stays eager.
-    The outputs are overwritten by the next call. At most `keep` graphs are kept.
+    The outputs are overwritten by the next call. At most `keep` graphs are kept, and none where an eager call would
+    not fit beside them.
     """
 
     def __init__(self, function: Callable[[Any, Tree], Tree], api: Any, keep: int) -> None:
@@ -73,13 +90,14 @@ class Graphed:
             if len(self._captured) == self._keep:
                 del self._captured[next(iter(self._captured))]
             self._captured[key] = self._capture(static, tensors)
-        graph, inputs, outputs = self._captured[key]
+        graph, inputs, outputs, _ = self._captured[key]
         for buffer, tensor in zip(inputs, tree.leaves(tensors), strict=True):
             buffer.copy_(tensor)
         graph.replay()
         return outputs
 
     def _warm_up(self, static: Hashable, tensors: Tree, checked: bool) -> Tree:
+        self._make_room()
         main = self._api.current_stream()
         self._stream.wait_stream(main)
         try:
@@ -90,7 +108,22 @@ class Graphed:
 
     def _capture(self, static: Hashable, tensors: Tree) -> _Captured:
         buffers, graph = tree.map_leaves(torch.clone, tensors), self._api.CUDAGraph()
-        # Other threads, such as a loader's that pins memory, may go on using CUDA meanwhile.
-        with self._api.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            outputs = self._function(static, buffers)
-        return _Captured(graph, tree.leaves(buffers), outputs)
+        with _without_garbage_collection():
+            free = self._free_bytes()
+            # Other threads, such as a loader's that pins memory, may go on using CUDA meanwhile.
+            with self._api.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                outputs = self._function(static, buffers)
+        return _Captured(graph, tree.leaves(buffers), outputs, free - self._free_bytes())
+
+    def _make_room(self) -> None:
+        """An eager call, as for a short last batch, needs about a graph's memory again, and cannot use the graph's."""
+        needed = max((captured.pool_bytes for captured in self._captured.values()), default=0)
+        if needed > 0 and self._api.mem_get_info()[0] < needed and self._free_bytes() < needed:
+            self._captured.clear()
+
+    def _free_bytes(self) -> int:
+        """After torch has handed back what it only caches, which is slow. 0 where the device does not tell."""
+        if not hasattr(self._api, "mem_get_info"):
+            return 0
+        self._api.empty_cache()
+        return self._api.mem_get_info()[0]

@@ -11,12 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.modules import module as torch_modules
 
 from polytrain import nn
 from polytrain.nn import statistics, twins
+from polytrain.nn.fusion import finished
 from polytrain.nn.module import Weight
+from polytrain.nn.translated import Translated
 from polytrain_torch import (
     arrays,
+    fusion,
     ops,  # noqa: F401  (registered before torch.compile can meet it)
     winograd,
 )
@@ -33,6 +37,55 @@ class Twin(torch.nn.Module):
         # A generated class cannot be found by its name.
         return _empty_twin, (self._description,), vars(self)
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether nothing would notice if another layer did this one's work. A compiler fuses by itself."""
+        if torch.compiler.is_compiling() or "forward" in vars(self):
+            return False
+        hooks = self._forward_hooks, self._forward_pre_hooks, self._backward_hooks, self._backward_pre_hooks
+        return not (any(hooks) or torch_modules._has_any_global_hook())
+
+
+class _Product(Twin):
+    """What `polytrain.nn.fusion` needs of a convolution or a linear layer."""
+
+    def _can_fuse(self, x: Tensor) -> bool:
+        """On a GPU, folding would launch more kernels than it saves. In float16, a folded weight may vanish."""
+        is_float16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16
+        is_whole = type(self.weight) is torch.nn.Parameter and self.weight.element_size() >= 4
+        return x.is_cpu and x.is_floating_point() and is_whole and not is_float16
+
+    def _fused(
+        self,
+        x: Tensor,
+        factor: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        activation: str | None,
+    ) -> Tensor:
+        weight = self.weight if factor is None else self.weight * factor.view(-1, *[1] * (self.weight.ndim - 1))
+        if not fusion.serves(x, weight, bias, residual):
+            return finished(self._multiply(x, weight, bias), residual, activation)
+        if residual is None and activation is not None:
+            return self._multiply_and_activate(x, weight, bias, activation)
+        y = self._multiply(x, weight, bias)
+        y = y if residual is None else y.add_(residual)
+        return y.relu_() if activation == "relu" else finished(y, None, activation)
+
+
+class _Linear(_Product):
+    _multiply, _multiply_and_activate = staticmethod(functional.linear), staticmethod(fusion.linear)
+
+
+class _Convolution(_Product):
+    _multiply_and_activate = fusion.convolve
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x, self.weight, self.bias)
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._conv_forward(x.movedim(-1, 1), weight, bias).movedim(1, -1)
+
 
 class _ChannelsLast(Twin):
     """Runs the `forward` of the torch layer that follows it in the order of bases."""
@@ -41,24 +94,28 @@ class _ChannelsLast(Twin):
         return super().forward(x.movedim(-1, 1)).movedim(1, -1)
 
 
-class _Conv2d(_ChannelsLast):
-    def forward(self, x: Tensor) -> Tensor:
+class _Conv2d(_Convolution):
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_strided_point = self.kernel_size == (1, 1) and self.stride != (1, 1) and self.padding == (0, 0)
         if is_strided_point and x.is_cpu and self.in_channels < _ONEDNN_BLOCK * self.groups:
             # oneDNN's gradient of this kernel writes past its memory (uxlfoundation/oneDNN#6035).
             cells = x[..., :: self.stride[0], :: self.stride[1], :].movedim(-1, 1)
-            return functional.conv2d(cells, self.weight, self.bias, groups=self.groups).movedim(1, -1)
+            return functional.conv2d(cells, weight, bias, groups=self.groups).movedim(1, -1)
         if side := winograd.tile_side(self, x):
-            return winograd.Convolution.apply(x.movedim(-1, 1), self.weight, self.bias, side).movedim(1, -1)
-        return super().forward(x)
+            return winograd.Convolution.apply(x.movedim(-1, 1), weight, bias, side).movedim(1, -1)
+        return super()._multiply(x, weight, bias)
 
 
 class _BatchNorm(Twin):
     pool: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
     """Set by a strategy with several replicas, for a layer that is synchronised."""
 
+    @property
+    def _is_fixed(self) -> bool:
+        return self.frozen or not self.training
+
     def forward(self, x: Tensor) -> Tensor:
-        learning = self.training and not self.frozen
+        learning = not self._is_fixed
         if learning:
             self.num_batches_tracked.add_(1)
             if self.pool is not None:
@@ -85,6 +142,11 @@ class _Embedding(Twin):
         return functional.embedding(x.long(), self.weight)
 
 
+class _Translated(Twin):
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._original.run(dict(self._held(getattr)), self.training, arguments, keywords)
+
+
 _POOLING = {
     "dilation": 1,
     "ceil_mode": False,
@@ -101,11 +163,12 @@ _LOOKUP = {
 }
 # Layers by their behaviour, with the options of torch's that polytrain leaves at their defaults.
 _LAYERS: list[tuple[type, tuple[str, ...], dict[str, Any]]] = [
-    (Twin, ("Linear", "LayerNorm"), {}),
+    (_Linear, ("Linear",), {}),
+    (Twin, ("LayerNorm",), {}),
     (Twin, ("Dropout",), {"inplace": False}),
     (_ChannelsLast, ("GroupNorm", "PReLU", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"), {}),
     (_Conv2d, ("Conv2d",), {"padding_mode": "zeros", "transposed": False}),
-    (_ChannelsLast, ("Conv3d",), {"padding_mode": "zeros", "transposed": False}),
+    (_Convolution, ("Conv3d",), {"padding_mode": "zeros", "transposed": False}),
     (_ChannelsLast, ("ConvTranspose2d", "ConvTranspose3d"), {"padding_mode": "zeros", "transposed": True}),
     (_ChannelsLast, ("MaxPool2d", "MaxPool3d", "AvgPool2d", "AvgPool3d"), _POOLING),
     (_BatchNorm, ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"), {"track_running_stats": True}),
@@ -115,7 +178,7 @@ _BASES: dict[type, type] = {
     getattr(nn, name): type(name, (behaviour, getattr(torch.nn, name)), {"_torch_options": options})
     for behaviour, names, options in _LAYERS
     for name in names
-} | {nn.Module: Twin}
+} | {nn.Module: Twin, Translated: _Translated}
 
 
 def _empty_twin(description: type) -> Any:
@@ -133,9 +196,8 @@ class Factory:
         return _empty_twin(type(description))
 
     def tensor(self, name: str, weight: Weight, value: np.ndarray, is_kernel: bool) -> Tensor:
-        memory_format = (
-            KERNEL_FORMATS[value.ndim] if is_kernel and self._channels_last else torch.contiguous_format
-        )
+        formats = KERNEL_FORMATS if is_kernel and self._channels_last else {}
+        memory_format = formats.get(value.ndim, torch.contiguous_format)
         tensor = torch.from_numpy(value).to(self._device, memory_format=memory_format, copy=True)
         return torch.nn.Parameter(tensor, weight.trainable) if isinstance(weight, nn.Parameter) else tensor
 

@@ -1,7 +1,8 @@
 """`polytrain.ops` on torch tensors."""
 
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,13 +17,21 @@ from polytrain_torch.focal import focal_loss  # noqa: F401
 
 TENSOR_TYPES = (Tensor,)
 
-abs, exp, log, log1p, sqrt, square = torch.abs, torch.exp, torch.log, torch.log1p, torch.sqrt, torch.square
-tanh, sigmoid, relu, gelu, silu = torch.tanh, torch.sigmoid, torch.relu, functional.gelu, functional.silu
+
+def _patchable(module: Any, name: str) -> Callable[..., Tensor]:
+    """Looked up at each call, as apex's O1 replaces it with one that casts, long after this module is imported."""
+    return lambda *arguments: getattr(module, name)(*arguments)
+
+
+exp, log, log1p, matmul = (_patchable(torch, name) for name in ("exp", "log", "log1p", "matmul"))
+concat, stack, gelu = _patchable(torch, "cat"), _patchable(torch, "stack"), _patchable(functional, "gelu")
+abs, sqrt, square = torch.abs, torch.sqrt, torch.square
+add, sign, expm1, vector_norm = operator.add, torch.sign, torch.expm1, torch.linalg.vector_norm
+tanh, sigmoid, relu, silu = torch.tanh, torch.sigmoid, torch.relu, functional.silu
 softmax, log_softmax, clip, where = torch.softmax, torch.log_softmax, torch.clamp, torch.where
 zeros_like, ones_like, stop_gradient = torch.zeros_like, torch.ones_like, torch.detach
-matmul, reshape, permute_dims = torch.matmul, torch.reshape, torch.permute
+reshape, permute_dims, flip = torch.reshape, torch.permute, torch.flip
 expand_dims, squeeze, broadcast_to = torch.unsqueeze, torch.squeeze, torch.broadcast_to
-concat, stack, flip = torch.cat, torch.stack, torch.flip
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
@@ -93,6 +102,21 @@ def argmax(x: Tensor, axis: int) -> Tensor:
 
 def any(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return x.bool().any(axis, keepdims)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+    if mask is not None and is_causal:
+        seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+        mask, is_causal = (
+            mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -torch.inf),
+            False,
+        )
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
+
+
+def size_along(x: Tensor, axis: int) -> Tensor:
+    """For a size that an export leaves open."""
+    return torch.scalar_tensor(x.shape[axis], dtype=torch.int64, device=x.device)
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
 """Reads files that `torch.save` wrote, without running any code in them."""
 
-import io
 from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,8 +13,8 @@ _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 
-def read(content: bytes, name: str) -> dict[str, np.ndarray] | None:
-    if not content.startswith((_ZIP, _PICKLE)):
+def read(stream: IO[bytes], name: str) -> dict[str, np.ndarray] | None:
+    if not stream.read(len(_ZIP)).startswith((_ZIP, _PICKLE)):
         return None
     if find_spec("torch") is None:
         raise PolytrainError(
@@ -22,9 +22,10 @@ def read(content: bytes, name: str) -> dict[str, np.ndarray] | None:
         )
     import torch
 
+    stream.seek(0)
     advice = "Save the weights alone, with torch.save(model.state_dict(), path)."
     try:
-        saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        saved = torch.load(stream, map_location="cpu", weights_only=True)
     except Exception as error:
         raise PolytrainError(
             f"{name} is damaged, or holds objects that could run code when loaded ({type(error).__name__}). {advice}"
@@ -32,8 +33,16 @@ def read(content: bytes, name: str) -> dict[str, np.ndarray] | None:
     if not isinstance(saved, Mapping):
         raise PolytrainError(f"{name} holds a {type(saved).__name__}, not named weights. {advice}")
     saved = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), saved)
-    return {
-        str(key): (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
-        for key, tensor in saved.items()
-        if isinstance(tensor, torch.Tensor)
-    }
+    return {str(key): _to_array(tensor) for key, tensor in saved.items() if isinstance(tensor, torch.Tensor)}
+
+
+def _to_array(tensor: Any) -> np.ndarray:
+    """Types that NumPy lacks are widened, which changes no value."""
+    import torch
+
+    tensor = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    if tensor.dtype == torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    elif tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
+        tensor = tensor.float()
+    return tensor.numpy(force=True)

@@ -1,22 +1,60 @@
 import gc
 import os
+import signal
+from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+# No test may depend on what an earlier one has compiled.
+os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory=")
 os.environ.pop("POLYTRAIN_BACKEND", None)
 
 from polytrain import backends
+from tests.support.drawing import leave_charts_blank
 from tests.support.places import SHARED_DATA
 
+# A shell's background job ignores SIGINT, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # With both frameworks loaded, frequent collections take a good part of the time that tracing does.
 gc.set_threshold(50_000)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        sample = item.get_closest_marker("sampled")
+        if sample and not any(fnmatchcase(item.callspec.id, pattern) for pattern in sample.args):
+            item.add_marker("exhaustive")
+
+
+def pytest_collection_finish():
+    # What was imported lives to the end, and each full collection would search it again.
+    gc.freeze()
+
+
+@pytest.fixture
+def charts():
+    """A run's curves and confusion matrices are drawn. Without this fixture their files hold blank pictures."""
+
+
+@pytest.fixture(autouse=True)
+def _blank_charts(request, monkeypatch):
+    if "charts" not in request.fixturenames:
+        leave_charts_blank(monkeypatch.setattr)
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Just after an installation, one sync can take over a minute. No test cuts the power."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(params=["torch", "tf"], scope="session")
@@ -59,3 +97,9 @@ def cli(capsys, tmp_path, monkeypatch):
         return output
 
     return run
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Keeps decoded videos out of the user's cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

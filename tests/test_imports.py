@@ -8,7 +8,7 @@ import sys
 from tests.support.models import make, rows
 for backend in sys.argv[2:]:
     make(backend, out=f"{sys.argv[1]}/{backend}").fit(rows(), steps=1)
-print(sorted({"torch", "tensorflow"} & set(sys.modules)))
+    print(sorted({"torch", "tensorflow"} & set(sys.modules)))
 """
 
 
@@ -22,13 +22,12 @@ def test_trainer_needs_none_of_the_command_lines_packages():
     assert not {"pydantic", "cyclopts", "rich", "PIL", "cv2", "matplotlib", "fsspec", "yaml"} & set(loaded)
 
 
-def test_each_adapter_loads_only_its_own_framework(backend, tmp_path):
-    assert python("-c", STEP, tmp_path, backend).stdout.strip() == str([backends.adapters()[backend].FRAMEWORK])
-
-
-@pytest.mark.parametrize("order", [("torch", "tf"), ("tf", "torch")])
-def test_both_frameworks_train_in_one_process_in_either_order(both_backends, order, tmp_path):
-    assert python("-c", STEP, tmp_path, *order).stdout.strip() == "['tensorflow', 'torch']"
+@pytest.mark.slow
+def test_each_adapter_loads_only_its_own_framework_and_the_other_trains_after_it(backend, tmp_path):
+    others = [name for name in backends.installed() if name != backend]
+    alone, *together = python("-c", STEP, tmp_path, backend, *others).stdout.splitlines()
+    assert alone == str([backends.adapters()[backend].FRAMEWORK])
+    assert together == ["['tensorflow', 'torch']"] * len(others)
 
 
 def test_backend_comes_from_the_variable_then_from_what_is_installed(monkeypatch):

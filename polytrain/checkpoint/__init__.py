@@ -1,1 +1,1 @@
-"""Checkpoints: what they hold, how they are stored, and how a run goes on from one."""
+"""What a checkpoint holds, and where checkpoints are stored."""

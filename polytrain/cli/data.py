@@ -4,33 +4,34 @@ import json
 from pathlib import Path
 from typing import Any
 
-from polytrain.data import downloads
-from polytrain.errors import PolytrainError, require_choice
+from polytrain.cli.messages import say
+from polytrain.data.io import account, downloads
+from polytrain.data.io.files import SHEET_ENDING
+from polytrain.errors import printable, require_choice
 from polytrain.families.checking import DataCheck
+from polytrain.families.common.outputs import require_free_for_sheet
+from polytrain.families.common.settings import Settings
 from polytrain.families.loading import load_recipe
-from polytrain.families.settings import Settings
 
 _MOST_LISTED_CLASSES = 40
 
 
 def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> int:
     chosen = load_recipe(recipe, values, {"data": {"damaged": "stop"}})
+    path = Path(sheet or chosen.name + SHEET_ENDING)
+    require_free_for_sheet(path, "Give another path as --sheet.")
     report = (checking := DataCheck(chosen)).run()
-    path = Path(sheet or f"{chosen.name}-samples.png")
-    try:
-        report["sheet"] = str(path) if checking.save_sheet(path) else None
-    except OSError as error:
-        raise PolytrainError(f"Cannot write {path}: {error.strerror}. Give another path as --sheet.") from None
-    print(json.dumps(report) if as_json else _as_text(report))
+    report["sheet"] = str(path) if checking.save_sheet(path) else None
+    say(*([json.dumps(report)] if as_json else _as_lines(report)))
     return 2 if checking.problems else 0
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _as_lines(report: dict[str, Any]) -> list[str]:
     splits, classes = report["splits"], report["classes"]
     rows = {"": list(splits), "samples": [f"{own['samples']:,}" for own in splits.values()]}
     for name in classes[:_MOST_LISTED_CLASSES]:
         counts = [(own["labels"][name], max(sum(own["labels"].values()), 1)) for own in splits.values()]
-        rows[f"  {name}"] = [f"{count:,} {count / total:>4.0%}" for count, total in counts]
+        rows[f"  {printable(name)}"] = [f"{count:,} {count / total:>4.0%}" for count, total in counts]
     width = max(map(len, rows))
     lines = (
         [name.ljust(width) + "".join(f"{cell:>19}" for cell in cells) for name, cells in rows.items()]
@@ -41,9 +42,11 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append(f"  and {len(classes) - _MOST_LISTED_CLASSES} more classes, which --json lists")
     lines += [f"note: {note}" for note in report["notes"]] + [f"problem: {own}" for own in report["problems"]]
     verdict = f"Problems: {len(report['problems'])}." if report["problems"] else "No problems."
-    return "\n".join(
-        [*lines, verdict + (f" Samples with their labels: {report['sheet']}" if report["sheet"] else "")]
-    )
+    return [
+        *account.as_lines(report),
+        *lines,
+        verdict + (f" Samples with their labels: {report['sheet']}" if report["sheet"] else ""),
+    ]
 
 
 def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
@@ -59,4 +62,4 @@ def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
             Path(folder).expanduser(),
             lambda done, total: progress.update(task, completed=done, total=total),
         )
-    print(f"{name} is in {target}")
+    say(f"{name} is in {target}")

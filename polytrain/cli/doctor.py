@@ -3,13 +3,16 @@
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-from polytrain import __version__, backends
-from polytrain.protocols import Finding
+from polytrain import backends
+from polytrain.backends import Finding
+from polytrain.version import __version__
 
 _EXTRAS = {
     "s3:// folders": ("s3fs", "s3"),
     "gs:// folders": ("gcsfs", "gcs"),
     "ClearML": ("clearml", "clearml"),
+    "Weights & Biases": ("wandb", "wandb"),
+    "MLflow": ("mlflow", "mlflow"),
 }
 
 

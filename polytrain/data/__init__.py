@@ -1,23 +1,24 @@
-"""Data sets, readers of file formats, and augmentation."""
+"""Samples, readers of common file layouts, and wrappers that say how a Trainer reads its data."""
 
 from typing import TYPE_CHECKING
 
-from polytrain.lazy import names_of
+from polytrain.utils.lazy import names_of
 
 if TYPE_CHECKING:
     from polytrain.data import transforms
-    from polytrain.data.boxed_images import BoxedImages
-    from polytrain.data.class_folders import ClassFolders
-    from polytrain.data.datasets import Loader, Subset
-    from polytrain.data.files import read_image, read_mask
-    from polytrain.data.listed_images import ListedImages
-    from polytrain.data.masked_images import MaskedImages
+    from polytrain.data.datasets.boxed_images import BoxedImages
+    from polytrain.data.datasets.class_folders import ClassFolders
+    from polytrain.data.datasets.listed_images import ListedImages
+    from polytrain.data.datasets.masked_images import MaskedImages
+    from polytrain.data.datasets.outlined_images import OutlinedImages
+    from polytrain.data.datasets.tagged_images import TaggedImages
+    from polytrain.data.datasets.videos import Videos
+    from polytrain.data.datasets.voc import VOCSegmentation
+    from polytrain.data.datasets.volumes import Volumes
+    from polytrain.data.io.files import read_image, read_mask
+    from polytrain.data.loading.loader import Loader, Subset
+    from polytrain.data.loading.windows import Windows
     from polytrain.data.samples import Sample, Transformed
-    from polytrain.data.tagged_images import TaggedImages
-    from polytrain.data.videos import Videos
-    from polytrain.data.voc import VOCSegmentation
-    from polytrain.data.volumes import Volumes
-    from polytrain.data.windows import Windows
 
 __all__ = [
     "BoxedImages",
@@ -25,6 +26,7 @@ __all__ = [
     "ListedImages",
     "Loader",
     "MaskedImages",
+    "OutlinedImages",
     "Sample",
     "Subset",
     "TaggedImages",
@@ -39,20 +41,21 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
-    "BoxedImages": "boxed_images",
-    "ClassFolders": "class_folders",
-    "Loader": "datasets",
-    "Subset": "datasets",
-    "read_image": "files",
-    "read_mask": "files",
-    "ListedImages": "listed_images",
-    "MaskedImages": "masked_images",
+    "BoxedImages": "datasets.boxed_images",
+    "ClassFolders": "datasets.class_folders",
+    "Loader": "loading.loader",
+    "Subset": "loading.loader",
+    "read_image": "io.files",
+    "read_mask": "io.files",
+    "ListedImages": "datasets.listed_images",
+    "MaskedImages": "datasets.masked_images",
+    "OutlinedImages": "datasets.outlined_images",
     "Sample": "samples",
     "Transformed": "samples",
-    "TaggedImages": "tagged_images",
-    "Videos": "videos",
-    "VOCSegmentation": "voc",
-    "Volumes": "volumes",
-    "Windows": "windows",
+    "TaggedImages": "datasets.tagged_images",
+    "Videos": "datasets.videos",
+    "VOCSegmentation": "datasets.voc",
+    "Volumes": "datasets.volumes",
+    "Windows": "loading.windows",
 }
 __getattr__ = names_of(__name__, __all__, _DEFINED_IN)

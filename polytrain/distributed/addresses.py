@@ -5,7 +5,9 @@ import socket
 import time
 from contextlib import ExitStack
 
-from polytrain.distributed.cluster import Cluster, free_port, listen
+from polytrain.distributed.cluster import Cluster
+from polytrain.distributed.loopback import is_loopback
+from polytrain.distributed.ports import listen, reserve
 from polytrain.errors import PolytrainError
 
 _PATIENCE_SECONDS = 600
@@ -26,13 +28,14 @@ def _collect(cluster: Cluster) -> list[str]:
     with ExitStack() as stack:
         server = stack.enter_context(listen(cluster.host, cluster.port + 1))
         server.settimeout(_PATIENCE_SECONDS)
-        addresses, peers = {0: f"{cluster.host}:{free_port()}"}, []
+        addresses, peers = {0: f"{cluster.host}:{reserve()}"}, []
         while len(addresses) < cluster.size:
             peer, (host, _) = server.accept()
             peers.append(stack.enter_context(peer))
             peer.settimeout(_PATIENCE_SECONDS)
             rank, port = map(int, peer.makefile().readline(64).split())
-            addresses[rank] = f"{host}:{port}"
+            # On the chief's host its name may resolve to loopback, which would mislead the other hosts.
+            addresses[rank] = f"{cluster.host if is_loopback(host) else host}:{port}"
         ordered = [address for _, address in sorted(addresses.items())]
         for peer in peers:
             peer.sendall(json.dumps(ordered).encode() + b"\n")
@@ -50,5 +53,5 @@ def _report(cluster: Cluster) -> list[str]:
                 raise
             time.sleep(0.2)
     with chief:
-        chief.sendall(f"{cluster.rank} {free_port()}\n".encode())
+        chief.sendall(f"{cluster.rank} {reserve()}\n".encode())
         return json.loads(chief.makefile().readline())

@@ -1,13 +1,19 @@
-"""Reads this process's place in the job from what its launcher left in the environment."""
+"""Reads this process's rank in the job from what its launcher left in the environment."""
 
 import json
 import os
 import re
-import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from polytrain.distributed import loopback
 from polytrain.errors import PolytrainError
+
+LAUNCHED = "POLYTRAIN_LAUNCHED"
+"""Set by `polytrain.launch`, which shows the cause of a failure itself."""
+
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+_DEVICE_CHOOSERS = ("SLURM_STEP_NUM_TASKS", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
 class Cluster(NamedTuple):
@@ -16,9 +22,14 @@ class Cluster(NamedTuple):
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    host: str = "127.0.0.1"
-    """Where rank 0 is reached. Not known under Horovod."""
+    host: str = loopback.ADDRESS
+    """Where rank 0 is reached: loopback on one machine, whatever name the launcher gave. Else not known under Horovod."""
     port: int = 0
+
+    @property
+    def is_local(self) -> bool:
+        """All processes are on this machine."""
+        return self.host == loopback.ADDRESS
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Cluster:
@@ -36,28 +47,45 @@ def _detect(env: Mapping[str, str]) -> Cluster:
     for prefix in ("HOROVOD", "OMPI_COMM_WORLD"):
         if f"{prefix}_SIZE" in env and (prefix == "HOROVOD" or "WORLD_SIZE" not in env):
             rank, size, local_rank = (int(env[f"{prefix}_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK"))
-            return Cluster("horovod", rank, size, local_rank, host="")
+            return Cluster("horovod", rank, size, local_rank, _chief("", _is_one_node(env, size)))
     if "RANK" in env and "WORLD_SIZE" in env:
-        place = int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
-        return Cluster("torchrun", *place, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+        ranks = int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
+        host = _chief(env["MASTER_ADDR"], _is_one_node(env, ranks[1]))
+        return Cluster("torchrun", *ranks, host, int(env["MASTER_PORT"]))
     if (config := json.loads(env.get("TF_CONFIG") or "{}")).get("cluster"):
         tasks = [
             (kind, index)
             for kind in ("chief", "worker")
             for index in range(len(config["cluster"].get(kind, [])))
         ]
-        addresses = [config["cluster"][kind][index].rpartition(":") for kind, index in tasks]
+        hosts, _, ports = zip(
+            *(config["cluster"][kind][index].rpartition(":") for kind, index in tasks), strict=True
+        )
         rank = tasks.index((config["task"]["type"], int(config["task"]["index"])))
-        local_rank = sum(host == addresses[rank][0] for host, _, _ in addresses[:rank])
-        return Cluster("tf_config", rank, len(tasks), local_rank, addresses[0][0], int(addresses[0][2]))
+        host = _chief(hosts[0], len(set(hosts)) == 1)
+        return Cluster("tf_config", rank, len(tasks), hosts[:rank].count(hosts[rank]), host, int(ports[0]))
     # A batch script has SLURM_NTASKS too, but only what srun starts belongs to a step.
     if "SLURM_STEP_NUM_TASKS" in env:
-        place = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"])
+        ranks = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"])
         # Below the ports that Linux hands out itself, and different for jobs that share a node.
         port = 20000 + 2 * ((int(env["SLURM_JOB_ID"]) * 7 + int(env.get("SLURM_STEP_ID", 0))) % 5000)
         host = env.get("MASTER_ADDR") or _first_node(env["SLURM_STEP_NODELIST"])
-        return Cluster("slurm", *place, host, int(env.get("MASTER_PORT", port)))
+        return Cluster(
+            "slurm", *ranks, _chief(host, _is_one_node(env, ranks[1])), int(env.get("MASTER_PORT", port))
+        )
     return Cluster()
+
+
+def _chief(host: str, is_one_node: bool) -> str:
+    return loopback.ADDRESS if is_one_node or loopback.is_loopback(host) else host
+
+
+def _is_one_node(env: Mapping[str, str], size: int) -> bool:
+    """Whether a launcher says that all `size` processes are here. One that started fewer knows only of a part."""
+    if size == 1 or str(size) in (env.get(name) for name in _LOCAL_SIZES):
+        return True
+    nodes = env.get("SLURM_STEP_NODELIST")
+    return env.get("SLURM_STEP_NUM_TASKS") == str(size) and nodes is not None and _first_node(nodes) == nodes
 
 
 def _first_node(nodes: str) -> str:
@@ -65,12 +93,13 @@ def _first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def device_index(local_rank: int, visible: int, environment: Mapping[str, str] = os.environ) -> int:
+    """Which of the `visible` accelerators is this process's.
 
-
-def listen(host: str, port: int = 0) -> socket.socket:
-    """A server for the job's other processes. It is open to the network only if they reach `host` over it."""
-    return socket.create_server(("127.0.0.1" if host in ("localhost", "127.0.0.1") else "", port), backlog=1024)
+    Slurm's --gpus-per-task, or a wrapper script, shows each process only its own, numbered from 0. torchrun and
+    `launch` show all their processes the same ones.
+    """
+    if not visible or "TORCHELASTIC_RUN_ID" in environment or LAUNCHED in environment:
+        return local_rank
+    is_one_of_its_own = visible == 1 and any(name in environment for name in _DEVICE_CHOOSERS)
+    return local_rank % visible if is_one_of_its_own or "SLURM_GPUS_PER_TASK" in environment else local_rank

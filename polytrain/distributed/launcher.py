@@ -4,20 +4,27 @@ import multiprocessing
 import os
 import pickle
 import signal
-import threading
+import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, TypeVar
 
-from polytrain.data.prefetch import exit_with_parent, usable_cores
-from polytrain.distributed import cluster, watchdog
+from polytrain.data.loading.prefetch import exit_with_parent, usable_cores
+from polytrain.distributed import cluster, loopback, pickles, ports, watchdog
 from polytrain.errors import PolytrainError, ReplicaFailed, RunFailed, require_count
-from polytrain.runs.signals import SIGNALS, Interrupted
+from polytrain.utils.signals import Interrupted, handling
+from polytrain.utils.streams import surviving_closed_output
 
 T = TypeVar("T")
+
+
+class _Killed(RunFailed):
+    """A process was ended by a signal that it could not catch."""
+
+    is_loss = True
 
 
 class _Outcome(NamedTuple):
@@ -25,14 +32,44 @@ class _Outcome(NamedTuple):
     error: BaseException | None = None
 
 
-def launch(function: Callable[..., T], *arguments: Any, nproc: int) -> T:
-    """Run `function(*arguments)` in `nproc` processes, whose Trainers then train as one. Returns the chief's result.
+def launch(function: Callable[..., T], *arguments: Any, nproc: int, restarts: int = 0) -> T:
+    """Runs `function(*arguments)` in several processes on this machine, whose Trainers then train as one.
 
-    The function, its arguments and its result must pickle, and a script must call this under
-    `if __name__ == "__main__":`. In a process that another launcher started, it only calls the function.
+    A script must call this under `if __name__ == "__main__":`. If one process fails, the others are ended and
+    its error is raised here. In a process that another launcher such as torchrun started, this only calls the
+    function.
+
+    Args:
+        function: The function that makes the Trainer and trains. It must pickle, so define it at the top of a
+            module.
+        *arguments: The function's arguments, which must pickle too.
+        nproc: The number of processes. With 1, the function is called in this process.
+        restarts: How many times to start all processes again after one was killed or has hung. The function should
+            then pass `resume=True` to `fit`.
+
+    Returns:
+        What the function returned on the chief, which is the process of rank 0. It must pickle.
     """
     if require_count("nproc", nproc) == 1 or cluster.detect().size > 1:
         return function(*arguments)
+    return with_restarts(lambda is_restart: _launch(function, arguments, nproc), restarts)
+
+
+def with_restarts(attempt: Callable[[bool], T], restarts: int) -> T:
+    """An error that a process raised would only come again, so that is not tried anew."""
+    for number in range(require_count("restarts", restarts, minimum=0)):
+        try:
+            return attempt(number > 0)
+        except RunFailed as error:
+            if not getattr(error, "is_loss", False):
+                raise
+            print(
+                f"error: {error}\nStarting all processes again ({number + 1} of {restarts}).", file=sys.stderr
+            )
+    return attempt(restarts > 0)
+
+
+def _launch(function: Callable[..., T], arguments: Sequence[Any], nproc: int) -> T:
     try:
         job = pickle.dumps((function, arguments))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -40,13 +77,15 @@ def launch(function: Callable[..., T], *arguments: Any, nproc: int) -> T:
             f"launch cannot send {function!r} to other processes ({error}). Define it at the top of a module, and "
             "make the Trainer inside it."
         ) from None
-    context, port = multiprocessing.get_context("spawn"), cluster.free_port()
+    # `exchange_addresses` uses the port after the first.
+    context, port = multiprocessing.get_context("spawn"), ports.reserve(2)
+    shared = {cluster.LAUNCHED: "1", pickles.KEY_VARIABLE: pickles.new_key()}
     processes, pipes = [], []
     try:
         for rank in range(nproc):
             pipe, childs_end = context.Pipe(duplex=False)
             process = context.Process(target=_run_replica, args=(job, childs_end), name=f"replica-{rank}")
-            with _environment(_variables(rank, nproc, port)):
+            with _environment(_variables(rank, nproc, port) | shared):
                 process.start()
             childs_end.close()
             processes.append(process)
@@ -72,14 +111,14 @@ def _variables(rank: int, size: int, port: int) -> dict[str, str]:
     threads = str(max(1, usable_cores() // size))
     # Without these, each process starts a thread for every core.
     shares = {name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")}
-    place = {
+    job = {
         "RANK": rank,
         "LOCAL_RANK": rank,
         "WORLD_SIZE": size,
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": loopback.ADDRESS,
         "MASTER_PORT": port,
     }
-    return shares | {name: str(value) for name, value in place.items()} | {watchdog.LAUNCHED: "1"}
+    return shares | {name: str(value) for name, value in job.items()}
 
 
 @contextmanager
@@ -101,20 +140,19 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 def _forwarding_signals(processes: list[Any]) -> Iterator[list[int]]:
     received: list[int] = []
 
-    def forward(number: int, frame: Any) -> None:
+    def forward(number: int) -> None:
         is_second = number == signal.SIGINT and number in received
         received.append(number)
         for process in processes:
-            # A terminal has sent its Ctrl-C to the children too, and they would take another for the second.
-            process.kill() if is_second else process.terminate()
+            if is_second:
+                process.kill()
+            elif process.exitcode is None:
+                # A terminal has sent its Ctrl-C to the children too, and they would take another for the second.
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGTERM if number == signal.SIGINT else number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, forward) for number in SIGNALS if is_main}
-    try:
+    with handling(forward):
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _supervise(processes: list[Any], pipes: list[Any]) -> dict[int, _Outcome]:
@@ -143,7 +181,7 @@ def _silent_end(rank: int, status: int) -> RunFailed:
     if status >= 0:
         return ReplicaFailed(f"Replica {rank} ended with status {status}, and gave no cause.")
     hint = ", which the system does when memory runs out" if -status == signal.SIGKILL else ""
-    return RunFailed(
+    return _Killed(
         f"Replica {rank} was killed by {signal.Signals(-status).name}{hint}. Start the run again with --resume "
         "(resume=True)."
     )
@@ -152,9 +190,11 @@ def _silent_end(rank: int, status: int) -> RunFailed:
 def _run_replica(job: bytes, pipe: Any) -> None:
     exit_with_parent()
     rank = cluster.detect().rank
+    watchdog.on_forced_exit = lambda error: pipe.send(_Outcome(error=error))
     try:
         function, arguments = pickle.loads(job)
-        result = function(*arguments)
+        with surviving_closed_output():
+            result = function(*arguments)
         pipe.send(_Outcome(None if rank else result))
     except (PolytrainError, SystemExit) as error:
         pipe.send(_Outcome(error=error))

@@ -1,17 +1,17 @@
 """Things that all replicas must do together."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
-from polytrain.program import Program
-from polytrain.protocols import Strategy
+from polytrain.step.abilities import FullStrategy, Sharded
+from polytrain.step.program import Program
 
 T = TypeVar("T")
 
 
-def on_chief(strategy: Strategy, work: Callable[[], T]) -> T:
+def on_chief(strategy: FullStrategy, work: Callable[[], T]) -> T:
     """Do `work` on the chief alone. Every process gets its result, or its error."""
     if strategy.processes == 1:
         return work()
@@ -27,7 +27,37 @@ def on_chief(strategy: Strategy, work: Callable[[], T]) -> T:
     return result
 
 
-def require_same(strategy: Strategy, settings: Mapping[str, Any]) -> None:
+def on_all(strategy: FullStrategy, work: Callable[[], T]) -> T:
+    """Do `work` on every process. Each gets its own result, or all get the first one's error."""
+    result, error = None, None
+    try:
+        result = work()
+    except PolytrainError as raised:
+        error = raised
+    if first := next(filter(None, strategy.gather(error)), None):
+        raise first
+    return cast(T, result)
+
+
+def is_sharded(strategy: FullStrategy) -> bool:
+    return hasattr(strategy, "weight_shards")
+
+
+def as_sharded(strategy: FullStrategy) -> Sharded:
+    return cast(Sharded, strategy)
+
+
+def own_weights(strategy: FullStrategy, names: Sequence[str] | None = None) -> dict[str, Any]:
+    """Copies that `set_weights` takes back: whole, or this process's shards."""
+    return getattr(strategy, "weight_shards", strategy.weights)(names)
+
+
+def require_weights(strategy: FullStrategy) -> None:
+    if is_sharded(strategy):
+        as_sharded(strategy).initialise()
+
+
+def require_same(strategy: FullStrategy, settings: Mapping[str, Any]) -> None:
     chiefs, *others = strategy.gather(settings)
     for rank, own in enumerate(others, 1):
         for name, value in chiefs.items():
@@ -38,7 +68,7 @@ def require_same(strategy: Strategy, settings: Mapping[str, Any]) -> None:
                 )
 
 
-def share_buffers(strategy: Strategy, program: Program) -> None:
+def share_buffers(strategy: FullStrategy, program: Program) -> None:
     """Give every replica the first one's buffers, as unsynchronised batch norm lets them drift apart."""
     if strategy.processes * strategy.local_replicas == 1:
         return
@@ -46,7 +76,7 @@ def share_buffers(strategy: Strategy, program: Program) -> None:
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(names)))
 
 
-def share_start(strategy: Strategy, program: Program) -> None:
-    """Each process has drawn a native model's weights for itself."""
-    if strategy.processes > 1 and isinstance(program.model, NativeModel):
-        strategy.set_weights(on_chief(strategy, strategy.weights))
+def share_start(strategy: FullStrategy, program: Program) -> None:
+    """Each process has drawn a native model's weights for itself. A strategy that shards them has seen to that."""
+    if strategy.processes > 1 and isinstance(program.model, NativeModel) and not is_sharded(strategy):
+        strategy.set_weights(on_chief(strategy, lambda: strategy.weights(list(program.entries))))

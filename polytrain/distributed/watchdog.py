@@ -4,31 +4,36 @@ A process that waits in a collective cannot be interrupted, and the engines' own
 chief that downloads or saves. So each process keeps a plain connection to the chief, which carries no training data.
 A killed process closes it, the kernel's keep-alive notices a cut link, and a process that raises says so over it.
 
+Heartbeats go over it too, by which a process that hangs is found.
+
 The calls of a Trainer are numbered. A fault in one call ends only those processes that are still in it.
 """
 
 import json
+import math
 import os
 import secrets
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from polytrain.distributed import cluster
-from polytrain.errors import PolytrainError, ReplicaFailed, warn
-from polytrain.protocols import Strategy
-
-LAUNCHED = "POLYTRAIN_LAUNCHED"
-"""Set by `polytrain.launch`, which shows the cause itself."""
+from polytrain.distributed import cluster, ports, progress, stalls
+from polytrain.errors import TRACEBACK, PolytrainError, ReplicaFailed, warn
+from polytrain.step.abilities import FullStrategy
 
 # Time for a process to raise by itself, as all do when they share an error.
 GRACE_SECONDS = 8.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 25_000}
 _ROLL_CALL_SECONDS = 35
 _LONGEST_MESSAGE = 2**16
+_MOST_SECONDS_BETWEEN_BEATS = 5.0
+
+on_forced_exit: Callable[[PolytrainError], None] | None = None
+"""Set by a launcher that shows the cause itself."""
 
 
 class Fault(NamedTuple):
@@ -40,7 +45,7 @@ class Fault(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: FullStrategy) -> None:
         self._rank, self._call, self._depth = strategy.rank, 0, 0
         self._peers: list[socket.socket] = []
         self._faults: list[Fault] = []
@@ -48,6 +53,9 @@ class Watchdog:
         self._gone: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._last_words: Callable[[str], None] | None = None
+        self._judge, self._processes = stalls.Judge(), strategy.processes
+        self._thread: int | None = None
+        self._hang_seconds = math.inf
         try:
             self._connect(strategy)
         except OSError as error:
@@ -55,8 +63,9 @@ class Watchdog:
                 f"Replica {self._rank} cannot watch the others ({error}), so a failure may leave them waiting."
             )
         threading.Thread(target=self._end_when_stuck, daemon=True, name="watchdog").start()
+        threading.Thread(target=self._beat, daemon=True, name="watchdog").start()
 
-    def _connect(self, strategy: Strategy) -> None:
+    def _connect(self, strategy: FullStrategy) -> None:
         if self._rank:
             host, port, token = strategy.broadcast(None)
             chief = socket.create_connection((host, port), timeout=20)
@@ -64,7 +73,7 @@ class Watchdog:
             self._follow(chief, chief.makefile(), 0)
             return
         host, token = cluster.detect().host or socket.gethostname(), secrets.token_hex(16)
-        with cluster.listen(host) as server:
+        with ports.listen(host) as server:
             server.settimeout(20)
             strategy.broadcast((host, server.getsockname()[1], token))
             while len(self._peers) < strategy.processes - 1:
@@ -96,6 +105,9 @@ class Watchdog:
                     self._send("pong", [peer])
                 elif message == "pong":
                     self._note_answer(peer)
+                elif isinstance(message, dict):
+                    with self._changed:
+                        self._judge.hear(rank, stalls.Beat(**message))
                 else:
                     self._record(Fault(*message))
         except (ConnectionResetError, ValueError):
@@ -107,6 +119,25 @@ class Watchdog:
         self._record(Fault(completed + 1, rank, cause, is_loss=True))
         self._gone.add(peer)
         self._note_answer(peer)
+
+    def _beat(self) -> None:
+        sent = None
+        with self._changed:
+            while True:
+                pause = min(self._hang_seconds / 8, _MOST_SECONDS_BETWEEN_BEATS)
+                beat = stalls.own_beat(self._thread)._replace(pause=pause)
+                # A stopped peer reads nothing, so what is sent must stay small.
+                self._send(beat._replace(stack=None if beat.stack == sent else beat.stack)._asdict())
+                self._judge.hear(self._rank, beat)
+                sent, is_open = beat.stack, self._depth and not self._first_fault()
+                # Only the chief hears all, and it alone judges more than silence.
+                if is_open and (
+                    verdict := self._judge.verdict(self._hang_seconds, self._processes + self._rank)
+                ):
+                    self._record(Fault(self._call, *verdict, is_loss=True))
+                start, limit = time.monotonic(), self._hang_seconds
+                self._changed.wait_for(lambda: self._hang_seconds < limit, pause)  # noqa: B023
+                self._judge.passed(min(time.monotonic() - start, pause))
 
     def _note_answer(self, peer: socket.socket) -> None:
         with self._changed:
@@ -128,7 +159,9 @@ class Watchdog:
                 self._send(fault)
             self._changed.notify_all()
 
-    def _send(self, message: Fault | int | str, peers: list[socket.socket] | None = None) -> None:
+    def _send(
+        self, message: Fault | int | str | dict[str, Any], peers: list[socket.socket] | None = None
+    ) -> None:
         with self._changed:
             for peer in peers or self._peers:
                 with suppress(OSError):
@@ -150,26 +183,35 @@ class Watchdog:
                     error = self._error_for(fault)
                     if self._last_words is not None:
                         self._last_words(str(error))
-                    if not error.shown_elsewhere and LAUNCHED not in os.environ:
-                        print(f"error: {error}", file=sys.stderr, flush=True)
+                    if on_forced_exit is not None:
+                        with suppress(OSError):
+                            on_forced_exit(error)
+                    elif not error.shown_elsewhere and cluster.LAUNCHED not in os.environ:
+                        with suppress(OSError):  # a closed pipe must not keep the process alive
+                            print(f"error: {error}", file=sys.stderr, flush=True)
                     os._exit(1)
 
     def _error_for(self, fault: Fault) -> ReplicaFailed:
         if not fault.is_loss:
             error = ReplicaFailed(f"Replica {self._rank} stops because replica {fault.rank} failed.")
         else:
-            error = ReplicaFailed(f"{fault.cause} Start the run again with --resume (resume=True).")
+            cause, *stack = fault.cause.partition(TRACEBACK)
+            error = ReplicaFailed(f"{cause} Start the run again with --resume (resume=True).{''.join(stack)}")
+        error.is_loss = fault.is_loss
         # The chief speaks for a lost process. When it is the chief that is lost, no process can speak for all.
         error.shown_elsewhere = not fault.is_loss or (self._rank != 0 and fault.rank != 0)
         return error
 
     @contextmanager
-    def watching(self, last_words: Callable[[str], None] | None) -> Iterator[None]:
+    def watching(self, last_words: Callable[[str], None] | None, hang_seconds: float) -> Iterator[None]:
         if self._depth:
             yield
             return
         with self._changed:
             self._call, self._depth, self._last_words = self._call + 1, 1, last_words
+            self._thread, self._hang_seconds = threading.get_ident(), hang_seconds
+            progress.own.is_starting = True
+            self._judge.restart()
             self._changed.notify_all()
         try:
             yield
@@ -184,7 +226,7 @@ class Watchdog:
             self._send(self._call)
         finally:
             with self._changed:
-                self._depth = 0
+                self._depth, self._thread = 0, None
                 self._changed.notify_all()
 
     def _settle(self, error: Exception) -> None:
@@ -205,7 +247,7 @@ class Watchdog:
 _watchdog: Watchdog | None = None
 
 
-def start(strategy: Strategy) -> None:
+def start(strategy: FullStrategy) -> None:
     """Connect the processes. The first call in a process is a collective, and later ones do nothing."""
     global _watchdog
     if strategy.processes > 1 and _watchdog is None:
@@ -213,7 +255,11 @@ def start(strategy: Strategy) -> None:
 
 
 def watching(
-    strategy: Strategy, last_words: Callable[[str], None] | None = None
+    strategy: FullStrategy, last_words: Callable[[str], None] | None = None, hang_seconds: float = math.inf
 ) -> AbstractContextManager[None]:
     """For one call that all processes make. `last_words` runs if this process has to be ended by force."""
-    return nullcontext() if _watchdog is None or strategy.processes == 1 else _watchdog.watching(last_words)
+    return (
+        nullcontext()
+        if _watchdog is None or strategy.processes == 1
+        else _watchdog.watching(last_words, hang_seconds)
+    )

@@ -1,33 +1,52 @@
 """Makes a Trainer and its data from a recipe."""
 
-import json
+import hashlib
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from polytrain import hooks, nn, trackers
-from polytrain.data import Loader, Subset, Transformed
-from polytrain.data.plan import BatchPlan
-from polytrain.data.samples import balanced_weights
-from polytrain.distributed.replicas import on_chief
+from polytrain import backends, hooks, nn, trackers
+from polytrain.data import Loader, Sample, Subset, Transformed
+from polytrain.data.io import files
+from polytrain.data.loading.plan import BatchPlan
+from polytrain.data.transforms.images import resize
+from polytrain.distributed import cluster
+from polytrain.distributed.replicas import on_chief, require_same
 from polytrain.errors import PolytrainError, require_choice, warn
-from polytrain.evaluation import flat_values
-from polytrain.families import drawing
-from polytrain.families.recipe import Recipe
-from polytrain.hardware import Device, Precision
+from polytrain.families.common import drawing, opening, outputs, settings
+from polytrain.families.common.end_to_end import ImagePipeline
+from polytrain.families.common.recipe import Recipe
+from polytrain.hooks.base import Hook
+from polytrain.loop.evaluation import flat_values
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
-from polytrain.protocols import Hook, Tracker
+from polytrain.nn.translated import Translated
 from polytrain.runs.folder import SPLIT, RunFolder
-from polytrain.runs.places import replace_text
 from polytrain.state import Result, RunState
-from polytrain.trackers.plots import save_png
+from polytrain.step.options import Device, Precision
+from polytrain.trackers.base import Tracker
 from polytrain.trainer import Trainer
 
 _SHEET_SAMPLES = 12
+_NETWORK_KEYS = (
+    *(
+        "effort",
+        "model.",
+        "augment.crop",
+        "augment.flips",
+        "eval.window",
+        "loss.box_weight",
+        "loss.softmax_weight",
+    ),
+    *(f"data.{key}" for key in ("size", "stretch", "side", "frames", "interval", "spacing", "window")),
+    *(f"data.{key}" for key in ("pixels", "dtype", "mean", "std")),
+)
+_TRIED_SIZES = (150, 211), (701, 530)
 
 
 class _EvaluateFirst(Hook):
@@ -45,17 +64,12 @@ class _Note(Hook):
 
 
 class _RecordSplit(Hook):
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, content: bytes) -> None:
+        self.content = content
 
     def on_start(self, state: RunState) -> None:
         if state.out is not None:
-            root = f"{self.recipe.config.data.root}/"
-            names = {
-                own: [name.removeprefix(root) for name in self.recipe.split(own).names()]
-                for own in ("train", "val")
-            }
-            replace_text(state.out / SPLIT, json.dumps(names, indent=0))
+            state.logger.folder.write(SPLIT, self.content)
 
 
 def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
@@ -68,21 +82,62 @@ def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
         },
         "precision": Precision.of(config.precision, config.loss_scale),
         "phases": recipe.phases(),
-        "device": Device(config.device, tf32=config.tf32, deterministic=config.deterministic),
+        "device": Device(
+            config.device, tf32=config.tf32, deterministic=config.deterministic, threads=config.threads
+        ),
         **options,
     }
+    if sharding := config.fsdp.model_dump(exclude_defaults=True):
+        if arguments["strategy"] == "fsdp":
+            adapter: Any = backends.adapters()[backends.choose(arguments["backend"])]
+            arguments["strategy"] = type(adapter.strategy("fsdp"))(**sharding)
+        elif "optimizer" in options:
+            warn(f"fsdp.{next(iter(sharding))} has no effect without strategy=fsdp.")
     trainer = Trainer(network, loss=recipe.loss(), metrics=recipe.metrics(), **arguments)
     config.backend = trainer.backend
+    if config.precision == "auto":
+        config.precision = trainer.program.precision.name
     trainer.config = {"recipe": recipe.name, **({"script": recipe.script} if recipe.script else {})}
     trainer.config |= config.model_dump(mode="json")
     trainer.describe_inputs = partial(deployment, recipe)
+    trainer._unstable_outputs, trainer._pipeline = recipe.unstable_outputs, partial(_tried_pipeline, recipe)
     return trainer
 
 
 def deployment(recipe: Recipe, size: Sequence[int] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
     """A batch that shows an exported network its input, and the facts that go with it."""
-    facts = {"recipe": recipe.name, "classes": recipe.classes, "preprocessing": recipe.preprocessing()}
+    facts: dict[str, Any] = {
+        "recipe": recipe.name,
+        "classes": recipe.classes,
+        "preprocessing": recipe.preprocessing(),
+    }
+    if recipe.config.effort is not None:
+        # Without its run, a file of weights says nothing else of the network that a plan chose.
+        facts["settings"] = network_settings(settings.flat(recipe.config.model_dump(mode="json")))
     return recipe.example(size)[None], facts
+
+
+def network_settings(values: settings.Settings) -> settings.Settings:
+    """Those of the dotted keys that describe the network and its input."""
+    return {key: own for key, own in values.items() if key.startswith(_NETWORK_KEYS)}
+
+
+def _tried_pipeline(recipe: Recipe, trainer: Trainer) -> ImagePipeline:
+    """With what the run finds in a few pictures, by which the export is checked."""
+    pipeline, bands, rng = recipe.pipeline(), recipe.bands, np.random.default_rng(0)
+    pictures = [rng.integers(256, size=(6, 8, pipeline.bands)).astype(np.float32)]
+    if bands is not None:
+        pictures = [(pictures[0] / 64 - 2) * np.array(bands.std) + np.array(bands.mean)]
+    if recipe.config.data.root is not None and Path(recipe.config.data.root).exists():
+        with suppress(PolytrainError, IndexError, AttributeError), warnings.catch_warnings(action="ignore"):
+            pictures.append(
+                (files.read_bands if bands else files.read_image)(recipe.split("val").image_file(0))
+            )
+    for size in _TRIED_SIZES:
+        image = resize(Sample(pictures[-1].astype(np.float32)), *size).image.astype(pipeline.dtype)
+        found = recipe.predict_images(trainer, [bands.standardised(image) if bands else image])
+        pipeline.trials.append((image, found[0]))
+    return pipeline
 
 
 def _loader(recipe: Recipe, dataset: Any, **options: Any) -> Loader:
@@ -99,15 +154,15 @@ def _scored(recipe: Recipe, samples: Any) -> Loader:
 
 
 def validation_data(recipe: Recipe) -> Loader:
-    samples: Any = recipe.split("val")
+    samples = recipe.split("val")
     options = recipe.config.eval
     if not len(samples):
         raise PolytrainError("There are no validation samples. Add some, or set eval.enabled=false.")
     if options.max_batches is not None:
-        samples = Subset(samples, options.max_batches * (options.batch_size or recipe.config.batch_size))
-    else:
-        recipe.scan(samples)
-    return _scored(recipe, samples)
+        count = options.max_batches * (options.batch_size or recipe.config.batch_size)
+        return _scored(recipe, Subset(recipe.for_scoring(samples), count))
+    recipe.scan(samples)
+    return _scored(recipe, recipe.for_scoring(samples))
 
 
 def score_best(recipe: Recipe, trainer: Trainer, result: Result, out: str) -> tuple[int, dict[str, float]]:
@@ -117,7 +172,7 @@ def score_best(recipe: Recipe, trainer: Trainer, result: Result, out: str) -> tu
         trainer.load(out, best=True)
     elif recipe.config.eval.max_batches is None:
         return result.step, {key: value for key, value in result.metrics.items() if key.startswith("val/")}
-    scores = trainer.evaluate(_scored(recipe, recipe.split("val")))
+    scores = trainer.evaluate(_scored(recipe, recipe.for_scoring(recipe.split("val"))))
     return result.step if step is None else step, {f"val/{key}": value for key, value in scores.items()}
 
 
@@ -126,12 +181,19 @@ class Training:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, config = recipe, recipe.config
+        recipe._make_plan()
         recipe.check_training_data()
         samples = recipe.split("train")
-        weights = balanced_weights(recipe.class_counts) if config.data.balanced else None
+        weights = recipe.label_counts.balanced_weights() if config.data.balanced else None
         if config.data.on_device and not config.data.synthetic:
             raise PolytrainError("data.on_device repeats one batch, for timing. Use it with data.synthetic=64.")
-        augmented = Transformed(samples, recipe.transform(training=True), recipe.targets, weights)
+        # Schedules and phases count epochs, so a resumed run's stay as long as they were.
+        length = recipe.kept_split.epoch_length or len(samples)
+        if length != len(samples):
+            warn(f"An epoch stays {length} samples long, drawn from the {len(samples)} that there are now.")
+        augmented = Transformed(
+            recipe._training_samples, recipe.transform(training=True), recipe.targets, weights, length
+        )
         self.data = _loader(
             recipe, augmented, on_device=config.data.on_device, epoch_parts=config.data.epoch_parts
         )
@@ -139,14 +201,21 @@ class Training:
         if config.eval.enabled:
             self.validation["val"] = validation_data(recipe)
             if config.eval.train_samples:
-                self.validation["train_eval"] = _scored(recipe, Subset(samples, config.eval.train_samples))
-        self.network = nn.sync_batch_norm(recipe.network()) if config.sync_batch_norm else recipe.network()
-        self.drop_last = any(isinstance(part, BatchNorm) and not part.frozen for _, part in walk(self.network))
-        if config.batch_size > len(samples):
-            warn(f"batch_size is lowered from {config.batch_size} to the {len(samples)} training samples.")
-            config.batch_size = len(samples)
+                self.validation["train_eval"] = _scored(
+                    recipe, Subset(recipe.for_scoring(samples), config.eval.train_samples)
+                )
+        network = recipe.portable_network()
+        self.network = nn.sync_batch_norm(network) if config.sync_batch_norm else network
+        self.drop_last = any(
+            (isinstance(part, BatchNorm) and not part.frozen)
+            or (isinstance(part, Translated) and part.has_batch_norm)
+            for _, part in walk(self.network)
+        )
+        if config.batch_size > length:
+            warn(f"batch_size is lowered from {config.batch_size} to the {length} training samples.")
+            config.batch_size = length
         self.plan = BatchPlan(
-            len(samples),
+            length,
             config.batch_size,
             config.seed,
             drop_last=self.drop_last,
@@ -165,9 +234,14 @@ class Training:
 
     def run(self, out: str, *, resume: bool = False, overwrite: bool = False) -> Result:
         config = self.recipe.config
-        trainer = self.trainer(out=out, hooks=self._hooks(), load_start=False)
+        record, samples = self._record()
+        trainer = self.trainer(out=out, hooks=self._hooks(record), load_start=False)
+        if trainer.strategy.processes > 1:
+            # A machine that cannot see the run's folder would split changed data in its own way.
+            require_same(trainer.strategy, {"the data's files and split": samples})
         if not (resume and on_chief(trainer.strategy, lambda: RunFolder(out).store.steps())):
             self._load_start(trainer)
+            self.recipe._start_head(trainer, partial(_scored, self.recipe))
         result = trainer.fit(
             self.data,
             val=self.validation,
@@ -184,11 +258,20 @@ class Training:
         self.recipe.finish(trainer, result, out)
         return result
 
+    def _record(self) -> tuple[bytes | None, str]:
+        """The run's `split.json`, and a digest of its samples."""
+        recipe, samples = self.recipe, hashlib.sha256()
+        with opening.reading(recipe.config.data, recipe.account):
+            record = None if recipe.config.data.synthetic else recipe.kept_split.record(self.plan.length)
+        for entry in record.entries if record and cluster.detect().size > 1 else ():
+            samples.update(f"{entry.side} {entry.content}\n".encode())
+        return None if record is None else record.to_bytes(), samples.hexdigest()[:16]
+
     def save_sheet(self, path: Path) -> None:
         """Augmented samples, as training will see them."""
         dataset, rng = self.data.data, np.random.default_rng(self.recipe.config.seed)
         indices = np.resize(dataset.order(rng), _SHEET_SAMPLES).tolist()
-        save_png(path, drawing.sheet([self.recipe.draw(*dataset.sample(i, rng)) for i in indices]))
+        outputs.save_sheet(path, drawing.sheet([self.recipe.draw(*dataset.sample(i, rng)) for i in indices]))
 
     def _load_start(self, trainer: Trainer) -> None:
         config = self.recipe.config
@@ -199,22 +282,28 @@ class Training:
         elif config.pretrained:
             self.recipe.load_pretrained(trainer)
 
-    def _hooks(self) -> list[Hook | Tracker]:
+    def _hooks(self, record: bytes | None = None) -> list[Hook | Tracker]:
         recipe, config = self.recipe, self.recipe.config
         chosen: list[Hook | Tracker] = [hooks.Throughput(), *self._evaluation_hooks()]
         chosen += [*recipe.own_hooks(self.plan.steps_per_epoch), *recipe.hooks()]
         if config.data.damaged == "skip":
             chosen.append(_Note({"data/skipped_files": recipe.skipped_files}))
-        if getattr(recipe.split("train"), "is_split_made", False):
-            chosen.append(_RecordSplit(recipe))
+        if record is not None:
+            chosen.append(_RecordSplit(record))
         if config.stop.time is not None:
             chosen.append(hooks.TimeLimit(config.stop.time))
+        if config.hang_timeout is not None:
+            chosen.append(hooks.HangGuard(config.hang_timeout))
         if config.profile_at is not None:
             chosen.append(hooks.Profiler(start=config.profile_at))
         if config.trackers.csv:
             chosen.append(trackers.CSV())
         if config.trackers.clearml is not None:
             chosen.append(trackers.ClearML(config.trackers.clearml))
+        if config.trackers.wandb is not None:
+            chosen.append(trackers.WandB(config.trackers.wandb))
+        if config.trackers.mlflow is not None:
+            chosen.append(trackers.MLflow(config.trackers.mlflow))
         kept = config.checkpoints
         best = (kept.best or recipe.best or recipe.headline) if kept.keep_best and self.validation else None
         if best is not None and kept.best is not None and not recipe.hooks():
@@ -242,7 +331,7 @@ class Training:
         if config.eval.at_start:
             chosen.append(_EvaluateFirst())
         if config.pictures.count:
-            shown = _plain(recipe, Subset(recipe.split("val"), config.pictures.count))
+            shown = _plain(recipe, Subset(recipe.for_scoring(recipe.split("val")), config.pictures.count))
             chosen.append(drawing.Gallery(recipe, shown, config.pictures.every))
         if config.stop.patience is not None:
             chosen.append(hooks.EarlyStopping(recipe.headline, patience=config.stop.patience))

@@ -1,15 +1,18 @@
-"""ResNets, with timm's names for their weights."""
+"""The backbones of the image recipes: ResNets, ConvNeXts, and any model of timm."""
 
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain import nn, ops
-from polytrain.errors import require_choice
+from polytrain import backends, nn, ops
+from polytrain.errors import PolytrainError, require_choice
+from polytrain.families import convnext
+from polytrain.nn import fusion
 from polytrain.nn.module import walk
+from polytrain.nn.translated import Translated
 from polytrain.ops import Tensor
 
-BackboneName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d"]
+TIMM = "timm/"
 
 
 class _Shape(NamedTuple):
@@ -28,8 +31,14 @@ _SHAPES = {
 }
 
 
+def checked_name(name: str) -> str:
+    if name not in (known := [*_SHAPES, *convnext.SHAPES]) and not name.startswith(TIMM):
+        raise ValueError(f"choose from {', '.join(known)}, or write timm/NAME for a model of timm")
+    return name
+
+
 def hub_name(name: str) -> str:
-    return f"timm/{name}.a1_in1k"
+    return f"timm/{name}.{convnext.SHAPES[name].weights if name in convnext.SHAPES else 'a1_in1k'}"
 
 
 def conv(
@@ -46,14 +55,25 @@ def conv_block(inputs: int, outputs: int, size: int, dilation: int = 1) -> nn.Se
 
 
 class ImageNetInput(nn.Module):
-    """Takes RGB values of 0 to 255 to what ImageNet's networks expect, so that images travel as bytes."""
+    """Takes RGB values of 0 to 255 to what a backbone expects, so that images travel as bytes."""
 
-    def __init__(self) -> None:
-        self.mean: Tensor = nn.Buffer(np.array([0.485, 0.456, 0.406]) * 255, persistent=False)
-        self.scale: Tensor = nn.Buffer(1 / (np.array([0.229, 0.224, 0.225]) * 255), persistent=False)
+    def __init__(self, backbone: object = None) -> None:
+        mean, std = getattr(backbone, "normalisation", ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+        if bands := getattr(backbone, "bands", None):  # they were standardised as they were read
+            mean, std = [0.0] * bands, [1 / 255] * bands
+        self.mean: Tensor = nn.Buffer(np.array(mean) * 255, persistent=False)
+        self.scale: Tensor = nn.Buffer(1 / (np.array(std) * 255), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return (ops.astype(x, self.mean.dtype) - self.mean) * self.scale
+
+
+def for_bands(kernel: np.ndarray, bands: int) -> np.ndarray:
+    """A stem that was trained on RGB, for other bands. It answers a grey picture as it did."""
+    if bands < 3:
+        return kernel.sum(1, keepdims=True).repeat(bands, 1) / bands
+    colours = np.arange(bands) % 3
+    return kernel[:, colours] / np.bincount(colours)[colours, None, None].astype(kernel.dtype)
 
 
 class _Block(nn.Module):
@@ -79,10 +99,11 @@ class _Block(nn.Module):
             self.downsample = nn.Sequential(conv(inputs, self.outputs, 1, stride), norm)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn2(self.conv2(ops.relu(self.bn1(self.conv1(x)))))
+        y, last, norm = fusion.product(self.conv1, x, norm=self.bn1, activation="relu"), self.conv2, self.bn2
         if self.bottleneck:
-            y = self.bn3(self.conv3(ops.relu(y)))
-        return ops.relu(y + (x if self.downsample is None else self.downsample(x)))
+            y, last, norm = fusion.product(last, y, norm=norm, activation="relu"), self.conv3, self.bn3
+        residual = x if self.downsample is None else self.downsample(x)
+        return fusion.product(last, y, norm=norm, residual=residual, activation="relu")
 
 
 class ResNet(nn.Module):
@@ -90,6 +111,8 @@ class ResNet(nn.Module):
 
     Past `output_stride`, stages dilate where they would have halved the image. Inputs are normalised already.
     """
+
+    stem_kernel = "conv1.weight"
 
     def __init__(
         self,
@@ -100,10 +123,11 @@ class ResNet(nn.Module):
         stages: int = 4,
         output_stride: int = 32,
         frozen_batch_norm: bool = False,
+        bands: int | None = None,
     ) -> None:
         require_choice("backbone", name, _SHAPES)
-        shape = _SHAPES[name]
-        self.conv1, self.bn1 = conv(3, width, 7, 2), nn.BatchNorm2d(width, frozen=frozen_batch_norm)
+        shape, self.bands = _SHAPES[name], bands
+        self.conv1, self.bn1 = conv(bands or 3, width, 7, 2), nn.BatchNorm2d(width, frozen=frozen_batch_norm)
         self.maxpool = nn.MaxPool2d(3, 2, 1)
         self.channels: tuple[int, ...] = ()
         inputs, reached, dilation = width, 4, 1
@@ -121,6 +145,10 @@ class ResNet(nn.Module):
             self.channels += (inputs,)
         self.fc = None if classes is None else nn.Linear(inputs, classes)
 
+    def stage_patterns(self) -> list[str]:
+        """For the names of each stage's weights."""
+        return [f"layer{stage + 1}.*" for stage in range(len(self.channels))]
+
     def freeze(self, parts: int) -> None:
         """Keep the first `parts` as they are, batch norm's statistics too. The stem is one part, and each stage one."""
         stages = [[getattr(self, f"layer{stage + 1}")] for stage in range(len(self.channels))]
@@ -133,8 +161,58 @@ class ResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         # ReLU gives the same after the pooling as before it, on a quarter of the cells.
-        x, features = ops.relu(self.maxpool(self.bn1(self.conv1(x)))), []
+        x, features = ops.relu(self.maxpool(fusion.product(self.conv1, x, norm=self.bn1))), []
         for stage in range(len(self.channels)):
             x = getattr(self, f"layer{stage + 1}")(x)
             features.append(x)
         return features if self.fc is None else self.fc(ops.mean(x, (1, 2)))
+
+
+class TimmBackbone(Translated):
+    """A model of timm, which gives its features as `ResNet` does. With `stages=None` it gives its pooled features."""
+
+    def __init__(
+        self,
+        name: str,
+        seed: int,
+        stages: int | None,
+        output_stride: int,
+        side: int | None,
+        frozen_batch_norm: bool,
+        bands: int | None = None,
+    ) -> None:
+        self.bands = bands
+        self._options, self._frozen_batch_norm = (
+            (name.removeprefix(TIMM), seed, stages, output_stride, side),
+            frozen_batch_norm,
+        )
+        self.freeze(0)
+
+    def _features(self, weights: bool | str) -> Any:
+        able: list[Any] = [
+            own
+            for name, own in backends.adapters().items()
+            if name in backends.installed() and hasattr(own, "backbone")
+        ]
+        if not able:
+            raise PolytrainError(
+                'A backbone of timm needs torch too. Run `pip install ".[timm]"` in polytrain\'s folder.'
+            )
+        return able[0].backbone(*self._options, weights, self.bands or 3)
+
+    def freeze(self, parts: int) -> None:
+        """As `ResNet.freeze`."""
+        (features := self._features(False)).freeze(max(parts, 0), self._frozen_batch_norm)
+        vars(self).update(vars(nn.from_torch(features)))
+        self.channels, self.normalisation = features.channels, (features.mean, features.std)
+
+    def pretrained(self, source: bool | str) -> dict[str, np.ndarray]:
+        """timm reads them itself, as it may rename and resize them."""
+        if isinstance(source, str) and not source.endswith(".safetensors"):
+            raise PolytrainError(
+                f"{source} is no safetensors file. Give one, or name the weights in model.backbone."
+            )
+        return self._features(source).arrays()
+
+
+Backbone = ResNet | convnext.ConvNeXt | TimmBackbone

@@ -6,15 +6,15 @@ RECIPES = {
     "classification": (
         "classification",
         "Classification",
-        "A pretrained ResNet-18 on a folder of class folders.",
+        "A pretrained ConvNeXt on a folder of class folders.",
     ),
     "segmentation": (
         "segmentation",
         "Segmentation",
-        "A laptop-sized DeepLabV3 on data in Pascal VOC's layout.",
+        "A feature pyramid on a ConvNeXt, for masks or polygons.",
     ),
     "voc-deeplabv3": ("segmentation", "VOCDeepLabV3", "DeepLabV3 with ResNet-101 on Pascal VOC 2012 and SBD."),
-    "detection": ("detection", "Detection", "A laptop-sized RetinaNet on COCO JSON or VOC XML."),
+    "detection": ("detection", "Detection", "A detector without anchors, for COCO, VOC or YOLO files."),
     "openimages-retinanet": (
         "detection",
         "OpenImagesRetinaNet",

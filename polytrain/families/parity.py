@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polytrain import backends, nn, tree
+from polytrain import backends, nn
 from polytrain.families.assembly import Training
-from polytrain.families.recipe import Recipe
+from polytrain.families.common.recipe import Recipe
 from polytrain.nn.module import walk
+from polytrain.nn.translated import Translated
 from polytrain.trainer import Trainer
+from polytrain.utils import tree
 
 TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4, "fp16": 0.05, "bf16": 0.05}
 
@@ -28,6 +30,8 @@ def compare(recipe: Recipe, steps: int, tolerance: float) -> Iterator[Comparison
     for _, layer in walk(training.network):
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
+        elif isinstance(layer, Translated):
+            layer._original.remove_dropout()
     names = [backends.choose(name) for name in backends.adapters()]
     trainers = [training.trainer(backend=name, progress=False) for name in names]
     for results in zip(*(_stages(training, trainer, steps) for trainer in trainers), strict=True):

@@ -1,19 +1,23 @@
-"""Everything that a run does beside taking steps. Pass them as `Trainer(hooks=[...])`."""
+"""Hooks, which do everything in a run besides taking steps. Pass them to the Trainer in `hooks`."""
 
 from polytrain.hooks.averaging import MovingAverage, PreciseBatchNorm
+from polytrain.hooks.base import AveragedWeights, Hook
 from polytrain.hooks.checkpoints import Checkpoints
-from polytrain.hooks.guards import EarlyStopping, NaNGuard, StopAtTarget, TimeLimit
+from polytrain.hooks.guards import EarlyStopping, HangGuard, NaNGuard, StopAtTarget, TimeLimit
+from polytrain.hooks.ray import RayReport
 from polytrain.hooks.timing import Profiler, Throughput
-from polytrain.protocols import Hook
 
 __all__ = [
+    "AveragedWeights",
     "Checkpoints",
     "EarlyStopping",
+    "HangGuard",
     "Hook",
     "MovingAverage",
     "NaNGuard",
     "PreciseBatchNorm",
     "Profiler",
+    "RayReport",
     "StopAtTarget",
     "Throughput",
     "TimeLimit",

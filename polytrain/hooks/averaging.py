@@ -5,17 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.plan import Layout
-from polytrain.data.sources import Reading, open_source
+from polytrain.data.loading.plan import Layout
+from polytrain.data.loading.sources import Reading, open_source
+from polytrain.distributed.replicas import own_weights
 from polytrain.errors import require_count, require_number
-from polytrain.protocols import Average, Hook, Moments
+from polytrain.hooks.base import OLD_AVERAGE_KEY, AveragedWeights, Hook
 from polytrain.state import Report, RunState
+from polytrain.step.abilities import Average
+from polytrain.step.defaults import require
+from polytrain.step.values import Moments
 
 
 class MovingAverage(Hook):
-    """Evaluates, saves and ends with average = decay × average + (1 - decay) × weights, updated after each step.
+    """Keeps an exponential moving average of the weights, which often scores better than the weights
+    themselves.
 
-    With `warmup`, the decay of update n is at most (1 + n) / (10 + n), so that the initial weights fade quickly.
+    After each step, `average = decay × average + (1 - decay) × weights`. Evaluation, checkpoints and the model
+    after `fit` use the average, while training goes on from the trained weights.
+
+    Args:
+        decay: The share of the old average that each update keeps.
+        warmup: Whether the decay of update `n` is held to at most `(1 + n) / (10 + n)`, so that the initial
+            weights fade quickly.
     """
 
     waits = False
@@ -28,57 +39,83 @@ class MovingAverage(Hook):
         self._trained: dict[str, np.ndarray] = {}
 
     def on_start(self, state: RunState) -> None:
+        self._on_device(state)
+        self._state = state
+
+    def _on_device(self, state: RunState) -> Average:
         if self._average is None:
-            self._average = state.trainer.strategy.new_average()
-        self._average.write(self._restored)
-        self._restored = {}
+            self._average = state.strategy.new_average()
+            self._average.write(self._restored)
+            self._restored = {}
+        return self._average
 
     def after_step(self, state: RunState, report: Report) -> None:
-        assert self._average is not None
         ceiling = (1 + self._updates) / (10 + self._updates) if self.warmup else 1.0
-        self._average.update(min(self.decay, ceiling))
+        self._on_device(state).update(min(self.decay, ceiling))
         self._updates += 1
 
     def before_eval(self, state: RunState) -> None:
-        assert self._average is not None
-        average = self._average.read()
-        self._trained = state.trainer.strategy.weights(list(average))
-        state.trainer.strategy.set_weights(average)
+        average = self._on_device(state).read()
+        self._trained = own_weights(state.strategy, list(average))
+        state.strategy.set_weights(average)
 
     def before_log(self, state: RunState) -> None:
         # Not in after_eval, so that the other hooks' pictures are of the weights that were scored.
         if self._trained and self._average is not None:
-            strategy = state.trainer.strategy
+            strategy = state.strategy
             # Precise batch norm may have put better statistics in the average's place.
-            self._average.write(strategy.weights(list(self._trained)))
+            self._average.write(own_weights(strategy, list(self._trained)))
             strategy.set_weights(self._trained)
             self._trained = {}
 
+    def cancel_eval(self, state: RunState) -> None:
+        state.strategy.set_weights(self._trained)
+        self._trained = {}
+
+    def close(self) -> None:
+        # An exception in the middle of an evaluation must not leave the average in the model.
+        if self._trained:
+            self.cancel_eval(self._state)
+
     def state_dict(self) -> dict[str, Any]:
         average = self._restored or (self._average.read() if self._average else {})
-        return {"updates": self._updates, "offered_weights": average}
+        return {"updates": self._updates, "averaged_weights": AveragedWeights(average)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._updates, self._restored = saved["updates"], saved["offered_weights"]
+        self._updates = saved["updates"]
+        self._restored = saved[OLD_AVERAGE_KEY if OLD_AVERAGE_KEY in saved else "averaged_weights"]
+        # It follows one model's tensors, and the next Trainer may have another.
+        self._average, self._trained = None, {}
 
 
 class PreciseBatchNorm(Hook):
-    """Before each evaluation, sets batch norm's running statistics to the true ones over `data`.
+    """Before each evaluation, replaces batch norm's running statistics by the true ones over some data.
 
-    At most `batches` batches are read, in an order that the seed fixes. With a `MovingAverage`, list this after it.
+    If you use a `MovingAverage` too, list this hook after it, so that the statistics are those of the averaged
+    weights.
+
+    Args:
+        data: The data to measure on, in any form that `fit` takes. This is usually the training data.
+        batch_size: The number of samples in each batch. By default it is 32.
+        batches: The most batches that are read. The Trainer's seed fixes their order.
     """
 
     def __init__(self, data: Any, *, batch_size: int | None = None, batches: int = 200) -> None:
         self.data, self.batch_size, self.batches = data, batch_size, require_count("batches", batches)
 
+    def on_start(self, state: RunState) -> None:
+        require(state.strategy, "batch_moments")
+
     def before_eval(self, state: RunState) -> None:
-        strategy, program = state.trainer.strategy, state.trainer.program
+        strategy, program = state.strategy, state.trainer.program
         # Whole batches are dealt out to the processes, so the result does not depend on their number.
         reading = Reading("PreciseBatchNorm's data", Layout(), program.seed, program.dtype, self.batch_size)
         source = open_source(self.data, reading)
         own: list[tuple[str, Moments]] = []
-        for shard in source.dealt_shards(self.batches, strategy.rank, strategy.processes):
-            own += strategy.batch_moments(shard.inputs, state.phase)
+        with state.cancellation.possible():
+            for shard in source.dealt_shards(self.batches, strategy.rank, strategy.processes):
+                state.cancellation.check()
+                own += strategy.batch_moments(shard.inputs, state.phase)
         by_layer: dict[str, list[Moments]] = {}
         for part in strategy.gather(own):
             for layer, moments in part:

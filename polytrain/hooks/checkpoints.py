@@ -1,31 +1,65 @@
 """Saves the run in the background, and decides which checkpoints stay."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from polytrain import durations
-from polytrain.distributed.replicas import on_chief
-from polytrain.errors import PolytrainError, require_choice, require_count, warn
+import numpy as np
+
+from polytrain.checkpoint.base import Checkpoint
+from polytrain.checkpoint.snapshot import Snapshot
+from polytrain.checkpoint.store import FolderStore
+from polytrain.distributed import progress, sharded_runs
+from polytrain.distributed.replicas import is_sharded, on_all, on_chief
+from polytrain.distributed.watchdog import GRACE_SECONDS
+from polytrain.errors import PolytrainError, TrainingDiverged, require_count, warn
+from polytrain.hooks.base import Hook
 from polytrain.hooks.watch import Watch
-from polytrain.protocols import Checkpoint, Hook
 from polytrain.state import Report, RunState
+from polytrain.utils.sharding import local_values
 
-if TYPE_CHECKING:
-    from polytrain.checkpoint.snapshot import Snapshot
-    from polytrain.fitting import Fit
-    from polytrain.runs.folder import RunFolder
+
+class SavedRun(Protocol):
+    """What the Checkpoints hook needs of a call of `fit`."""
+
+    def prepare_snapshot(self) -> None:
+        """Called on all processes, where `snapshot` is called on the chief alone unless the run is sharded."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def publish_logs(self) -> None: ...
+
+    def phase_at(self, step: int) -> str | None: ...
+
+    def awaited_step(self) -> int | None:
+        """The step whose scores are still being computed."""
+
+    def began_unscored(self) -> bool:
+        """Whether a signal had cut short an evaluation of the checkpoint that this `fit` began from."""
 
 
 class Checkpoints(Hook):
-    """Keeps the last `keep` checkpoints (None: all), the `keep_best` best by the metric `best`, and every
-    `keep_every`th one. With `phase`, only evaluations in that phase can be the best.
+    """Decides which checkpoints are kept.
 
-    A run with `out` always has this hook; `checkpoint_every` says when it saves.
+    A run with `out` or a checkpoint store always has this hook, so pass one only to change its options. The
+    `checkpoint_every` of `fit` says when it saves. It also saves each new best step, and the last step.
+
+    Args:
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        best: A logged key such as "val/accuracy". The best checkpoints by it are kept too.
+        mode: "min" or "max", for which way is better. By default the metric says.
+        keep_best: How many of the best checkpoints to keep.
+        keep_every: With 10, every tenth checkpoint that `checkpoint_every` or a hook asked for is kept for good.
+        phase: If given, only an evaluation in this phase can be the best.
+        frozen_once: Whether frozen weights are stored once for the run, and not in each checkpoint. By default they
+            are for a PEFT model. A store of your own always gets whole checkpoints.
+
+    Examples:
+        Keep the last checkpoint and the three most accurate ones:
+
+        >>> hook = Checkpoints(keep=1, best="val/accuracy", keep_best=3)
     """
 
     waits = False
@@ -39,37 +73,55 @@ class Checkpoints(Hook):
         keep_best: int = 1,
         keep_every: int | None = None,
         phase: str | None = None,
+        frozen_once: bool | None = None,
     ) -> None:
-        self.phase = phase
+        self.phase, self.frozen_once = phase, frozen_once
         self.keep = None if keep is None else require_count("keep", keep)
         self.keep_best = require_count("keep_best", keep_best)
         self.keep_every = None if keep_every is None else require_count("keep_every", keep_every)
         self._watch = None if best is None else Watch(best, mode)
         self._best: list[tuple[int, float]] = []
+        self._ranked_as: str | None = None
         self._permanent: list[int] = []
         self._scheduled = 0
         self._saved_step: int | None = None
         self._saving: Future[None] | None = None
         self._writer: ThreadPoolExecutor | None = None
+        self._sharded: sharded_runs.ShardedSave | None = None
 
     @property
     def best_step(self) -> int | None:
+        """The step of the best checkpoint so far, or None if there is none."""
         return self._best[0][0] if self._best else None
 
-    def attach(self, fit: Fit, folder: RunFolder) -> None:
-        self._fit, self._folder = fit, folder
-        if self.phase is not None:
-            require_choice("phase", self.phase, fit.trainer.phases)
-        every = fit.options.checkpoint_every
-        self._seconds = None if every is None else durations.to_seconds(every, "checkpoint_every")
-        if every is not None and self._seconds is None:
-            fit.agenda.add("save", every, "checkpoint_every")
+    def _attach(self, run: SavedRun, store: Checkpoint, every_seconds: float | None) -> None:
+        self._run, self._store, self._seconds = run, store, every_seconds
 
     def on_start(self, state: RunState) -> None:
         self._writer = ThreadPoolExecutor(1, "polytrain-checkpoint")
         self._saved_at = time.monotonic()
-        self._saved_step = on_chief(
-            state.trainer.strategy, lambda: max(self._folder.store.steps(), default=None)
+        if is_sharded(state.strategy) and isinstance(self._store, FolderStore):
+            sharded_runs.require_shared_folder(state.strategy, self._store)
+        stored = on_chief(state.strategy, self._store.steps)
+        # A checkpoint that lacks scores is written again once it has them.
+        self._is_outdated = self._run.began_unscored()
+        self._saved_step = None if self._is_outdated else max(stored, default=None)
+        if self._watch is None:
+            return
+        self._watch.start(state)
+        if self._best and self._ranked_as != self._watch.mode:
+            self._rank_again(state, self._watch, stored)
+        self._ranked_as = self._watch.mode
+
+    def _rank_again(self, state: RunState, watch: Watch, stored: list[int]) -> None:
+        values, self._best = dict(self._best) | watch.logged(state), []
+        for step in stored:
+            self.after_score(state, step, {watch.metric: values.get(step, math.nan)})
+        # The last checkpoint names the best one.
+        self._saved_step = None
+        warn(
+            f"This run had ranked its checkpoints by {watch.metric} the other way round. Those that it kept are ranked "
+            f"again, and the best of them is step {self.best_step}."
         )
 
     def after_step(self, state: RunState, report: Report) -> None:
@@ -79,7 +131,7 @@ class Checkpoints(Hook):
             state.request_checkpoint()
 
     def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
-        if self.phase is not None and self._fit.timetable.phase(max(step - 1, 0)) != self.phase:
+        if self.phase is not None and self._run.phase_at(max(step - 1, 0)) != self.phase:
             return
         try:
             if self._watch is None or math.isnan(value := self._watch.value(metrics)):
@@ -93,58 +145,96 @@ class Checkpoints(Hook):
         self._best = sorted([*others, (step, value)], key=lambda entry: -merit(entry[1]))[: self.keep_best]
 
     def after_sync(self, state: RunState) -> None:
-        if ("save" in self._fit.due or state.step in self._contenders()) and not state.should_stop:
+        is_due = state.due.save or self._is_outdated or state.step in self._contenders()
+        self._is_outdated = False
+        if is_due and not state.should_stop:
+            started = time.perf_counter()
             self._save(state)
+            state.save_seconds += time.perf_counter() - started
 
     def _contenders(self) -> list[int]:
         """The best steps, and one that may turn out to be among them."""
-        awaited = self._fit.late.step
+        awaited = self._run.awaited_step()
         return [step for step, _ in self._best] + ([] if self._watch is None or awaited is None else [awaited])
 
     def on_end(self, state: RunState) -> None:
+        started = time.perf_counter()
         self._save(state)
-        on_chief(state.trainer.strategy, self._finish_saving)
+        self._finish_saving(state)
+        state.save_seconds += time.perf_counter() - started
 
     def close(self) -> None:
+        if self._sharded is not None:
+            # The run has failed, and the others may be gone.
+            self._sharded.wait_at_most(GRACE_SECONDS / 2)
         if self._writer is not None:
             self._writer.shutdown()
-        self._writer = self._saving = None
+        self._writer = self._saving = self._sharded = None
 
     def _save(self, state: RunState) -> None:
         if self._saved_step == state.step:
             return
         # One save at a time bounds the memory, and its error reaches every replica here.
-        on_chief(state.trainer.strategy, self._finish_saving)
+        self._finish_saving(state)
         self._saved_step, self._saved_at = state.step, time.monotonic()
-        if "save" in self._fit.due:
+        if state.due.save:
             self._scheduled += 1
             if self.keep_every is not None and self._scheduled % self.keep_every == 0:
                 self._permanent.append(state.step)
-        if state.is_chief:
+        self._run.prepare_snapshot()
+        strategy = state.strategy
+        if not state.is_chief and not is_sharded(strategy):
+            return
+        with progress.patience():
+            snapshot = self._run.snapshot()
+        if is_sharded(strategy) and isinstance(self._store, FolderStore):
+            self._sharded = sharded_runs.ShardedSave(strategy, self._store, snapshot)
+        elif is_sharded(strategy):
+            snapshot = sharded_runs.joined(strategy, snapshot)
+        if state.is_chief or self._sharded is not None:
             assert self._writer is not None
             protected = {*self._permanent, *self._contenders()}
-            self._saving = self._writer.submit(self._write, state, self._fit.snapshot(), protected)
+            self._saving = self._writer.submit(self._write, state, snapshot, _must_be_finite(state), protected)
 
-    def _finish_saving(self) -> None:
+    def _finish_saving(self, state: RunState) -> None:
+        if self._sharded is not None:
+            # The chief's save waits for the others', so it must first hear that none has failed.
+            on_all(state.strategy, (lambda: None) if state.is_chief else self._await_save)
+            self._sharded.wait_at_most(sharded_runs.VISIBLE_WITHIN_SECONDS)
+        on_chief(state.strategy, self._await_save)
+        self._sharded = None
+
+    def _await_save(self) -> None:
         saving, self._saving = self._saving, None
         if saving is not None:
-            saving.result()
+            with progress.patience():
+                saving.result()
 
-    def _write(self, state: RunState, snapshot: Snapshot, protected: set[int]) -> None:
-        snapshot.require_finite()
+    def _write(self, state: RunState, snapshot: Snapshot, guarded: set[str], protected: set[int]) -> None:
+        for name, own in snapshot.weights.items():
+            array = local_values(own)
+            if name in guarded and array.dtype.kind in "fc" and not np.isfinite(array).all():
+                raise TrainingDiverged(
+                    f"{name} is not finite at step {snapshot.step}, so that step was not saved and the earlier "
+                    "checkpoints were kept. Resume with a lower LR or with clip_norm."
+                )
+        if self._sharded is not None:
+            if (rest := self._sharded.write(snapshot)) is None:
+                return
+            snapshot = rest
         # Logs go first, so that no checkpoint is ahead of them.
-        self._folder.publish()
-        store: Checkpoint = self._folder.store
-        location = store.save(snapshot)
-        for step in [] if self.keep is None else store.steps()[: -self.keep]:
+        self._run.publish_logs()
+        location = self._store.save(snapshot)
+        for step in [] if self.keep is None else self._store.steps()[: -self.keep]:
             if step not in protected:
-                store.delete(step)
-        state.logbook.send("log_checkpoint", snapshot.step, location)
+                self._store.delete(step)
+        state.logger.send("log_checkpoint", snapshot.step, location)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "metric": self._watch.metric if self._watch else None,
             "best": self._best,
+            "mode": self._ranked_as,
             "permanent": self._permanent,
             "scheduled": self._scheduled,
         }
@@ -152,7 +242,13 @@ class Checkpoints(Hook):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._permanent, self._scheduled = saved["permanent"], saved["scheduled"]
         if self._watch is not None and saved["metric"] == self._watch.metric:
-            self._best = saved["best"]
+            self._best, self._ranked_as = saved["best"], saved.get("mode", self._watch.fallback)
         else:
             # The best by a metric that is no longer watched is not thrown away.
             self._permanent += [step for step, _ in saved["best"]]
+
+
+def _must_be_finite(state: RunState) -> set[str]:
+    """Other buffers may hold infinities on purpose, as a causal mask does."""
+    statistics = state.strategy.built.running_statistics() if hasattr(state.strategy, "built") else ()
+    return {*state.trainer.program.trained, *statistics}

@@ -7,13 +7,21 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from polytrain.errors import PolytrainError, require_count
-from polytrain.protocols import Hook
+from polytrain.hooks.base import Hook
+from polytrain.runs import record
 from polytrain.state import Report, RunState
+from polytrain.step.defaults import require
 
 
 class Throughput(Hook):
-    """Logs, since the last line: `time/data`, `time/steps` and `time/eval` in seconds, `samples_per_second`
-    and `peak_memory_mb`. The first `warmup` steps of a `fit`, which trace and allocate, are left out.
+    """Adds the run's speed and memory to each line of the log.
+
+    `time/data`, `time/steps` and `time/eval` are the seconds since the last line that went into waiting for
+    data, into steps and into evaluation. It also logs `samples_per_second` and `peak_memory_mb`.
+
+    Args:
+        warmup: The number of steps at the start of each `fit` that are not measured, as they trace and
+            allocate.
     """
 
     waits = False
@@ -42,7 +50,7 @@ class Throughput(Hook):
             state.log(
                 {"time/data": waited, "time/steps": seconds - waited, "samples_per_second": samples / seconds}
             )
-        if peak := state.trainer.strategy.peak_memory() or _peak_host_memory():
+        if peak := state.strategy.peak_memory() or _peak_host_memory():
             state.log({"peak_memory_mb": peak / 2**20})
         self._restart(state)
 
@@ -63,9 +71,12 @@ def _peak_host_memory() -> int | None:
 
 
 class Profiler(Hook):
-    """Writes the framework's own trace of `steps` steps, from step `start`, on the chief.
+    """Records a few steps with the framework's own profiler, on the chief.
 
-    It goes to `folder`, by default `profile/` in the run's folder.
+    Args:
+        start: The number of steps that are taken before the trace starts.
+        steps: The number of steps in the trace.
+        folder: Where the trace is written. By default it is `profile/` in the run's folder.
     """
 
     waits = False
@@ -76,6 +87,7 @@ class Profiler(Hook):
         self._trace = ExitStack()
 
     def on_start(self, state: RunState) -> None:
+        require(state.strategy, "profile")
         if state.is_chief and self.folder is None and state.out is None:
             raise PolytrainError(
                 "The Profiler has nowhere to write. Give it a folder, or the Trainer an `out`."
@@ -88,7 +100,9 @@ class Profiler(Hook):
         elif state.step == self.start and state.is_chief:
             folder = self.folder or Path(state.out or "") / "profile"
             folder.mkdir(parents=True, exist_ok=True)
-            self._trace.enter_context(state.trainer.strategy.profile(folder))
+            if self.folder is None:
+                self._trace.enter_context(record.adopting(state.logger.folder, folder))
+            self._trace.enter_context(state.strategy.profile(folder))
 
     def close(self) -> None:
         self._trace.close()

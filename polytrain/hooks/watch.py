@@ -3,16 +3,36 @@
 import math
 from collections.abc import Mapping
 
-from polytrain.errors import PolytrainError, require_choice, suggest
+from polytrain.errors import PolytrainError, require_choice, suggest, warn
+from polytrain.metrics.direction import is_higher_better
 from polytrain.state import RunState
 
 
 class Watch:
     def __init__(self, metric: str, mode: str | None) -> None:
-        """With no `mode`, lower is better for a key that holds "loss" or "error", and higher for any other."""
-        self.metric = metric
-        self.mode = mode or ("min" if "loss" in metric or "error" in metric else "max")
-        require_choice("mode", self.mode, ("min", "max"))
+        self.metric, self._is_given = metric, bool(mode)
+        self.fallback = mode or ("min" if "loss" in metric or "error" in metric else "max")
+        """The mode where nothing tells, and that of a checkpoint that records none."""
+        require_choice("mode", self.fallback, ("min", "max"))
+        self.mode = self.fallback
+
+    def start(self, state: RunState) -> None:
+        """Find which way is better, from the run's metric or else from its name."""
+        if self._is_given:
+            return
+        splits = [name for name in (*state.validation_names, "train") if self.metric.startswith(f"{name}/")]
+        key = self.metric.removeprefix(f"{max(splits, key=len)}/") if splits else self.metric
+        is_higher = is_higher_better(key, state.trainer.program.metrics)
+        self.mode = self.fallback if is_higher is None else "max" if is_higher else "min"
+        if is_higher is None:
+            warn(
+                f"Nothing tells whether a higher or a lower {self.metric} is better, so the hook that watches it takes "
+                f'mode="{self.mode}". Give it a mode, or give the metric higher_is_better.'
+            )
+
+    def logged(self, state: RunState) -> dict[int, float]:
+        """The metric's values so far, by step."""
+        return {int(line["step"]): line[self.metric] for line in state.history if self.metric in line}
 
     def require_evaluations(self, state: RunState) -> None:
         if not state.evaluates:

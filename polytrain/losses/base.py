@@ -1,17 +1,19 @@
 """Losses as sums and weights, which is what makes an update independent of how its batch is split."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from polytrain import ops, tree
+from polytrain.data.loading.sample_weights import TO_DROP, takes_weights
 from polytrain.errors import PolytrainError
+from polytrain.nn import sizes
 from polytrain.ops import Tensor
-from polytrain.tree import Tree
+from polytrain.utils.tree import Tree
 
 Weights = Any
 """A number or a scalar tensor for all terms, or a dict with one for each."""
 
-NO_GRADIENT = "The loss depends on no parameter that is trained. Check the frozen groups and ops.stop_gradient."
+UNDIVIDED = -1
+"""The weight of a term that is a plain sum. It is negative, so a total over micro-batches and replicas is too."""
 
 
 class RowCount(int):
@@ -23,88 +25,94 @@ def counts_rows(weights: Weights) -> bool:
 
 
 class Loss:
-    """The loss is the total over its terms of sum / weight, each added up over the whole batch of a step."""
+    """The base class of losses whose update is that of one big batch, however the batch is split.
+
+    A loss has one or more named terms. For each term, `sums` gives a sum and `weights` the number that it is
+    divided by. Both are added up over all micro-batches and replicas of a step before the division, and the
+    loss is the total of the terms. A term whose total weight is zero is zero.
+
+    Examples:
+        >>> class KnownPixels(losses.Loss):
+        ...     def sums(self, outputs, targets):
+        ...         errors = ops.abs(outputs - targets["depth"])
+        ...         return {"error": ops.sum(errors * targets["known"])}
+        ...
+        ...     def weights(self, targets):
+        ...         return {"error": ops.sum(targets["known"])}
+        >>> targets = {"depth": np.array([[1.0, 5.0]]), "known": np.array([[1.0, 0.0]])}
+        >>> Trainer(nn.Identity(), loss=KnownPixels()).evaluate((np.array([[3.0, 0.0]]), targets))
+        {'loss': 2.0, 'loss/error': 2.0}
+    """
 
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
-        """One scalar for each term, logged as `train/loss/TERM` and `val/loss/TERM`."""
+        """Returns each term's sum over the rows of one micro-batch, as a scalar tensor.
+
+        A term is logged as `train/loss/TERM` and `val/loss/TERM`, unless its name is empty. To take data with
+        sample weights, add the argument `sample_weight=None`, and multiply the values by it.
+
+        Args:
+            outputs: What the model returned.
+            targets: The targets of the same rows, as tensors.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define sums(outputs, targets)")
 
     def weights(self, targets: Tree) -> Weights:
-        """What each sum is divided by. By default the number of rows."""
-        return RowCount(tree.count_rows(targets))
+        """Returns what the sums are divided by: one number for all terms, or a dict with one for each.
+
+        By default it is the number of rows. It cannot depend on the outputs, as it is totalled before the model
+        runs.
+
+        Args:
+            targets: The targets of one micro-batch, as tensors.
+        """
+        rows = sizes.rows(targets)
+        return RowCount(rows) if isinstance(rows, int) else rows
+
+    def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+        """`weights`, for outputs with a Keras mask and for sample weights, either of which may be None.
+
+        A loss that holds other losses passes this on.
+        """
+        return self.weights(targets)
 
     def check(self, outputs: Tree, targets: Tree) -> None:
-        """Raise `PolytrainError` for bad targets. Runs on the host, in NumPy, for all targets before their step.
+        """Raises `PolytrainError` for targets that the loss cannot take. By default it accepts any.
 
-        `outputs` is what the model gave for the first batch, so only its shape beyond the rows tells anything.
+        It runs on the host, for all targets before their step.
+
+        Args:
+            outputs: What the model gave for the first batch, in NumPy. Only its shape beyond the rows says
+                anything about other batches.
+            targets: The targets to check, in NumPy.
         """
 
 
-class _MeanOverRows(Loss):
-    def __init__(self, function: Callable[[Tree, Tree], Any]) -> None:
-        self.function, self._is_placed = function, False
-
-    def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
-        if not self._is_placed and hasattr(self.function, "to"):  # a module with tensors of its own
-            self.function.to(tree.leaves(outputs)[0].device)
-        self._is_placed = True
-        means, rows = self.function(outputs, targets), tree.count_rows(targets)
-        return {term: mean * rows for term, mean in (means if isinstance(means, dict) else {"": means}).items()}
-
-
-def as_loss(loss: Loss | Callable[[Tree, Tree], Any] | None) -> Loss | None:
-    if loss is None or isinstance(loss, Loss):
-        return loss
-    if isinstance(loss, type) or not callable(loss):
+def sums_of(loss: Any, outputs: Tree, targets: Tree, sample_weight: Tree) -> dict[str, Tensor]:
+    if sample_weight is None:
+        return loss.sums(outputs, targets)
+    if not takes_weights(loss.sums):
         raise PolytrainError(
-            f"The loss is {loss!r}. Give an instance such as losses.CrossEntropy(), or a function of outputs "
-            "and targets."
+            f"The data has sample weights, which the loss {type(loss).__name__} does not take. Give its sums the "
+            f"argument sample_weight=None, and multiply the values by it. {TO_DROP}"
         )
-    from polytrain.native import keras, losses  # which derive from Loss
-
-    return (
-        losses.MeanOverLabels(loss) if losses.MeanOverLabels.fits(loss) else _MeanOverRows(keras.as_mean(loss))
-    )
-
-
-def add_weights(parts: Sequence[Weights], live: Sequence[bool]) -> Weights:
-    """The total over micro-batches, of which only the `live` ones count."""
-    counted = [part for part, is_live in zip(parts, live, strict=True) if is_live]
-    if len(counted) == 1:
-        return counted[0]
-    if not counted:
-        return tree.map_leaves(lambda weight: weight * 0, parts[0])
-    return tree.map_leaves(lambda *each: sum(each[1:], each[0]), *counted)
+    return loss.sums(outputs, targets, sample_weight=sample_weight)
 
 
 def weight_of(term: str, weights: Weights) -> Any:
     if not isinstance(weights, Mapping):
         return weights
-    if term not in weights:
+    # A function's terms are not known before it runs, so "name/term" falls back on the weight of "name".
+    key = term
+    while key and key not in weights:
+        key = key.rpartition("/")[0]
+    if key not in weights:
         raise PolytrainError(f"The loss has a sum for {term!r} and no weight. Return the same terms from both.")
-    return weights[term]
+    return weights[key]
 
 
-def normalise(sums: Mapping[str, Tensor], totals: Weights, live: bool = True) -> dict[str, Tensor]:
-    """Each sum over its total weight, on the device. A total of zero gives zero, and so does filler."""
-    if not isinstance(sums, dict):
-        raise PolytrainError("A Loss's sums must return a dict of terms, such as {'error': ops.sum(error)}.")
-    terms = {}
-    for term, value in sums.items():
-        if len(getattr(value, "shape", "?")):
-            raise PolytrainError(
-                f"The loss{f' term {term!r}' if term else ''} is {tree.describe(value)}, not a scalar tensor. "
-                "Reduce it with ops.mean in a function, or with ops.sum in a Loss."
-            )
-        total = weight_of(term, totals)
-        if not live:
-            terms[term] = value * 0.0
-        elif isinstance(total, (int, float)):
-            terms[term] = value * (1 / total if total else 0.0)
-        else:
-            total = ops.astype(total, value.dtype)
-            terms[term] = value / ops.where(total > 0, total, float("inf"))
-    return terms
+def divided(value: Any, total: float) -> Any:
+    """A sum over its total weight. A total of zero gives zero."""
+    return value if total < 0 else value * (1 / total if total else 0.0)
 
 
 def loss_values(terms: Mapping[str, float]) -> dict[str, float]:

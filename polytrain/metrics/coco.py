@@ -2,6 +2,7 @@
 
 import io
 import math
+import zlib
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
@@ -9,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.annotations import AnnotatedImage, Found, from_corners
+from polytrain.data.formats.annotations import AnnotatedImage, Found, Objects, from_corners
 from polytrain.errors import PolytrainError, require_choice, require_count
 from polytrain.metrics.figures import Curves
-from polytrain.tree import Tree
+from polytrain.utils.tree import Tree
 
 State = list[tuple[AnnotatedImage, Found]]
 
@@ -21,20 +22,37 @@ NAMES = {
     "mar1": "AR1", "mar10": "AR10", "mar": "AR100", "mar_small": "ARs", "mar_medium": "ARm", "mar_large": "ARl",
 }  # fmt: skip
 """The metric's keys, and COCO's names for them."""
+_TARGET_KEYS = ("boxes", "labels", "iscrowd", "area", "image_id")
 
 
 class COCO:
-    """COCO's 12 numbers, each class's AP as `ap/CLASS`, and precision-recall curves. An undefined number is NaN.
+    """COCO's average precision and recall for boxes.
 
-    `targets["image"]` holds each row's index into `truth`, which gives an `AnnotatedImage`. The outputs hold `boxes`
-    (corners, in the annotation's pixels), `scores` and `labels`, padded with the label -1. `limit` detections of each
-    class count in an image. With `background`, `fit` goes on training while they are scored.
+    It gives COCO's 12 numbers as `map`, `map50`, `map75`, `map_small`, `map_medium`, `map_large`, `mar1`,
+    `mar10`, `mar`, `mar_small`, `mar_medium` and `mar_large`. It also gives each class's average precision as
+    `ap/CLASS`, and precision-recall curves for trackers to draw. A number that is undefined is NaN.
+
+    Without `truth`, it scores a detector like torchvision's. The outputs are then a list with a dict of `boxes`,
+    `scores` and `labels` for each image, and the targets a list with a dict of `boxes` and `labels`, and `iscrowd`
+    and `area` if you have them. Boxes are corners (left, top, right, bottom) in pixels.
+
+    With `truth`, the outputs are one such dict of arrays, padded with the label -1, in the pixels of the annotation.
+    `targets["image"]` must then hold each row's index into `truth`.
+
+    Args:
+        truth: The true objects of each image by index, such as the `annotations` of a `data.BoxedImages`.
+        classes: The names of the classes, in the order of their labels. Without `truth` it may be left out.
+        engine: The library that matches detections with objects: `"hotcoco"` or `"pycocotools"`.
+        limit: The most detections of one class that count in an image. It must be above 10.
+        background: Whether `fit` goes on training while another process computes the scores.
     """
+
+    higher_is_better = True
 
     def __init__(
         self,
-        truth: Any,
-        classes: Sequence[str],
+        truth: Any = None,
+        classes: Sequence[str] = (),
         *,
         engine: str = "hotcoco",
         limit: int = 100,
@@ -43,26 +61,40 @@ class COCO:
         require_choice("COCO engine", engine, _ENGINES)
         if find_spec(engine) is None:
             raise PolytrainError(f"The COCO engine {engine} is not installed. Run `pip install {engine}`.")
+        if truth is not None and not len(classes):
+            raise PolytrainError("The COCO metric has a truth and no classes. Give their names too.")
         self.truth, self.classes, self.engine, self.background = truth, list(classes), engine, background
         self.limit = require_count("The COCO metric's limit", limit, minimum=11)
 
     def reduce(self, outputs: Tree, targets: Tree) -> Tree:
-        return outputs["boxes"], outputs["scores"], outputs["labels"], targets["image"]
+        if self.truth is not None:
+            return outputs["boxes"], outputs["scores"], outputs["labels"], targets["image"]
+        lists = [
+            isinstance(own, (list, tuple)) and all("boxes" in item for item in own)
+            for own in (outputs, targets)
+        ]
+        if not all(lists):
+            raise PolytrainError(
+                f"The COCO metric has no truth, so it needs outputs and targets that are lists with a dict of boxes for "
+                f"each image. The {'targets' if lists[0] else 'outputs'} are not. Convert them with polytrain.pick."
+            )
+        found = ([own[key] for own in outputs] for key in ("boxes", "scores", "labels"))
+        return *found, [{key: own[key] for key in _TARGET_KEYS if key in own} for own in targets]
 
     def empty(self) -> State:
         return []
 
     def update(self, state: State, reduced: Tree) -> State:
-        for boxes, scores, labels, number in zip(*reduced, strict=True):
-            if (labels >= len(self.classes)).any():
+        for boxes, scores, labels, target in zip(*reduced, strict=True):
+            given = target["labels"] if self.truth is None else ()
+            if self.classes and (highest := max([0, *labels, *given])) >= len(self.classes):
                 raise PolytrainError(
-                    f"A detection has the label {labels.max()}, but there are {len(self.classes)} classes. Give "
+                    f"A box has the label {highest}, but there are {len(self.classes)} classes. Give "
                     "labels from 0, and not category ids."
                 )
+            image = _annotated(target) if self.truth is None else self.truth[int(target)]
             kept = (labels >= 0) & np.isfinite(scores) & np.isfinite(boxes).all(1)
-            state.append(
-                (self.truth[int(number)], Found(from_corners(boxes[kept]), scores[kept], labels[kept]))
-            )
+            state.append((image, Found(from_corners(boxes[kept]), scores[kept], labels[kept])))
         return state
 
     def merge(self, a: State, b: State) -> State:
@@ -71,9 +103,11 @@ class COCO:
     def compute(self, state: State) -> dict[str, Any]:
         # Detections of equal score rank by their image's id, as in pycocotools.
         state = sorted(state, key=lambda pair: (isinstance(pair[0].id, str), pair[0].id, pair[0].name))
-        arguments = (*_tables(state), len(state), len(self.classes), self.limit, self.engine)
+        labels = (int(own) for image, found in state for own in (*image.objects.labels, *found.labels))
+        classes = self.classes or list(map(str, range(max(labels, default=0) + 1)))
+        arguments = (*_tables(state), len(state), len(classes), self.limit, self.engine)
         if self.background and state:
-            from polytrain.background import in_subprocess
+            from polytrain.utils.background import in_subprocess
 
             precision, recall = in_subprocess(_match, *arguments)
         else:
@@ -87,11 +121,21 @@ class COCO:
         ]
         parts += [*(recall[..., 0, limit] for limit in range(3)), *(recall[..., size, -1] for size in sizes)]
         values: dict[str, Any] = {key: _mean(part) for key, part in zip(NAMES, parts, strict=True)}
-        each = [_mean(precision[:, :, label, 0]) for label in range(len(self.classes))]
+        each = [_mean(precision[:, :, label, 0]) for label in range(len(classes))]
         shown = [label for label, value in enumerate(each) if not math.isnan(value)]
-        legend = [f"{self.classes[label]}: AP {each[label]:.3f}" for label in shown]
+        legend = [f"{classes[label]}: AP {each[label]:.3f}" for label in shown]
         curves = Curves(precision[0, :, :, 0].T[shown], legend, "at an IoU of 0.5")
-        return values | {"ap": dict(zip(self.classes, each, strict=True)), "precision-recall": curves}
+        # A detector's labels include the background, and may have gaps.
+        listed = shown if self.truth is None else range(len(classes))
+        return values | {"ap": {classes[label]: each[label] for label in listed}, "precision-recall": curves}
+
+
+def _annotated(target: dict[str, np.ndarray]) -> AnnotatedImage:
+    boxes = from_corners(target["boxes"])
+    crowd, areas = target.get("iscrowd", np.zeros(len(boxes))), target.get("area", boxes[:, 2] * boxes[:, 3])
+    # The id orders images, and must not depend on how they were divided among replicas.
+    number = target["image_id"].item() if "image_id" in target else zlib.crc32(boxes.tobytes())
+    return AnnotatedImage(number, "", Objects(boxes, target["labels"], crowd != 0, areas))
 
 
 def _mean(values: np.ndarray) -> float:

@@ -8,9 +8,10 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, require_choice, require_count
-from polytrain.labels import check_label_shape, check_labels
+from polytrain.metrics.classes import OverClasses
 from polytrain.metrics.figures import Matrix
 from polytrain.ops import Tensor
+from polytrain.utils.labels import LAST_AXIS, check_labels
 
 _ROWS = 256
 
@@ -30,7 +31,10 @@ def class_scores(margins: np.ndarray) -> dict[str, np.ndarray]:
         "recall": (hits, truth),
     }
     seen = truth + predicted > 0
-    return {name: np.where(seen, top / np.maximum(bottom, 1), np.nan) for name, (top, bottom) in ratios.items()}
+    return {
+        name: np.where(seen, top / np.where(bottom, bottom, 1), np.nan)
+        for name, (top, bottom) in ratios.items()
+    }
 
 
 def mean_of_seen(scores: np.ndarray) -> float:
@@ -38,28 +42,40 @@ def mean_of_seen(scores: np.ndarray) -> float:
     return float(seen.mean()) if seen.size else math.nan
 
 
-class _Counts:
+class _Counts(OverClasses):
     def __init__(
-        self, classes: int | Sequence[str], *, ignore_index: int | None = None, class_axis: int = -1
+        self,
+        classes: int | Sequence[str],
+        *,
+        ignore_index: int | None = None,
+        class_axis: int = LAST_AXIS,
+        from_logits: bool | None = None,
     ) -> None:
+        """The predicted class is the one with the highest score.
+
+        Args:
+            classes: The number of classes, or their names in the order of their labels.
+            ignore_index: A label that is not counted.
+            class_axis: The axis of the outputs that holds the classes. A torch model's pixels need 1.
+            from_logits: Where the model gives a single score for two classes, whether that is a logit or a
+                probability. By default it is a logit, unless all scores lie between 0 and 1.
+        """
         names = classes if isinstance(classes, Sequence) else range(require_count("classes", classes))
         self.classes = [str(name) for name in names]
-        self.ignore_index, self.class_axis = ignore_index, class_axis
+        self.ignore_index, self.class_axis, self.from_logits = ignore_index, class_axis, from_logits
 
-    def reduce(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        name = type(self).__name__
-        check_label_shape(outputs, targets, self.class_axis, name)
-        if outputs.shape[self.class_axis] != len(self.classes):
+    def _reduce(self, outputs: Tensor, targets: Tensor, class_axis: int) -> tuple[Tensor, Tensor]:
+        if outputs.shape[class_axis] != len(self.classes):
             raise PolytrainError(
-                f"{name} has {len(self.classes)} classes, but the model gives {outputs.shape[self.class_axis]} "
-                f"scores on axis {self.class_axis}. Mend its classes or its class_axis."
+                f"{type(self).__name__} has {len(self.classes)} classes, but the model's scores on axis {class_axis} stand "
+                f"for {outputs.shape[class_axis]}. Mend its classes or its class_axis. A single score stands for 2."
             )
-        return ops.astype(ops.argmax(outputs, self.class_axis), "int32"), targets
+        return ops.astype(ops.argmax(outputs, class_axis), "int32"), targets
 
     def empty(self) -> np.ndarray:
         return np.zeros((len(self.classes), len(self.classes)), np.int64)
 
-    def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    def _update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         predicted, labels = (part.ravel() for part in reduced)
         classes = len(self.classes)
         if (
@@ -85,15 +101,19 @@ class _Counts:
             return state
         return state + np.bincount(cells, minlength=classes**2 + 1)[:-1].reshape(classes, classes)
 
-    def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return a + b
+    def _weighted_labels(self, reduced: tuple[np.ndarray, np.ndarray], weights: np.ndarray) -> list[np.ndarray]:
+        """The predictions, the labels and the weights, of all labels that are not ignored."""
+        predicted, labels, weights = (part.ravel() for part in (*reduced, weights))
+        check_labels(labels, len(self.classes), self.ignore_index, type(self).__name__)
+        counted = labels != self.ignore_index
+        return [predicted[counted], labels[counted].astype(np.intp), weights[counted]]
 
     def _count_margins(self, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         """Through a matrix only where that is no larger than the batch."""
         predicted, labels = (part.ravel() for part in reduced)
         classes = len(self.classes)
         if labels.size >= classes**2:
-            return _margins(_Counts.update(self, _Counts.empty(self), reduced))
+            return _margins(_Counts._update(self, _Counts.empty(self), reduced))
         check_labels(labels, classes, self.ignore_index, type(self).__name__)
         counted = labels != self.ignore_index
         predicted, labels = predicted[counted], labels[counted].astype(np.intp)
@@ -102,8 +122,27 @@ class _Counts:
 
 
 class ConfusionMatrix(_Counts):
-    """All that one matrix gives: `accuracy`, the means `miou`, `dice`, `precision` and `recall`, each class's
-    score under `iou/CLASS` and so on for those named in `per_class`, and the matrix itself for trackers.
+    """Counts how often each class is predicted as each other, and gives all the scores that follow from that.
+
+    These are `accuracy`, the means over classes `miou`, `dice`, `precision` and `recall`, and the matrix
+    itself, which trackers draw. A class that is in neither the truth nor the predictions scores NaN, and is
+    left out of the means.
+
+    Args:
+        classes: The number of classes, or their names in the order of their labels.
+        ignore_index: A label that is not counted.
+        class_axis: The axis of the outputs that holds the classes. A torch model's pixels need 1.
+        per_class: Which of `"iou"`, `"dice"`, `"precision"` and `"recall"` are also given for each class, under
+            keys such as `iou/CLASS`.
+        from_logits: Where the model gives a single score for two classes, whether that is a logit or a
+            probability. By default it is a logit, unless all scores lie between 0 and 1.
+
+    Examples:
+        >>> scores, labels = np.array([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]), np.array([0, 1, 1])
+        >>> trainer = Trainer(nn.Identity(), metrics={"pets": metrics.ConfusionMatrix(["cat", "dog"])})
+        >>> found = trainer.evaluate((scores, labels))
+        >>> found["pets/recall"], found["pets/iou/cat"]
+        (0.75, 0.5)
     """
 
     def __init__(
@@ -111,15 +150,22 @@ class ConfusionMatrix(_Counts):
         classes: int | Sequence[str],
         *,
         ignore_index: int | None = None,
-        class_axis: int = -1,
+        class_axis: int = LAST_AXIS,
         per_class: Sequence[str] = ("iou",),
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(classes, ignore_index=ignore_index, class_axis=class_axis)
+        super().__init__(classes, ignore_index=ignore_index, class_axis=class_axis, from_logits=from_logits)
         for score in per_class:
             require_choice("per_class score", score, ("iou", "dice", "precision", "recall"))
         self.per_class = tuple(per_class)
 
-    def compute(self, state: np.ndarray) -> dict[str, Any]:
+    def _update_weighted(self, state: np.ndarray, reduced: Any, weights: np.ndarray) -> np.ndarray:
+        predicted, labels, weights = self._weighted_labels(reduced, weights)
+        state = state.astype(np.float64, copy=False)
+        np.add.at(state, (labels, predicted), weights)
+        return state
+
+    def _compute(self, state: np.ndarray) -> dict[str, Any]:
         scores = class_scores(_margins(state))
         values: dict[str, Any] = {
             "miou" if name == "iou" else name: mean_of_seen(each) for name, each in scores.items()
@@ -138,56 +184,124 @@ class _MeanOverClasses(_Counts):
     def empty(self) -> np.ndarray:
         return np.zeros((3, len(self.classes)), np.int64)
 
-    def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    def _update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         return state + self._count_margins(reduced)
 
-    def compute(self, state: np.ndarray) -> float:
+    def _update_weighted(self, state: np.ndarray, reduced: Any, weights: np.ndarray) -> np.ndarray:
+        predicted, labels, weights = self._weighted_labels(reduced, weights)
+        pairs = (labels, weights * (labels == predicted)), (labels, weights), (predicted, weights)
+        return state + np.stack([np.bincount(own, each, len(self.classes)) for own, each in pairs])
+
+    def _compute(self, state: np.ndarray) -> float:
         return mean_of_seen(class_scores(state)[self.score])
 
 
 class IoU(_MeanOverClasses):
-    """The mean over classes of TP / (TP + FP + FN)."""
+    """The intersection over union, `TP / (TP + FP + FN)`, averaged over the classes that are labelled or
+    predicted.
+    """
 
     score = "iou"
 
 
 class Dice(_MeanOverClasses):
-    """The mean over classes of 2 TP / (2 TP + FP + FN), which is F1."""
+    """The Dice or F1 score, `2 TP / (2 TP + FP + FN)`, averaged over the classes that are labelled or
+    predicted.
+    """
 
     score = "dice"
 
 
 class Precision(_MeanOverClasses):
-    """The mean over classes of TP / (TP + FP)."""
+    """The precision, `TP / (TP + FP)`, averaged over the classes that are labelled or predicted.
+
+    A class that is labelled and never predicted scores 0.
+    """
 
     score = "precision"
 
 
 class Recall(_MeanOverClasses):
-    """The mean over classes of TP / (TP + FN)."""
+    """The recall, `TP / (TP + FN)`, averaged over the classes that are labelled or predicted.
+
+    A class that is predicted and never labelled scores 0.
+    """
 
     score = "recall"
 
 
+class F1(_MeanOverClasses):
+    """The F1 score, `2 TP / (2 TP + FP + FN)`, as scikit-learn's `f1_score` computes it.
+
+    Args:
+        classes: The number of classes, or their names in the order of their labels.
+        average: `"macro"` is the mean over the classes that are labelled or predicted, and `"weighted"` weighs each by
+            its labels. `"micro"` pools the counts of all classes. `"binary"` scores the second of two classes alone.
+        ignore_index: A label that is not counted.
+        class_axis: The axis of the outputs that holds the classes. A torch model's pixels need 1.
+        from_logits: Where the model gives a single score for two classes, whether that is a logit or a
+            probability. By default it is a logit, unless all scores lie between 0 and 1.
+
+    Examples:
+        >>> scores, labels = np.array([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0], [0.0, 1.0]]), np.array([0, 1, 1, 1])
+        >>> Trainer(nn.Identity(), metrics={"f1": metrics.F1(2, average="binary")}).evaluate((scores, labels))
+        {'f1': 0.8}
+    """
+
+    def __init__(
+        self,
+        classes: int | Sequence[str],
+        *,
+        average: str = "macro",
+        ignore_index: int | None = None,
+        class_axis: int = LAST_AXIS,
+        from_logits: bool | None = None,
+    ) -> None:
+        super().__init__(classes, ignore_index=ignore_index, class_axis=class_axis, from_logits=from_logits)
+        require_choice("average", average, ("macro", "weighted", "micro", "binary"))
+        if average == "binary" and len(self.classes) != 2:
+            raise PolytrainError(
+                f'F1 has {len(self.classes)} classes, and "binary" needs 2. Use average="macro".'
+            )
+        self.average = average
+
+    def _compute(self, state: np.ndarray) -> float:
+        if not state.any():
+            return math.nan
+        scores = class_scores(state.sum(1, keepdims=True) if self.average == "micro" else state)["dice"]
+        if self.average == "weighted":
+            return float(np.average(np.nan_to_num(scores), weights=state[1]))
+        return float(np.nan_to_num(scores[1])) if self.average == "binary" else mean_of_seen(scores)
+
+
 class SampleOverlap(_Counts):
-    """Dice and IoU within each sample, averaged over samples: `dice` and `iou` without class 0, the same
-    `_with_background`, and `dice/CLASS` and `iou/CLASS`. A class is left out where neither mask holds it.
+    """Dice and IoU of masks, computed within each sample and then averaged over the samples.
+
+    `dice` and `iou` are means over the classes other than 0. `dice_with_background` and `iou_with_background`
+    include class 0, and `dice/CLASS` and `iou/CLASS` are for one class. In a sample, a class that neither the
+    true nor the predicted mask holds is left out.
     """
 
     def empty(self) -> np.ndarray:
-        """Totals and counts, of Dice and IoU, for each class and the two means."""
+        """Returns the totals and counts of Dice and IoU, for each class and for the two means."""
         return np.zeros((2, 2, len(self.classes) + 2))
 
-    def update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        for pair in zip(*reduced, strict=True):
+    def _update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        return self._update_weighted(state, reduced, np.ones(len(reduced[0])))
+
+    def _update_weighted(self, state: np.ndarray, reduced: Any, weights: np.ndarray) -> np.ndarray:
+        weights = weights.reshape(len(weights), -1)
+        if (weights != weights[:, :1]).any():
+            raise PolytrainError("SampleOverlap scores whole samples. Give one sample weight for each row.")
+        for pair, weight in zip(zip(*reduced, strict=True), weights[:, 0], strict=True):
             scores = class_scores(self._count_margins(pair))
             values = np.array(
                 [[*own, mean_of_seen(own[1:]), mean_of_seen(own)] for own in (scores["dice"], scores["iou"])]
             )
-            state = state + np.stack([np.nan_to_num(values), ~np.isnan(values)])
+            state = state + weight * np.stack([np.nan_to_num(values), ~np.isnan(values)])
         return state
 
-    def compute(self, state: np.ndarray) -> dict[str, float]:
+    def _compute(self, state: np.ndarray) -> dict[str, float]:
         means = dict(
             zip(("dice", "iou"), (state[0] / np.where(state[1], state[1], np.nan)).tolist(), strict=True)
         )

@@ -2,54 +2,144 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from polytrain import ops
-from polytrain.errors import require_count
-from polytrain.labels import check_label_shape, check_labels
+from polytrain.data.loading.sample_weights import weighed
+from polytrain.errors import PolytrainError, require_count
+from polytrain.metrics.classes import OverClasses
+from polytrain.nn import sizes
 from polytrain.ops import Tensor
-from polytrain.tree import Tree, count_rows
+from polytrain.utils.labels import LAST_AXIS, check_labels
+from polytrain.utils.tree import Tree
 
-Total = tuple[float, int]
+Total = tuple[float, float]
 
 
-class _Ratio:
+def _added(a: Total, b: Total) -> Total:
+    return a[0] + b[0], a[1] + b[1]
+
+
+def _ratio(state: Total) -> float:
+    return state[0] / state[1] if state[1] else math.nan
+
+
+class Mean:
+    """The mean of a function of the outputs and targets, over all samples.
+
+    Args:
+        function: Takes `(outputs, targets)` as tensors. It returns one or more values for each row, or their
+            mean as a scalar.
+        higher_is_better: Tells the hooks that watch the metric which way is better, where its name does not.
+
+    Examples:
+        >>> error = metrics.Mean(lambda outputs, targets: ops.abs(outputs - targets))
+        >>> trainer = Trainer(nn.Identity(), metrics={"mae": error})
+        >>> trainer.evaluate((np.array([[1.0], [4.0]]), np.array([[2.0], [1.0]])))
+        {'mae': 2.0}
+    """
+
+    def __init__(
+        self, function: Callable[[Tree, Tree], Tensor], *, higher_is_better: bool | None = None
+    ) -> None:
+        self.function = function
+        if higher_is_better is not None:
+            self.higher_is_better = higher_is_better
+
+    def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tensor = None) -> tuple[Any, ...]:
+        total, count = self._total(outputs, targets, sample_weight)
+        if _would_broadcast(outputs, targets):
+            # The function may reshape them itself, so shapes do not tell. Broadcasting pairs each output with every
+            # target, and so the order of the targets stops to matter.
+            with suppress(Exception):
+                fitted = (sizes.with_unit_axes if None in tuple(outputs.shape) else ops.reshape)(
+                    targets, list(outputs.shape)
+                )
+                others = (_rolled(targets), fitted, _rolled(fitted))
+                return total, count, *(self._total(outputs, own, sample_weight)[0] for own in others)
+        return total, count
+
+    def _total(self, outputs: Tree, targets: Tree, sample_weight: Tensor) -> tuple[Tensor, Any]:
+        values = ops.astype(self.function(outputs, targets), "float64")
+        if sample_weight is not None:
+            if not len(values.shape):
+                raise PolytrainError(
+                    "The data has sample weights, and the function of a Mean gives a scalar, which cannot be weighed. "
+                    "Return a value for each row."
+                )
+            weights = weighed(ops.ones_like(values), sample_weight, "Mean")
+            return ops.sum(values * weights), ops.sum(weights)
+        if not len(values.shape):
+            return values * sizes.factor(rows := sizes.rows(targets), values), rows
+        return ops.sum(values), sizes.count(values)
+
     def empty(self) -> Total:
         return 0, 0
 
+    def update(self, state: Total, reduced: tuple[Any, ...]) -> Total:
+        total, count, *others = map(float, reduced)
+        if (
+            others
+            and math.isclose(total, others[0], rel_tol=1e-5)
+            and not math.isclose(*others[1:], rel_tol=1e-4)
+        ):
+            raise PolytrainError(
+                "The function of a Mean pairs each output with every row's target, as shapes such as (N, 1) and (N,) "
+                "broadcast. Give the targets the shape of the outputs."
+            )
+        return _added(state, (total, count))
+
     def merge(self, a: Total, b: Total) -> Total:
-        return a[0] + b[0], a[1] + b[1]
+        return _added(a, b)
 
     def compute(self, state: Total) -> float:
-        return state[0] / state[1] if state[1] else math.nan
+        return _ratio(state)
 
 
-class Mean(_Ratio):
-    """The mean of `function(outputs, targets)`, which gives values for each row, or their mean as a scalar."""
-
-    def __init__(self, function: Callable[[Tree, Tree], Tensor]) -> None:
-        self.function = function
-
-    def reduce(self, outputs: Tree, targets: Tree) -> tuple[Tensor, int]:
-        values = ops.astype(self.function(outputs, targets), "float64")
-        if not len(values.shape):
-            return values * count_rows(targets), count_rows(targets)
-        return ops.sum(values), math.prod(values.shape)
-
-    def update(self, state: Total, reduced: tuple[np.ndarray, int]) -> Total:
-        return self.merge(state, (float(reduced[0]), int(reduced[1])))
+def _would_broadcast(outputs: Tree, targets: Tree) -> bool:
+    ours, theirs = (tuple(getattr(own, "shape", ())) for own in (outputs, targets))
+    # A size that is not known while tracing is taken to be more than 1.
+    ours, theirs = (tuple(2 if size is None else size for size in own) for own in (ours, theirs))
+    return len(ours) != len(theirs) and math.prod(ours) == math.prod(theirs) > 1 and ours[0] == theirs[0] > 1
 
 
-class TopK(_Ratio):
-    """The share of labels that are among the `k` highest scores. Of equal scores, the first class ranks higher."""
+def _rolled(x: Tensor) -> Tensor:
+    return ops.concat([x[1:], x[:1]])
 
-    def __init__(self, k: int, *, ignore_index: int | None = None, class_axis: int = -1) -> None:
+
+class TopK(OverClasses):
+    """The share of labels whose class is among the `k` highest scores. Of equal scores, the first class ranks
+    higher.
+
+    Args:
+        k: How many of the highest scores count as a hit.
+        ignore_index: A label that is not counted.
+        class_axis: The axis of the outputs that holds the classes. A torch model's pixels need 1.
+        from_logits: Where the model gives a single score for two classes, whether that is a logit or a
+            probability. By default it is a logit, unless all scores lie between 0 and 1.
+    """
+
+    _merge, _compute = staticmethod(_added), staticmethod(_ratio)
+
+    def __init__(
+        self,
+        k: int,
+        *,
+        ignore_index: int | None = None,
+        class_axis: int = LAST_AXIS,
+        from_logits: bool | None = None,
+    ) -> None:
         self.k, self.ignore_index, self.class_axis = require_count("k", k), ignore_index, class_axis
+        self.from_logits = from_logits
 
-    def reduce(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
-        check_label_shape(outputs, targets, self.class_axis, type(self).__name__)
-        scores, labels = ops.moveaxis(outputs, self.class_axis, -1), ops.astype(targets, "int64")
+    def empty(self) -> Total:
+        return 0, 0
+
+    def _reduce(self, outputs: Tensor, targets: Tensor, class_axis: int) -> tuple[Tensor, Tensor, int]:
+        scores, labels = ops.moveaxis(outputs, class_axis, -1), ops.astype(targets, "int64")
         classes = scores.shape[-1]
         if self.k == 1:
             return ops.argmax(scores) == labels, targets, classes
@@ -60,16 +150,38 @@ class TopK(_Ratio):
         is_number = ops.squeeze(own == own, -1)
         return (ahead < self.k) & is_number, targets, classes
 
-    def update(self, state: Total, reduced: tuple[np.ndarray, np.ndarray, int]) -> Total:
+    def _update(self, state: Total, reduced: tuple[np.ndarray, np.ndarray, int]) -> Total:
         hits, labels, classes = reduced
         check_labels(labels, int(classes), self.ignore_index, type(self).__name__)
         if self.ignore_index is not None:
             hits = hits[labels != self.ignore_index]
-        return self.merge(state, (int(np.count_nonzero(hits)), hits.size))
+        return _added(state, (int(np.count_nonzero(hits)), hits.size))
+
+    def _update_weighted(
+        self, state: Total, reduced: tuple[np.ndarray, np.ndarray, int], weights: Any
+    ) -> Total:
+        hits, labels, classes = reduced
+        check_labels(labels, int(classes), self.ignore_index, type(self).__name__)
+        weights = weights.reshape(labels.shape) * (labels != self.ignore_index)
+        return _added(state, (float(weights[hits].sum()), float(weights.sum())))
 
 
 class Accuracy(TopK):
-    """The share of labels that have the highest score."""
+    """The share of labels whose class has the highest score.
 
-    def __init__(self, *, ignore_index: int | None = None, class_axis: int = -1) -> None:
-        super().__init__(1, ignore_index=ignore_index, class_axis=class_axis)
+    Args:
+        ignore_index: A label that is not counted.
+        class_axis: The axis of the outputs that holds the classes. A torch model's pixels need 1.
+        from_logits: Where the model gives a single score for two classes, whether that is a logit or a
+            probability. By default it is a logit, unless all scores lie between 0 and 1.
+
+    Examples:
+        >>> scores, labels = np.array([[2.0, 1.0], [0.0, 3.0]]), np.array([0, 0])
+        >>> Trainer(nn.Identity(), metrics={"accuracy": metrics.Accuracy()}).evaluate((scores, labels))
+        {'accuracy': 0.5}
+    """
+
+    def __init__(
+        self, *, ignore_index: int | None = None, class_axis: int = LAST_AXIS, from_logits: bool | None = None
+    ) -> None:
+        super().__init__(1, ignore_index=ignore_index, class_axis=class_axis, from_logits=from_logits)

@@ -8,26 +8,51 @@ import numpy as np
 from polytrain.errors import PolytrainError
 from polytrain.metrics.confusion import mean_of_seen
 
-Batches = list[tuple[np.ndarray, np.ndarray]]
+Batches = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
+"""Scores, flags and their weights."""
 
 
 class AveragePrecision:
-    """For a score and a flag for each class: `map`, and `ap/CLASS`, which is NaN for a class that never occurs."""
+    """The average precision of multi-label classification, as scikit-learn computes it.
 
-    def __init__(self, classes: int | Sequence[str]) -> None:
+    The outputs hold a score for each class, and the targets a 0 or 1 for each. The metric gives each class's
+    average precision as `ap/CLASS`, and their mean as `map`. A class that never occurs scores NaN, and is left
+    out of the mean.
+
+    Args:
+        classes: The number of classes, or their names in the order of the scores.
+        ignore_index: A value in the targets that marks a flag which is not known, and is not counted.
+    """
+
+    higher_is_better = True
+
+    def __init__(self, classes: int | Sequence[str], *, ignore_index: int | None = None) -> None:
+        self.ignore_index = ignore_index
         self.classes = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
 
     def empty(self) -> Batches:
         return []
 
-    def update(self, state: Batches, reduced: tuple[np.ndarray, np.ndarray]) -> Batches:
-        scores, flags = reduced
+    def reduce(self, outputs: Any, targets: Any, sample_weight: Any = None) -> tuple[Any, ...]:
+        return (outputs, targets) if sample_weight is None else (outputs, targets, sample_weight)
+
+    def update(self, state: Batches, reduced: tuple[np.ndarray, ...]) -> Batches:
+        scores, flags, *given = reduced
+        rows, counted = len(flags), flags != self.ignore_index
+        if len(self.classes) <= 2 and scores.size == flags.size and (scores.ndim == 1 or 1 in scores.shape[1:]):
+            # One score for each flag ranks the second of two classes, and backwards the first.
+            scores, flags = scores.reshape(-1, 1), flags.reshape(-1, 1) > 0
+            if len(self.classes) == 2:
+                scores, flags = np.hstack([-scores, scores]), np.hstack([~flags, flags])
         if scores.shape != flags.shape or scores.shape[1:] != (len(self.classes),):
             raise PolytrainError(
                 f"AveragePrecision got scores of shape {scores.shape} and targets of shape {flags.shape}. Give a score "
                 f"and a 0 or 1 for each of its {len(self.classes)} classes."
             )
-        state.append((scores, flags > 0))
+        if given and np.size(given[0]) not in (rows, len(flags)):
+            raise PolytrainError("AveragePrecision ranks whole samples. Give one sample weight for each row.")
+        weights = np.repeat(given[0], len(flags) // given[0].size) if given else np.ones(len(flags))
+        state.append((scores, flags > 0, weights[:, None] * counted.reshape(len(flags), -1)))
         return state
 
     def merge(self, a: Batches, b: Batches) -> Batches:
@@ -38,7 +63,10 @@ class AveragePrecision:
         if state:
             from sklearn.metrics import average_precision_score
 
-            scores, flags = map(np.concatenate, zip(*state, strict=True))
-            for label in np.flatnonzero(flags.any(0) & np.isfinite(scores).all(0)):
-                each[label] = average_precision_score(flags[:, label], scores[:, label])
+            scores, flags, weights = map(np.concatenate, zip(*state, strict=True))
+            weights = np.broadcast_to(weights, flags.shape)
+            for label in np.flatnonzero((flags & (weights > 0)).any(0) & np.isfinite(scores).all(0)):
+                each[label] = average_precision_score(
+                    flags[:, label], scores[:, label], sample_weight=weights[:, label]
+                )
         return {"map": mean_of_seen(each), "ap": dict(zip(self.classes, each.tolist(), strict=True))}

@@ -1,1 +1,1 @@
-"""Models, losses and optimizers that were written for a framework, and are used as they are."""
+"""Models and optimizers that were written for a framework, and are used as they are."""

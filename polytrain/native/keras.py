@@ -3,21 +3,38 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polytrain import backends
+from polytrain.errors import PolytrainError, warn
+from polytrain.native import loss_weights
+from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
-from polytrain.tree import Tree
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 
 NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that hook out."
 
 
 def is_a(thing: Any, kind: str) -> bool:
-    return "keras" in sys.modules and isinstance(thing, getattr(sys.modules["keras"], kind))
+    return "keras" in sys.modules and isinstance(thing, attrgetter(kind)(sys.modules["keras"]))
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def with_mask_of(source: Any, tensor: Any) -> Any:
+    if (mask := mask_of(source)) is not None:
+        tensor._keras_mask = mask
+    return tensor
 
 
 def runs_on(model: Any, framework: str) -> bool:
@@ -25,11 +42,27 @@ def runs_on(model: Any, framework: str) -> bool:
     return is_a(first, "Layer") and sys.modules["keras"].backend.backend() == framework
 
 
+class Pass(NamedTuple):
+    """What a forward pass leaves for the loss and the metrics."""
+
+    inputs: Tree
+    outputs: Tree
+    losses: list[Any]
+    """Those of `add_loss` and of the regularisers."""
+    updates: dict[str, list[tuple[Any, Any]]]
+    """By the name of one of the model's own metrics, the arguments of each call of its `update_state`."""
+
+
 class KerasModel(NativeModel):
+    records_metrics = False
+    """Whether the metrics that layers update are logged. Their updates are then noted, and not made."""
+
     def __init__(self, model: Any) -> None:
         self.keras = sys.modules["keras"]
         super().__init__(self._joined(model) if isinstance(model, Mapping) else model)
-        self._penalty = None
+        self.last_pass = Pass(None, None, [], {})
+        self._own_metrics: dict[str, Any] | None = None
+        self._losses: dict[str, Any] = {}
 
     def _joined(self, models: Mapping[str, Any]) -> Any:
         first = next(iter(models))
@@ -44,23 +77,91 @@ class KerasModel(NativeModel):
         return self.root.built
 
     def build(self, inputs: Tree) -> None:
-        self.root(inputs, training=False)
+        # A symbolic call makes the variables and changes none. Not every model takes one.
+        with suppress(Exception):
+            specs = tree.map_leaves(lambda own: self.keras.KerasTensor(own.shape, own.dtype.name), inputs)
+            self.root(self._as_declared(specs), training=False)
+        with self.preserved():
+            self.root(self._as_declared(inputs), training=False)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        variables = [*self.state_variables(), *self.seed_states()]
+        saved = [np.array(variable.numpy()) for variable in variables]
+        try:
+            yield
+        finally:
+            for variable, value in zip(variables, saved, strict=True):
+                variable.assign(value)
+
+    def take_loss(self, held: list[Held], functions: list[Held], optimizer: Any) -> None:
+        """A loss that is a layer is trained. The variables that any other holds are not, as under Keras's `fit`."""
+        self._losses = {name: own for name, own, _ in functions if is_a(own, "Layer")}
+        loss_weights.refuse_trainable(
+            [own for own in functions if own.name not in self._losses], "a Keras model"
+        )
+        for layer in self._losses.values():
+            if not layer.built and not getattr(layer.build, "_is_default", False):
+                raise PolytrainError(
+                    f"The loss {type(layer).__name__} has not made its weights yet. Call it once, or call its build."
+                )
+        names = self.variables()
+        loss_weights.warn_of_network(
+            [name for name, own in names.items() if name.startswith(LOSS_PREFIX) and own.trainable]
+        )
+        loss_weights.warn_of_untrained(held, names.values(), "a Layer")
+
+    def _named(self) -> dict[str, tuple[Any, tuple[str, ...]]]:
+        own = (_walk(LOSS_PREFIX + (name and f"{name}."), layer) for name, layer in self._losses.items())
+        return by_first_name(chain(_walk("", self.root), *own))
 
     def variables(self) -> dict[str, Any]:
-        first_names = {
-            id(variable): (name, variable) for name, variable in reversed(list(_walk("", self.root)))
-        }
-        return dict(reversed(first_names.values()))
+        return {name: variable for name, (variable, _) in self._named().items()}
 
     def entries(self) -> dict[str, Entry]:
-        trained = set(map(id, self.root.trainable_variables))
-        return {
-            name: Entry(tuple(variable.shape), id(variable) in trained, id(variable) not in trained)
-            for name, variable in self.variables().items()
+        trained = {
+            id(own) for layer in (self.root, *self._losses.values()) for own in layer.trainable_variables
         }
+        return {
+            name: Entry(tuple(variable.shape), id(variable) in trained, id(variable) not in trained, aliases)
+            for name, (variable, aliases) in self._named().items()
+        }
+
+    def identities(self) -> dict[str, int]:
+        # A frozen layer may run otherwise, whether or not it has weights to train.
+        frozen = {
+            f"{number}/frozen": 0 for number, own in enumerate(self.root._flatten_layers()) if not own.trainable
+        }
+        return {name: id(variable._value) for name, variable in self.variables().items()} | frozen
+
+    def constraints(self) -> dict[str, Callable[[Any], Any]]:
+        return {name: own.constraint for name, own in self.variables().items() if own.constraint is not None}
+
+    def state_variables(self) -> list[Any]:
+        """Those that a forward pass is meant to change, which a frozen weight is not."""
+        listed = [own for layer in self.root._flatten_layers() for own in layer._non_trainable_variables]
+        return listed + self.recurrent_states()
+
+    def recurrent_states(self) -> list[Any]:
+        """What stateful layers carry from batch to batch. Keras lists these variables nowhere."""
+        layers = [own for own in self.root._flatten_layers() if getattr(own, "stateful", False)]
+        found = (self.keras.tree.flatten(getattr(own, "states", None)) for own in layers)
+        return [state for states in found for state in states if is_a(state, "Variable")]
+
+    def extra_state(self) -> dict[str, Any]:
+        return {f"state {number}": np.array(own.numpy()) for number, own in enumerate(self.recurrent_states())}
+
+    def set_extra_state(self, saved: Mapping[str, Any]) -> None:
+        for number, own in enumerate(self.recurrent_states()):
+            if f"state {number}" in saved:
+                own.assign(saved[f"state {number}"])
 
     def running_statistics(self) -> list[str]:
         return [name for name in self.tensors if name.endswith(("moving_mean", "moving_variance"))]
+
+    def changing_buffers(self) -> list[str]:
+        state = set(map(id, self.state_variables()))
+        return [name for name, variable in self.variables().items() if id(variable) in state]
 
     def seed_states(self) -> list[Any]:
         return [source.state for layer in self.root._flatten_layers() for source in layer._seed_generators]
@@ -69,19 +170,93 @@ class KerasModel(NativeModel):
         return bool(self.seed_states())
 
     def forward(self, inputs: Tree) -> Tree:
-        outputs = self.root(inputs, training=self.training)
-        penalties = [self.keras.ops.sum(self.keras.ops.cast(own, self._float_type)) for own in self.root.losses]
-        self._penalty = sum(penalties[1:], penalties[0]) if penalties else None
-        return outputs
+        """The outputs in the type of the weights, with their masks."""
+        with self._recording({}) as updates:
+            outputs = self.root(inputs := self._as_declared(inputs), training=self.training)
+        self.last_pass = Pass(inputs, outputs, list(self.root.losses), updates)
+        self.gives_masks |= any(mask_of(leaf) is not None for leaf in tree.leaves(outputs))
+        return tree.map_leaves(self._widened, outputs)
+
+    def run(self, function: Callable[[], Tree], needs_loss: bool) -> Tree:
+        """Keras tells the mode to the layers that are called inside another, so the function runs inside one."""
+        results = []
+        outer = type("Mode", (self.keras.Layer,), {"call": lambda own, training: results.append(function())})()
+        outer.built = True
+        self.root._clear_losses()
+        outer(training=self.training)
+        self.last_pass = Pass(None, None, list(self.root.losses), {})
+        return results[-1]
+
+    def _widened(self, output: Any) -> Any:
+        is_half = "float16" in str(getattr(output, "dtype", ""))
+        return with_mask_of(output, self.keras.ops.cast(output, self._float_type)) if is_half else output
+
+    def outputs_for_masks(self, inputs: Tree) -> Tree:
+        """A pass that changes nothing. In a graph, all of it is pruned that the masks do not need."""
+        with self.keras.StatelessScope():
+            return self.root(self._as_declared(inputs), training=False)
+
+    def _as_declared(self, inputs: Tree) -> Tree:
+        """Several inputs come as a tuple, and Keras tells a tuple from the list that a model was made with."""
+        declared = getattr(self.root, "_inputs_struct", None)
+        return list(inputs) if isinstance(inputs, tuple) and not isinstance(declared, tuple) else inputs
 
     def penalty(self) -> Any:
-        return self._penalty
+        penalties = [
+            self.keras.ops.sum(self.keras.ops.cast(own, self._float_type)) for own in self.last_pass.losses
+        ]
+        return sum(penalties[1:], penalties[0]) if penalties else None
+
+    def compute_loss(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Any:
+        """The model's own method, for the last forward pass."""
+        root, (inputs, _, losses, updates) = self.root, self.last_pass
+        if root._compile_loss is not None and not root._compile_loss.built:
+            # It is about to make the metrics of its outputs.
+            self._own_metrics = None
+            with self.keras.StatelessScope():
+                root._compute_loss(inputs, targets, outputs, sample_weight, training=False)
+        root._losses_override.extend(losses)
+        try:
+            with self._recording(updates):
+                value = root._compute_loss(inputs, targets, outputs, sample_weight, training=self.training)
+        finally:
+            del root._losses_override[:]
+        return self.keras.ops.cast(value, self._float_type)
+
+    def own_metrics(self) -> dict[str, Any]:
+        """Those that the model's layers and methods update, by name."""
+        if self._own_metrics is None:
+            root, self._own_metrics = self.root, {}
+            for own in root.metrics:
+                if own is root._loss_tracker or own is root._compile_metrics:
+                    continue
+                if type(own).update_state.__module__.startswith("keras."):
+                    self._own_metrics[own.name] = own
+                else:
+                    warn(
+                        f"The model's metric {own.name} has an update_state of its own, and is not logged. Use a Mean."
+                    )
+        return self._own_metrics
+
+    @contextmanager
+    def _recording(self, updates: dict[str, list[Any]]) -> Iterator[dict[str, list[Any]]]:
+        metrics = self.own_metrics() if self.records_metrics else {}
+        for name, own in metrics.items():
+            vars(own)["update_state"] = lambda *arguments, _name=name, **keywords: updates.setdefault(
+                _name, []
+            ).append((arguments, keywords))
+        try:
+            yield updates
+        finally:
+            for own in metrics.values():
+                vars(own).pop("update_state", None)
 
     def way_to(self, backend: str) -> str:
         return f"set KERAS_BACKEND={backends.adapters()[backend].FRAMEWORK} before Keras is imported"
 
-    def require_type(self, found: set[str], wanted: np.dtype) -> None:
-        super().require_type(found, wanted)
+    def require_types(self, wanted: np.dtype) -> None:
+        state = set(map(id, self.state_variables()))
+        self.require_type({own.dtype for own in self.variables().values() if id(own) not in state}, wanted)
         self._float_type = wanted.name
 
     @contextmanager
@@ -115,32 +290,3 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any]]:
         yield name_of(variable), variable
     for child in layer._flatten_layers(include_self=False, recursive=False):
         yield from _walk(f"{name_of(child)}.", child)
-
-
-class KerasOptimizer:
-    def __init__(self, optimizer: Any, variables: Sequence[Any]) -> None:
-        self.optimizer, self._to_numpy = optimizer, sys.modules["keras"].ops.convert_to_numpy
-        if not optimizer.built:
-            optimizer.build(list(variables))
-
-    def last_rates(self) -> list[float]:
-        lr = self.optimizer._learning_rate
-        value = lr(max(int(self._to_numpy(self.optimizer.iterations)) - 1, 0)) if callable(lr) else lr
-        return [float(self._to_numpy(value))]
-
-    def state(self) -> dict[str, np.ndarray]:
-        variables = enumerate(self.optimizer.variables)
-        return {f"keras/{number}": np.array(self._to_numpy(variable)) for number, variable in variables}
-
-    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        for number, variable in enumerate(self.optimizer.variables):
-            variable.assign(np.array(saved[f"keras/{number}"], variable.dtype))
-
-
-def as_mean(loss: Any) -> Any:
-    """A Keras loss takes the targets first. Its own reduction is passed by, as that divides by the replicas too."""
-    if not is_a(loss, "Loss") and not getattr(loss, "__module__", "").startswith("keras."):
-        return loss
-    ops, each = sys.modules["keras"].ops, getattr(loss, "call", loss)
-    total = ops.sum if getattr(loss, "reduction", None) == "sum" else ops.mean
-    return lambda outputs, targets: total(each(ops.cast(targets, outputs.dtype), outputs))

@@ -1,22 +1,29 @@
 """A framework's own optimizer and LR scheduler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from polytrain.durations import Duration
 from polytrain.errors import PolytrainError
 from polytrain.native import keras
 from polytrain.native.models import type_name
-from polytrain.optim import Optimizer
-from polytrain.protocols import Hook
-from polytrain.state import Report, RunState
+from polytrain.optim.base import Optimizer
+from polytrain.utils.durations import Duration
 
 
 @dataclass(frozen=True)
 class NativeOptimizer:
-    """A torch or Keras optimizer. A torch `scheduler` is advanced `every` so often, or with `watch` after each
-    evaluation, which gives it that metric.
+    """A torch or Keras optimizer, with a torch scheduler and the rule for advancing it.
+
+    A Trainer also takes a bare optimizer, or a pair of optimizer and scheduler. You need this class only to set
+    `every` or `watch`.
+
+    Args:
+        optimizer: A `torch.optim.Optimizer` or a Keras optimizer.
+        scheduler: A torch learning-rate scheduler that was made from `optimizer`.
+        every: The interval at which the scheduler is advanced, in steps or in epochs as in `"1ep"`.
+        watch: The key of a metric, such as `"val/loss"`. The scheduler is then advanced after each evaluation
+            and given that value, as `ReduceLROnPlateau` needs.
     """
 
     optimizer: Any
@@ -47,33 +54,3 @@ def as_optimizer(given: Any) -> Optimizer | NativeOptimizer | None:
         return NativeOptimizer(*given)
     is_scheduler = hasattr(given, "optimizer") and not hasattr(given, "param_groups")
     return NativeOptimizer(given.optimizer, given) if is_scheduler else NativeOptimizer(given)
-
-
-class Scheduling(Hook):
-    waits = False
-
-    def __init__(self, native: NativeOptimizer) -> None:
-        self.every, self._scheduler, self._watch = native.every, native.scheduler, native.watch
-
-    def after_step(self, state: RunState, report: Report) -> None:
-        if hasattr(
-            self._scheduler, "step_update"
-        ):  # timm's are told the time, and use the unit that they count
-            self._scheduler.step_update(state.step)
-            self._scheduler.step(state.epoch)
-        elif self._watch is None:
-            self._scheduler.step()
-
-    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
-        # A run that was not stopped here would not have made this evaluation.
-        if self._watch is None or state.is_closing_evaluation:
-            return
-        if self._watch not in metrics:
-            raise PolytrainError(f"The scheduler watches {self._watch!r}. Choose from {', '.join(metrics)}.")
-        self._scheduler.step(metrics[self._watch])
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._scheduler.state_dict()
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._scheduler.load_state_dict(saved)

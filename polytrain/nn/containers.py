@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from polytrain.errors import PolytrainError
+from polytrain.nn import fusion
 from polytrain.nn.module import Module
 from polytrain.ops import Tensor
 
@@ -30,31 +31,56 @@ class _Container(Module):
 
 
 class ModuleList(_Container):
+    """Holds modules in a list, which can be indexed, sliced and looped over.
+
+    Their weights are named by position, as in `blocks.0.weight`.
+
+    Args:
+        modules: The first modules of the list.
+    """
+
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         super().__init__((str(index), module) for index, module in enumerate(modules))
 
     def append(self, module: Module) -> None:
+        """Adds `module` to the end of the list."""
         self._add(str(len(self)), module)
 
     def __iter__(self) -> Iterator[Module]:
         return iter([getattr(self, key) for key in self._keys])
 
     def __getitem__(self, index: int | slice) -> Any:
-        """A module, or for a slice a list of them."""
+        """Returns a module, or for a slice a list of them."""
         return list(self)[index]
 
 
 class Sequential(ModuleList):
+    """Runs modules one after the other, each on the output of the one before.
+
+    Args:
+        *modules: The modules, in the order in which they run.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> model[0].weight.shape
+        (8, 4)
+    """
+
     def __init__(self, *modules: Module) -> None:
         super().__init__(modules)
 
     def forward(self, x: Tensor) -> Tensor:
-        for key in self._keys:
-            x = getattr(self, key)(x)
-        return x
+        return fusion.in_turn([getattr(self, key) for key in self._keys], x)
 
 
 class ModuleDict(_Container):
+    """Holds modules by name. Their weights are named by key, as in `heads.depth.weight`.
+
+    Args:
+        modules: The modules by their names. A name cannot hold a dot, or be that of an attribute such as
+            `keys`.
+    """
+
     def __init__(self, modules: Mapping[str, Module]) -> None:
         super().__init__(modules.items())
 
@@ -65,10 +91,13 @@ class ModuleDict(_Container):
         return getattr(self, key)
 
     def keys(self) -> list[str]:
+        """Returns the names of the modules, in the order in which they were given."""
         return list(self._keys)
 
     def values(self) -> list[Module]:
+        """Returns the modules, in the order in which they were given."""
         return [self[key] for key in self._keys]
 
     def items(self) -> list[tuple[str, Module]]:
+        """Returns a pair of name and module for each module."""
         return [(key, self[key]) for key in self._keys]

@@ -1,4 +1,12 @@
-"""Initial values. An initialiser is any function of a NumPy generator and a shape, in torch's axis order."""
+"""Initialisers, which draw the first values of weights.
+
+An initialiser is any function that takes a NumPy generator and a shape in torch's axis order, and returns an
+array of that shape. Give one to `nn.Parameter`, or assign it to a layer's `weight.init`.
+
+Examples:
+    >>> layer = nn.Linear(4, 2)
+    >>> layer.weight.init = nn.init.Normal(0.02)
+"""
 
 import math
 from collections.abc import Callable
@@ -13,6 +21,12 @@ Initialiser = Callable[[np.random.Generator, Shape], np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """Fills a weight with a given value.
+
+    Args:
+        value: A number, or an array that broadcasts to the weight's shape.
+    """
+
     value: Any
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -21,7 +35,11 @@ class Constant:
 
 @dataclass(frozen=True)
 class Uniform:
-    """Between -`bound` and `bound`."""
+    """Draws values from a uniform distribution around zero.
+
+    Args:
+        bound: The values lie between `-bound` and `bound`.
+    """
 
     bound: float
 
@@ -31,6 +49,12 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Normal:
+    """Draws values from a normal distribution around zero.
+
+    Args:
+        std: The standard deviation.
+    """
+
     std: float = 1.0
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -39,7 +63,11 @@ class Normal:
 
 @dataclass(frozen=True)
 class KaimingNormal:
-    """For a convolution before a ReLU: a standard deviation of sqrt(2 / fan_out)."""
+    """Draws values from a normal distribution with a standard deviation of `sqrt(2 / fan_out)`.
+
+    `fan_out` is the number of output channels times the number of cells in the kernel. This suits a convolution
+    that a ReLU follows.
+    """
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
         return rng.normal(0.0, math.sqrt(2 / (shape[0] * math.prod(shape[2:]))), shape)

@@ -1,20 +1,20 @@
 """Batch norm in plain `ops`, for where the frameworks' fused kernels do not serve."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from polytrain import ops
 from polytrain.errors import PolytrainError
+from polytrain.nn import sizes
 from polytrain.ops import Tensor
 
 
-def values_per_channel(x: Tensor) -> int:
-    return math.prod(x.shape[:-1])
+def values_per_channel(x: Tensor) -> Any:
+    return sizes.factor(sizes.count(x, range(len(x.shape) - 1)), x)
 
 
 def require_several_values(x: Tensor) -> None:
-    if values_per_channel(x) == 1:
+    if all(size == 1 for size in x.shape[:-1]):
         raise PolytrainError(
             f"Batch norm got one value for each channel (shape {tuple(x.shape)}), which has no variance. Pass "
             "drop_last=True, or give each micro-batch of each replica two rows or more."
@@ -29,14 +29,16 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pooled_moments(
-    x: Tensor, live: bool, all_reduce: Callable[[Tensor], Tensor], wide_type: Any = "float64"
+    x: Tensor, valid: bool, all_reduce: Callable[[Tensor], Tensor], wide_type: Any = "float64"
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the biased variance and the unbiased one over all replicas, by one differentiable sum.
 
     Squares are added up in `wide_type`, as subtracting the squared mean cancels most of float32's digits.
     """
     mean, variance = (ops.astype(moment, wide_type) for moment in moments(x))
-    own = ops.stack([ops.ones_like(mean), mean, variance + ops.square(mean)]) * (values_per_channel(x) * live)
+    own = ops.stack([ops.ones_like(mean), mean, variance + ops.square(mean)]) * sizes.factor(
+        values_per_channel(x) * float(valid), mean
+    )
     totals = all_reduce(own)
     size = ops.stop_gradient(totals[0])
     mean = totals[1] / size

@@ -15,11 +15,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from polytrain import seeding, tree
 from polytrain.errors import PolytrainError
 from polytrain.nn.layers import BatchNorm, Convolution, Dropout, Layer
 from polytrain.nn.module import Buffer, Module, Weight, walk
-from polytrain.tree import Tree
+from polytrain.nn.translated import Translated
+from polytrain.utils import seeding, tree
+from polytrain.utils.tree import Tree
 
 
 class TwinFactory(Protocol):
@@ -42,6 +43,11 @@ class Built:
     """The twin, the attribute and the tensor of each buffer in a user's own module."""
     training: bool = False
     phase: str | None = None
+    mode: tuple[bool, str | None] | None = None
+    """What `set_mode` was last given. None once other code may have changed the mode."""
+    has_half_weights = False
+    wrapper: Any = None
+    """Calls a root that takes several inputs."""
 
     @property
     def root(self) -> Any:
@@ -50,10 +56,14 @@ class Built:
     @property
     def network(self) -> Any:
         """What a step calls with its inputs."""
-        return self.root
+        return self.root if self.wrapper is None else self.wrapper
+
+    def run(self, function: Callable[[], Tree], needs_loss: bool) -> Tree:
+        """Call a function that calls the root itself, in the current mode."""
+        return function()
 
     def set_mode(self, training: bool, phase: str | None) -> None:
-        self.training, self.phase = training, phase
+        self.training, self.phase, self.mode = training, phase, (training, phase)
         for twin in self.modules.values():
             vars(twin).update(training=training, phase=phase)
 
@@ -71,14 +81,29 @@ class Built:
         return {name: m for name, m in self.modules.items() if isinstance(m, BatchNorm) and not m.frozen}
 
     def running_statistics(self) -> list[str]:
-        """The names of the buffers that a forward pass changes."""
+        """The names of batch norm's buffers that a forward pass changes."""
         layers = (f"{name}." if name else "" for name in self.batch_norms())
         return [
             layer + name for layer in layers for name in ("running_mean", "running_var", "num_batches_tracked")
         ]
 
+    def changing_buffers(self) -> list[str]:
+        """The names of those that a skipped step puts back."""
+        translated = [
+            f"{path}.{name}".lstrip(".")
+            for path, twin in self.translated().items()
+            for name, own in twin._original.tensors().items()
+            if own.is_buffer
+        ]
+        return self.running_statistics() + [name for name in translated if name in self.tensors]
+
+    def translated(self) -> dict[str, Any]:
+        return {name: twin for name, twin in self.modules.items() if isinstance(twin, Translated)}
+
     def is_random(self) -> bool:
-        return any(isinstance(twin, Dropout) and twin.p > 0 for twin in self.modules.values())
+        return bool(self.translated()) or any(
+            isinstance(twin, Dropout) and twin.p > 0 for twin in self.modules.values()
+        )
 
 
 def native_base(description: type, bases: Mapping[type, type]) -> type:
@@ -101,7 +126,7 @@ def build(model: Module, factory: TwinFactory, seed: int, dtype: np.dtype) -> Bu
             twins[id(part)] = built.modules[name] = factory.module(part)
         else:
             value = _initial_value(name, part, seed, dtype)
-            twins[id(part)] = factory.tensor(name, part, value, id(part) in kernels)
+            twins[id(part)] = factory.tensor(name, part, value, part.is_kernel or id(part) in kernels)
             if part.persistent:
                 built.tensors[name] = twins[id(part)]
     for _, part in parts:
@@ -166,8 +191,8 @@ def blaming_layers(built: Built, inputs: Tree) -> Iterator[None]:
             raise
         cause = re.sub(r"\{\{.*?\}\}", "", str(error)).strip().partition("\n")[0]
         raise PolytrainError(
-            f"{layer}, from a batch of {tree.describe(inputs)}: {cause}\nCheck the layer's sizes, and that inputs "
-            "are channels-last floating-point arrays."
+            f"{layer}, from a batch of {tree.describe(inputs)}: {cause.rstrip('.')}. Check the layer's sizes, and "
+            "that inputs are channels-last floating-point arrays."
         ) from error
 
 

@@ -1,1 +1,1 @@
-"""A run's folder, its records, and its answer to signals."""
+"""A run's folder, and the files that say what the run is."""

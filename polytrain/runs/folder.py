@@ -1,41 +1,50 @@
 """The folder that a run writes to."""
 
-import json
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
-from polytrain.checkpoint.store import CheckpointStore
-from polytrain.errors import PolytrainError
-from polytrain.runs.locks import DiskLock, Lease
-from polytrain.runs.places import Place
+from polytrain.checkpoint.store import FolderStore
+from polytrain.errors import PolytrainError, RunFailed, warn
+from polytrain.storage import contents, legacy
+from polytrain.storage.contents import RUN, checksum_of
+from polytrain.storage.locks import LOCK, DiskLock, Lease
+from polytrain.storage.paths import AnyPath
+from polytrain.storage.writing import Writer
 
 CHECKPOINTS, CONFIG, METRICS, SUMMARY = "checkpoints", "config.yaml", "metrics.jsonl", "summary.json"
-SPLIT = "split.json"
-ENVIRONMENT = "environment.json"
-"""Written first, so it marks a folder as a run's."""
-_APPENDED = (METRICS, ENVIRONMENT, "train.log")
-_RUN_FILES = (
-    CHECKPOINTS, CONFIG, SUMMARY, SPLIT, *_APPENDED, "curves.png", "metrics.csv", "mlperf", "pictures", "profile",
-    "results.csv", "script.py", "tensorboard",
+SPLIT, ENVIRONMENT, SCRIPT = "split.json", "environment.json", "script.py"
+_ALWAYS_WRITTEN = (CONFIG, ENVIRONMENT, METRICS, SUMMARY)
+_READ_BY_NAME = (*_ALWAYS_WRITTEN, SPLIT)
+_USUAL_NAMES = (
+    *_READ_BY_NAME, CHECKPOINTS, SCRIPT, "curves.png", "metrics.csv", "mlperf", "pictures", "profile", "results.csv",
+    "tensorboard", "train.log",
 )  # fmt: skip
 
 
 class RunFolder:
-    """On an object store, logs are written to a local folder and sent with each checkpoint."""
+    """On an object store, logs are written to the local folder `path` and sent with each checkpoint."""
 
     def __init__(self, location: str) -> None:
-        self.place = Place.of(location)
-        self.location = str(self.place)
-        self.store = CheckpointStore(self.place / CHECKPOINTS)
+        self.root = AnyPath.of(location)
+        self.location = str(self.root)
+        self.store = FolderStore(self.root / CHECKPOINTS, self._before_saving)
         self.path = Path(self.location)
+        self.writer = Writer(self._find_again)
+        self.on_remade: Callable[[], None] = lambda: None
+        """Called when the folder had gone, and has been made again."""
+        self.holds_run = False
         self._lock: DiskLock | Lease | None = None
+        self._stored: set[str] = set()
         self._sent: dict[Path, tuple[int, int]] = {}
+        self._chosen_names: dict[str, str] = {}
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def reaching(self) -> Iterator[None]:
         try:
             yield
         except PolytrainError:
@@ -45,66 +54,177 @@ class RunFolder:
             raise PolytrainError(f"Cannot write to {self.location}: {cause}. Choose another folder.") from error
 
     def claim(self) -> None:
-        with self._reaching():
-            self._lock = DiskLock(self.place) if self.place.is_local else Lease(self.place)
-            if not self.place.is_local:
+        """Lock the folder, unless it has files of the user's in a run's way."""
+        with self.reaching():
+            self._require_run_or_room()
+            self._lock = DiskLock(self.root) if self.root.is_local else Lease(self.root)
+            self.holds_run = contents.is_run(self.root)
+            self._inventory = contents.run_inventory(self.root)
+            if not self.root.is_local:
                 self.path = Path(tempfile.mkdtemp(prefix="polytrain-run-"))
-                for name in _APPENDED:
-                    with suppress(FileNotFoundError):
-                        (self.path / name).write_bytes((self.place / name).read())
+                self._stored = set(self.root.files())
+            for name in _ALWAYS_WRITTEN:
+                self._require_own(name)
+            self.store.recover()
 
-    def require_no_run(self) -> None:
-        if self.holds_run() and not self._failed_before_a_step():
-            raise PolytrainError(
-                f"{self.location} already holds a run. Go on with it with --resume (resume=True), replace it with "
-                "--overwrite (overwrite=True), or choose another folder."
-            )
-        self.clear()
-
-    def holds_run(self) -> bool:
-        """Raises for a folder in which files that are no run's have a run's names."""
-        names = set(self.place.names())
-        if ENVIRONMENT in names or self.store.steps():
-            return True
-        if clashes := sorted(names & set(_RUN_FILES)):
+    def _require_run_or_room(self) -> None:
+        if contents.is_run(self.root):
+            return
+        names = set(self.root.names())
+        clashes = [name for name in _USUAL_NAMES if name in names and not _is_empty_folder(self.root / name)]
+        if LOCK in names and not legacy.starts_with(self.root / LOCK, rb'\{"token": |\Z'):
+            clashes.append(LOCK)
+        if clashes:
             raise PolytrainError(
                 f"{self.location} holds no run, but has a {clashes[0]} that a run would replace. Choose another folder."
             )
-        return False
 
-    def _failed_before_a_step(self) -> bool:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            summary = json.loads((self.place / SUMMARY).read())
-            return summary["status"] == "failed" and summary["step"] == 0 and not self.store.steps()
-        return False
+    def _require_own(self, name: str) -> None:
+        if self._is_users(name):
+            raise PolytrainError(
+                f"A run would replace {self.root / name}, which polytrain did not write. Move it away, or choose "
+                "another folder."
+            )
 
-    def clear(self) -> None:
-        """Delete what a run writes, and nothing else."""
-        with self._reaching():
-            for name in sorted(_RUN_FILES, key=ENVIRONMENT.__eq__):
-                (self.place / name).remove()
-                (Place(str(self.path)) / name).remove()
+    def _is_users(self, name: str) -> bool:
+        is_there = os.path.lexists((self.root / name).path) if self.root.is_local else name in self._stored
+        return is_there and not self._inventory.owns(name)
+
+    def clear(self, sparing: str | None = None) -> None:
+        """Delete the run's own files, and nothing else."""
+        with self.reaching():
+            self._require_own_checkpoints()
+            # Were this cut short, the inventory would still tell what is left.
+            self._inventory.save()
+            self.store.clear()
+            self._inventory.checksums.pop(sparing or "", None)
+            self._inventory.remove_files()
+            self._inventory.save()
+            self._stored = set() if self.root.is_local else set(self.root.files())
+
+    def _require_own_checkpoints(self) -> None:
+        if not self.store.root.is_link():
+            return
+        owner = Path(self.store.root.path).resolve().parent
+        if owner != self.path.resolve() and contents.is_run(owner) and (owner / SUMMARY).exists():
+            raise PolytrainError(
+                f"{self.store.root} is a link to the checkpoints of the run {owner}, which would be deleted. Remove the "
+                "link, or choose another folder."
+            )
+
+    def take_over_records(self) -> None:
+        """Fetch the files that an earlier start wrote, and that this one reads or adds to."""
+        with self.reaching():
+            for name in (ENVIRONMENT, METRICS, SPLIT, "train.log"):
+                if self._inventory.owns(name):
+                    if not self.root.is_local:
+                        (self.path / name).write_bytes((self.root / name).read())
+                    self.writer.keep(self.path / name)
+            self.list_files({})
+
+    def own(self, name: str, checksum: str | None = None) -> Path:
+        """List a file as the run's, and give its path: with a number in it, if the user has a file of that name."""
+        with self.writer.lock:
+            if name in _READ_BY_NAME and name not in self._chosen_names:
+                self._require_own(name)
+            if name not in self._chosen_names or (
+                checksum is not None and self._is_users(self._chosen_names[name])
+            ):
+                self._chosen_names[name] = contents.free_name(name, self._is_users, self.root)
+            chosen = self._chosen_names[name]
+            if self._inventory.checksums.get(chosen, "") != checksum:
+                self.list_files({chosen: checksum})
+            return self.path / chosen
+
+    def write(self, name: str, content: bytes, *, restorable: bool = True) -> None:
+        """A file that polytrain does not read again becomes the user's once they edit it."""
+        path = self.own(name, None if name in _READ_BY_NAME else checksum_of(content))
+        self.writer.write(path, content, restorable=restorable)
+
+    def list_files(self, checksums: Mapping[str, str | None]) -> None:
+        with self.writer.lock:
+            self._inventory.checksums |= checksums
+            self.writer.write(self.path / RUN, self._inventory.to_bytes())
+
+    def _before_saving(self) -> None:
+        """A log that cannot be written is no reason to go without a checkpoint."""
+        with self.writer.lock:
+            self._find_again()
+            with suppress(OSError):
+                self.writer.catch_up()
+
+    def _find_again(self) -> None:
+        """If the folder was moved or deleted, make it again: under another name, if something else is there now."""
+        old = self._lock
+        if not isinstance(old, DiskLock) or old.is_held():
+            return
+        is_same = old.is_in_place() or self.writer.is_unchanged(self.path / ENVIRONMENT)
+        is_taken = contents.is_run(self.root) or any(
+            (self.root / name).exists() for name in self._inventory.checksums
+        )
+        lock = None if is_taken and not is_same else _try_lock(self.root)
+        if lock is None:
+            names = (f"{Path(self.location).resolve()}-recovered-{number}" for number in count(1))
+            beside = AnyPath(next(name for name in names if not os.path.lexists(name)))
+            lock, is_same = DiskLock(beside), False
+            self.root, self._inventory.folder, self.store.root = beside, beside, beside / CHECKPOINTS
+            self.writer.redirect(self.path, Path(beside.path))
+        self._lock, moved_to = lock, old.whereabouts()
+        old.release()
+        self.writer.restore()
+        if not is_same:
+            if moved_to is not None:
+                self.store.link_from(FolderStore(moved_to / CHECKPOINTS))
+            self.on_remade()
+            fate = "was moved or deleted" if moved_to is None else f"was moved to {moved_to}"
+            warn(f"{self.location} {fate} during the run, which goes on in a new folder, {self.root}.")
 
     def publish(self) -> None:
-        if self.place.is_local or self._lock is None:
+        if not isinstance(self._lock, Lease):
             return
-        with self._reaching():
+        with self.reaching():
             self._lock.confirm()
-            for file in self.path.rglob("[!.]*"):
+            if not (self.root / RUN).exists():
+                self._sent = {}
+            with self.writer.lock, suppress(OSError):
+                self.writer.catch_up()
+            for file in [self.path / RUN, *self.path.rglob("[!.]*")]:
                 if file.is_file() and self._sent.get(file) != (stamp := _stamp(file)):
-                    with (self.place / file.relative_to(self.path).as_posix()).writing() as stream:
-                        stream.write(file.read_bytes())
+                    (self.root / file.relative_to(self.path).as_posix()).replace(file.read_bytes())
                     self._sent[file] = stamp
+
+    def finish(self, save_if_lost: Callable[[], None]) -> None:
+        """After a run that did not fail, see that the folder is whole."""
+        self.writer.close(wait=True)
+        save_if_lost()
+        self.publish()
+        if str(self.root) != self.location:
+            raise RunFailed(
+                f"Something else took the place of {self.location} during the run. The run is whole, in {self.root}."
+            )
 
     def release(self) -> None:
         if self._lock is None:
             return
-        with suppress(PolytrainError):  # a failed run's own error matters more
-            self.publish()
-        self._lock.release()
-        self._lock = None
-        if not self.place.is_local:
+        try:
+            self.writer.close(wait=False)
+            with suppress(PolytrainError):  # a failed run's own error matters more
+                self.publish()
+        finally:
+            self._lock.release()
+            self._lock = None
+        if self.path != Path(self.location):  # the local stand-in for a store's folder
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _is_empty_folder(path: AnyPath) -> bool:
+    return path.exists() and not path.is_file() and not path.names()
+
+
+def _try_lock(path: AnyPath) -> DiskLock | None:
+    with suppress(PolytrainError, FileExistsError):
+        return DiskLock(path)
+    return None
 
 
 def _stamp(file: Path) -> tuple[int, int]:

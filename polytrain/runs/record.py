@@ -1,7 +1,5 @@
 """The files that say what a run is: its configuration, its environment and its summary."""
 
-from __future__ import annotations
-
 import json
 import math
 import platform
@@ -9,50 +7,18 @@ import shlex
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from polytrain import __version__
-from polytrain.errors import PolytrainError, warn
-from polytrain.native.models import NativeModel
-from polytrain.runs.folder import CONFIG, ENVIRONMENT, SUMMARY
-from polytrain.runs.places import replace_text
-
-if TYPE_CHECKING:
-    from polytrain.fitting import FitOptions
-    from polytrain.program import Program
-    from polytrain.state import RunState
-    from polytrain.trainer import Trainer
-
-
-def settings(trainer: Trainer, options: FitOptions, identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The configuration of a run that no recipe made."""
-    program = trainer.program
-    values = {
-        "model": type(program.model.root if isinstance(program.model, NativeModel) else program.model).__name__,
-        "loss": type(program.loss).__name__,
-        "optimizer": repr(program.optimizer or program.optimizers),
-        "backend": trainer.backend,
-        "precision": program.precision.name,
-        **{key: getattr(program, key) for key in ("accumulate", "clip_norm", "compile")},
-        **{
-            key: getattr(options, key)
-            for key in ("epochs", "steps", "eval_every", "log_every", "checkpoint_every")
-        },
-        **{key.replace(" ", "_"): value for key, value in identity.items()},
-        "phases": trainer.phases,
-    }
-    return values | ({"classes": classes} if (classes := classes_of(program)) else {})
-
-
-def classes_of(program: Program) -> list[str] | None:
-    found = (getattr(metric, "classes", None) for metric in program.metrics.values())
-    return next((classes for classes in found if isinstance(classes, list)), None)
+from polytrain.runs.folder import CONFIG, ENVIRONMENT, SCRIPT, SUMMARY, RunFolder
+from polytrain.storage.paths import AnyPath
+from polytrain.storage.writing import patiently
+from polytrain.version import __version__
 
 
 def plain(value: Any) -> Any:
@@ -74,44 +40,66 @@ def config_text(config: Mapping[str, Any]) -> str:
     return yaml.safe_dump(plain(config), sort_keys=False, allow_unicode=True)
 
 
-def write_start(state: RunState) -> None:
-    assert state.out is not None
-    script, starts = _script(), []
+@contextmanager
+def adopting(run: RunFolder, folder: Path) -> Iterator[None]:
+    """The files that appear in `folder` meanwhile are the run's own."""
+    inner = AnyPath(str(folder))
+    before = set(inner.files())
+    try:
+        yield
+    finally:
+        new = (folder / name for name in set(inner.files()) - before)
+        run.list_files({path.relative_to(run.path).as_posix(): None for path in new})
+
+
+def write(folder: RunFolder, name: str, text: str) -> None:
+    """Write a file of the run's own, on the chief."""
+    folder.write(name, text.encode(errors="backslashreplace"))
+
+
+def write_start(
+    folder: RunFolder, step: int, run_id: str, config: Mapping[str, Any], devices: Mapping[str, Any]
+) -> str:
+    """Returns the run's id, which is `run_id` unless an earlier start has recorded one."""
+    program, starts = script(), []
     with suppress(OSError, ValueError):
-        starts = list(json.loads((state.out / ENVIRONMENT).read_text(encoding="utf-8")))
+        starts = list(json.loads((folder.path / ENVIRONMENT).read_text(encoding="utf-8")))
+    run_id = next((own["run_id"] for own in starts if isinstance(own, dict) and "run_id" in own), run_id)
     start = {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "step": state.step,
+        # This fine, as it is what tells the folders of two runs of one command apart.
+        "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "run_id": run_id,
+        "step": step,
         "command": shlex.join(sys.orig_argv),
-        "script": script,
-        "git": _git_state(script.parent if script else Path.cwd()),
+        "script": program,
+        "git": _git_state(program.parent if program else Path.cwd()),
         "platform": platform.platform(),
         "python": platform.python_version(),
         "polytrain": __version__,
         "numpy": np.__version__,
-        **state.trainer.strategy.describe(),
+        **devices,
     }
-    try:
-        replace_text(state.out / ENVIRONMENT, json.dumps(plain([*starts, start]), indent=1))
-        replace_text(state.out / CONFIG, config_text(state.config))
-        if script is not None:
-            (state.out / "script.py").write_bytes(script.read_bytes())
-    except OSError as error:
-        raise PolytrainError(
-            f"Cannot write to {state.out}: {error.strerror}. Choose another folder."
-        ) from error
+    with folder.reaching():
+        write(folder, ENVIRONMENT, json.dumps(plain([*starts, start]), indent=1))
+        write(folder, CONFIG, config_text(config))
+        if program is not None and program != (folder.path / SCRIPT).resolve():
+            folder.write(SCRIPT, program.read_bytes())
+        patiently(folder.writer.catch_up)
+    return run_id
 
 
-def write_summary(state: RunState, status: str, details: Mapping[str, Any]) -> None:
-    assert state.out is not None
-    summary = {"status": status, "step": state.step, "epoch": state.epoch, **details, "metrics": state.metrics}
-    try:
-        replace_text(state.out / SUMMARY, json.dumps(plain(summary), indent=1, ensure_ascii=False) + "\n")
-    except OSError as error:
-        warn(f"Could not write {state.out / SUMMARY}: {error.strerror}.")
+def write_summary(folder: RunFolder, summary: Mapping[str, Any]) -> None:
+    write(folder, SUMMARY, json.dumps(plain(summary), indent=1, ensure_ascii=False) + "\n")
 
 
-def _script() -> Path | None:
+def read_summary(run: AnyPath) -> dict[str, Any]:
+    """Empty if the run has none that can be read."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run / SUMMARY).read()))
+    return {}
+
+
+def script() -> Path | None:
     """The user's own program, if one started the run."""
     main = sys.modules.get("__main__")
     file = Path(getattr(main, "__file__", None) or "").resolve()

@@ -9,18 +9,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from polytrain.errors import PolytrainError
-from polytrain.protocols import Tracker
+from polytrain.errors import PolytrainError, printable
 from polytrain.runs.folder import METRICS
-from polytrain.runs.places import replace_text
 from polytrain.runs.record import plain
 from polytrain.state import RunState
+from polytrain.storage import legacy
+from polytrain.storage.paths import AnyPath
+from polytrain.trackers.base import Tracker
 
 
 class FileTracker(Tracker):
-    """Writes to `path`, or else under its usual name in the run's folder."""
+    """A tracker that writes to `path`, or else under its usual name in the run's folder."""
 
     default_name: str
+    first_bytes: bytes | None = None
+    """How a file of this tracker's starts, if the tracker replaces its file."""
 
     def __init__(self, path: str | Path | None = None) -> None:
         self.path = None if path is None else Path(path)
@@ -28,22 +31,38 @@ class FileTracker(Tracker):
     def start(self, state: RunState) -> None:
         if self.path is None and state.out is None:
             raise PolytrainError(f"{type(self).__name__} needs a path, or a Trainer with `out`.")
-        self._target = self.path or Path(state.out or "") / self.default_name
-        self._target.parent.mkdir(parents=True, exist_ok=True)
+        self._writer, self._target = state.logger.writer, self._choose_file(state)
+
+    def _choose_file(self, state: RunState) -> Path:
+        return state.logger.folder.own(self.default_name) if self.path is None else self.path.resolve()
+
+    def _replace(self, text: str) -> None:
+        self._writer.write(self._target, text.encode(errors="backslashreplace"))
 
     def _append(self, text: str) -> None:
-        with self._target.open("a", encoding="utf-8", newline="") as stream:
-            stream.write(text)
+        self._writer.append(self._target, text.encode(errors="backslashreplace"))
+
+
+def require_log_or_nothing(path: Path, first_bytes: bytes, tracker: object) -> None:
+    if path.exists() and not legacy.starts_with(AnyPath(str(path)), first_bytes + rb"|\Z"):
+        raise PolytrainError(
+            f"{type(tracker).__name__} would replace {path}, which is no log of its own. Give it another path."
+        )
 
 
 class JSONL(FileTracker):
-    """One flat object a line. NaN and infinity are written as null."""
+    """Writes each line of the log as one flat JSON object. NaN and infinity are written as `null`.
 
-    default_name = METRICS
+    Args:
+        path: The file. By default it is `metrics.jsonl` in the run's folder. An existing file that is not such
+            a log is refused.
+    """
+
+    default_name, first_bytes = METRICS, legacy.JSON_LINES
 
     def start(self, state: RunState) -> None:
         super().start(state)
-        replace_text(self._target, "".join(map(_json_line, state.history)))
+        self._replace("".join(map(_json_line, state.history)))
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
         self._append(_json_line(line))
@@ -65,9 +84,14 @@ def read_history(path: Path, last_step: int) -> list[dict[str, float]]:
 
 
 class CSV(FileTracker):
-    """One row a line, and one column for each key that has been logged."""
+    """Writes the log as a table, with a row for each line and a column for each key that has been logged.
 
-    default_name = "metrics.csv"
+    Args:
+        path: The file. By default it is `metrics.csv` in the run's folder. An existing file that is not such a
+            log is refused.
+    """
+
+    default_name, first_bytes = "metrics.csv", legacy.CSV_LINES
 
     def start(self, state: RunState) -> None:
         super().start(state)
@@ -83,7 +107,7 @@ class CSV(FileTracker):
     def _rewrite(self) -> None:
         self._columns = dict.fromkeys(["step", "epoch", *(key for line in self._history for key in line)])
         header = {key: as_cell(key) for key in self._columns}
-        replace_text(self._target, self._text([header, *self._history]))
+        self._replace(self._text([header, *self._history]))
 
     def _text(self, rows: list[Mapping[str, object]]) -> str:
         buffer = io.StringIO()
@@ -105,7 +129,7 @@ class TextLog(FileTracker):
         super().start(state)
         self._state = state
         self._note(
-            f"{'resumed at' if state.step else 'started at'} step {state.step} on {state.trainer.strategy.backend}"
+            f"{'resumed at' if state.step else 'started at'} step {state.step} on {state.strategy.backend}"
         )
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
@@ -118,10 +142,11 @@ class TextLog(FileTracker):
         self._note(f"ended at step {self._state.step}")
 
     def _note(self, text: str) -> None:
-        self._append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
+        self._append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {printable(text)}\n")
 
 
 def format_values(values: Mapping[str, float]) -> str:
     return "  ".join(
-        f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in values.items()
+        f"{printable(key)} {value if isinstance(value, int) else f'{value:.4g}'}"
+        for key, value in values.items()
     )

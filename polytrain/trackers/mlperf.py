@@ -8,16 +8,38 @@ from pathlib import Path
 from typing import Any
 
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.protocols import Hook
+from polytrain.hooks.base import Hook
 from polytrain.state import Report, RunState
+from polytrain.storage.writing import Writer
+from polytrain.trackers.files import require_log_or_nothing
+
+
+class _ToFile(logging.Handler):
+    def __init__(self, writer: Writer, path: Path) -> None:
+        super().__init__()
+        self._writer, self._path = writer, path
+        writer.write(path, b"")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._writer.append(self._path, f"{self.format(record)}\n".encode())
 
 
 class MLPerf(Hook):
-    """Logs `metric` as the accuracy, and the run as a success once that reaches `target`.
+    """Writes MLPerf's training log. It needs the extra `mlperf`.
 
-    `facts` are further events, such as `train_samples`. The log goes to `path`, by default
-    `mlperf/from-step-STEP.log` in the run's folder: a resume starts a new one, as most keys may stand only once.
-    It is a hook, because it needs the moments at which epochs and evaluations start.
+    It is a hook and not a tracker, because it needs the moments at which epochs and evaluations start.
+
+    Args:
+        benchmark: The benchmark's name in MLPerf, such as `"retinanet"`.
+        metric: The key of the metric that is logged as the accuracy, such as `"val/map"`.
+        target: The value of `metric` from which the run is logged as a success. Reaching it does not stop the
+            run: `hooks.StopAtTarget` does that.
+        facts: Further events to log at the start, such as `train_samples`, by their keys.
+        division: `"open"` or `"closed"`.
+        organisation: The submitting organisation.
+        platform: The name of the system that the run is on.
+        path: The file. By default it is `mlperf/from-step-STEP.log` in the run's folder. A resumed run starts a
+            new log, as most keys may stand only once in one.
     """
 
     every, waits = "1ep", False
@@ -51,9 +73,11 @@ class MLPerf(Hook):
         # A logger of its own, as the package's shared one keeps every file that it was ever given.
         logger = logging.Logger("mlperf")
         if state.is_chief:
-            path = Path(self.path or Path(state.out or "", "mlperf", f"from-step-{state.step:08d}.log"))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            logger.addHandler(logging.FileHandler(path, "w", encoding="utf-8"))
+            if self.path is None:
+                path = state.logger.folder.own(f"mlperf/from-step-{state.step:08d}.log")
+            else:
+                require_log_or_nothing(path := Path(self.path).resolve(), b":::MLLOG ", self)
+            logger.addHandler(_ToFile(state.logger.writer, path))
         self._log, self._status = MLLogger(logger), "aborted"
         self._epochs: dict[int, int] = {}
         self._log.event("cache_clear", False, time_ms=self._made_at)

@@ -1,28 +1,31 @@
 """Draws a run's curves and confusion matrices, and keeps its pictures as PNG files."""
 
+import io
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from polytrain.errors import printable
 from polytrain.metrics.figures import Curves, Matrix
-from polytrain.protocols import Tracker
 from polytrain.state import RunState
+from polytrain.trackers.base import Tracker
+from polytrain.utils import lettering
 
 _MOST_LABELLED_CLASSES = 40
 _MOST_NAMED_CURVES = 20
 _MOST_PANELS = 12
+_MOST_NAME_BYTES, _MOST_LABEL_CHARACTERS = 200, 40
 
 
 class Pictures(Tracker):
     """Writes `pictures/NAME-STEP.png`, and at the end `curves.png` and the last of each matrix."""
 
     def start(self, state: RunState) -> None:
-        assert state.out is not None
-        self._out, self._history = state.out, state.history
+        self._folder, self._history = state.logger.folder, state.history
         self._matrices: dict[str, Matrix] = {}
 
     def log_image(self, step: int, name: str, image: np.ndarray) -> None:
@@ -35,17 +38,17 @@ class Pictures(Tracker):
         for name, matrix in self._matrices.items():
             self._save(name, draw_matrix(matrix))
         if self._history:
-            save_png(self._out / "curves.png", draw_curves(self._history))
+            self._write("curves.png", draw_curves(self._history))
 
     def _save(self, name: str, image: np.ndarray) -> None:
-        save_png(self._out / "pictures" / (re.sub(r"[^\w-]", "-", name) + ".png"), image)
+        stem = re.sub(r"[^\w-]", "-", name).encode()[-_MOST_NAME_BYTES:].decode(errors="ignore")
+        self._write(f"pictures/{stem}.png", image)
 
+    def _write(self, name: str, image: np.ndarray) -> None:
+        from PIL import Image
 
-def save_png(path: Path, image: np.ndarray) -> None:
-    from PIL import Image
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(image).save(path, compress_level=3)
+        Image.fromarray(image).save(content := io.BytesIO(), "PNG", compress_level=3)
+        self._folder.write(name, content.getvalue(), restorable=False)
 
 
 def _figure(width: float, height: float) -> Any:
@@ -56,13 +59,15 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _pixels(figure: Any) -> np.ndarray:
-    figure.canvas.draw()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.canvas.draw()
     return np.asarray(figure.canvas.buffer_rgba())[..., :3].copy()
 
 
 def _literal(text: str) -> str:
     """Keeps matplotlib from reading a name as a formula."""
-    return text.replace("$", r"\$")
+    return printable(text)[:_MOST_LABEL_CHARACTERS].replace("$", r"\$")
 
 
 def draw_curves(history: Sequence[Mapping[str, float]]) -> np.ndarray:
@@ -92,12 +97,14 @@ def draw_precision(curves: Curves) -> np.ndarray:
     axes = figure.add_axes(
         (0.08, 0.11, 0.58, 0.81), xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02)
     )
-    axes.set_title(curves.title)
+    axes.set_title(printable(curves.title))
     recall, is_named = np.linspace(0, 1, curves.precision.shape[1]), len(curves.labels) <= _MOST_NAMED_CURVES
     style = {} if is_named else {"color": "silver"}
     lines = axes.plot(recall, curves.precision.T, linewidth=1, **style) if curves.labels else []
     if lines:
-        named = dict(zip(lines, map(_literal, curves.labels), strict=True)) if is_named else {}
+        named = (
+            dict(zip(lines, map(_literal, lettering.legible(curves.labels)), strict=True)) if is_named else {}
+        )
         named[axes.plot(recall, curves.precision.mean(0), color="black", linewidth=2)[0]] = "mean"
         axes.legend(named, named.values(), fontsize=8, loc="upper left", bbox_to_anchor=(1.02, 1))
     return _pixels(figure)
@@ -105,18 +112,38 @@ def draw_precision(curves: Curves) -> np.ndarray:
 
 def draw_matrix(matrix: Matrix) -> np.ndarray:
     """Each row is divided by its total, so the diagonal is each class's recall."""
-    recall = matrix.counts / np.maximum(matrix.counts.sum(1, keepdims=True), 1)
+    totals = matrix.counts.sum(1, keepdims=True)
+    recall = matrix.counts / np.where(totals, totals, 1)
     classes = len(recall)
     side = min(4 + 0.3 * classes, 12)
     figure = _figure(side, side)
     axes = figure.add_axes((0.24, 0.24, 0.72, 0.72), xlabel="predicted", ylabel="true")
     axes.imshow(recall, cmap="Blues", vmin=0, vmax=1)
     if classes <= _MOST_LABELLED_CLASSES:
-        labels = [_literal(label[:20]) for label in matrix.labels]
+        labels = [_literal(label[:20]) for label in lettering.legible(matrix.labels)]
         axes.set_xticks(range(classes), labels, rotation=90)
         axes.set_yticks(range(classes), labels)
         for row, column in np.argwhere(recall >= 0.005):
             value = recall[row, column]
             colour = "white" if value > 0.5 else "black"
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=7, color=colour)
+    return _pixels(figure)
+
+
+def draw_sweep(rates: np.ndarray, losses: np.ndarray, smoothed: np.ndarray, chosen: float | None) -> np.ndarray:
+    """The loss against the learning rate. A loss that explodes leaves the frame, so that its fall stays in view."""
+    figure = _figure(7, 4.5)
+    axes = figure.add_axes(
+        (0.11, 0.12, 0.86, 0.84), xscale="log", xlabel="learning rate", ylabel="training loss"
+    )
+    low, high = losses.min(), losses[: smoothed.argmin() + 1].max()
+    margin = (high - low) or abs(high) or 1
+    top = min(losses.max() + 0.05 * margin, high + 0.5 * margin)
+    axes.set_ylim(low - 0.05 * margin, top)
+    axes.plot(rates, np.minimum(losses, top + 100 * margin), color="silver", linewidth=1, label="each step")
+    axes.plot(rates, np.minimum(smoothed, top + 100 * margin), linewidth=2, label="smoothed")
+    if chosen is not None:
+        axes.axvline(chosen, color="tab:red", linestyle="--", label=f"suggested: {chosen:g}")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower left")
     return _pixels(figure)

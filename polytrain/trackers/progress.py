@@ -1,27 +1,58 @@
-"""Shows a run's progress: a bar on a terminal, and plain lines elsewhere."""
+"""Shows a run's progress: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
+import html
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from polytrain.protocols import Tracker
-from polytrain.state import RunState
+from polytrain.state import RunState, Status
+from polytrain.trackers.base import Tracker
 from polytrain.trackers.files import format_values
+from polytrain.utils.notebooks import in_notebook
 
 _QUIET_SECONDS = 5.0
+_REDRAW_SECONDS = 0.5
+_MOST_WAITING, _FEWEST_SECONDS_TO_ADVISE = 0.2, 5.0
 
 
 def progress_display() -> Tracker:
-    return _Bar() if sys.stderr.isatty() else _Lines()
+    if in_notebook():
+        return _NotebookBar()
+    return _Bar() if sys.stderr is not None and sys.stderr.isatty() else _Lines()
 
 
 class _Lines(Tracker):
     def start(self, state: RunState) -> None:
         self._state, self._first_step = state, state.step
         self._started = self._printed = time.monotonic()
+        self._spent_before = _spent(state)
+        if state.trainer.program.compile and state.step != state.last_step:
+            self._say("The step is compiled when it first runs, which can take minutes.")
+
+    def _say(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        state, seconds = self._state, time.monotonic() - self._started
+        if (
+            state.status not in (Status.FINISHED, Status.STOPPED)
+            or state.step == self._first_step
+            or not seconds
+        ):
+            return
+        spent = zip(_spent(state), self._spent_before, strict=True)
+        data, scoring, saving = ((now - then) / seconds for now, then in spent)
+        text = f"Time: {seconds:.1f} s, with {data:.0%} for data, {max(1 - data - scoring - saving, 0):.0%} for steps, "
+        text += f"{scoring:.0%} for evaluation and {saving:.0%} for saving."
+        if data > _MOST_WAITING and seconds > _FEWEST_SECONDS_TO_ADVISE:
+            text += (
+                " The loader is the limit. Give it more workers (data.workers in a recipe), or smaller files."
+            )
+        self._say(text)
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
         state, now = self._state, time.monotonic()
@@ -77,6 +108,59 @@ class _Bar(_Lines):
 
     def close(self) -> None:
         self._live.stop()
+        super().close()
+
+
+class _NotebookBar(_Lines):
+    """One output that a thread updates in place, with a printed line for each evaluation below it."""
+
+    def start(self, state: RunState) -> None:
+        from IPython.display import display
+
+        super().start(state)
+        self._loss, self._closed = "", threading.Event()
+        self._output = display(self._draw(), raw=True, display_id=True)
+        self._thread = threading.Thread(target=self._redraw, name="polytrain-progress", daemon=True)
+        self._thread.start()
+
+    def _redraw(self) -> None:
+        while not self._closed.wait(_REDRAW_SECONDS):
+            self._output.update(self._draw(), raw=True)
+
+    def _draw(self) -> dict[str, str]:
+        state = self._state
+        has_ended = self._closed.is_set()
+        text = "  ".join(
+            filter(None, (self._position(), self._loss, state.status if has_ended else self._pace()))
+        )
+        # Without a value, the bar moves to and fro.
+        last = state.last_step or (state.step if has_ended else None)
+        share = "" if last is None else f' value="{state.step}" max="{last}"'
+        return {
+            "text/plain": text,
+            "text/html": f'<progress{share}></progress> <span style="white-space: pre">{html.escape(text)}</span>',
+        }
+
+    def log_scalars(self, line: Mapping[str, float]) -> None:
+        if "train/loss" in line:
+            self._loss = f"loss {line['train/loss']:.4g}"
+        if _is_late(line, self._state):
+            print(_late_text(line))
+        elif self._state.evaluated_step == self._state.step:
+            print(f"{self._position()}  {_headline(line)}")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._output.update(self._draw(), raw=True)
+        super().close()
+
+    def _say(self, text: str) -> None:
+        print(text)
+
+
+def _spent(state: RunState) -> tuple[float, float, float]:
+    return state.data_seconds, state.eval_seconds, state.save_seconds
 
 
 def _is_late(line: Mapping[str, float], state: RunState) -> bool:

@@ -5,10 +5,12 @@ import os
 import textwrap
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from polytrain.errors import printable
 from polytrain.metrics import Matrix
 from polytrain.runs.record import config_text
 from polytrain.state import RunState
@@ -17,7 +19,13 @@ from polytrain.trackers.plots import draw_matrix
 
 
 class TensorBoard(FileTracker):
-    """Scalars, pictures, the last of each confusion matrix, and the configuration."""
+    """Writes TensorBoard's event files, without needing TensorFlow.
+
+    They hold the scalars, the pictures, the configuration and the last value of each confusion matrix.
+
+    Args:
+        path: The folder for the event files. By default it is `tensorboard/` in the run's folder.
+    """
 
     default_name = "tensorboard"
 
@@ -27,11 +35,8 @@ class TensorBoard(FileTracker):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         super().start(state)
-        self._target.mkdir(exist_ok=True)
-        # Files are read in the order of their names.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
-        self._writer, self._event = RecordWriter((self._target / name).open("wb")), event_pb2.Event
+        self._record = io.BytesIO()
+        self._framer, self._event = RecordWriter(self._record), event_pb2.Event
         self._matrices: dict[str, tuple[int, Matrix]] = {}
         self._write(0, file_version="brain.Event:2")
         # Tells readers to drop what a killed run logged after its last checkpoint.
@@ -39,12 +44,19 @@ class TensorBoard(FileTracker):
         # Indented, so that Markdown shows it as it is.
         text = textwrap.indent(config_text(state.config), "    ").encode()
         tensor = {"dtype": types_pb2.DT_STRING, "string_val": [text]}
-        self._summary(
-            state.step, tag="config", tensor=tensor, metadata={"plugin_data": {"plugin_name": "text"}}
-        )
+        value = {"tag": "config", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+        self._write(state.step, summary={"value": [value]})
+
+    def _choose_file(self, state: RunState) -> Path:
+        # Files are read in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
+        return self.path / name if self.path else state.logger.folder.own(f"{self.default_name}/{name}")
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
-        values = [{"tag": key, "simple_value": value} for key, value in line.items() if key != "step"]
+        values = [
+            {"tag": printable(key), "simple_value": value} for key, value in line.items() if key != "step"
+        ]
         self._write(int(line["step"]), summary={"value": values})
 
     def log_image(self, step: int, name: str, image: np.ndarray) -> None:
@@ -60,21 +72,18 @@ class TensorBoard(FileTracker):
             "colorspace": 3,
             "encoded_image_string": encoded.getvalue(),
         }
-        self._summary(step, tag=name, image=picture)
+        # Pictures are too large to keep in memory for the whole run.
+        self._write(step, restorable=False, summary={"value": [{"tag": printable(name), "image": picture}]})
 
     def log_matrix(self, step: int, name: str, matrix: Matrix) -> None:
         self._matrices[name] = step, matrix
 
     def close(self) -> None:
-        try:
-            for name, (step, matrix) in self._matrices.items():
-                self.log_image(step, name, draw_matrix(matrix))
-        finally:
-            self._writer.close()
+        for name, (step, matrix) in self._matrices.items():
+            self.log_image(step, name, draw_matrix(matrix))
 
-    def _summary(self, step: int, **value: Any) -> None:
-        self._write(step, summary={"value": [value]})
-
-    def _write(self, step: int, **fields: Any) -> None:
-        self._writer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
-        self._writer.flush()
+    def _write(self, step: int, restorable: bool = True, **fields: Any) -> None:
+        self._record.seek(0)
+        self._record.truncate()
+        self._framer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
+        self._writer.append(self._target, self._record.getvalue(), restorable=restorable)

@@ -7,12 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from polytrain.distributed import loopback
 from polytrain.errors import PolytrainError, require_count
-from polytrain.hardware import Device
-from polytrain.tree import Tree
+from polytrain.step.options import Device
+from polytrain.utils.tree import Tree
 from polytrain_tf import devices
+from polytrain_tf.step.tracing import Traced
 from polytrain_tf.strategies.single import SingleDevice
-from polytrain_tf.tracing import Traced
 
 
 class Replicated(SingleDevice):
@@ -55,9 +56,12 @@ class Replicated(SingleDevice):
 
 
 class Mirrored(Replicated):
-    """Several replicas in one process: on all GPUs, on the first `devices` of them, or on a list of device names.
+    """Trains several replicas in one process, with `tf.distribute.MirroredStrategy`.
 
-    Without GPUs, a number of `devices` splits the CPU into that many logical ones, which is good for tests alone.
+    Args:
+        devices: The number of GPUs to use, or a list of device names. By default all GPUs are used. Without GPUs, a
+            number splits the CPU into that many logical devices, which is good only for tests.
+        cross_device_ops: A `tf.distribute.CrossDeviceOps` that sums the gradients, in place of TensorFlow's choice.
     """
 
     def __init__(self, devices: int | Sequence[str] | None = None, *, cross_device_ops: Any = None) -> None:
@@ -73,6 +77,8 @@ def _engine(names: tuple[str, ...], cross_device_ops: Any) -> Any:
     """Shared between Trainers, as two MirroredStrategies would give their collectives the same keys."""
     if cross_device_ops is None and all("CPU" in name.upper() for name in names):
         cross_device_ops = tf.distribute.ReductionToOneDevice()
+    else:
+        loopback.choose_for_engines()  # NCCL listens even within one process
     return tf.distribute.MirroredStrategy(list(names), cross_device_ops)
 
 

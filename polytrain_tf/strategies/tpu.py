@@ -5,23 +5,25 @@ from typing import Any
 
 import tensorflow as tf
 
-from polytrain import tree
-from polytrain.data.batch import Batch
+from polytrain.data.loading.batch import Batch
 from polytrain.errors import PolytrainError
-from polytrain.hardware import Device
-from polytrain.tree import Tree
+from polytrain.step.options import Device
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 from polytrain_tf import precision
+from polytrain_tf.step.tracing import Traced
 from polytrain_tf.strategies.mirrored import Replicated
-from polytrain_tf.tracing import Traced
 
 
 class TPU(Replicated):
-    """All cores of the TPU that `name` gives: "local" on a TPU VM, or else its name or grpc:// address.
+    """Trains one replica on each core of a TPU. A short last batch is dropped, as all steps need one shape.
 
-    `resolver_options`, such as `zone` and `project`, go to `TPUClusterResolver`.
+    Args:
+        name: "local" on a TPU VM, or else the TPU's name or its `grpc://` address.
+        **resolver_options: Keywords for `TPUClusterResolver`, such as `zone` and `project`.
     """
 
-    static_shapes = True
+    static_shapes, undoes_steps = True, False
 
     def __init__(self, name: str, **resolver_options: Any) -> None:
         # Given no name, the resolver would search the environment and ask the cloud's metadata server.

@@ -1,35 +1,37 @@
 """torch's DistributedDataParallel."""
 
-import atexit
 import inspect
-import os
-import sys
-from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
-from functools import cache
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from polytrain.data.batch import Batch
-from polytrain.distributed import cluster
+from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.hardware import Device
-from polytrain_torch import accelerators
-from polytrain_torch.strategies.replicated import Replicated
-from polytrain_torch.strategies.single import Pairs
+from polytrain.losses.base import Weights
+from polytrain.utils import tree
+from polytrain.utils.weight_names import LOSS_PREFIX
+from polytrain_torch.strategies.replicated import InProcessGroup
 
 _OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 # Buffers are shared before they are used, so a broadcast at each forward pass would be wasted. The option was renamed.
 _NO_BUFFER_SYNC = {"forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers": False}
 
 
-class DDP(Replicated):
-    """One replica in each process, over NCCL, HCCL or gloo by the device, unless `process_group_backend` names another.
+class DDP(InProcessGroup):
+    """Trains one replica in each process, with torch's `DistributedDataParallel`.
 
-    `timeout` is the seconds that a collective may wait. `comm_hook` is `(state, hook)` for `register_comm_hook`.
-    Other keywords go to `DistributedDataParallel`. A process group that exists already is used as it is.
+    This is what `strategy="auto"` gives a process that `--nproc`, `torchrun` or Slurm started. A process group that
+    exists already is used as it is.
+
+    Args:
+        process_group_backend: The library for collectives. By default it is NCCL on a GPU, HCCL on an NPU, and gloo
+            on a CPU.
+        timeout: The seconds that a collective may wait for the other processes.
+        comm_hook: A pair `(state, hook)` for `register_comm_hook`, for instance to compress gradients.
+        **options: Further keywords for `DistributedDataParallel`, such as `bucket_cap_mb`.
     """
 
     def __init__(
@@ -42,38 +44,41 @@ class DDP(Replicated):
     ) -> None:
         for name in options:
             require_choice("option of DDP", name, list(_OPTIONS)[2:])
-        self._group_backend, self._timeout, self._comm_hook = process_group_backend, timeout, comm_hook
-        self._options = options
+        super().__init__(process_group_backend, timeout)
+        self._comm_hook, self._options = comm_hook, options
         self._ddp: Any = None
         self._wrapped_phase: str | None = None
 
-    def _join(self, device: Device) -> accelerators.CPU:
-        place = cluster.detect()
-        chosen = accelerators.choose(device, place.local_rank)
-        if not distributed.is_initialized():
-            backend = self._group_backend or chosen.collectives
-            timeout = timedelta(seconds=self._timeout)
-            distributed.init_process_group(
-                backend, rank=place.rank, world_size=place.size, timeout=timeout, **_meeting(place)
+    def _build(self) -> None:
+        super()._build()
+        if self._comm_hook is not None and self.program.auto_accumulate is not None:
+            raise PolytrainError(
+                'accumulate="auto" sums the gradients itself, so comm_hook would not run. Give a number.'
             )
-            atexit.register(_leave)
-        self.rank, self.processes = distributed.get_rank(), distributed.get_world_size()
-        self._host_group = _host_group(distributed.group.WORLD)
-        return chosen
 
-    def _prepare(self, pairs: Pairs, batch: Batch) -> None:
-        sums_by_itself = self._is_graphed or self.program.step is not None
+    def _enter_fit(self, stack: ExitStack) -> None:
+        super()._enter_fit(stack)
+        if self._native:
+            # The wrapper's hooks go with it, and the next fit may train other parameters.
+            stack.callback(setattr, self, "_ddp", None)
+
+    def _may_branch(self) -> bool:
+        is_ddps_job = self._options.get("find_unused_parameters") or self._options.get("static_graph")
+        return super()._may_branch() and not is_ddps_job
+
+    def _prepare(self, shards: list[Shard], batch: Batch) -> None:
+        sums_by_itself = not self._overlaps or self.program.step is not None
         if not sums_by_itself and (self._ddp is None or self._trained_phase != self._wrapped_phase):
-            self._wrap(pairs[:1], batch._replace(shards=batch.shards[:1]))
+            self._wrap(shards[:1], batch._replace(shards=batch.shards[:1]))
 
-    def _wrap(self, pairs: Pairs, batch: Batch) -> None:
+    def _wrap(self, shards: list[Shard], batch: Batch) -> None:
         """Wrap the parameters that this phase uses, which spares DDP its search for unused ones at every step."""
         self._ddp, self._wrapped_phase = None, self._trained_phase
         parameters = self._update.parameters.values()
-        if not self._options.get("find_unused_parameters"):
+        if not self._options.get("find_unused_parameters") and not self._follows_branches:
             for parameter in parameters:
                 parameter.requires_grad_(True)
-            self._rehearse(pairs, batch)
+            self._dry_run(shards, batch)
             for parameter in parameters:
                 parameter.requires_grad_(parameter.grad is not None)
         self._update.zero_grad()
@@ -82,11 +87,32 @@ class DDP(Replicated):
         if self._comm_hook is not None:
             self._ddp.register_comm_hook(*self._comm_hook)
         # DDP regroups gradients after its first pass. Sums round by their grouping, and a resume must be exact.
-        self._rehearse(pairs, batch)
+        self._dry_run(shards, batch)
 
-    def _rehearse(self, pairs: Pairs, batch: Batch) -> None:
-        self._accumulate(pairs, *self._live_and_totals(pairs, batch), backward=lambda loss, _: loss.backward())
-        self._statistics.restore()
+    def _dry_run(self, shards: list[Shard], batch: Batch) -> None:
+        # Nothing may reach a loss scaler that has state of its own.
+        backward = None if self._follows_branches else lambda loss, _: loss.backward()
+        # A model may change its inputs in place.
+        shards = tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, shards)
+        with self.program.preserving_buffers():
+            self._accumulate(shards, self._totals(shards, batch), backward=backward)
+        if not self._native:
+            self._statistics.restore()
+
+    def _accumulate(
+        self, shards: list[Shard], totals: Weights, backward: Callable[[Tensor, bool], None] | None = None
+    ) -> dict[str, Tensor]:
+        terms = super()._accumulate(shards, totals, backward)
+        if self._native and self._ddp is not None:
+            self._average_loss_gradients()
+        return terms
+
+    def _average_loss_gradients(self) -> None:
+        """A loss's own parameters are outside the module that DDP wraps."""
+        if own := [tensor for name, tensor in self._update.parameters.items() if name.startswith(LOSS_PREFIX)]:
+            self._sum_gradients(own)
+            for gradient in (parameter.grad for parameter in own if parameter.grad is not None):
+                gradient /= self.processes
 
     def _training_model(self) -> Any:
         return self._model if self._ddp is None else self._ddp
@@ -97,42 +123,3 @@ class DDP(Replicated):
 
     def _reducing(self, enabled: bool) -> AbstractContextManager[Any]:
         return nullcontext() if enabled or self._ddp is None else self._ddp.no_sync()
-
-    def _all_reduce(self, tensor: Tensor) -> Tensor:
-        distributed.all_reduce(tensor)
-        return tensor
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.processes
-        distributed.all_gather_object(values, value, self._host_group)
-        return values
-
-    def broadcast(self, value: Any) -> Any:
-        values = [value]
-        distributed.broadcast_object_list(values, 0, self._host_group)
-        return values[0]
-
-
-def _meeting(place: cluster.Cluster) -> dict[str, Any]:
-    if place.size == 1:
-        return {"store": distributed.HashStore()}
-    if place.launcher == "horovod":
-        raise PolytrainError(
-            'DDP cannot run under horovodrun or mpirun. Use strategy="auto", or start it with torchrun.'
-        )
-    if place.host in ("localhost", "127.0.0.1") and sys.platform == "linux":
-        # gloo would otherwise use the address of the host's name, which may not resolve.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    # env:// knows to join the store of torchrun's agent.
-    return {"init_method": "env://" if place.launcher == "torchrun" else f"tcp://{place.host}:{place.port}"}
-
-
-@cache
-def _host_group(world: Any) -> Any:
-    """Objects go over gloo, which keeps them off the GPU."""
-    return world if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
-
-
-def _leave() -> None:
-    if distributed.is_initialized():
-        distributed.destroy_process_group()

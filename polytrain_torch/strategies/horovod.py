@@ -1,21 +1,25 @@
 """Horovod."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from polytrain.distributed import cluster
+from polytrain.distributed import cluster, loopback
+from polytrain.distributed.channel import Channel
 from polytrain.errors import PolytrainError
-from polytrain.hardware import Device
+from polytrain.step.options import Device
 from polytrain_torch import accelerators
 from polytrain_torch.strategies.replicated import Replicated, flat_view
 
 
 class Horovod(Replicated):
-    """One replica in each process that `horovodrun` started. Its own flags tune fusion and the transport.
+    """Trains one replica in each process that `horovodrun` started, whose flags tune fusion and the transport.
 
     Each gradient goes to Horovod as soon as it is ready, as under its `DistributedOptimizer`. That wrapper is not
     used, as it gives unused parameters a zero gradient, which momentum and weight decay would act on.
@@ -28,8 +32,24 @@ class Horovod(Replicated):
                 "Horovod works with neither apex nor an NPU. Start the run with --nproc or torchrun."
             )
         self._pending: list[Any] | None = None
+        if not self._native:  # the hooks may stay, as the parameters are not the user's
+            self._hook_gradients()
+
+    def _enter_fit(self, stack: ExitStack) -> None:
+        super()._enter_fit(stack)
+        if not self._native or self.program.step is not None:  # a manual step sums before each update
+            return
         for name, parameter in self._update.parameters.items():
+            if id(parameter) in self._sparse:
+                raise _sparse_gradient(name)
+        for hook in self._hook_gradients():
+            stack.callback(hook.remove)
+
+    def _hook_gradients(self) -> list[RemovableHandle]:
+        return [
             parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, name))
+            for name, parameter in self._update.parameters.items()
+        ]
 
     def _join(self, device: Device) -> accelerators.CPU:
         try:
@@ -39,16 +59,24 @@ class Horovod(Replicated):
                 "Horovod is not installed for this torch. Run scripts/build-horovod in polytrain's folder, or start "
                 "the run with --nproc or torchrun, which use DDP."
             ) from None
+        job = cluster.detect()
+        # Under a launcher of MPI that `detect` does not know, each process takes itself to be alone.
+        if job.launcher is not None and job.is_local:
+            loopback.choose_for_engines()
         hvd.init()
-        if hvd.size() < cluster.detect().size:
+        if hvd.size() < job.size:
             raise PolytrainError(
                 'Horovod needs horovodrun to start its processes. Use that, or strategy="auto".'
             )
         self._hvd, self.rank, self.processes = hvd, hvd.rank(), hvd.size()
+        self._channel = _Channel(hvd)
         return accelerators.choose(device, hvd.local_rank())
 
     def _send_gradient(self, name: str, parameter: Tensor) -> None:
         if self._pending is not None:
+            assert parameter.grad is not None
+            if parameter.grad.is_sparse:  # from a function, which no look at the layers shows
+                raise _sparse_gradient(name)
             flat = flat_view(parameter.grad)
             self._pending.append(self._hvd.allreduce_async_(flat, name=name, op=self._hvd.Sum))
 
@@ -66,8 +94,25 @@ class Horovod(Replicated):
         return self._hvd.allreduce_(tensor, op=self._hvd.Sum)
 
     def gather(self, value: Any) -> list[Any]:
-        # Horovod matches calls by name, and would name each by its value's type, which differs between processes.
-        return self._hvd.allgather_object(value, name="gathered")
+        return self._channel.gather(value)
 
     def broadcast(self, value: Any) -> Any:
-        return self._hvd.broadcast_object(value, 0, name="broadcast")
+        return self._channel.broadcast(value)
+
+
+def _sparse_gradient(name: str) -> PolytrainError:
+    return PolytrainError(
+        f"{name} has a sparse gradient, and the Horovod strategy sums only dense ones. Set sparse=False, or start the "
+        "run with --nproc or torchrun, which use DDP."
+    )
+
+
+class _Channel(Channel):
+    def __init__(self, hvd: Any) -> None:
+        self._hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
+
+    def _all_gather(self, row: np.ndarray) -> np.ndarray:
+        return self._hvd.allgather(torch.from_numpy(row)[None], name="gathered").numpy()
+
+    def _broadcast(self, buffer: np.ndarray, root: int) -> None:
+        self._hvd.broadcast_(torch.from_numpy(buffer), root, name="broadcast")

@@ -1,20 +1,25 @@
 """What the strategies with one replica in each of several processes share."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
-from polytrain import tree
-from polytrain.data.batch import Batch
+from polytrain.data.loading.batch import Batch, Shard
+from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
-from polytrain.losses.base import Weights, add_weights, counts_rows
+from polytrain.losses.base import Weights
 from polytrain.nn import statistics
-from polytrain.tree import Tree
+from polytrain.step.options import Device
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 from polytrain_torch import accelerators
-from polytrain_torch.strategies.single import Pairs, SingleDevice, Unread
+from polytrain_torch.strategies.process_group import ProcessGroup
+from polytrain_torch.strategies.single import SingleDevice, Unread
+
+_BUCKET_VALUES = 2**23
 
 
 def flat_view(dense: Tensor) -> Tensor:
@@ -36,11 +41,15 @@ class _Summed(torch.autograd.Function):
 
 
 class Replicated(SingleDevice):
+    """A subclass says how to join the other processes, and how to reduce, gather and broadcast."""
+
+    _follows_branches = False
+
     def _build(self) -> None:
         super()._build()
         if self._is_graphed and self.program.step is not None:
             raise PolytrainError(
-                "A step of your own communicates at each turn, which a captured step cannot. Leave compile out."
+                "A step of your own communicates at each update, which a captured step cannot. Leave compile out."
             )
         # An NPU has no float64.
         self._wide_type = torch.float32 if isinstance(self._accelerator, accelerators.NPU) else torch.float64
@@ -52,19 +61,90 @@ class Replicated(SingleDevice):
                     )
                 layer.pool = self._pooled_moments
 
+    def _enter_fit(self, stack: ExitStack) -> None:
+        super()._enter_fit(stack)
+        if self._may_branch():
+            for parameter in self._update.parameters.values():
+                hook = parameter.register_post_accumulate_grad_hook(lambda own: self._reached.add(id(own)))
+                stack.callback(hook.remove)
+            self._follows_branches = True
+            stack.callback(setattr, self, "_follows_branches", False)
+
+    def _may_branch(self) -> bool:
+        """Whether the data may decide which parameters get a gradient, and so differ from replica to replica."""
+        is_plain = self._update.keeps_gradients and not self._is_graphed and self.program.step is None
+        return self._native is not None and is_plain
+
+    def _accumulate(
+        self, shards: list[Shard], totals: Weights, backward: Callable[[Tensor, bool], None] | None = None
+    ) -> dict[str, Tensor]:
+        self._reached: set[int] = set()
+        self._used: set[int] = set()
+        terms = super()._accumulate(shards, totals, backward)
+        self._finish_sums()
+        if self._follows_branches:
+            self._drop_unused(list(self._update.parameters.values()), self._used)
+        return terms
+
+    def _finish_sums(self) -> None:
+        """After the last micro-batch, sum the gradients that were not sent during the backward pass."""
+        if self.program.auto_accumulate is not None:
+            self._sum_gradients(list(self._update.parameters.values()))
+
+    def _backward(self, loss: Tensor, is_last: bool) -> None:
+        self._reached.clear()
+        super()._backward(loss, is_last)
+        if not self._follows_branches:
+            return
+        if self._valid:
+            self._used |= self._reached
+        # The engine sends gradients as they arrive, and waits for one from each parameter.
+        if is_last and (
+            missed := [own for own in self._update.parameters.values() if id(own) not in self._reached]
+        ):
+            zeros = [torch.zeros_like(own) for own in missed]
+            zeros = [
+                own.to_sparse(1) if id(at) in self._sparse else own
+                for at, own in zip(missed, zeros, strict=True)
+            ]
+            torch.autograd.backward(missed, zeros)
+
+    def _drop_unused(self, parameters: list[Tensor], used: Collection[int]) -> None:
+        """What no replica has used gets no gradient, as momentum and weight decay would act on a zero."""
+        if len(used) == len(parameters):
+            # The answer is known here, so the host need not wait for it.
+            self._all_reduce(torch.ones(len(parameters), device=self.device))
+            return
+        own = torch.tensor([float(id(parameter) in used) for parameter in parameters], device=self.device)
+        for parameter, users in zip(parameters, self._all_reduce(own).tolist(), strict=True):
+            if not users:
+                parameter.grad = None
+
+    def _sum_gradients(self, parameters: list[Tensor]) -> None:
+        if self._native is None:
+            return self._add_up([own.grad for own in parameters if own.grad is not None])
+        used = {id(own) for own in parameters if own.grad is not None}
+        for own in parameters:
+            own.grad = torch.zeros_like(own) if own.grad is None else own.grad.to_dense()
+        self._add_up([own.grad for own in parameters])
+        return self._drop_unused(parameters, used)
+
+    def _whole_loss(self, terms: dict[str, Tensor]) -> Tensor:
+        return self._all_reduce(super()._whole_loss(terms))
+
     def _pooled_moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return statistics.pooled_moments(
-            x, self._live, lambda own: _Summed.apply(own, self._all_reduce), self._wide_type
+            x, self._valid, lambda own: _Summed.apply(own, self._all_reduce_in_step), self._wide_type
         )
 
-    def _step(self, pairs: Pairs, batch: Batch, rates: Sequence[float]) -> Unread:
-        live, totals = self._live_and_totals(pairs, batch)
+    def _step(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
+        totals = self._totals(shards, batch)
         if not self._is_graphed:
-            return self._whole_step(pairs, live, totals, rates)
+            return self._whole_step(shards, totals, rates)
         # The collectives and the update stay outside the graph.
-        totals = tree.map_leaves(self._widened, totals)
         terms, gradients, self._statistics.saved = self._training_graph(
-            (self._trained_phase, live), (pairs, totals)
+            (self._trained_phase, tuple(shard.valid for shard in shards)),
+            ([shard[:2] for shard in shards], tree.map_leaves(self._widened, totals)),
         )
         self._add_up([gradient for gradient in gradients if gradient is not None])
         for parameter, gradient in zip(self._update.parameters.values(), gradients, strict=True):
@@ -72,37 +152,69 @@ class Replicated(SingleDevice):
         return self._finish(tree.map_leaves(torch.clone, terms), rates)
 
     def _add_up(self, gradients: list[Tensor]) -> None:
-        flat = [flat_view(gradient) for gradient in gradients]
-        torch._foreach_copy_(flat, self._all_reduce(torch.cat(flat)).split([len(part) for part in flat]))
+        """In buckets, as joining them takes memory."""
+        bucket: list[Tensor] = []
+        size = 0
+        for number, gradient in enumerate(gradients, 1):
+            bucket.append(flat_view(gradient))
+            size += gradient.numel()
+            if size >= _BUCKET_VALUES or number == len(gradients):
+                if len(bucket) == 1:
+                    self._all_reduce(bucket[0])
+                else:
+                    torch._foreach_copy_(
+                        bucket, self._all_reduce(torch.cat(bucket)).split(list(map(len, bucket)))
+                    )
+                bucket, size = [], 0
 
     def _captured_step(self, static: Any, arguments: Tree) -> Tree:
-        terms = self._accumulate(arguments[0], static[1], arguments[1])
+        pairs, totals = arguments
+        shards = [
+            Shard(inputs, targets, valid) for (inputs, targets), valid in zip(pairs, static[1], strict=True)
+        ]
+        terms = self._accumulate(shards, totals)
         return terms, [parameter.grad for parameter in self._update.parameters.values()], self._statistics.saved
 
-    def _live_and_totals(self, pairs: Pairs, batch: Batch) -> tuple[tuple[bool, ...], Weights]:
-        """Which micro-batches are no filler, and the loss's weights over all micro-batches and replicas."""
-        live, weights = tuple(micro_batch[0].live for micro_batch in batch.shards), self._weights_of(pairs)
-        if counts_rows(weights[0]) and batch.rows_are_exact:
-            return live, batch.rows
-        own = add_weights(weights, live)
-        parts = [self._widened(weight) for weight in tree.leaves(own)]
-        return live, tree.with_leaves(own, self._all_reduce(torch.stack(parts)))
+    def _totals(self, shards: list[Shard], batch: Batch) -> Weights:
+        return self.program.total_weights(
+            shards,
+            batch.rows if batch.rows_are_exact else None,
+            lambda weights: self._all_reduce_in_step(torch.stack(list(map(self._widened, weights)))).unbind(),
+        )
 
     def _widened(self, weight: Any) -> Tensor:
         if isinstance(weight, Tensor):
             return weight.to(self._wide_type)
         return torch.full((), weight, dtype=self._wide_type, device=self.device)
 
-    @contextmanager
-    def _passing(self, live: bool, is_last: bool) -> Iterator[None]:
-        self._live = live
-        with self._reducing(is_last and not self._is_graphed):
-            yield
+    def _all_reduce_in_step(self, tensor: Tensor) -> Tensor:
+        self._vote()
+        return self._all_reduce(tensor)
 
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum over the replicas, in place."""
         raise NotImplementedError
 
-    def _reducing(self, enabled: bool) -> AbstractContextManager[Any]:
-        """Inside, a backward pass ends with summed gradients if `enabled`, and else communicates nothing."""
-        raise NotImplementedError
+
+class InProcessGroup(Replicated):
+    """Communicates through `torch.distributed`."""
+
+    def __init__(self, process_group_backend: str | None, timeout: float) -> None:
+        self._group_backend, self.timeout = process_group_backend, timeout
+
+    def _join(self, device: Device) -> accelerators.CPU:
+        job = cluster.detect()
+        chosen = accelerators.choose(device, job.local_rank)
+        self._group = ProcessGroup(job, backend=self._group_backend or chosen.collectives, timeout=self.timeout)
+        self.rank, self.processes = self._group.rank, self._group.size
+        return chosen
+
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        distributed.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._group.gather(value)
+
+    def broadcast(self, value: Any) -> Any:
+        return self._group.broadcast(value)

@@ -1,17 +1,18 @@
-"""What turns gradients into an update: loss scaling, clipping and the optimizer."""
+"""What turns gradients into an update: the core's algorithm, with each kind of optimizer."""
 
 from polytrain.errors import PolytrainError, require_choice
 from polytrain.native import keras
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
-from polytrain.program import Program
+from polytrain.optim.rules import is_fusable
+from polytrain.step.program import Program
+from polytrain.step.update_rule import rule_of
 from polytrain_torch import accelerators
 from polytrain_torch.updates.apex import ENGINES, ApexUpdate
 from polytrain_torch.updates.base import Update
-from polytrain_torch.updates.fused import FusedUpdate
 from polytrain_torch.updates.native import KerasUpdate, TorchUpdate
 from polytrain_torch.updates.npu import NPUUpdate
-from polytrain_torch.updates.scaled import ScaledUpdate
+from polytrain_torch.updates.rule import FusedUpdate, RuleUpdate
 from polytrain_torch.updates.several import SeveralUpdates
 
 
@@ -29,15 +30,15 @@ def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> Upd
         if program.optimizer is not None:
             return ApexUpdate(program, built, accelerator)
     if program.step is None:
-        return (NPUUpdate if is_npu and not is_native else _scaled)(program, built, accelerator)
-    parts = {name: _scaled(part, built, accelerator) for name, part in program.parts.items()}
-    if is_npu and any(isinstance(part, FusedUpdate) for part in parts.values()):
+        return (NPUUpdate if is_npu and not is_native else _for_optimizer)(program, built, accelerator)
+    parts = {name: _for_optimizer(part, built, accelerator) for name, part in program.parts.items()}
+    if is_npu and any(isinstance(part, RuleUpdate) for part in parts.values()):
         raise PolytrainError("On an NPU, a step of your own needs torch's models and optimizers. Give those.")
     return SeveralUpdates(program, built, accelerator, parts)
 
 
-def _scaled(program: Program, built: Built, accelerator: accelerators.CPU) -> ScaledUpdate:
+def _for_optimizer(program: Program, built: Built, accelerator: accelerators.CPU) -> Update:
     if not isinstance(program.optimizer, NativeOptimizer):
-        return FusedUpdate(program, built, accelerator)
+        return (FusedUpdate if is_fusable(rule_of(program)) else RuleUpdate)(program, built, accelerator)
     kind = KerasUpdate if keras.is_a(program.optimizer.optimizer, "Optimizer") else TorchUpdate
     return kind(program, built, accelerator)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from polytrain.errors import PolytrainError
-from polytrain.hardware import HIGHEST_SCALE, LOWEST_SCALE
 from polytrain.nn.twins import Built
-from polytrain.program import Program
+from polytrain.step.options import HIGHEST_SCALE, LOWEST_SCALE
+from polytrain.step.program import Program
 from polytrain_torch import accelerators, arrays
 from polytrain_torch.updates.packaged import PackagedUpdate, kind_of, optimizer_options
 
@@ -67,6 +68,10 @@ class ApexUpdate(PackagedUpdate):
             verbosity=0,
             **options,
         )
+        # O1 caches its casts of the weights until the next backward pass. They would outlive a load, and its check of
+        # a weight that is used twice raises in a current torch. `initialize` has no option for the cache.
+        with suppress(AttributeError):  # O2 has none
+            self._amp._amp_state.handle._enable_caching = False
         if precision.is_dynamic:
             self._set_scaler_state(precision.initial_scale, 0)
 
@@ -103,7 +108,7 @@ class ApexUpdate(PackagedUpdate):
     def _unscale(self) -> float | None:
         return self._scale_used if self._level else None
 
-    def _apply(self, is_finite: bool) -> bool:
+    def _step_optimizer(self, is_finite: bool) -> bool:
         # After an overflow that it noticed, apex has made the next step do nothing, and that step must be spent.
         # With a fixed scale it notices none.
         if is_finite or self.program.precision.is_dynamic:

@@ -1,6 +1,8 @@
 """An optimizer of torch or Keras. The host reads whether to skip its update, so each step waits for the device."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,93 +10,149 @@ import torch
 from torch import Tensor
 
 from polytrain.errors import PolytrainError
-from polytrain.native.keras import KerasModel, KerasOptimizer
+from polytrain.native.keras import KerasModel
+from polytrain.native.keras_optimizers import KerasOptimizer
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
-from polytrain.program import Program
+from polytrain.step.program import Program
+from polytrain.step.update import Gradients, NativeUpdate
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.scaled import ScaledUpdate
+from polytrain_torch.updates import optimizer_state
+from polytrain_torch.updates.base import Update
 
-_NUMBER = ":number"
+_TRAINING_WEIGHTS, _COUNTERS = "training weights", "counters"
 
 
-class TorchUpdate(ScaledUpdate):
+class TorchUpdate(Update, NativeUpdate):
+    takes_sparse = True
+
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         assert isinstance(program.optimizer, NativeOptimizer)
         self._optimizer = program.optimizer.optimizer
-        names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
-        held = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        if strangers := [parameter for parameter in held if id(parameter) not in names]:
-            raise PolytrainError(
-                f"{len(strangers)} of the optimizer's {len(held)} parameters are not the model's, so they would not be "
-                "saved. Make the optimizer from this model's parameters, and put a loss's own in the model."
-            )
-        self._names = [names[id(parameter)] for parameter in held]
+        self._held_names()
+        self._attributes_at_start = optimizer_state.attributes(self._optimizer)
         self.last_rates = self._rates()
         # An optimizer that has stepped before holds its state where the model was.
         if self._optimizer.state:
             self._optimizer.load_state_dict(self._optimizer.state_dict())
+        closure = inspect.signature(self._optimizer.step).parameters.get("closure")
+        self._requires_closure = closure is not None and closure.default is closure.empty
+        self._may_ask_for_closure = closure is not None
+        self._takes_closure = False
+        if self._requires_closure:
+            self._require_reevaluation()
+        self._has_modes = all(callable(getattr(self._optimizer, name, None)) for name in ("train", "eval"))
+        self._is_training: bool | None = None
+        self._training_weights: dict[str, Tensor] = {}
+
+    def _held(self) -> list[Tensor]:
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+
+    def _held_names(self) -> list[str]:
+        names, held = {id(tensor): name for name, tensor in reversed([*self.tensors.items()])}, self._held()
+        if strangers := [parameter for parameter in held if id(parameter) not in names]:
+            raise PolytrainError(
+                f"{len(strangers)} of the optimizer's {len(held)} parameters are not the model's or the loss's, so they "
+                "would not be saved. Make the optimizer from this model's parameters, after any change to its layers."
+            )
+        return [names[id(parameter)] for parameter in held]
+
+    def _require_reevaluation(self) -> None:
+        if self.program.prefix or self.program.precision.is_dynamic:
+            way_out = "a loss in place of a step of your own" if self.program.prefix else 'precision="bf16"'
+            raise PolytrainError(
+                f"{type(self._optimizer).__name__} computes the loss several times in one update, which cannot be done "
+                f"here. Use {way_out}, or another optimizer."
+            )
 
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
 
-    def _unscale_and_clip(self, gradients: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-        for parameter in self.parameters.values():
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
-        found = (parameter.grad for parameter in self.parameters.values() if parameter.grad is not None)
-        return super()._unscale_and_clip([own.values() if own.is_sparse else own for own in found])
+    def start(self) -> None:
+        self._is_training = None
+        # The optimizer would go on applying the last gradient of a parameter that is frozen now.
+        for parameter in self._held():
+            parameter.grad = None
 
-    def _apply(
-        self, gradients: list[Tensor], has_gradient: tuple[bool, ...], rates: Sequence[Any], skipped: Tensor
-    ) -> None:
+    def finish(self, is_complete: bool) -> None:
+        self.set_training(False)
+        self._is_training, self._training_weights = None, {}
+
+    @torch.no_grad()
+    def set_training(self, training: bool) -> None:
+        """A schedule-free optimizer moves the weights as it switches. A copy keeps rounding out of the way back."""
+        if not self._has_modes or training == self._is_training:
+            return
+        if training:
+            self._optimizer.train()
+            for name, weight in self._training_weights.items():
+                self.parameters[name].copy_(weight)
+            self._training_weights = {}
+        else:
+            if self._is_training:
+                self._training_weights = {name: own.detach().clone() for name, own in self.parameters.items()}
+            self._optimizer.eval()
+        self._is_training = training
+
+    def forget(self, names: Collection[str]) -> None:
+        self._training_weights = {
+            name: own for name, own in self._training_weights.items() if name not in names
+        }
+
+    def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
         self.last_rates = self._rates()
-        if not skipped:
-            self._optimizer.step()
+        if not finite:
+            return
+        if not self._requires_closure and not self._takes_closure:
+            try:
+                self._optimizer.step()
+                self._may_ask_for_closure = False
+                return
+            except Exception as error:
+                # Sharpness-aware optimizers declare the closure optional, and then insist on it.
+                if not self._may_ask_for_closure or "closure" not in str(error).lower():
+                    raise
+                self._require_reevaluation()
+                self._takes_closure = True
+        self._optimizer.step(self._closure())
 
-    def state(self) -> dict[str, np.ndarray]:
-        saved, whole = arrays.copy_to_host(self.slots), self._optimizer.state_dict()
-        for index, slots in whole["state"].items():
-            for slot, value in slots.items():
-                if isinstance(value, Tensor):
-                    saved[f"{self._names[index]}/{slot}"] = arrays.to_host(value)
-                elif value is not None:
-                    saved[f"{self._names[index]}/{slot}{_NUMBER}"] = np.array(value)
-        for number, group in enumerate(whole["param_groups"]):
-            # What a scheduler changes.
-            settings = {key: value for key, value in group.items() if key == "lr" or _is_numbers(value)}
-            saved |= {
-                f"{number}:{key}": np.array(arrays.to_host(own))
-                for key, own in settings.items()
-                if own is not None
-            }
-        return saved
+    def _closure(self) -> Callable[[], Tensor]:
+        """An optimizer that always needs one starts by asking for what this step has already computed."""
+        is_current = self._requires_closure
 
-    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        arrays.copy_into(self.slots, {name: array for name, array in saved.items() if name in self.slots})
-        places, whole = {name: index for index, name in enumerate(self._names)}, self._optimizer.state_dict()
-        whole["state"] = {}
-        for key, array in saved.items():
-            name, _, slot = key.rpartition("/")
-            number, _, setting = key.partition(":")
-            if name in places:
-                value = array.tolist() if slot.endswith(_NUMBER) else torch.tensor(array)
-                whole["state"].setdefault(places[name], {})[slot.removesuffix(_NUMBER)] = value
-            elif number.isdecimal():
-                whole["param_groups"][int(number)][setting] = (
-                    tuple(array.tolist()) if array.ndim else array.item()
-                )
-        self._optimizer.load_state_dict(whole)
+        def closure() -> Tensor:
+            nonlocal is_current
+            assert self.loss_of_step is not None
+            with torch.enable_grad():
+                loss = self.loss_of_step(not is_current)
+            if not is_current:
+                with torch.no_grad():
+                    self._unscaled_and_clipped(self._gradients(), self._scale)
+            is_current = False
+            return loss
 
+        return closure
 
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, float) or (
-        isinstance(value, tuple) and all(isinstance(own, float) for own in value)
-    )
+    def state(self) -> dict[str, Any]:
+        own = optimizer_state.read(self._optimizer, self._held_names())
+        exact = (
+            {_TRAINING_WEIGHTS: arrays.copy_to_host(self._training_weights)} if self._training_weights else {}
+        )
+        # One that training never changed is an option, which a resume may change.
+        now = optimizer_state.attributes(self._optimizer).items()
+        counters = {name: value for name, value in now if value != self._attributes_at_start.get(name)}
+        return self.carried_state() | own | exact | ({_COUNTERS: counters} if counters else {})
+
+    def set_state(self, saved: Mapping[str, Any]) -> None:
+        self.set_carried_state(saved)
+        optimizer_state.write(self._optimizer, self._held_names(), saved)
+        vars(self._optimizer).update(self._attributes_at_start | saved.get(_COUNTERS, {}))
+        exact = arrays.nested_from_host(saved.get(_TRAINING_WEIGHTS, {}))
+        self._training_weights = {name: own for name, own in exact.items() if name in self.parameters}
 
 
-class KerasUpdate(ScaledUpdate):
+class KerasUpdate(Update, NativeUpdate):
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         assert isinstance(program.optimizer, NativeOptimizer)
@@ -102,26 +160,26 @@ class KerasUpdate(ScaledUpdate):
             raise PolytrainError(
                 "A Keras optimizer needs a Keras model. Give one of torch's, or of polytrain.optim."
             )
-        variables = built.variables()
-        self._variables, self._here = [variables[name] for name in self.parameters], built.keras.device
-        with self._here(str(self.device)):
-            self._keras = KerasOptimizer(program.optimizer.optimizer, self._variables)
+        self._variables, self._here = built.variables(), partial(built.keras.device, str(accelerator.device))
+        with self._here():
+            self._keras = KerasOptimizer(program.optimizer.optimizer, self._variables, list(self.parameters))
 
     @property
     def last_rates(self) -> list[float]:
         return self._keras.last_rates()
 
-    def _apply(
-        self, gradients: list[Tensor], has_gradient: tuple[bool, ...], rates: Sequence[Any], skipped: Tensor
-    ) -> None:
-        if not skipped:
-            used = [variable for variable, has in zip(self._variables, has_gradient, strict=True) if has]
-            with self._here(str(self.device)):
-                self._keras.optimizer.apply(gradients, used)
+    def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
+        if finite:
+            with self._here():
+                self._keras.apply(list(gradients.values()), [self._variables[name] for name in gradients])
+
+    def finish(self, is_complete: bool) -> None:
+        if is_complete:
+            self._keras.finish()
 
     def state(self) -> dict[str, np.ndarray]:
-        return arrays.copy_to_host(self.slots) | self._keras.state()
+        return self.carried_state() | self._keras.state()
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        arrays.copy_into(self.slots, {name: array for name, array in saved.items() if name in self.slots})
-        self._keras.set_state(saved)
+        self.set_carried_state(saved)
+        self._keras.set_state(saved, lambda slot, array: arrays.copy_into({"": slot.value}, {"": array}))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from polytrain.nn.twins import Built
-from polytrain.program import Program
+from polytrain.step.program import Program
 from polytrain_torch import accelerators
 from polytrain_torch.updates.packaged import PackagedUpdate, kind_of, optimizer_options
 
@@ -33,7 +33,7 @@ class NPUUpdate(PackagedUpdate):
         self._scaler.unscale_(self.optimizer)
         return None if self.program.precision.first_scale is None else self._scaler.get_scale()
 
-    def _apply(self, is_finite: bool) -> bool:
+    def _step_optimizer(self, is_finite: bool) -> bool:
         before = self._scaler.get_scale()
         # With a fixed scale, the scaler would step on an overflow too.
         if is_finite:

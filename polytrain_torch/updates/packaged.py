@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from polytrain import optim
+from polytrain.errors import PolytrainError
 from polytrain.nn.twins import Built
-from polytrain.program import Program
+from polytrain.optim.rules import is_fusable
+from polytrain.step.program import Program
+from polytrain.step.update import Outcome
+from polytrain.step.update_rule import rule_of
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Outcome, Update, clip_factor, norm_of
+from polytrain_torch.updates.base import Update
 
 
 class PackagedUpdate(Update):
@@ -20,8 +24,16 @@ class PackagedUpdate(Update):
     before that step, and from then on gradients are zeroed in place.
     """
 
+    keeps_gradients = False
+
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
+        if not is_fusable(rule := rule_of(program)):
+            raise PolytrainError(
+                f"{type(rule).__name__} is a rule that neither apex nor an NPU has a kernel for. Use optim.SGD, Adam or "
+                "AdamW as they are, or an optimizer of torch.optim for a torch model without apex."
+            )
+        self.slot_names = rule.slots
         self.optimizer: Any = None
         self._is_packed = False
         self._names: list[tuple[int, list[str]]] = []
@@ -78,14 +90,14 @@ class PackagedUpdate(Update):
             group["lr"] = rates[index]
         scale = self._unscale()
         used = {name: tensor.grad for name, tensor in self._updated().items() if tensor.grad is not None}
-        norm = norm_of(list(used.values()))
-        if self.program.clip_norm is not None:
-            torch._foreach_mul_(list(used.values()), clip_factor(self.program.clip_norm, norm))
-        applied = self._apply(is_finite=math.isfinite(norm.item()))
+        _, norm = self._unscaled_and_clipped(used, None)
+        applied = self._step_optimizer(is_finite=math.isfinite(norm.item()))
         for name in used:
             self._steps[name] += applied
         logged_scale = None if scale is None else norm.new_full((), scale)
-        return Outcome(norm if applied else norm + math.inf, norm.new_full((), not applied), logged_scale)
+        return Outcome(
+            norm if applied else norm + math.inf, norm.new_full((), applied, dtype=torch.bool), logged_scale
+        )
 
     def state(self) -> dict[str, np.ndarray]:
         held = self._updated() if self._is_packed else {}
@@ -123,7 +135,7 @@ class PackagedUpdate(Update):
         """Returns the scale."""
         raise NotImplementedError
 
-    def _apply(self, is_finite: bool) -> bool:
+    def _step_optimizer(self, is_finite: bool) -> bool:
         """Step the optimizer and the scaler, and tell whether the update was made."""
         raise NotImplementedError
 
@@ -143,4 +155,4 @@ def optimizer_options(spec: object) -> dict[str, Any]:
 
 
 def kind_of(spec: object) -> str:
-    return "AdamW" if isinstance(spec, optim.AdamW) else "Adam" if isinstance(spec, optim.Adam) else "SGD"
+    return "SGD" if not isinstance(spec, optim.Adam) else "AdamW" if spec.decoupled else "Adam"

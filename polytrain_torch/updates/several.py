@@ -1,52 +1,73 @@
 """The optimizers of a step of the user's own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from polytrain.nn.twins import Built
-from polytrain.program import Program
-from polytrain.turns import no_gradient
+from polytrain.step.manual import Share, no_gradient
+from polytrain.step.program import Program
+from polytrain.step.update import Outcome
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Outcome, Update
-from polytrain_torch.updates.scaled import ScaledUpdate
+from polytrain_torch.updates.base import Update
 
 
 class SeveralUpdates(Update):
-    keeps_gradients = True
-
     def __init__(
-        self, program: Program, built: Built, accelerator: accelerators.CPU, parts: Mapping[str, ScaledUpdate]
+        self, program: Program, built: Built, accelerator: accelerators.CPU, parts: Mapping[str, Update]
     ) -> None:
         super().__init__(program, built, accelerator)
         self.parts, self.on_device = parts, all(part.on_device for part in parts.values())
 
-    def take_turns(
-        self, turns: Iterable[tuple[str, Tensor]], rates: Sequence[Any], add_up: Callable[[list[Tensor]], None]
+    def manual_step(
+        self, shares: Iterable[Share], rates: Sequence[Any], add_up: Callable[[list[Tensor]], None]
     ) -> tuple[dict[str, Tensor], Outcome]:
-        """`add_up` sums gradients over the replicas, in place."""
+        """`add_up` sums the gradients of parameters over the replicas."""
         terms: dict[str, Tensor] = {}
         outcomes = []
-        for name, loss in turns:
+        for name, loss, is_first, is_last in shares:
             part = self.parts[name]
-            part.zero_grad()
+            if is_first:
+                part.zero_grad()
             if loss.requires_grad:
-                # A later turn may use what this one computed.
+                # A later loss may use what this one computed.
                 part.scaled(loss).backward(inputs=list(part.parameters.values()), retain_graph=True)
-            if not (gradients := [own.grad for own in part.parameters.values() if own.grad is not None]):
-                raise no_gradient(name)
-            add_up(gradients)
-            outcomes.append(part.step(rates[self.program.rates_of(name)]))
             terms[name] = terms.get(name, 0) + arrays.widened(loss.detach())
-        norms, skips, scales = zip(*outcomes, strict=True)
-        scale = None if scales[0] is None else torch.stack(scales).min()
-        return terms, Outcome(torch.linalg.vector_norm(torch.stack(norms)), torch.stack(skips).max(), scale)
+            del loss
+            if is_last:
+                if all(own.grad is None for own in part.parameters.values()):
+                    raise no_gradient(name)
+                add_up(list(part.parameters.values()))
+                outcomes.append(part.step(rates[self.program.rates_of(name)]))
+        return terms, Outcome.of_all(outcomes)
+
+    def start(self) -> None:
+        for part in self.parts.values():
+            part.start()
+
+    def finish(self, is_complete: bool) -> None:
+        for part in self.parts.values():
+            part.finish(is_complete)
+
+    def set_training(self, training: bool) -> None:
+        for part in self.parts.values():
+            part.set_training(training)
+
+    def forget(self, names: Collection[str]) -> None:
+        for part in self.parts.values():
+            part.forget(names)
+
+    def carried_state(self) -> dict[str, np.ndarray]:
+        return self.program.merged_state({name: part.carried_state() for name, part in self.parts.items()})
+
+    def set_carried_state(self, saved: Mapping[str, np.ndarray]) -> None:
+        for name, part in self.parts.items():
+            part.set_carried_state(self.program.state_of(name, saved))
 
     def state(self) -> dict[str, np.ndarray]:
-        return self.program.joined_state({name: part.state() for name, part in self.parts.items()})
+        return self.program.merged_state({name: part.state() for name, part in self.parts.items()})
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
         for name, part in self.parts.items():

@@ -9,6 +9,7 @@ from examples import gan
 from polytrain import PolytrainError, hooks, losses, metrics, nn, ops, optim
 from polytrain.checkpoint import store
 from polytrain.distributed import cluster
+from tests.distributed import native_scenarios
 from tests.support.models import At, Noisy, TwoHeads, changing_lr, make, pixel_net, pixels, rows
 
 
@@ -18,11 +19,11 @@ def _numbers(trainer, result):
 
 
 def hard_trainer(backend, strategy, **options):
+    options.setdefault("optimizer", optim.AdamW(changing_lr()))
     return make(
         backend,
         nn.sync_batch_norm(pixel_net(norm=True)),
         loss=losses.CrossEntropy(ignore_index=255, class_weights=[0.3, 1.0, 2.0]),
-        optimizer=optim.AdamW(changing_lr()),
         metrics={"m": metrics.ConfusionMatrix(3, ignore_index=255), "top2": metrics.TopK(2, ignore_index=255)},
         **{"strategy": strategy, "precision": "fp64", "accumulate": 2, "clip_norm": 0.1} | options,
     )
@@ -73,6 +74,11 @@ def precise_norm_and_moving_average(backend, strategy, folder):
     return _numbers(trainer, hard_fit(trainer, 2))
 
 
+def rule_that_is_not_fused(backend, strategy, folder):
+    trainer = hard_trainer(backend, strategy, optimizer=optim.Muon(changing_lr()), accumulate=1)
+    return _numbers(trainer, trainer.fit(pixels(20), steps=4, batch_size=10))
+
+
 def _is_last_process(state):
     return state.rank == state.trainer.strategy.processes - 1
 
@@ -95,7 +101,10 @@ def full_disk_reaches_every_replica(backend, strategy, folder):
         return _numbers(trainer, trainer.fit(rows(), steps=steps, batch_size=8, resume=True))
 
     fit(3)
-    with mock.patch.object(store, "_write", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+    with (
+        mock.patch.object(store, "_write", side_effect=OSError(errno.ENOSPC, "No space left on device")),
+        mock.patch("polytrain.storage.writing.RETRY_SECONDS", (0,)),
+    ):
         try:
             fit(30)
         except PolytrainError as error:
@@ -106,7 +115,7 @@ def full_disk_reaches_every_replica(backend, strategy, folder):
 
 def step_of_the_users_own(backend, strategy, folder):
     trainer = gan.make_trainer(
-        backend, strategy=strategy, precision="fp64", clip_norm=1.0, progress=False, device="cpu"
+        backend, strategy=strategy, precision="fp64", clip_norm=1.0, accumulate=2, progress=False, device="cpu"
     )
     return _numbers(
         trainer,
@@ -151,10 +160,12 @@ SCENARIOS = [
     accumulation_clipping_ignored_pixels_short_batch_and_synchronised_norm,
     phases_with_unused_parameters_and_a_function_as_loss,
     precise_norm_and_moving_average,
+    rule_that_is_not_fused,
     stop_request_and_nan_on_one_replica_alone,
     full_disk_reaches_every_replica,
     step_of_the_users_own,
     native_model_and_optimizer,
+    *native_scenarios.SCENARIOS,
 ]
 
 

@@ -1,6 +1,6 @@
 """Adding replicas changes how long a run takes and nothing else."""
 
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import numpy as np
@@ -23,12 +23,19 @@ from tests.support.models import (
 )
 
 
+@pytest.fixture(scope="module")
+def on_one_device(tmp_path_factory):
+    return cache(lambda backend: all_scenarios(backend, "single", tmp_path_factory.mktemp("alone")))
+
+
 @pytest.mark.parametrize(
-    ("engine", "replicas"), [("horovod", 2), ("ddp", 2), *((engine, 3) for engine in BACKENDS)]
+    ("engine", "replicas"),
+    [("horovod", 2), ("ddp", 2), *(pytest.param(engine, 3, marks=pytest.mark.slow) for engine in BACKENDS)],
 )
-def test_weights_logs_and_metrics_equal_one_devices(engine, replicas, tmp_path):
+@pytest.mark.sampled("*-2", "ddp-3", "multi-worker-3")
+def test_weights_logs_and_metrics_equal_one_devices(engine, replicas, on_one_device, tmp_path):
     results = run_on(engine, replicas, all_scenarios, tmp_path)
-    expected = all_scenarios(BACKENDS[engine], "single", tmp_path / "alone")
+    expected = on_one_device(BACKENDS[engine])
     for numbers in results:
         assert_close(numbers, expected, 1e-9)
     assert [line["step"] for line in read_log(tmp_path / "run")] == [3, 6]
@@ -40,6 +47,7 @@ def _resumed(backend, strategy, folder, steps):
     return trainer.weights()
 
 
+@pytest.mark.slow
 def test_run_of_two_torch_replicas_goes_on_with_three_of_tensorflow(both_backends, tmp_path):
     run_on("ddp", 2, partial(_resumed, steps=41), tmp_path)
     expected = _resumed("torch", "single", tmp_path / "alone", 100)

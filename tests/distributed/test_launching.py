@@ -7,43 +7,22 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from polytrain import PolytrainError, Trainer, launch
-from polytrain.distributed import cluster
-from tests.distributed.engines import require
+from polytrain.distributed import cluster, ports
+from tests.distributed.launchers import finish, slurm, started, tf_config, under
 from tests.distributed.scenarios import hard_fit, hard_trainer
 from tests.support.models import assert_close, read_log, read_summary, saved_steps
-from tests.support.places import REPOSITORY, environment, python
+from tests.support.places import python
 
 pytestmark = pytest.mark.launchers
 
 SCRIPT = ["-m", "tests.distributed.train"]
 FOREVER = 10**6
-
-
-@contextmanager
-def started(commands):
-    """Processes for (command, variables) pairs, none of which outlives the test."""
-    with ExitStack() as stack:
-        processes = []
-        for command, variables in commands:
-            options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": REPOSITORY}
-            processes.append(
-                stack.enter_context(
-                    subprocess.Popen(list(map(str, command)), env=environment(**variables), **options)
-                )
-            )
-            stack.callback(processes[-1].kill)
-        yield processes
-
-
-def finish(processes, timeout=200):
-    outputs = [process.communicate(timeout=timeout)[0] for process in processes]
-    return [process.returncode for process in processes], outputs
 
 
 def wait_for_a_checkpoint(run, processes):
@@ -70,43 +49,10 @@ def assert_no_process_is_left(folder):
     assert len(pids) == 2 and not any(Path(f"/proc/{pid}/fd/1").exists() for pid in pids)
 
 
-def slurm(rank, port):
-    place = {
-        "PROCID": rank,
-        "LOCALID": rank,
-        "STEP_NUM_TASKS": 2,
-        "JOB_ID": 77,
-        "STEP_NODELIST": "127.0.0.[1-2]",
-    }
-    return {f"SLURM_{name}": str(value) for name, value in place.items()} | {"MASTER_PORT": str(port)}
-
-
-def tf_config(rank, addresses):
-    task = {"type": "worker" if rank else "chief", "index": 0}
-    return {
-        "TF_CONFIG": json.dumps({"cluster": {"chief": addresses[:1], "worker": addresses[1:]}, "task": task})
-    }
-
-
 @pytest.mark.parametrize("launcher", ["torchrun", "slurm", "tf_config", "horovodrun"])
+@pytest.mark.sampled("torch-torchrun", "torch-slurm", "tf-tf_config")
 def test_script_needs_no_change_under_a_launcher(backend, launcher, tmp_path):
-    """torchrun and horovodrun are the real ones. For Slurm, the test sets the variables that srun does."""
-    arguments, ports = [*SCRIPT, backend, tmp_path / "run", 7], [cluster.free_port() for _ in range(2)]
-    if launcher == "torchrun":
-        pytest.importorskip("torch")
-        options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", ports[0]]
-        commands = [([sys.executable, "-m", "torch.distributed.run", *options, *arguments], {})]
-    elif launcher == "horovodrun":
-        require("horovod")
-        options = ["--gloo", "--network-interface", "lo", "-np", 2, "-H", "127.0.0.1:2"]
-        commands = [(["horovodrun", *options, sys.executable, *arguments], {})]
-    else:
-        addresses = [f"127.0.0.1:{port}" for port in ports]
-        variables = [
-            slurm(rank, ports[0]) if launcher == "slurm" else tf_config(rank, addresses) for rank in range(2)
-        ]
-        commands = [([sys.executable, *arguments], own) for own in variables]
-    with started(commands) as processes:
+    with started(under(launcher, [*SCRIPT, backend, tmp_path / "run", 7])) as processes:
         statuses, outputs = finish(processes)
     output = "".join(outputs)
     assert not any(statuses) and "replica 1 of 2 is done" in output and output.count("step 7/7") == 1, output
@@ -114,6 +60,7 @@ def test_script_needs_no_change_under_a_launcher(backend, launcher, tmp_path):
     assert_like_one_device(backend, tmp_path / "run", 7)
 
 
+@pytest.mark.sampled("torch")
 def test_nproc_gives_the_commands_numbers_on_one_device(backend, cli, tmp_path):
     options = ["precision=fp64", "steps=6", "batch_size=9", "pictures.count=2", "--backend", backend]
     cli("train", "digits", *options, "--out", "one")
@@ -153,8 +100,9 @@ def test_all_exit_when_one_fails_and_the_run_resumes(backend, fault, cause, tmp_
     assert_resumes(backend, tmp_path / "run")
 
 
+@pytest.mark.sampled("torch")
 def test_without_a_supervisor_the_others_exit_too(backend, tmp_path):
-    command, port = [sys.executable, *SCRIPT, backend, tmp_path / "run", FOREVER, "raise"], cluster.free_port()
+    command, port = [sys.executable, *SCRIPT, backend, tmp_path / "run", FOREVER, "raise"], ports.reserve(2)
     with started([(command, slurm(rank, port)) for rank in range(2)]) as processes:
         wait_for_a_checkpoint(tmp_path / "run", processes)
         statuses, outputs = finish(processes, timeout=60)
@@ -162,12 +110,27 @@ def test_without_a_supervisor_the_others_exit_too(backend, tmp_path):
     assert_resumes(backend, tmp_path / "run")
 
 
+@pytest.mark.sampled("tf")
 def test_sigterm_to_one_replica_saves_one_checkpoint_for_all(backend, tmp_path):
     done = python(*SCRIPT, backend, tmp_path / "run", FOREVER, "terminate", 2, status=128 + signal.SIGTERM)
     summary = read_summary(tmp_path / "run")
     assert summary["status"] == "interrupted" and summary["step"] == saved_steps(tmp_path / "run")[-1] >= 8
-    assert done.stderr.count("--resume") == 1
+    assert done.stderr.count("resume=True") == 1
     assert_resumes(backend, tmp_path / "run")
+
+
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_launcher_passes_a_hangup_on_unless_it_is_ignored(torch, is_ignored, tmp_path):
+    command = [*["nohup"] * is_ignored, sys.executable, *SCRIPT, "torch", tmp_path / "run", FOREVER, "slow", 2]
+    with started([(command, {})]) as processes:
+        wait_for_a_checkpoint(tmp_path / "run", processes)
+        processes[0].send_signal(signal.SIGHUP)
+        if is_ignored:
+            processes[0].send_signal(signal.SIGUSR2)
+        [status], [output] = finish(processes, timeout=60)
+    cause = signal.SIGUSR2 if is_ignored else signal.SIGHUP
+    assert status == 128 + cause and f"Stopped by {cause.name}" in output, output
+    assert read_summary(tmp_path / "run")["status"] == "interrupted"
 
 
 def test_replicas_end_with_a_killed_launcher(torch, tmp_path):
@@ -204,6 +167,7 @@ def hosts():
 
 
 @pytest.mark.hosts
+@pytest.mark.sampled("torch")
 def test_two_hosts_exit_when_their_link_is_cut_and_then_resume(backend, hosts, tmp_path):
     """The hosts share no folder."""
     names, set_cable = hosts

@@ -1,11 +1,12 @@
 """The TPU path: its set-up against a stand-in, and for real on the CPU what a TPU needs of a step."""
 
+import numpy as np
 import pytest
 
 from polytrain import PolytrainError, nn
 from polytrain.families.assembly import Training
 from tests.distributed.scenarios import hard_trainer
-from tests.support.models import assert_close, make, pixels
+from tests.support.models import assert_close, make, pixels, rows
 from tests.support.processes import in_new_process
 from tests.support.recipes import SMALL_RECIPES, small_recipe
 
@@ -20,6 +21,22 @@ def _numbers(strategy):
     }
 
 
+def _with_keras_optimizer(strategy):
+    """Under `strategy`, or without one by Keras's own loop."""
+    import keras
+
+    x, y = rows(24)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(3)])
+    model.set_weights([np.random.default_rng(0).normal(size=own.shape) for own in model.weights])
+    parts = {"optimizer": keras.optimizers.Adam(0.1), "loss": keras.losses.SparseCategoricalCrossentropy(True)}
+    if strategy is None:
+        model.compile(**parts)
+        model.fit(x, y, epochs=2, batch_size=12, shuffle=False, verbose=0)
+    else:
+        make("tf", model, strategy=strategy, **parts).fit((x, y), epochs=2, batch_size=12, shuffle=False)
+    return dict(zip(("kernel", "bias"), model.get_weights(), strict=True))
+
+
 def _on_stand_in():
     from tests.distributed import tpu_stand_in
 
@@ -31,10 +48,12 @@ def _on_stand_in():
     assert all(isinstance(variable, tf.distribute.DistributedValues) for variable in trainer.native.variables)
     with pytest.raises(PolytrainError, match="multiple of 6"):
         trainer.fit(pixels(29), epochs=3, batch_size=10)
+    assert_close(_with_keras_optimizer("tpu:my-tpu"), _with_keras_optimizer(None), 1e-4)
+    tpu_stand_in.require_no_leak()
     return numbers
 
 
-def test_tpu_is_set_up_in_order_drops_the_short_batch_and_pads_evaluation():
+def test_tpu_is_set_up_in_order_drops_the_short_batch_pads_evaluation_and_takes_a_keras_optimizer():
     assert_close(in_new_process(_on_stand_in), _numbers("single")[1], 1e-4)
 
 
@@ -45,6 +64,8 @@ def test_tpu_must_be_named(strategy):
 
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)
+@pytest.mark.slow
+@pytest.mark.sampled("detection", "video")
 def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
     training = Training(small_recipe(name, data__synthetic=8, batch_size=4, backend="tf", model__dropout=0))
     results = []
@@ -55,7 +76,7 @@ def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
         )
         if compile is None:
             [(plain, _)] = trainer.strategy._advance._graphs.values()
-    [(compiled, _)] = trainer.strategy._joined._call._graphs.values()
+    [(compiled, _)] = (trainer.strategy._queue._call._graphs | trainer.strategy._advance._graphs).values()
     assert compiled.function_def.attr["_XlaMustCompile"].b
     outputs = [output for operation in plain.graph.get_operations() for output in operation.outputs]
     # Batch norm's scratch space has no shape until a kernel is chosen.

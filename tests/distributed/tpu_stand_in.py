@@ -1,9 +1,11 @@
 """Stands in for a TPU with logical CPUs, and raises wherever the real one is documented to."""
 
 import tensorflow as tf
+from tensorflow.python.distribute.values import PerReplica
 
 CORES = 3
 events = []
+_computations = []
 
 
 class Resolver:
@@ -16,7 +18,8 @@ class Strategy(tf.distribute.MirroredStrategy):
     def __init__(self, resolver):
         assert isinstance(resolver, Resolver) and events[-1] == "initialize"
         events.append("strategy")
-        super().__init__([f"CPU:{core}" for core in range(CORES)])
+        # Two MirroredStrategies would give their collectives the same keys.
+        super().__init__([f"CPU:{core}" for core in range(CORES)], tf.distribute.ReductionToOneDevice())
 
     def run(self, fn, args=(), kwargs=None, options=None):
         if tf.executing_eagerly():
@@ -31,7 +34,27 @@ class Strategy(tf.distribute.MirroredStrategy):
         assert not [output for output in outputs if output.dtype in (tf.float64, tf.string)], (
             "a TPU lacks this type"
         )
-        return results
+        return self._seal(graph, before, results)
+
+    def _seal(self, graph, before, results):
+        """What a TPU computes reaches the host's graph only as a result of `run`."""
+        inside = graph.get_operations()[before:]
+        copies = [
+            PerReplica([tf.identity(part) for part in self.experimental_local_results(result)])
+            for result in results
+        ]
+        # The constants and the variables' handles that a function captures are made at their first use.
+        computed = (operation for operation in inside if operation.type not in ("Const", "Placeholder"))
+        _computations.append((graph, set(computed), len(graph.get_operations())))
+        return copies
+
+
+def require_no_leak():
+    assert _computations
+    for graph, inside, end in _computations:
+        used = [tensor for operation in graph.get_operations()[end:] for tensor in operation.inputs]
+        leaked = [tensor.name for tensor in used if tensor.op in inside]
+        assert not leaked, f"{leaked} left the TPU's computation, and are no results of run"
 
 
 def install():

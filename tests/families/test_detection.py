@@ -16,7 +16,7 @@ from polytrain.families.detection.selection import suppress
 from polytrain.families.loading import load_recipe
 from tests.support.models import read_log
 from tests.support.places import python
-from tests.support.recipes import flags, small_recipe
+from tests.support.recipes import EAGER, flags, small_recipe
 from tests.support.retinanet import torchvision_twin
 
 BOXES = [[[5, 8, 40, 50], [60, 10, 90, 22], [1, 1, 4, 3], [58, 9, 91, 25]], [[20.5, 3, 70, 60]], []]
@@ -155,6 +155,7 @@ def train(cli, backend, *settings, status=0):
         "--backend",
         backend,
         *flags("detection"),
+        EAGER,
         *settings,
         status=status,
     )

@@ -21,11 +21,13 @@ def settings(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled("detection", "video", "volume")
 def test_parity(both_backends, cli, name):
     assert "agree to 1e-09" in cli("parity", name, *settings(name), "data.synthetic=8", "steps=4").out
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled("torch-*", "tf-video")
 def test_trains_from_files_in_bf16_resumes_exactly_and_predicts(backend, cli, name, tmp_path):
     recipe = small_recipe(name)
     recipe.write_synthetic(tmp_path / "data", 8)
@@ -67,6 +69,8 @@ def _all_families(backend, strategy, folder):
 
 
 @pytest.mark.parametrize(("engine", "backend_name"), [("ddp", "torch"), ("multi-worker", "tf")])
+@pytest.mark.slow
+@pytest.mark.sampled("ddp-*")
 def test_two_processes_give_one_devices_numbers(engine, backend_name, tmp_path):
     found = run_on(engine, 2, _all_families, tmp_path)[0]
     assert_close(found, _all_families(backend_name, "single", tmp_path / "alone"), 1e-8)
@@ -82,6 +86,8 @@ FULL_SIZE = {
 
 @pytest.mark.filterwarnings("ignore:.*fit no anchor well")
 @pytest.mark.parametrize("name", FULL_SIZE)
+@pytest.mark.slow
+@pytest.mark.sampled("torch-*", "tf-ucf101-c3d")
 def test_full_size_recipe_takes_a_step_on_small_crops(backend, name):
     small = {"data": {"synthetic": 2}, "batch_size": 2, "pretrained": False, "eval": {"enabled": False}}
     training = Training(load_recipe(name, FULL_SIZE[name], small))

@@ -5,10 +5,11 @@ import pytest
 from PIL import Image
 
 from polytrain import Trainer
-from polytrain.data import Sample, Videos, decoding, videos
+from polytrain.data import Sample, Videos
+from polytrain.data.datasets import decoding, videos
 from polytrain.errors import DamagedFile, PolytrainWarning
 from polytrain.families.assembly import Training
-from polytrain.families.synthetic import write_video
+from polytrain.families.common.synthetic import write_video
 from tests.support.recipes import small_recipe
 
 

@@ -76,11 +76,10 @@ def test_trains_to_the_same_weights_without_training_masks_and_picks_the_best_af
 ):
     small_recipe("weak-segmentation").write_synthetic(tmp_path / "data", 6)
     options = {"data__root": str(tmp_path / "data"), "masks__start": 2, "eval__every": 1, "pictures__count": 0}
+    options |= {"steps": 4, "batch_size": 3, "compile": False}
 
     def train(out):
-        Training(small_recipe("weak-segmentation", backend=backend, steps=4, batch_size=3, **options)).run(
-            str(out)
-        )
+        Training(small_recipe("weak-segmentation", backend=backend, **options)).run(str(out))
         return Trainer.from_run(out).weights()
 
     with_masks = train(tmp_path / "with")

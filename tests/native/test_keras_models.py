@@ -54,6 +54,8 @@ def test_resume_with_dropout_is_exact_and_bf16_is_close(runs):
     check(runs)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_keras_model_trains_alike_on_both_backends(runs, both_backends, tmp_path):
     command = [sys.executable, "-m", "tests.native.keras_runs", tmp_path]
     subprocess.run(command, check=True, cwd=REPOSITORY, env=environment() | {"KERAS_BACKEND": "torch"})

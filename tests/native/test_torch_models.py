@@ -113,7 +113,7 @@ def test_torchs_cross_entropy_gives_one_update_however_the_batch_is_split():
         loss = torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 3.0]))
         trainer = make(torch.nn.Linear(6, 3), loss=loss, accumulate=accumulate, precision="fp64")
         trainer.fit((x, y), steps=3, batch_size=24, shuffle=False)
-        expected = loss(trainer.native(torch.tensor(x)), torch.tensor(y)).item()
+        expected = loss.double()(trainer.native(torch.tensor(x)), torch.tensor(y)).item()
         assert trainer.evaluate((x, y), batch_size=5)["loss"] == pytest.approx(expected, abs=1e-12)
         return trainer.weights()
 
@@ -168,6 +168,13 @@ def test_precise_batch_norm_sets_the_datas_statistics():
     torch.testing.assert_close((model[1].running_mean, model[1].running_var), (seen.mean(0), seen.var(0)))
 
 
+def test_errors_from_inside_the_model_gain_the_likely_cause():
+    with pytest.raises(ValueError, match="drop_last=True"):
+        make(small(), accumulate=2).fit(rows(13), epochs=1, batch_size=8)
+    with pytest.raises(Exception, match="Leave out any targets"):
+        make(small()).predict(rows())
+
+
 def test_step_that_is_not_finite_changes_nothing_under_a_native_optimizer():
     model, (x, y) = small(), rows(8)
     before = state(model)
@@ -204,7 +211,6 @@ def test_own_step_with_native_parts_ends_as_the_hand_written_gan():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: make(small(), backend="tf"), "runs on the backend 'torch', not 'tf'. Leave backend out"),
         (
             lambda: make(small(), optimizer=torch.optim.SGD(small().parameters())),
             "6 parameters are not the model's",

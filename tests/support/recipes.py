@@ -1,7 +1,7 @@
 """Settings that shrink each family's recipe to a test's size."""
 
+from polytrain.families.common.settings import nested
 from polytrain.families.loading import load_recipe
-from polytrain.families.settings import nested
 
 _SMALL = {"pretrained": False, "model": {"width": 4, "stages": 2}}
 SMALL_RECIPES = {
@@ -38,6 +38,9 @@ SMALL_RECIPES = {
         "eval": {"window": None},
     },
 }
+
+# For a few steps whose graph is not the subject: TensorFlow takes far longer to trace them than to run them.
+EAGER = "compile=false"
 
 
 def small_recipe(name, **settings):

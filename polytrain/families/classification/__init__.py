@@ -1,4 +1,4 @@
-"""Image classification."""
+"""Recipes and a network that give each image one class."""
 
 from polytrain.families.classification.digits import Digits
 from polytrain.families.classification.network import Classifier

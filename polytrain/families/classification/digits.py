@@ -8,11 +8,13 @@ from pydantic import Field
 
 from polytrain import nn, ops
 from polytrain.data import Sample, transforms
-from polytrain.data.class_folders import held_out
+from polytrain.data.datasets.class_folders import held_out
 from polytrain.data.samples import Samples, Transform
+from polytrain.data.transforms.images import crop, resize
 from polytrain.errors import PolytrainError
-from polytrain.families import config
 from polytrain.families.classification.recipe import Classification
+from polytrain.families.common import config
+from polytrain.families.common.recipe import Recipe
 from polytrain.ops import Tensor
 
 _SIDE = 8
@@ -21,11 +23,14 @@ _CLASSES = [str(digit) for digit in range(10)]
 
 class _Model(config.Section):
     width: config.Count = 16
+    """The number of channels of the first convolution. The second has twice as many."""
     dropout: config.Fraction = 0.0
+    """The probability with which dropout zeroes a value before the last layer."""
 
 
 class _Augment(config.Section):
     shift: config.Chance = 0.2
+    """The probability that an image is shifted by up to one pixel along each axis."""
 
 
 class DigitsConfig(config.Config):
@@ -54,12 +59,15 @@ class _Shift:
         if rng.random() >= self.chance:
             return sample
         top, left = rng.integers(-1, 2, 2).tolist()
-        return transforms.crop(sample, top, left, _SIDE, _SIDE)
+        return crop(sample, top, left, _SIDE, _SIDE)
 
 
 class Digits(Classification):
+    """The recipe `digits`, which trains two convolutions on scikit-learn's 8×8 digits and needs no data."""
+
     name = "digits"
     Config = DigitsConfig
+    _planner = None
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 12,
         "batch_size": 32,
@@ -101,7 +109,9 @@ class Digits(Classification):
     def preprocessing(self) -> dict[str, Any]:
         return {"pixels": "grey from 0 to 255, light ink on black, channels last"}
 
+    pipeline = Recipe.pipeline
+
     def prepare_image(self, image: np.ndarray) -> np.ndarray:
         """The data has light ink on black, so dark ink on paper is inverted."""
-        grey = transforms.resize(Sample(image), _SIDE, _SIDE).image.mean(-1, keepdims=True).astype(np.uint8)
+        grey = resize(Sample(image), _SIDE, _SIDE).image.mean(-1, keepdims=True).astype(np.uint8)
         return 255 - grey if np.median(grey[:, [0, -1]]) > 127 else grey

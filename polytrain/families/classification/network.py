@@ -1,16 +1,28 @@
 """A backbone with a linear head."""
 
 from polytrain import nn, ops
-from polytrain.families.backbones import ImageNetInput, ResNet
+from polytrain.families.backbones import Backbone, ImageNetInput
 from polytrain.ops import Tensor
+
+FEATURES = "_features"
+"""The phase in which a `Classifier` gives what its head would take."""
 
 
 class Classifier(nn.Module):
-    """Takes RGB images with values of 0 to 255, and gives logits."""
+    """A backbone with global average pooling and a linear head.
 
-    def __init__(self, backbone: ResNet, classes: int, dropout: float = 0.0) -> None:
-        self.input, self.backbone = ImageNetInput(), backbone
+    It takes RGB images with values from 0 to 255, and returns a logit for each class.
+
+    Args:
+        backbone: The network that extracts features. In a recipe, `self.config.model.build()` makes one.
+        classes: The number of classes.
+        dropout: The probability with which dropout zeroes a feature before the head.
+    """
+
+    def __init__(self, backbone: Backbone, classes: int, dropout: float = 0.0) -> None:
+        self.input, self.backbone = ImageNetInput(backbone), backbone
         self.dropout, self.head = nn.Dropout(dropout), nn.Linear(backbone.channels[-1], classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.dropout(ops.mean(self.backbone(self.input(images))[-1], (1, 2))))
+        features = ops.mean(self.backbone(self.input(images))[-1], (1, 2))
+        return features if self.phase == FEATURES else self.head(self.dropout(features))

@@ -52,7 +52,7 @@ class Matcher:
     def __init__(self, anchors: np.ndarray, low: float = 0.4, high: float = 0.5) -> None:
         self.anchors, self.low, self.high = anchors, low, high
         spans = (np.unique(anchors[:, axis::2], axis=0, return_inverse=True) for axis in (0, 1))
-        self._x, self._y = (_Spans(bounds, places.ravel().astype(np.int32)) for bounds, places in spans)
+        self._x, self._y = (_Spans(bounds, indices.ravel().astype(np.int32)) for bounds, indices in spans)
         self._areas = np.prod(anchors[:, 2:] - anchors[:, :2], 1)[:, None, None]
 
     def __call__(self, boxes: Tensor) -> Tensor:

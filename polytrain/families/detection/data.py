@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from polytrain.data import Sample
-from polytrain.data.annotations import AnnotatedImage, Objects, from_corners
+from polytrain.data.formats.annotations import AnnotatedImage, Objects, from_corners
 from polytrain.data.samples import Samples
 from polytrain.errors import PolytrainError
-from polytrain.families import synthetic
+from polytrain.families.common import synthetic
 
 
 def boxes_of(samples: Any, index: int) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:

@@ -7,7 +7,7 @@ from polytrain import ops
 from polytrain.families.detection.anchors import Matcher, encode
 from polytrain.losses import Loss
 from polytrain.ops import Tensor
-from polytrain.tree import Tree
+from polytrain.utils.tree import Tree
 
 
 @dataclass

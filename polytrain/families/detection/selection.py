@@ -1,21 +1,23 @@
 """From the network's candidates to the detections in the original image, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from polytrain.data.coco import write_results
+from polytrain.data.formats.coco import write_results
 from polytrain.data.transforms import FitInside
 from polytrain.errors import PolytrainError
+from polytrain.families.common import predicting
+from polytrain.families.common.tiles import tiles
 from polytrain.metrics.coco import COCO, State
-from polytrain.tree import Tree
+from polytrain.utils.tree import Tree
 
 
 def suppress(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, iou: float, limit: int) -> np.ndarray:
-    """Class-wise NMS: the places of at most `limit` boxes, best first. Boxes with the label -1 are padding."""
+    """Class-wise NMS: the indices of at most `limit` boxes, best first. Boxes with the label -1 are padding."""
     order = np.argsort(-scores, kind="stable")
     order = order[labels[order] >= 0]
     (left, top, right, bottom), labels = np.ascontiguousarray(boxes[order].T), labels[order]
@@ -42,6 +44,27 @@ class Selection:
         boxes = np.minimum(boxes, filled.astype(boxes.dtype))
         kept = suppress(boxes, scores, labels, self.iou, self.limit)
         return boxes[kept] * np.tile(size[::-1], 2) / filled, scores[kept], labels[kept]
+
+
+def in_tiles(
+    image: np.ndarray, side: int, detect: Callable[[list[np.ndarray]], list[Tree]], iou: float
+) -> Tree:
+    """Tiles overlap by a quarter, and each keeps the boxes whose centres lie in its own part of the image."""
+    found = []
+    for batch in predicting.batches(tiles(image.shape[:2], side, side // 8), lambda own: image[own.outer], 8):
+        for tile, (boxes, scores, labels) in zip(
+            batch, detect([image[own.outer] for own in batch]), strict=True
+        ):
+            boxes = boxes + [own.start for own in tile.outer[::-1]] * 2
+            centres, (rows, columns) = (boxes[:, :2] + boxes[:, 2:]) / 2, tile.inner
+            # Two tiles may disagree a little on where a centre lies.
+            is_own = (
+                (centres >= [columns.start - 4, rows.start - 4]) & (centres < [columns.stop + 4, rows.stop + 4])
+            ).all(1)
+            found.append((boxes[is_own], scores[is_own], labels[is_own]))
+    boxes, scores, labels = map(np.concatenate, zip(*found, strict=True))
+    kept = suppress(boxes, scores, labels, iou, len(boxes))
+    return boxes[kept], scores[kept], labels[kept]
 
 
 class DetectorCOCO(COCO):

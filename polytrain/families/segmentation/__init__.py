@@ -1,4 +1,4 @@
-"""Semantic segmentation."""
+"""Recipes and a network that give each pixel of an image a class."""
 
 from polytrain.families.segmentation.network import DeepLabV3
 from polytrain.families.segmentation.recipe import Segmentation, VOCDeepLabV3

@@ -7,6 +7,7 @@ from string import ascii_lowercase
 from polytrain import nn, ops
 from polytrain.errors import PolytrainError
 from polytrain.families.backbones import ImageNetInput
+from polytrain.nn import fusion
 from polytrain.ops import Tensor
 
 _MULTIPLES = (1, 2, 4, 8, 8)
@@ -63,17 +64,28 @@ class _Features(nn.Module):
         self.order += (name,)
 
     def forward(self, x: Tensor) -> Tensor:
-        for name in self.order:
-            x = getattr(self, name)(x)
-        return x
+        return fusion.in_turn([getattr(self, name) for name in self.order], x)
 
 
 class C3D(nn.Module):
-    """Takes clips of (frames, size, size, 3) with values of 0 to 255, and gives logits.
+    """C3D (Tran et al., 2015), which classifies clips with 3D convolutions.
 
-    Given several clips a row, it gives the logarithm of their mean probability. `hidden=0` puts a global average in
-    place of fc6 and fc7, and `strided` a stride in place of the first pooling. With `motion`, each clip's mean frame is
-    taken off, which keeps a network with little data from learning backgrounds.
+    It takes RGB clips of the shape (batch, frames, size, size, 3) with values from 0 to 255, and returns
+    logits. If each row has several clips, on an axis after the batch, it returns the logarithm of their mean
+    probabilities.
+
+    Args:
+        classes: The number of classes.
+        frames: The number of frames in a clip.
+        size: The side of a frame, in pixels.
+        width: The number of channels in the first stage. The later ones have 2, 4, 8 and 8 times as many.
+        depths: The number of convolutions in each of up to five stages.
+        batch_norm: Whether each convolution is followed by batch norm.
+        strided: Whether the first convolution has a stride in place of the first pooling.
+        hidden: The width of the fully connected layers fc6 and fc7. With 0, a global average takes their place.
+        dropout: The probability with which dropout zeroes a value after those layers, or after the average.
+        motion: Whether each clip's mean frame is subtracted, which keeps a network with little data from
+            learning the backgrounds.
     """
 
     def __init__(

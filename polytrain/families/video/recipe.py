@@ -1,6 +1,7 @@
 """The recipes `video` and `ucf101-c3d`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,45 +10,71 @@ import numpy as np
 from pydantic import Field
 
 from polytrain import metrics, nn
-from polytrain.data import Sample, Videos, videos
-from polytrain.data.decoding import FrameCache, decode
+from polytrain.data import Sample, Videos
+from polytrain.data.datasets import videos
+from polytrain.data.datasets.decoding import FrameCache, decode
 from polytrain.data.samples import Samples, Transform
 from polytrain.errors import PolytrainError, warn
-from polytrain.families import config, drawing, results, synthetic
-from polytrain.families.recipe import Recipe
+from polytrain.families.common import config, drawing, mistakes, predicting, synthetic
+from polytrain.families.common.mistakes import Judgement
+from polytrain.families.common.predicting import Found
+from polytrain.families.common.recipe import Recipe
 from polytrain.families.video.network import C3D
-from polytrain.protocols import Metric, Trainer
+from polytrain.families.video.planning import PLANNER
+from polytrain.metrics.base import Metric
+from polytrain.state import Trainer
 
 _DIRECTIONS = ("down", "still", "up")
 
 
 class _Data(config.Data):
     frames: config.Count = 8
+    """The number of frames in a clip."""
     interval: config.Count = 4
+    """The distance between a clip's frames: 1 takes every frame of the video, and 4 every fourth."""
     size: config.Count = 32
+    """The side of the square frames that the network sees, in pixels."""
     side: config.Count = 40
+    """The length of the shorter side at which videos are decoded, in pixels."""
     fold: config.Count = 1
+    """Which of UCF101's pairs of training and test lists is used."""
     val_share: config.Chance = 0.2
+    """The share of the videos that is held out for validation when the files make no split."""
     cache: str | None = None
+    """The folder in which decoded frames are cached. With `null`, it is `~/.cache/polytrain/videos`."""
     cache_gb: config.Amount = 8.0
+    """The largest size of the cache on disk, in GiB. Videos that do not fit are decoded at each use."""
 
 
 class _Model(config.Section):
     width: config.Count = 16
+    """The number of channels in the first stage. The later ones have 2, 4, 8 and 8 times as many."""
     depths: list[config.Count] = Field(default_factory=lambda: [1, 1, 1, 1])
+    """The number of convolutions in each stage. There may be up to five stages."""
     batch_norm: bool = True
+    """Whether each convolution is followed by batch norm."""
     strided: bool = True
+    """Whether the first convolution has a stride in place of the first pooling, which is faster."""
     hidden: config.Natural = 0
+    """The width of the fully connected layers fc6 and fc7. With 0, a global average takes their place."""
     dropout: config.Fraction = 0.3
+    """The probability with which dropout zeroes a value after fc6 and fc7, or after the global average."""
     motion: bool = True
+    """Whether each clip's mean frame is subtracted, which keeps a network with little data from learning the
+    backgrounds.
+    """
 
 
 class _Augment(config.Augment):
     scale: config.Range = (0.75, 1.0)
+    """The smallest and the largest side of a random square crop, as a share of the frame's shorter side.
+    Evaluation crops the centre at the mean of the two.
+    """
 
 
 class _Evaluation(config.Evaluation):
     clips: config.Count = 5
+    """The number of clips that are scored for each video, spread evenly over its length."""
 
 
 class VideoConfig(config.Config):
@@ -58,9 +85,13 @@ class VideoConfig(config.Config):
 
 
 class Video(Recipe):
+    """The recipe `video`, which plans a C3D that classifies its videos."""
+
     name = "video"
     headline = "val/top1"
+    splits = ("train", "val", "test")
     Config = VideoConfig
+    _planner = PLANNER
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 26,
         "batch_size": 8,
@@ -130,9 +161,10 @@ class Video(Recipe):
 
     def draw(self, image: np.ndarray, targets: Any, outputs: np.ndarray | None = None) -> np.ndarray:
         clip = image if image.ndim == 4 else image[len(image) // 2]
-        text = f"true: {self.classes[targets]}"
+        text = f"true: {self.shown_classes[targets]}"
         if outputs is not None:
-            text += ", predicted: {} {:.0%}".format(*results.best_class(outputs, self.classes))
+            top = predicting.top_classes(outputs, self.shown_classes)
+            text += f", predicted: {top.names[0]} {top.scores[0]:.0%}"
         frames = clip[np.linspace(0, len(clip) - 1, 4).round().astype(int)]
         return drawing.captioned(drawing.sheet([drawing.fitted(frame, 96, 128) for frame in frames], 4), text)
 
@@ -142,13 +174,21 @@ class Video(Recipe):
     def find_inputs(self, folder: Path) -> list[Path]:
         return videos.find_videos(folder)
 
-    def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
-        clips = (self.prepare_image(decode(path, self.config.data.side)) for path in paths)
-        found = [results.best_class(trainer.predict(own[None])[0], self.classes) for own in clips]
-        return results.save_classes(out, paths, found)
+    def judge(self, targets: Any, outputs: np.ndarray) -> Judgement:
+        return mistakes.of_class(targets, outputs)
+
+    def predictions(self, trainer: Trainer, paths: Sequence[Path]) -> Found:
+        for path in paths:
+            logits = trainer.predict(self.prepare_image(decode(path, self.config.data.side))[None])[0]
+            yield None, replace(predicting.top_classes(logits, self.classes), file=path)
+
+    def write_predictions(self, found: Found, paths: Sequence[Path], out: Path) -> list[str]:
+        return predicting.write_classes(found, [], out, self.shown_classes)
 
 
 class UCF101C3D(Video):
+    """The recipe `ucf101-c3d`, which trains the published C3D on UCF101."""
+
     name = "ucf101-c3d"
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 45,

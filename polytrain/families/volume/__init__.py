@@ -1,4 +1,4 @@
-"""Segmentation of volumes."""
+"""Recipes and a network that give each voxel of a volume a class."""
 
 from polytrain.families.volume.network import VNet
 from polytrain.families.volume.recipe import KneeVNet, Volume

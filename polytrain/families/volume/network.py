@@ -29,10 +29,23 @@ class _Parts(NamedTuple):
 
 
 class VNet(nn.Module):
-    """Gives logits for each voxel. Level n is `width` × 2 ** n wide and has `depths[n]` convolutions each way.
+    """V-Net (Milletari et al., 2016), which segments volumes.
 
-    Two classes take one channel, against a background logit of 0. Skipped features are added, or with `concatenate`
-    joined as in the paper. With `slice_axis`, that axis is never halved, and only its middle slice is predicted.
+    It takes channels-last volumes, and returns a logit for each voxel and class. Each level after the first
+    halves the sides, which must divide evenly.
+
+    Args:
+        channels: The number of channels, or modalities, in the input.
+        classes: The number of classes with the background. For two, the network predicts one logit, and the
+            background's is 0.
+        width: The number of channels at the first level. Each further level has twice as many.
+        depths: The number of convolutions at each level, in the encoder and again in the decoder.
+        kernel: The side of the convolutions' kernels, which must be odd.
+        norm: The normalisation after each convolution: `"batch"`, `"group"`, `"instance"` or `"none"`.
+        prelu: Whether the activation is PReLU in place of ReLU.
+        concatenate: Whether skip connections are concatenated, as in the paper, in place of being added.
+        dropout: The probability with which dropout zeroes a value at the deepest level.
+        slice_axis: A spatial axis that is never halved, and of which only the middle slice is predicted.
     """
 
     def __init__(
@@ -63,6 +76,9 @@ class VNet(nn.Module):
         self.dropout, self.head = nn.Dropout(dropout), nn.Conv3d(width, 1 if self.is_binary else classes, 1)
 
     def require_fit(self, sides: Sequence[int], name: str) -> None:
+        """Raises `PolytrainError` unless the network can take a volume with these `sides`, which the message
+        calls `name`.
+        """
         multiples = [factor ** len(self.down) for factor in self.halving]
         if any(side % multiple for side, multiple in zip(sides, multiples, strict=True)):
             raise PolytrainError(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from polytrain.families import drawing
+from polytrain.families.common import drawing
 
 
 def draw(image: np.ndarray, masks: Mapping[str, np.ndarray]) -> np.ndarray:

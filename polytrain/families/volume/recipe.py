@@ -7,25 +7,35 @@ from typing import Any, ClassVar
 import numpy as np
 
 from polytrain import losses, metrics, nn
-from polytrain.data import Loader, Volumes, Windows, files, nifti, tfrecords, transforms, volume_transforms
+from polytrain.data import Loader, Volumes, Windows, transforms
+from polytrain.data.datasets.volumes import Preparation, resampled
+from polytrain.data.formats import cases
+from polytrain.data.io import files, nifti, tfrecords
 from polytrain.data.samples import Sample, Samples, Transform
-from polytrain.data.volumes import Preparation, resampled
-from polytrain.errors import PolytrainError
-from polytrain.families import results, synthetic
+from polytrain.data.transforms import volumes
+from polytrain.errors import PolytrainError, listing
 from polytrain.families.assembly import score_best
-from polytrain.families.recipe import Recipe
+from polytrain.families.common import mistakes, results, synthetic
+from polytrain.families.common.mistakes import Judgement
+from polytrain.families.common.predicting import Found, Prediction
+from polytrain.families.common.recipe import Recipe
 from polytrain.families.volume import pictures
 from polytrain.families.volume.config import VolumeConfig
 from polytrain.families.volume.network import VNet, middle_slice
-from polytrain.protocols import Metric, Trainer
-from polytrain.runs.places import Place
-from polytrain.state import Result
+from polytrain.families.volume.planning import PLANNER
+from polytrain.metrics.base import Metric
+from polytrain.state import Result, Trainer
+from polytrain.storage.paths import AnyPath
 
 
 class Volume(Recipe):
+    """The recipe `volume`, which plans a V-Net that segments its volumes."""
+
     name = "volume"
     headline = "val/dice"
+    splits = ("train", "val", "test")
     Config = VolumeConfig
+    _planner = PLANNER
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 25,
         "batch_size": 2,
@@ -53,7 +63,17 @@ class Volume(Recipe):
     def dataset(self, split: str) -> Any:
         data = self.config.data
         options = {"val_share": data.val_share, "cache_bytes": data.cache_gb * 2**30}
-        return Volumes(self.root, split, classes=data.classes, preparation=self._preparation, **options)
+        found = Volumes(
+            self.root, split, classes=data.classes, preparation=self._preparation, fold=data.fold, **options
+        )
+        if found.modalities and data.modalities not in (None, found.modalities):
+            raise PolytrainError(
+                f"{self.root} has the modalities {listing(found.modalities, 8)}, and the run has "
+                f"{listing(data.modalities, 8)}. "
+                "Give the same ones."
+            )
+        data.modalities = data.modalities or found.modalities
+        return found
 
     def synthetic(self, size: int, seed: int) -> Samples:
         rng, sides, samples = np.random.default_rng(seed), np.add(self.config.augment.crop, [0, 4, 2]), []
@@ -90,9 +110,9 @@ class Volume(Recipe):
         block = augment.model_dump(include={"foreground", "shift", "warp", "rotate", "zoom"})
         return transforms.Compose(
             self._checked,
-            volume_transforms.RandomBlock(augment.crop, **block),
-            volume_transforms.RandomFlips(augment.flips),
-            volume_transforms.IntensityJitter(augment.brightness, augment.contrast, augment.gamma),
+            volumes.RandomBlock(augment.crop, **block),
+            volumes.RandomFlips(augment.flips),
+            volumes.IntensityJitter(augment.brightness, augment.contrast, augment.gamma),
             self._predicted_part,
         )
 
@@ -164,9 +184,9 @@ class Volume(Recipe):
             step, scores = score_best(self, trainer, result, out)
             if trainer.strategy.rank == 0:
                 file = (
-                    Place.of(self.config.eval.results)
+                    AnyPath.of(self.config.eval.results)
                     if self.config.eval.results
-                    else Place.of(out) / "results.csv"
+                    else AnyPath.of(out) / "results.csv"
                 )
                 results.append_row(
                     file, {"run": out, "recipe": self.name, "backend": trainer.backend, "step": step} | scores
@@ -193,28 +213,40 @@ class Volume(Recipe):
             "axes": "RAS, then channels",
             "intensity": intensity,
             "spacing": data.spacing,
+            "modalities": data.modalities,
             "windows": vars(self.windows),
         }
 
     def find_inputs(self, folder: Path) -> list[Path]:
         return files.find_files(folder, nifti.SUFFIXES)
 
-    def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
-        lines, stems = [], results.stems(paths, out, [".nii.gz", "-slices.jpg"])
-        for target in (out / f"{stem}.nii.gz" for stem in stems):
-            if target.exists() and not nifti.is_prediction(target):
-                raise PolytrainError(
-                    f"A result would replace {target}, which is no earlier result. Choose another --out folder."
-                )
-        for path, stem in zip(paths, stems, strict=True):
-            volume = nifti.read_volume(Place.of(path))
-            self._require_channels(volume.voxels, path)
+    def judge(self, targets: np.ndarray, outputs: np.ndarray) -> Judgement:
+        return mistakes.of_mask(targets, outputs.argmax(-1), None)
+
+    def _cases(self, paths: Sequence[Path]) -> list[tuple[str, list[int]]]:
+        # A run of version 0.1.0 did not record them, and read only nnU-Net's.
+        usual = [f"{number:04d}" for number in range(self._channels)] if self._channels > 1 else []
+        return cases.to_predict(paths, self.config.data.modalities or usual)
+
+    def predictions(self, trainer: Trainer, paths: Sequence[Path]) -> Found:
+        for _, numbers in self._cases(paths):
+            volume = nifti.read_modalities([AnyPath.of(paths[at]) for at in numbers])
+            self._require_channels(volume.voxels, paths[numbers[0]])
             image = self._preparation(volume.voxels, None, volume.spacing).image
             logits = trainer.predict(Loader(image[None], windows=self.windows))[0]
             mask = resampled(logits, volume.voxels.shape[:3]).argmax(-1).astype(np.uint8)
-            nifti.write_volume(out / f"{stem}.nii.gz", mask, volume.affine)
-            results.save_picture(out / f"{stem}-slices.jpg", pictures.draw(volume.voxels, {"prediction": mask}))
-            lines.append(f"{path}  {out / stem}.nii.gz")
+            yield volume, Prediction(paths[numbers[0]], mask=mask)
+
+    def write_predictions(self, found: Found, paths: Sequence[Path], out: Path) -> list[str]:
+        named = [paths[numbers[0]].with_name(f"{name}.nii.gz") for name, numbers in self._cases(paths)]
+        stems, lines = results.stems(named, out, [".nii.gz", "-slices.jpg"], paths), []
+        for (volume, own), stem in zip(found, stems, strict=True):
+            assert own.mask is not None
+            nifti.write_volume(out / f"{stem}.nii.gz", own.mask, volume.affine)
+            results.save_picture(
+                out / f"{stem}-slices.jpg", pictures.draw(volume.voxels, {"prediction": own.mask})
+            )
+            lines.append(f"{own.file}  {out / stem}.nii.gz")
         return lines
 
 
@@ -227,6 +259,8 @@ def _example(sample: Sample, classes: int) -> tfrecords.Example:
 
 
 class KneeVNet(Volume):
+    """The recipe `knee-vnet`, which trains the published V-Net on MRI scans of knees."""
+
     name = "knee-vnet"
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 50,

@@ -7,7 +7,7 @@ from polytrain import ops
 from polytrain.families.weak.refinement import pseudo_masks
 from polytrain.losses import Loss
 from polytrain.ops import Tensor
-from polytrain.tree import Tree
+from polytrain.utils.tree import Tree
 
 
 @dataclass

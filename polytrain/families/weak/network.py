@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from polytrain import nn, ops
-from polytrain.families.backbones import ImageNetInput, ResNet, conv, conv_block
+from polytrain.families.backbones import Backbone, ImageNetInput, conv, conv_block
 from polytrain.families.segmentation.network import ASPP
 from polytrain.families.weak.refinement import Confidence, Refinement
 from polytrain.ops import Tensor
@@ -34,15 +34,32 @@ class StochasticGate(nn.Module):
 
 
 class SingleStage(nn.Module):
-    """Takes RGB images with values of 0 to 255. `classes` counts the background, whose logit is always 1.
+    """The network of Araslanov and Roth (2020), which learns masks from image labels.
 
-    Gives `scores` for each other class and the `logits` of the masks, at a quarter of the size. Except while training
-    in the phase "classify", it adds the `refined` masks and the flags of where each class is `sure`.
+    It takes RGB images with values from 0 to 255, and returns a dict. `scores` holds a logit for each class but
+    the background, and `logits` holds the class maps at a quarter of the image's size. Except while training in
+    the phase `"classify"`, the dict also holds the `refined` masks, and `sure`, which flags the pixels that are
+    confidently of each class.
+
+    Args:
+        backbone: The ResNet that extracts features. In a recipe, `self.config.model.build()` makes one.
+        classes: The number of classes with the background, whose logit is always 1.
+        decoder_width: The number of channels in the decoder.
+        skip_width: The number of channels that the decoder takes from the backbone's first stage.
+        rates: The dilation rates of the atrous spatial pyramid pooling.
+        gate: The probability with which the stochastic gate swaps a deep feature for a shallow one in training.
+        dropout: The probability with which dropout zeroes a value before the last convolution.
+        focal_power: The exponent in the penalty on small masks, which adds `(1 - area) ** focal_power ×
+            log(focal_offset + area)` to a class's score.
+        focal_offset: The offset in that penalty.
+        refinement: The dilations and iterations of the refinement. The recipes make it from the keys under
+            `masks`.
+        confidence: The thresholds above which a pixel is sure. The recipes make it from the keys under `masks`.
     """
 
     def __init__(
         self,
-        backbone: ResNet,
+        backbone: Backbone,
         classes: int,
         *,
         decoder_width: int = 256,
@@ -55,7 +72,7 @@ class SingleStage(nn.Module):
         refinement: Refinement | None = None,
         confidence: Confidence | None = None,
     ) -> None:
-        self.input, self.backbone, shallow = ImageNetInput(), backbone, backbone.channels[0]
+        self.input, self.backbone, shallow = ImageNetInput(backbone), backbone, backbone.channels[0]
         self.aspp = ASPP(backbone.channels[-1], decoder_width, rates, pool_norm=False)
         self.skip = conv_block(shallow, skip_width, 1)
         self.merge = conv_block(decoder_width + skip_width, decoder_width, 3)

@@ -7,26 +7,38 @@ from typing import Any, ClassVar
 import numpy as np
 
 from polytrain import nn
-from polytrain.data import Sample, TaggedImages, read_image, transforms
+from polytrain.data import Sample, TaggedImages, transforms
 from polytrain.data.samples import Samples, Transform
-from polytrain.durations import Duration
-from polytrain.families import drawing, results, synthetic
-from polytrain.families.recipe import Recipe
-from polytrain.families.samples import Truth, View
+from polytrain.data.transforms.images import resize
+from polytrain.families.common import drawing, mistakes, predicting, synthetic
+from polytrain.families.common.end_to_end import ImagePipeline
+from polytrain.families.common.mistakes import Judgement
+from polytrain.families.common.predicting import Found, Prediction
+from polytrain.families.common.recipe import Recipe
+from polytrain.families.common.samples import Truth, View
 from polytrain.families.weak.config import WeakConfig
+from polytrain.families.weak.end_to_end import Mask
 from polytrain.families.weak.loss import WeakLoss
 from polytrain.families.weak.network import CLASSIFY, MASKS, SingleStage
+from polytrain.families.weak.planning import PLANNER
 from polytrain.families.weak.refinement import Confidence, Refinement, pseudo_masks
 from polytrain.families.weak.scoring import MaskMaker, MaskScores, TagPrecision
-from polytrain.protocols import Metric, Trainer
-from polytrain.tree import Tree
+from polytrain.metrics.base import Metric
+from polytrain.state import Trainer
+from polytrain.utils.durations import Duration
+from polytrain.utils.tree import Tree
 
 
 class WeakSegmentation(Recipe):
+    """The recipe `weak-segmentation`, which learns masks from image labels alone, on a ResNet-18."""
+
     name = "weak-segmentation"
     headline = "val/miou"
     best, best_phase = "val/loss", MASKS
+    splits = ("train", "val", "test")
+    unstable_outputs = ("sure",)
     Config = WeakConfig
+    _planner = PLANNER
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 6,
         "batch_size": 8,
@@ -42,7 +54,9 @@ class WeakSegmentation(Recipe):
         options = data.model_dump(include={"classes", "from_masks", "ignore_index"})
         if split == "train":
             return TaggedImages(self.root, data.train_split, sbd=data.sbd, **options)
-        return TaggedImages(self.root, data.val_split, **options)
+        if split == "test" and not TaggedImages.has_split(self.root, split):
+            return Samples([], [])
+        return TaggedImages(self.root, data.val_split if split == "val" else split, **options)
 
     def synthetic(self, size: int, seed: int) -> Samples:
         rng, side = np.random.default_rng(seed), self.config.data.size
@@ -79,7 +93,7 @@ class WeakSegmentation(Recipe):
 
     def network(self) -> nn.Module:
         model, masks = self.config.model, self.config.masks
-        backbone = model.build()
+        backbone = model.build(self.config.seed)
         backbone.freeze(model.stages + 1 - model.trainable_stages)
         keys = {"decoder_width", "skip_width", "rates", "gate", "dropout", "focal_power", "focal_offset"}
         return SingleStage(
@@ -102,7 +116,7 @@ class WeakSegmentation(Recipe):
         return {"": masks, "tags": TagPrecision(self.classes[1:])}
 
     def draw(self, image: np.ndarray, targets: Tree, outputs: Tree | None = None) -> np.ndarray:
-        panels = {", ".join(self.classes[label] for label in np.flatnonzero(targets["tags"])[1:]): image}
+        panels = {", ".join(self.shown_classes[label] for label in np.flatnonzero(targets["tags"])[1:]): image}
         if outputs is not None:
             raw = np.exp(outputs["logits"] - np.logaddexp.reduce(outputs["logits"], -1, keepdims=True))
             for title, masks in (("class maps", raw), ("refined maps", outputs["refined"])):
@@ -111,19 +125,33 @@ class WeakSegmentation(Recipe):
             small = Sample(
                 image[: len(pseudo), : pseudo.shape[1]], mask=np.where(pseudo.any(-1), pseudo.argmax(-1), 255)
             )
-            panels["pseudo mask"] = drawing.tinted(
-                image, np.asarray(transforms.resize(small, *image.shape[:2]).mask)
-            )
+            panels["pseudo mask"] = drawing.tinted(image, np.asarray(resize(small, *image.shape[:2]).mask))
         return drawing.panels(panels)
 
-    def predict_files(self, trainer: Trainer, paths: Sequence[Path], out: Path) -> list[str]:
-        lines = []
-        for path, stem in zip(paths, results.stems(paths, out, results.MASK_ENDINGS), strict=True):
-            image = read_image(path)
-            outputs = trainer.predict(self.prepare_image(image)[None])
-            mask = self._masks(outputs["refined"][0], outputs["scores"][0], image.shape)
-            lines.append(f"{path}  {results.save_mask_and_overlay(out, stem, image, mask)}")
-        return lines
+    def judge(self, targets: Tree, outputs: Tree) -> Judgement:
+        if (truth := Truth(self.split, _mask)[int(targets["image"])]) is None:
+            error = np.abs(predicting.sigmoid(outputs["scores"]) - targets["tags"][1:]).max()
+            return Judgement(float(error), "no mask")
+        found = self._masks(outputs["refined"], outputs["scores"], truth.shape)
+        return mistakes.of_mask(truth, found, self.config.data.ignore_index)
+
+    def predict_images(self, trainer: Trainer, images: Sequence[np.ndarray]) -> list[Prediction]:
+        outputs = trainer.predict(np.stack(list(map(self.prepare_image, images))))
+        each = zip(outputs["refined"], outputs["scores"], images, strict=True)
+        return [Prediction(mask=self._masks(maps, scores, image.shape)) for maps, scores, image in each]
+
+    def write_predictions(self, found: Found, paths: Sequence[Path], out: Path) -> list[str]:
+        return predicting.write_masks(found, paths, out)
+
+    def preprocessing(self) -> dict[str, Any]:
+        rule = (
+            "Resize `refined` to the image, bilinearly. Raise its first map to `background_power`, drop each class whose "
+            "sigmoid of `scores` is not above `threshold`, and take the largest map at each pixel."
+        )
+        return super().preprocessing() | {"postprocessing": {**vars(self._masks), "rule": rule}}
+
+    def pipeline(self) -> ImagePipeline:
+        return Mask(self.bands, self.config.data.size, self._masks, len(self.classes))
 
 
 def _mask(samples: View, index: int) -> np.ndarray | None:
@@ -131,6 +159,10 @@ def _mask(samples: View, index: int) -> np.ndarray | None:
 
 
 class VOCWeak(WeakSegmentation):
+    """The recipe `voc-weak`, which learns masks from the image labels of Pascal VOC 2012 and SBD, on a
+    ResNet-101.
+    """
+
     name = "voc-weak"
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 24,

@@ -51,7 +51,7 @@ class Refinement:
 
 @cache
 def _neighbours(height: int, width: int, dilations: Sequence[int]) -> np.ndarray:
-    """For each pixel, its neighbours' places in the flat image. Past the edge, the edge repeats."""
+    """For each pixel, its neighbours' indices in the flat image. Past the edge, the edge repeats."""
     steps = np.array(
         [(gap * y, gap * x) for gap in dilations for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
     )

@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 
 from polytrain import metrics, ops
-from polytrain.families.samples import Truth
-from polytrain.tree import Tree
+from polytrain.families.common.predicting import sigmoid
+from polytrain.families.common.samples import Truth
+from polytrain.utils.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,22 @@ class MaskMaker:
     background_power: float
 
     def __call__(self, masks: np.ndarray, scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
-        labels = np.flatnonzero([True, *(np.exp(-np.logaddexp(0, -scores)) > self.threshold)])
-        planes = [Image.fromarray(masks[..., label].astype(np.float32)) for label in labels]
-        large = np.array([plane.resize((size[1], size[0]), Image.Resampling.BILINEAR) for plane in planes])
-        large[0] **= self.background_power
-        return labels[large.argmax(0)]
+        labels = np.flatnonzero([True, *(sigmoid(scores) > self.threshold)])
+        mask = np.zeros(size[:2], np.min_scalar_type(labels[-1]))
+        # One class at a time, as an image may be very large.
+        for label in labels.tolist():
+            plane = Image.fromarray(masks[..., label].astype(np.float32))
+            large = np.asarray(plane.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+            if not label:
+                best = large**self.background_power
+                continue
+            mask[large > best] = label
+            np.maximum(best, large, out=best)
+        return mask
 
 
 class TagPrecision(metrics.AveragePrecision):
-    def reduce(self, outputs: Tree, targets: Tree) -> Tree:
+    def reduce(self, outputs: Tree, targets: Tree) -> Tree:  # type: ignore[override]
         return outputs["scores"], targets["tags"][:, 1:]
 
 

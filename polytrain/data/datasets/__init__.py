@@ -1,0 +1,1 @@
+"""Data sets that read a folder in one of the usual layouts."""

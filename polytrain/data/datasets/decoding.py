@@ -1,0 +1,160 @@
+"""Decodes videos and folders of frames at a small size, and keeps the result on disk."""
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.io import files
+from polytrain.data.samples import Sample
+from polytrain.data.transforms.images import resize
+from polytrain.errors import DamagedFile, PolytrainError
+from polytrain.utils.caches import cache_folder
+
+VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
+MOST_DECODED_BYTES = 2**31
+
+_MOST_ASPECT = 100
+_CONTAINERS = "avi,mov,matroska,mpeg,mpegts,mpegvideo,asf"
+
+
+def _shrunk(height: int, width: int, side: int) -> tuple[int, int]:
+    if max(height, width) > _MOST_ASPECT * min(height, width):
+        raise PolytrainError(
+            f"A video has frames of {width}x{height} pixels. Crop them to at most {_MOST_ASPECT} to 1."
+        )
+    factor = side / min(height, width)
+    return round(height * factor), round(width * factor)
+
+
+def frame_files(folder: Path) -> list[Path]:
+    """Numbers in names count by their value, so that 10 follows 9."""
+    found = files.find_files(folder)
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.as_posix()))
+
+
+def _images(folder: Path, side: int) -> Iterator[np.ndarray]:
+    size = None
+    for path in frame_files(folder):
+        image = files.read_image(path)
+        size = size or _shrunk(image.shape[0], image.shape[1], side)
+        yield resize(Sample(image), *size).image
+
+
+def frames_of(path: Path, side: int | None = None) -> Iterator[np.ndarray]:
+    import av
+
+    try:
+        # A playlist under a video's name would open other files and addresses.
+        with av.open(
+            str(path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
+        ) as video:
+            stream, size, count = video.streams.video[0], None, 0
+            if stream.width * stream.height > files.MOST_PIXELS:
+                raise PolytrainError(f"{path} has over {files.MOST_PIXELS:,} pixels a frame. Shrink it.")
+            reformatter = av.video.reformatter.VideoReformatter()
+            for count, frame in enumerate(video.decode(stream), 1):  # noqa: B007
+                size = size or (
+                    _shrunk(frame.height, frame.width, side) if side else (frame.height, frame.width)
+                )
+                small = reformatter.reformat(frame, size[1], size[0], "rgb24", interpolation="AREA", threads=1)
+                yield np.rot90(small.to_ndarray(), round(frame.rotation / 90))
+            if size is not None and _ends_early(stream, count, frame):
+                raise DamagedFile(path, f"it is cut short after {count} frames")
+    except (av.FFmpegError, IndexError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged, or is not a video"
+        raise DamagedFile(path, cause) from None
+
+
+def frame_rate(path: Path) -> Fraction:
+    """Of a video that `frames_of` has read."""
+    import av
+
+    with av.open(
+        str(path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
+    ) as video:
+        return Fraction(video.streams.video[0].average_rate or 25).limit_denominator(1001)
+
+
+def _ends_early(stream: Any, count: int, last: Any) -> bool:
+    """A decoder stops without a word where a file does. Whole files often lack a frame or two of their header's."""
+    if stream.frames:
+        reached = (last.pts or 0) * stream.time_base * (stream.average_rate or 0) + 1
+        return max(count, reached) < 0.95 * stream.frames - 2
+    hours, minutes, seconds = map(
+        float, (re.findall(r"[\d.]+", stream.metadata.get("DURATION", "")) or [0] * 3)[:3]
+    )
+    return last.time is not None and last.time < 0.95 * (3600 * hours + 60 * minutes + seconds) - 0.5
+
+
+def decode(path: Path, side: int) -> np.ndarray:
+    """All frames as uint8 RGB, with `side` as their shorter side."""
+    frames = []
+    for frame in (_images if path.is_dir() else frames_of)(path, side):
+        frames.append(frame)
+        if len(frames) * frame.nbytes > MOST_DECODED_BYTES:
+            raise PolytrainError(
+                f"{path} decodes to over 2 GB, the limit for a video. Cut it into shorter ones."
+            )
+    if not frames:
+        raise DamagedFile(path, "it holds no frames")
+    return np.stack(frames)
+
+
+class FrameCache:
+    """Decoded videos in `folder`, by path and size. A changed file is decoded again. Past `limit` bytes, or where
+    the folder cannot be written, videos are decoded at each use.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None, limit: float) -> None:
+        self.folder = Path(folder or cache_folder("videos")).expanduser()
+        self._room = limit
+        for entry in self.folder.glob("*/*.npy"):
+            with suppress(OSError):
+                self._room -= entry.stat().st_size
+        self._entries: dict[tuple[Path, int], Path] = {}
+
+    def read(self, path: Path, side: int) -> np.ndarray:
+        if (path, side) not in self._entries:
+            self._entries[path, side] = self._entry(path, side)
+        entry = self._entries[path, side]
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(entry, mmap_mode="r")
+        frames = decode(path, side)
+        if frames.nbytes <= self._room:
+            self._room -= frames.nbytes
+            with suppress(OSError):
+                _replace(entry, frames)
+        return frames
+
+    def _entry(self, path: Path, side: int) -> Path:
+        try:
+            states = [(part.name, part.stat()) for part in (frame_files(path) if path.is_dir() else [path])]
+        except OSError as error:
+            raise DamagedFile(path, error.strerror) from None
+        stamps = [(name, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for name, own in states]
+        return self.folder / _digest((str(path.resolve()), side)) / f"{_digest(stamps)}.npy"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+
+
+def _replace(entry: Path, frames: np.ndarray) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    partial = entry.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+    try:
+        with partial.open("wb") as stream:
+            np.save(stream, frames)
+        for outdated in {*entry.parent.glob("*.npy")} - {entry}:
+            outdated.unlink()
+        partial.replace(entry)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The formats in which labelling tools write boxes and masks."""

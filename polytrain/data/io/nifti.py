@@ -1,0 +1,105 @@
+"""NIfTI volumes, read in one orientation whatever their files' own, and written back in that."""
+
+import gzip
+import io
+import math
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polytrain.errors import DamagedFile, PolytrainError
+from polytrain.storage.paths import AnyPath
+
+SUFFIXES = (".nii", ".nii.gz")
+MOST_VOXELS = 2**30
+
+_RAS = np.array([[0, 1], [1, 1], [2, 1]])
+_DESCRIPTION = b"polytrain predict"
+
+
+class Volume(NamedTuple):
+    voxels: np.ndarray
+    """float32, with the axes right, anterior, superior and channel."""
+    spacing: np.ndarray
+    affine: np.ndarray
+    """The file's own, as is `shape`."""
+    shape: tuple[int, ...]
+
+
+def _opened(file: AnyPath) -> Any:
+    import nibabel
+
+    content = file.read()
+    stream = gzip.GzipFile(fileobj=io.BytesIO(content)) if content[:2] == b"\x1f\x8b" else io.BytesIO(content)
+    is_second_version = stream.read(8)[4:7] == b"n+2"
+    stream.seek(0)
+    return (nibabel.Nifti2Image if is_second_version else nibabel.Nifti1Image).from_stream(stream)
+
+
+def read_volume(file: AnyPath) -> Volume:
+    from nibabel import imageglobals, orientations, spatialimages, wrapstruct
+
+    faults = (spatialimages.HeaderDataError, wrapstruct.WrapStructError, zlib.error, np.linalg.LinAlgError)
+    imageglobals.logger.setLevel("CRITICAL")
+    try:
+        image = _opened(file)
+        if math.prod(image.shape) > MOST_VOXELS:
+            raise PolytrainError(
+                f"{file} has over {MOST_VOXELS:,} voxels, the limit for a volume. Crop or resample it."
+            )
+        shape, orientation = (*image.shape, 1, 1)[:3], orientations.io_orientation(image.affine)
+        voxels = orientations.apply_orientation(
+            image.get_fdata(dtype=np.float32).reshape(*shape, -1), orientation
+        )
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        TypeError,
+        OverflowError,
+        orientations.OrientationError,
+        *faults,
+    ) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, or is not NIfTI"
+        raise DamagedFile(file, cause) from None
+    spacing = np.linalg.norm(image.affine[:3, :3], axis=0)[np.argsort(orientation[:, 0])]
+    return Volume(np.nan_to_num(np.ascontiguousarray(voxels), posinf=0, neginf=0), spacing, image.affine, shape)
+
+
+def read_modalities(files: Sequence[AnyPath]) -> Volume:
+    """As the channels of one volume."""
+    first, *others = map(read_volume, files)
+    for volume, file in zip(others, files[1:], strict=True):
+        require_same_grid(first, volume, (files[0], file))
+    return first._replace(voxels=np.concatenate([own.voxels for own in (first, *others)], -1))
+
+
+def require_same_grid(a: Volume, b: Volume, files: tuple[AnyPath, AnyPath]) -> None:
+    advice = "Resample it onto the image's grid (labels by nearest neighbour), or export both again."
+    if a.shape != b.shape:
+        raise PolytrainError(f"{files[1]} has the shape {b.shape}, but {files[0]} has {a.shape}. {advice}")
+    if not np.allclose(a.affine, b.affine, atol=1e-3, rtol=1e-5):
+        raise PolytrainError(
+            f"{files[1]} has another affine than {files[0]}, so they lie differently in space. {advice}"
+        )
+
+
+def write_volume(path: Path, voxels: np.ndarray, affine: np.ndarray, description: bytes = _DESCRIPTION) -> None:
+    """`voxels` are in the orientation that `read_volume` gives."""
+    import nibabel
+    from nibabel import orientations
+
+    orientation = orientations.ornt_transform(_RAS, orientations.io_orientation(affine))
+    image = nibabel.Nifti1Image(orientations.apply_orientation(voxels, orientation), affine)
+    image.header["descrip"] = description
+    nibabel.save(image, path)
+
+
+def is_prediction(path: Path) -> bool:
+    try:
+        return _opened(AnyPath.of(path)).header["descrip"] == _DESCRIPTION
+    except Exception:  # whatever it is, it is not ours
+        return False

@@ -1,0 +1,1 @@
+"""Turns arrays, data sets and loaders into the batches of each replica."""

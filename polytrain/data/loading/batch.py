@@ -1,0 +1,108 @@
+"""Batches as strategies receive them, and the stacking of samples into them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polytrain.errors import PolytrainError
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+
+
+class Shard(NamedTuple):
+    """The rows that one replica takes in one forward pass, as NumPy arrays."""
+
+    inputs: Tree
+    """What the model is called with."""
+    targets: Tree
+    """What the loss and the metrics compare its outputs with."""
+    valid: bool = True
+    """False for padding, which keeps a replica without rows in the collectives and contributes nothing."""
+
+    @property
+    def live(self) -> bool:
+        """The name that `valid` had in version 0.1.0."""
+        return self.valid
+
+
+class Batch(NamedTuple):
+    """This process's part of one step."""
+
+    step: int
+    """The number of steps before this one."""
+    shards: list[list[Shard]]
+    """The data, listed by micro-batch and then by local replica."""
+    rows: int
+    """The number of samples in the step, over all replicas."""
+    ends_epoch: bool
+    """Whether this is the last batch of an epoch."""
+    rows_are_exact: bool = True
+    """False where `rows` is an estimate, as other processes read loaders of their own."""
+    repeats: bool = False
+    """Whether later batches have these very `shards`, so that a strategy may keep them on the device."""
+
+
+class Opaque:
+    """A framework's own object that holds a batch, such as packed sequences or graphs. It moves itself with `to`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.dtype, self.shape = value, type(value).__name__, (tree.count_rows(value),)
+
+    @staticmethod
+    def is_needed(value: Any) -> bool:
+        layout = str(getattr(value, "layout", ""))
+        return (
+            hasattr(value, "to")
+            and not isinstance(value, np.ndarray)
+            and not (layout == "torch.strided" and not value.is_nested)
+        )
+
+
+class DeviceCache:
+    """Keeps what `move` made of a batch that repeats."""
+
+    def __init__(self, move: Callable[[Batch], Any]) -> None:
+        self._move = move
+        self._shards: Any = None
+
+    def __call__(self, batch: Batch) -> Any:
+        if batch.shards is not self._shards:
+            self._shards, self._moved = batch.shards, self._move(batch)
+        return self._moved
+
+
+def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
+    """An array that every framework takes as it is."""
+    array = (
+        value
+        if type(value) is np.ndarray
+        else np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    )
+    kind = array.dtype.kind
+    if kind == "f":
+        return array.astype(float_type, copy=False)
+    if kind not in "biu":
+        raise PolytrainError(
+            f"The data holds values of type {array.dtype}, such as {array.ravel()[:1].tolist()}. Give numbers: "
+            "turn class names and text into indices before they reach the model, and pad rows of different lengths."
+        )
+    if array.itemsize > 1 and (kind == "u" or not array.dtype.isnative):
+        return array.astype(np.int64)
+    return array
+
+
+def stack(samples: Sequence[Tree], indices: Sequence[int]) -> Tree:
+    """Stack samples whose leaves are arrays."""
+    try:
+        return tree.map_leaves(lambda *leaves: np.stack(leaves), *samples)
+    except (ValueError, KeyError, TypeError, IndexError):
+        first = tree.describe(samples[0])
+        odd = next((at for at, sample in enumerate(samples) if tree.describe(sample) != first), None)
+        if odd is None:
+            raise
+        raise PolytrainError(
+            f"Sample {indices[odd]} is {tree.describe(samples[odd])}, but sample {indices[0]} of the same batch "
+            f"is {first}. Crop, resize or pad training samples to one shape, or pass "
+            "data.Loader(data, collate=...)."
+        ) from None

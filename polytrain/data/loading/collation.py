@@ -1,0 +1,358 @@
+"""Turns planned rows into shards, from arrays or from a data set."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, groupby
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polytrain.data.loading import generators
+from polytrain.data.loading.batch import Opaque, Shard, stack, to_array
+from polytrain.data.loading.plan import PlannedStep, Rows
+from polytrain.data.loading.sample_weights import Absent, Weighted
+from polytrain.errors import PolytrainError, listing, printable
+from polytrain.utils import seeding, tree
+from polytrain.utils.tree import Items, Part, Tree, Whole
+
+
+class Parts(NamedTuple):
+    """Where a sample or a batch has its inputs and its targets."""
+
+    inputs: Part = None
+    targets: Part = None
+    whole: type | None = None
+    """Where the model computes its own loss: the class of the batches that it is given whole."""
+
+    @property
+    def are_picked(self) -> bool:
+        return self.inputs is not None or self.targets is not None
+
+    def is_whole(self, item: Any) -> bool:
+        return self.whole is object or (
+            self.whole is not None and isinstance(item, self.whole) and not self.are_picked
+        )
+
+
+PAIR = Parts()
+
+
+class Reader:
+    length: int
+    draws = False
+    """Whether samples were seen to draw from a global generator. Each is then read with those seeded."""
+    may_draw = False
+    """Whether to keep watch for that."""
+
+    def looking_for_draws(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def advising(self) -> AbstractContextManager[None]:
+        """Adds to an error inside what may be wrong with the data's form."""
+        return nullcontext()
+
+    def train_shard(self, rows: Rows) -> Shard:
+        raise NotImplementedError
+
+    def eval_shards(self, indices: np.ndarray) -> list[Shard]:
+        raise NotImplementedError
+
+    def train_step(self, step: PlannedStep) -> tuple[list[list[Shard]], int, bool]:
+        return [[self.train_shard(rows) for rows in micro] for micro in step.rows], step.size, step.ends_epoch
+
+
+class ArrayReader(Reader):
+    def __init__(self, inputs: Tree, targets: Tree, float_type: np.dtype, name: str) -> None:
+        self.float_type = float_type
+        self.inputs, self.targets = _as_arrays(inputs, name), _as_arrays(targets, name)
+        arrays = tree.leaves((self.inputs, self.targets))
+        lengths = {len(array) if array.ndim else -1 for array in arrays}
+        if len(lengths) != 1 or -1 in lengths:
+            raise PolytrainError(
+                f"The arrays of {name} are {tree.describe(arrays)}. Each needs one row for each sample."
+            )
+        self.length = lengths.pop()
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.targets is None and type(self.inputs) is tuple and len(self.inputs) > 1:
+                add_note(error, "Each array of the tuple was taken for an input. Leave out any targets.")
+            raise
+
+    def train_shard(self, rows: Rows) -> Shard:
+        def take(array: np.ndarray) -> np.ndarray:
+            return to_array(
+                array.take(rows.indices, 0) if array.flags.c_contiguous else array[rows.indices],
+                self.float_type,
+            )
+
+        return Shard(tree.map_leaves(take, self.inputs), tree.map_leaves(take, self.targets), rows.valid)
+
+    def eval_shards(self, indices: np.ndarray) -> list[Shard]:
+        return [self.train_shard(Rows(indices, 0, 0))]
+
+
+class WholeArrayReader(ArrayReader):
+    """Any arrays with one row for each sample, for a model that computes its own loss."""
+
+    def __init__(self, data: Tree, float_type: np.dtype, name: str) -> None:
+        super().__init__(data, None, float_type, name)
+
+    def train_shard(self, rows: Rows) -> Shard:
+        batch = super().train_shard(rows).inputs
+        return Shard(Whole(batch), batch, rows.valid)
+
+
+def _as_arrays(part: Any, name: str) -> Tree:
+    """Tuples and dicts hold several arrays. A list is one array."""
+    if isinstance(part, dict):
+        return {key: _as_arrays(branch, name) for key, branch in part.items()}
+    if isinstance(part, tuple):
+        branches = tuple(_as_arrays(branch, name) for branch in part)
+        return type(part)(*branches) if type(part) in (Weighted, Absent) else branches
+    try:
+        return None if part is None else np.asarray(part)
+    except ValueError:
+        raise PolytrainError(
+            f"The rows of {name} differ in shape. Resize or pad them to one. If the list holds several inputs or "
+            "targets, each needs one row for each sample."
+        ) from None
+
+
+@dataclass
+class SampleReader(Reader):
+    data: Any
+    seed: int
+    float_type: np.dtype
+    name: str
+    needs_targets: bool
+    parts: Parts = PAIR
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.length = len(self.data)
+        kind = type(self.data)
+        only_holds = (
+            kind is list or kind.__name__ == "TensorDataset" or kind.__module__.startswith("polytrain.")
+        )
+        self.may_draw = self.collate is not None or (not only_holds and not hasattr(self.data, "sample"))
+        self._is_looking = False
+
+    @contextmanager
+    def looking_for_draws(self) -> Iterator[None]:
+        self._is_looking = type(self.data) is not list or self.collate is not None
+        try:
+            yield
+        finally:
+            self._is_looking = False
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            shapes = (
+                [getattr(leaf, "shape", ()) for leaf in tree.leaves(self.data[0])]
+                if type(self.data) is list
+                else []
+            )
+            if all(shapes) and len({shape[:1] for shape in shapes}) == 1:
+                add_note(
+                    error,
+                    "A list holds samples. If its items are batches, pass data.Loader(batches, batched=True).",
+                )
+            raise
+
+    def train_shard(self, rows: Rows) -> Shard:
+        indices = rows.indices.tolist()
+        samples = self._read_all(indices, rows.epoch, count(rows.first_position), hasattr(self.data, "sample"))
+        if self.collate is not None:
+            return Shard(*samples[0])._replace(valid=rows.valid)
+        with self.advising():
+            inputs, targets = stack(samples, indices)
+        return Shard(inputs, targets, rows.valid)
+
+    def eval_shards(self, indices: np.ndarray) -> list[Shard]:
+        """Neighbours of one shape share a shard, so that no sample is padded for the sake of another."""
+        numbers = indices.tolist()
+        read = self._read_all(numbers, 0, numbers, not hasattr(self.data, "__getitem__"))
+        if self.collate is not None:
+            return [Shard(*read[0])]
+        samples = zip(read, numbers, strict=True)
+        runs = (zip(*run, strict=True) for _, run in groupby(samples, lambda pair: tree.signature(pair[0])))
+        return [Shard(*stack(*run)) for run in runs]
+
+    def _read_all(self, indices: list[int], epoch: int, positions: Iterable[int], with_rng: bool) -> list[Tree]:
+        """Each sample as a pair. With a collate function, their one batch."""
+        samples = []
+        with ExitStack() as stack:
+            sources = stack.enter_context(generators.borrowed()) if self.draws or self._is_looking else {}
+            for index, position in zip(indices, positions, strict=False):
+                if sources:
+                    generators.seed_all(sources, seeding.globals_seed(self.seed, epoch, position))
+                before = generators.fingerprint(sources) if sources and not self.draws else None
+                samples.append(
+                    self._read(index, seeding.sample_rng(self.seed, epoch, position) if with_rng else None)
+                )
+                if self.collate is not None and len(samples) == len(indices):
+                    samples = [self._collated(samples, indices)]
+                if before is not None and generators.fingerprint(sources) != before:
+                    self.draws = True
+        return samples
+
+    def _collated(self, samples: list[Any], indices: list[int]) -> tuple[Tree, Tree]:
+        assert self.collate is not None
+        try:
+            name = f"What the collate function made of {self.name.lower()}"
+            return as_pair(self.collate(samples), self.float_type, self.needs_targets, name, self.parts)
+        except Exception as error:
+            note_origin(error, f"and collating the samples {listing(map(str, indices))} of {self.name.lower()}")
+            raise
+
+    def _read(self, index: int, rng: np.random.Generator | None) -> tuple[Tree, Tree]:
+        try:
+            sample = self.data[index] if rng is None else self.data.sample(index, rng)
+            if self.collate is not None:
+                return sample
+            return as_pair(
+                sample, self.float_type, self.needs_targets, f"Sample {index} of {self.name}", self.parts
+            )
+        except Exception as error:
+            if isinstance(error, NotImplementedError):
+                raise PolytrainError(
+                    f"{self.name} cannot be indexed at sample {index}. Give it a __getitem__, or batch it in a loader and "
+                    "pass that."
+                ) from error
+            note_origin(error, f"sample {index} of {self.name.lower()}{_file_of(self.data, index)}")
+            raise
+
+
+def _file_of(data: Any, index: int) -> str:
+    """In brackets, for a data set that lists its files as polytrain's readers do."""
+    for holder in (data, getattr(data, "samples", data)):
+        with suppress(Exception):
+            known = getattr(holder, "names", None) or holder.paths
+            known = known() if callable(known) else known
+            if len(known) == len(data):
+                return f" ({known[index]})"
+    return ""
+
+
+def note_origin(error: Exception, origin: str) -> None:
+    if type(error) is not PolytrainError or not str(error).startswith("Sample "):
+        add_note(error, printable(f"This was raised while reading {origin}."))
+
+
+def add_note(error: Exception, note: str) -> None:
+    """The error keeps its type, so that the user's own `except` still catches it."""
+    if type(error) is PolytrainError:
+        # The command line shows its message alone.
+        error.args = (f"{error} {note}",)
+    else:
+        error.add_note(note)
+
+
+def empty_error(name: str) -> PolytrainError:
+    return PolytrainError(f"{name} is empty. Give at least one sample.")
+
+
+def as_pair(
+    item: Any, float_type: np.dtype, needs_targets: bool, name: str, parts: Parts = PAIR
+) -> tuple[Tree, Tree]:
+    """The inputs and targets of a sample or a ready batch, as arrays. A dict that is not picked from is both."""
+    if parts.is_whole(item):
+        if parts.are_picked:
+            item = tree.part(item, parts.inputs, "inputs"), tree.part(item, parts.targets, "targets")
+        if type(item) in (tuple, list) and any(map(_is_text, item)):
+            item = tuple(None if _is_text(own) else own for own in item)
+        batch = _converted(_with_items(item), float_type)
+        return Whole(batch), batch
+    if parts.are_picked or isinstance(item, Mapping):
+        inputs = tree.part(item, parts[0], "inputs")
+        targets = tree.part(item, parts[1], "targets") if needs_targets else None
+    elif isinstance(item, Items) and not needs_targets:
+        inputs, targets = item, None
+    elif isinstance(item, (tuple, list)) and len(item) == 2:
+        inputs, targets = _with_items(item)
+        targets = targets if needs_targets else None
+    elif needs_targets and isinstance(item, (tuple, list)) and len(item) == 3 and not _is_text(item[2]):
+        inputs, targets = item[0], item[1] if item[2] is None else Weighted(*item[1:])
+    elif needs_targets:
+        found = (
+            f"has {len(item)} parts" if isinstance(item, (tuple, list)) else f"is of type {type(item).__name__}"
+        )
+        raise PolytrainError(
+            f"{name} {found}, but it must be a pair (inputs, targets), or have sample weights as a third part. Pick the "
+            "two with data.Loader(data, inputs=0, targets=1). To give whole arrays, pass the tuple (x, y)."
+        )
+    else:
+        inputs, targets = item[0] if isinstance(item, (tuple, list)) and len(item) == 1 else item, None
+    return _converted(inputs, float_type), _converted(targets, float_type)
+
+
+def stacked(samples: list[Any], float_type: np.dtype) -> Tree:
+    """One batch of a stream's samples."""
+    return stack(
+        [_converted(tuple(own) if type(own) is list else own, float_type) for own in samples],
+        range(len(samples)),
+    )
+
+
+def for_samples(collate: Any) -> Any:
+    """The collators of Transformers fail on a column of text, which its own Trainer removes for them."""
+    return partial(_without_text, collate) if type(collate).__module__.startswith("transformers.") else collate
+
+
+def _without_text(collate: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    if isinstance(samples[0], Mapping):
+        samples = [{key: own for key, own in sample.items() if not _is_text(own)} for sample in samples]
+    return collate(samples)
+
+
+def _with_items(item: Any) -> Any:
+    """A list of images beside as long a list of dicts is a detector's batch."""
+    if not (
+        isinstance(item, (tuple, list)) and len(item) == 2 and all(type(own) in (tuple, list) for own in item)
+    ):
+        return item
+    images, targets = item
+    is_detection = len(images) == len(targets) and all(
+        isinstance(own, Mapping) and "boxes" in own for own in targets
+    )
+    return (Items(images), Items(targets)) if is_detection and targets else item
+
+
+def _converted(part: Any, float_type: np.dtype) -> Tree:
+    if type(part) is np.ndarray:
+        return to_array(part, float_type)
+    if isinstance(part, Mapping):
+        return {key: _converted(own, float_type) for key, own in part.items() if not _is_text(own)}
+    if Opaque.is_needed(part):
+        return Opaque(part)
+    if isinstance(part, (tuple, Items)) or _is_several(part):
+        branches = [_converted(own, float_type) for own in part]
+        kind: Any = type(part) if isinstance(part, Items) or hasattr(part, "_fields") else tuple
+        return kind(*branches) if hasattr(kind, "_fields") else kind(branches)
+    return None if part is None else to_array(part, float_type)
+
+
+def _is_several(part: Any) -> bool:
+    """A list of arrays, as torch's DataLoader makes of a tuple. A list of numbers is one array."""
+    return isinstance(part, list) and any(
+        getattr(own, "ndim", 0) > 0 or isinstance(own, Mapping) for own in part[:1] + part[-1:]
+    )
+
+
+def _is_text(value: Any) -> bool:
+    """Such as the file names that many data sets pass along."""
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
+    return (
+        isinstance(first, (str, bytes, PurePath))
+        or getattr(getattr(value, "dtype", None), "name", "") == "string"
+    )

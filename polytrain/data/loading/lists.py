@@ -1,0 +1,98 @@
+"""Tells a list of several inputs or targets from a list of rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+
+Trial = Callable[[Tree], Tree]
+"""The model's outputs for these inputs, or None if it cannot take them."""
+
+
+def read_pair(inputs: Any, targets: Any, trial: Trial) -> tuple[Any, Any]:
+    """The pair, with each list that holds several arrays as a tuple. The lengths decide, and else the model."""
+    choices = []
+    for own in _readings(inputs):
+        if fitting := [other for other in _readings(targets) if len(_lengths((own, other))) == 1]:
+            choices.append((own, fitting))
+    if sum(len(fitting) for _, fitting in choices) > 1:
+        for own, fitting in choices:
+            if _is_one_row(outputs := trial(_first_row(own))):
+                gives_several = isinstance(outputs, (tuple, list)) and len(outputs) == len(targets)
+                return own, fitting[-1 if gives_several else 0]
+    return (choices[0][0], choices[0][1][0]) if choices else (_readings(inputs)[0], _readings(targets)[0])
+
+
+def read_weights(weights: Any, targets: Any) -> Any:
+    """A list of sample weights holds several arrays only where the targets are several."""
+    return _as_several(weights) if isinstance(targets, (tuple, dict)) else weights
+
+
+def read_inputs(inputs: Any, trial: Trial) -> Any:
+    """The same for inputs alone, where the rows of a list may differ in shape."""
+    readings = _readings(inputs, ragged=True)
+    if len(readings) == 1 or len(_lengths(readings[1])) != 1:
+        return readings[0]
+    return next((own for own in readings if _is_one_row(trial(_first_row(own)))), inputs)
+
+
+def _readings(part: Any, ragged: bool = False) -> list[Any]:
+    """As rows first, where its lists can be that."""
+    several = _as_several(part)
+    if several is part:
+        return [part]
+    return [part, several] if ragged or all(map(_is_stackable, _arrays(part))) else [several]
+
+
+def _as_several(part: Any) -> Any:
+    """`part` itself, if it has no list of arrays."""
+    if isinstance(part, dict):
+        found = {key: _as_several(branch) for key, branch in part.items()}
+        return part if all(found[key] is part[key] for key in part) else found
+    if isinstance(part, tuple):
+        branches = tuple(map(_as_several, part))
+        return part if all(new is old for new, old in zip(branches, part, strict=True)) else branches
+    if isinstance(part, list) and part and all(map(_holds_arrays, part)):
+        branches = tuple(map(_as_several, part))
+        return branches if len(_lengths(branches)) == 1 else part
+    return part
+
+
+def _holds_arrays(part: Any) -> bool:
+    if isinstance(part, (dict, tuple, list)):
+        return bool(part) and all(map(_holds_arrays, part.values() if isinstance(part, dict) else part))
+    return len(getattr(part, "shape", ())) > 0
+
+
+def _is_stackable(array: Any) -> bool:
+    return not isinstance(array, list) or len({tuple(getattr(row, "shape", ())) for row in array}) == 1
+
+
+def _arrays(part: Any) -> list[Any]:
+    """The leaves, of which a list is one."""
+    if isinstance(part, (dict, tuple)):
+        return [
+            own for branch in (part.values() if isinstance(part, dict) else part) for own in _arrays(branch)
+        ]
+    return [] if part is None else [part]
+
+
+def _lengths(part: Any) -> set[int]:
+    return {len(own) if isinstance(own, list) else next(iter(np.shape(own)), -1) for own in _arrays(part)}
+
+
+def _first_row(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _first_row(branch) for key, branch in part.items()}
+    if isinstance(part, tuple):
+        return tuple(map(_first_row, part))
+    return None if part is None else np.asarray(part[:1])
+
+
+def _is_one_row(outputs: Tree) -> bool:
+    if isinstance(outputs, list) and len(outputs) == 1:
+        return True
+    return any(np.shape(leaf)[:1] == (1,) for leaf in tree.leaves(outputs) if isinstance(leaf, np.ndarray))

@@ -1,0 +1,294 @@
+"""The data given to `fit`, `evaluate` or `predict`, as streams of batches for this process."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, tee
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.loading import generators, lists
+from polytrain.data.loading.batch import Batch, Shard
+from polytrain.data.loading.collation import (
+    PAIR,
+    ArrayReader,
+    Parts,
+    Reader,
+    SampleReader,
+    WholeArrayReader,
+    empty_error,
+    for_samples,
+    stacked,
+)
+from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.loader import Loader
+from polytrain.data.loading.passes import GroupedSamples, IndexedBatches
+from polytrain.data.loading.plan import BatchPlan, Layout
+from polytrain.data.loading.prefetch import prefetch
+from polytrain.data.loading.sample_weights import Weighted
+from polytrain.data.loading.sharing import require_same_samples
+from polytrain.errors import PolytrainError, require_count, warn
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+
+DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings under which data is read."""
+
+    name: str
+    layout: Layout
+    seed: int
+    float_type: np.dtype
+    batch_size: int | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    needs_targets: bool = True
+    parts: Parts = PAIR
+    collate: Callable[[list[Any]], Any] | None = None
+    sharded: bool | None = None
+    trial: lists.Trial = lambda inputs: None
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
+    """The strategy's."""
+
+
+class PlannedSource:
+    """Arrays or a data set, which polytrain orders, batches and splits itself."""
+
+    example: Tree = None
+    """The first inputs, once they were read."""
+    row_indices = None
+
+    def __init__(self, reader: Reader, loader: Loader, reading: Reading) -> None:
+        self.reader, self.loader, self.reading = reader, loader, reading
+        size = DEFAULT_BATCH_SIZE if reading.batch_size is None else reading.batch_size
+        self.batch_size = require_count("batch_size", size)
+        self.all_targets: Tree = reader.targets if isinstance(reader, ArrayReader) else None
+        order = getattr(loader.data, "order", None)
+        self.plan = BatchPlan(
+            reader.length,
+            self.batch_size,
+            reading.seed,
+            reading.shuffle,
+            reading.drop_last,
+            order if callable(order) else None,
+            loader.epoch_parts,
+        )
+        self.steps_per_epoch: int | None = self.plan.steps_per_epoch
+        self.windows = loader.windows
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a position in the data to keep its meaning."""
+        return {
+            "batch_size": self.batch_size,
+            "data length": self.reader.length,
+            "shuffle": self.reading.shuffle,
+            "drop_last": self.reading.drop_last,
+            "epoch_parts": self.plan.parts if self.plan.parts > 1 else None,
+        }
+
+    def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
+        steps = self.plan.steps(self.reading.layout, epoch, position)
+        if self.loader.on_device:
+            shards, rows, _ = self.reader.train_step(next(self.plan.steps(self.reading.layout, 0, 0)))
+            for number, planned in enumerate(steps, step):
+                yield Batch(number, shards, rows, planned.ends_epoch, repeats=True)
+        with closing(self._read(self.reader.train_step, steps)) as read:
+            for number, (shards, rows, ends_epoch) in enumerate(read, step):
+                # A collate function may make any number of rows.
+                yield Batch(number, shards, rows, ends_epoch, self.reading.collate is None)
+
+    def first_shard(self, training: bool) -> Shard | None:
+        with self.reader.looking_for_draws():
+            if training:
+                return self.reader.train_shard(next(self.plan.steps(self.reading.layout, 0, 0)).rows[0][0])
+            return self.reader.eval_shards(np.arange(min(self._eval_rows(), self.reader.length)))[0]
+
+    def eval_shards(self) -> Generator[tuple[int, Shard], None, None]:
+        """This process's shards, each with a number that sorts all processes' shards into the data's order."""
+        layout, rows, length = self.reading.layout, self._eval_rows(), self.reader.length
+        starts = range(layout.rank * rows, length, layout.processes * rows)
+        jobs = (np.arange(start, min(start + rows, length)) for start in starts)
+        with closing(self._read(self.reader.eval_shards, jobs)) as read:
+            for start, shards in zip(starts, read, strict=True):
+                yield from enumerate(shards, start)
+
+    def batch_of(self, row: int) -> int:
+        return row // (self.loader.batch_size or self.batch_size)
+
+    def counted_processes(self) -> int:
+        return self.reading.layout.processes
+
+    def dealt_shards(self, batches: int, rank: int, processes: int) -> Iterator[Shard]:
+        """This process's share of the first `batches` training batches, each whole."""
+        steps = islice(
+            self.plan.steps(Layout(), 0, 0), rank, min(batches, self.plan.steps_per_epoch), processes
+        )
+        rows = (step.rows[0][0] for step in steps)
+        return self._read(self.reader.train_shard, rows)
+
+    def _read(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        """Threads share the global generators with each other and with the step, so none of them may draw from those."""
+        reader, workers, processes = self.reader, self.loader.workers, self.loader.processes
+        while reader.may_draw and not reader.draws:
+            (ahead, jobs), given = tee(jobs), 0
+            try:
+                with closing(
+                    prefetch(partial(generators.without_draws, work), ahead, workers, processes)
+                ) as read:
+                    for result in read:
+                        next(jobs)
+                        given += 1
+                        yield result
+                return
+            except generators.UnseededDraw:
+                # The draw may have been a hook's, in the loop's thread. A data set's comes again at once.
+                reader.draws = not given
+        if reader.draws and not processes:
+            if workers > 1:
+                warn(
+                    f"{self.reading.name} draws from a global random generator, so threads cannot read it repeatably, and "
+                    "none are used. Set processes=True, or augment with the rng of a sample(index, rng) method."
+                )
+            workers = 0
+        yield from prefetch(work, jobs, workers, processes)
+
+    def _eval_rows(self) -> int:
+        layout = self.reading.layout
+        if self.loader.batch_size is not None:
+            return math.ceil(self.loader.batch_size / layout.replicas)
+        return math.ceil(self.batch_size / (layout.accumulate * layout.replicas))
+
+
+Source = PlannedSource | IterableSource
+
+
+def open_source(data: Any, reading: Reading) -> Source:
+    if isinstance(data, Loader):
+        loader = data if data.batched else replace(data, data=_with_lists_read(data.data, reading))
+    else:
+        data = _with_lists_read(data, reading)
+        loader = Loader(data, workers=0 if _is_arrays(data) else 1)
+    data, name = loader.data, reading.name
+    if type(data).__name__.endswith("DatasetDict"):
+        raise PolytrainError(
+            f"{name} holds several splits. Pass one of them, such as data[{next(iter(data))!r}]."
+        )
+    parts = reading.parts._replace(inputs=loader.inputs, targets=loader.targets)
+    reading = replace(
+        reading, parts=parts, sharded=loader.sharded, collate=for_samples(loader.collate) or reading.collate
+    )
+    is_indexed = hasattr(data, "__len__") and (hasattr(data, "__getitem__") or hasattr(data, "sample"))
+    if _is_stream_of_samples(loader, reading, is_indexed):
+        return IterableSource(_grouped(loader, reading), reading)
+    if loader.collate is not None and (loader.batched or _is_arrays(data)):
+        raise PolytrainError(
+            f"{name} has no samples to collate, as it is arrays or ready batches. Leave collate out."
+        )
+    if hasattr(data, "on_epoch_end"):
+        return IterableSource(IndexedBatches(data), reading)
+    if loader.batched:
+        return IterableSource(data if isinstance(data, Iterable) else IndexedBatches(data), reading)
+    reader: Reader
+    if _is_arrays(data) and parts.is_whole(data):
+        if parts.are_picked:
+            data = tree.part(data, parts.inputs, "inputs"), tree.part(data, parts.targets, "targets")
+        reader = WholeArrayReader(data, reading.float_type, name)
+    elif _is_arrays(data):
+        if reading.needs_targets and not (isinstance(data, tuple) and len(data) == 2):
+            raise PolytrainError(
+                f"{name} must be a pair (inputs, targets), or (inputs, targets, sample_weight), but it is "
+                f"{tree.describe(data)}."
+            )
+        inputs, targets = data if reading.needs_targets else (data, None)
+        if reading.needs_targets and targets is None:
+            raise PolytrainError(
+                f"{name} has None for its targets. To learn the inputs themselves, pass (x, x)."
+            )
+        reader = ArrayReader(inputs, targets, reading.float_type, name)
+    elif isinstance(data, (str, bytes)) or hasattr(data, "__fspath__"):
+        raise PolytrainError(f"{name} is the path {str(data)!r}. Open it with a reader from polytrain.data.")
+    elif is_indexed:
+        reader = SampleReader(
+            data, reading.seed, reading.float_type, name, reading.needs_targets, parts, reading.collate
+        )
+    elif isinstance(data, Iterable):
+        return IterableSource(data, reading)
+    else:
+        raise PolytrainError(
+            f"{name} is of type {type(data).__name__}. Give a tuple of arrays, a data set with __len__ and "
+            "__getitem__, or a loader of ready batches."
+        )
+    if not reader.length:
+        raise empty_error(name)
+    if reading.layout.processes > 1:
+        require_same_samples(reader, reading)
+    return PlannedSource(reader, loader, reading)
+
+
+def _is_stream_of_samples(loader: Loader, reading: Reading, is_indexed: bool) -> bool:
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(loader.data).__mro__}
+    is_stream = not kinds.isdisjoint({"torch.IterableDataset", "datasets.IterableDataset"})
+    if (
+        loader.batched
+        or not isinstance(loader.data, Iterable)
+        or _is_arrays(loader.data)
+        or (is_indexed and not is_stream)
+    ):
+        return False
+    if loader.collate is not None and hasattr(loader.data, "collate_fn"):
+        raise PolytrainError(
+            f"{reading.name} is a loader, which collates its own batches. Give it the collate function."
+        )
+    # Hugging Face's streams give samples, but 0.1.0 took one that had been batched by hand as it was.
+    is_hubs = "datasets.IterableDataset" in kinds and (reading.batch_size or reading.parts.whole) is not None
+    return loader.batched is False or loader.collate is not None or is_hubs
+
+
+def _grouped(loader: Loader, reading: Reading) -> GroupedSamples:
+    size = require_count("batch_size", loader.batch_size or reading.batch_size or DEFAULT_BATCH_SIZE)
+    shards = reading.layout.accumulate * reading.layout.replicas
+    if size % shards:
+        raise PolytrainError(
+            f"{reading.name} is a stream, so batch_size={size} must divide among its {shards} micro-batches and "
+            f"replicas. Set batch_size={math.ceil(size / shards) * shards}."
+        )
+    collate = reading.collate or partial(stacked, float_type=reading.float_type)
+    return GroupedSamples(loader.data, size // shards, reading.drop_last, collate)
+
+
+def _with_lists_read(data: Any, reading: Reading) -> Any:
+    if isinstance(data, Mapping) and not isinstance(data, dict) and all(isinstance(key, str) for key in data):
+        data = dict(data)  # as a tokenizer gives it
+    if reading.parts.is_whole(data) and _is_arrays(data):
+        return data
+    if reading.needs_targets:
+        if not isinstance(data, tuple) or len(data) not in (2, 3):
+            return data
+        inputs, targets = lists.read_pair(data[0], data[1], reading.trial)
+        if len(data) == 2 or data[2] is None:
+            return inputs, targets
+        return inputs, Weighted(targets, lists.read_weights(data[2], targets))
+    if _is_nested_numbers(data):
+        return np.array(data)
+    # A list of tuples or dicts holds samples.
+    if isinstance(data, (tuple, dict)) or (type(data) is list and all(hasattr(own, "shape") for own in data)):
+        return lists.read_inputs(data, reading.trial)
+    return data
+
+
+def _is_arrays(data: Any) -> bool:
+    return isinstance(data, (tuple, dict)) or hasattr(data, "__array__")
+
+
+def _is_nested_numbers(data: Any) -> bool:
+    return (
+        isinstance(data, list)
+        and bool(data)
+        and (isinstance(data[0], (int, float)) or _is_nested_numbers(data[0]))
+    )

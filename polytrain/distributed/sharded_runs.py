@@ -1,0 +1,240 @@
+"""Saves and reads a sharded run, with each process moving its own shards."""
+
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from polytrain.checkpoint import format, shards, tensors
+from polytrain.checkpoint.format import DamagedCheckpoint
+from polytrain.checkpoint.frozen import SharingSnapshot
+from polytrain.checkpoint.snapshot import Snapshot
+from polytrain.checkpoint.store import (
+    FolderStore,
+    Reader,
+    ShardedSnapshot,
+    read_checkpoint,
+    receipt_name,
+    shard_name,
+)
+from polytrain.distributed import progress
+from polytrain.distributed.replicas import as_sharded, on_all, on_chief
+from polytrain.errors import PolytrainError
+from polytrain.step.abilities import FullStrategy
+from polytrain.storage import writing
+from polytrain.storage.paths import AnyPath
+from polytrain.utils.sharding import ArrayShard, local_values
+from polytrain.weights import reading
+from polytrain.weights.reading import Found
+
+T = TypeVar("T")
+
+# A network file system may show another host's new file this late.
+VISIBLE_WITHIN_SECONDS = 90
+
+
+class ShardedSave:
+    """One save. All processes make it together, and then each goes on in a thread that uses no collective.
+
+    A process leaves a receipt once its files are whole. The chief writes the manifest when it has seen all receipts.
+    """
+
+    def __init__(self, strategy: FullStrategy, store: FolderStore, snapshot: Snapshot) -> None:
+        self._store, self._rank, self._count = store, strategy.rank, as_sharded(strategy).shard_count
+        self._folder, self._deadline = store.being_written(snapshot.step), math.inf
+
+        def begin() -> str:
+            with self._explaining():
+                store.begin(snapshot.step)
+            # An earlier try at this step may have left receipts.
+            return secrets.token_hex(8)
+
+        self._token = on_chief(strategy, begin)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each store's client has errors of its own
+            raise PolytrainError(
+                f"Replica {self._rank} could not save its part of {self._folder}: "
+                f"{getattr(error, 'strerror', None) or error}. The earlier checkpoints are whole. Free some space or "
+                "mend the access to it, then resume."
+            ) from error
+
+    def write(self, snapshot: Snapshot) -> Snapshot | None:
+        """On the chief, this waits for the others, and gives what is left for the store to write."""
+        if self._rank >= self._count:  # its shards are copies of another's
+            return None
+        with self._explaining():
+            receipt = writing.patiently(lambda: self._write_own(snapshot))
+            if self._rank:
+                return None
+            receipts = [receipt, *map(self._await_receipt, range(1, self._count))]
+        sets = [
+            own | {"files": {file: listing for each in receipts for file, listing in each["files"][at].items()}}
+            for at, own in enumerate(_sets_of(snapshot))
+        ]
+        return ShardedSnapshot(
+            snapshot.step, snapshot.state, _whole(snapshot.weights), _whole(snapshot.training), sets
+        )
+
+    def _write_own(self, snapshot: Snapshot) -> dict[str, Any]:
+        files: list[dict[str, Any]] = []
+        for part in (format.WEIGHTS, format.TRAINING):
+            name = shard_name(part, self._rank, self._count)
+            arrays = {key: own.values for key, own in _split(getattr(snapshot, part)).items()}
+            files.append({name: {}})
+            with (self._folder / name).writing() as stream:
+                stream.writelines(shards.checksummed(tensors.to_chunks(arrays), files[-1][name]))
+        if isinstance(snapshot, SharingSnapshot):
+            files.append(self._store.frozen.store(snapshot, shards.checksummed))
+        receipt = {"token": self._token, "files": files}
+        if self._rank:
+            with (self._folder / receipt_name(self._rank)).writing() as stream:
+                stream.write(json.dumps(receipt).encode())
+        return receipt
+
+    def _await_receipt(self, rank: int) -> dict[str, Any]:
+        file, pause = self._folder / receipt_name(rank), 0.002
+        while True:
+            is_late = time.monotonic() > self._deadline
+            # Listing the folder refreshes what a network file system remembers of it.
+            with suppress(FileNotFoundError, ValueError):
+                if (
+                    file.name in self._folder.names()
+                    and (own := json.loads(file.read()))["token"] == self._token
+                ):
+                    file.remove()
+                    return own
+            if is_late:
+                raise OSError(f"the part of replica {rank} did not appear")
+            time.sleep(pause := min(1.5 * pause, 0.5))
+
+    def wait_at_most(self, seconds: float) -> None:
+        """For the receipts that are still missing."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+
+def _split(arrays: dict[str, Any]) -> dict[str, ArrayShard]:
+    return {name: own for name, own in arrays.items() if isinstance(own, ArrayShard)}
+
+
+def _whole(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {name: own for name, own in arrays.items() if not isinstance(own, ArrayShard)}
+
+
+def _sets_of(snapshot: Snapshot) -> list[dict[str, Any]]:
+    sets = [
+        {"part": part, "shapes": {name: own.shape for name, own in _split(getattr(snapshot, part)).items()}}
+        for part in (format.WEIGHTS, format.TRAINING)
+    ]
+    is_sharing = isinstance(snapshot, SharingSnapshot)
+    return sets + ([{"part": format.WEIGHTS, "shapes": snapshot.shapes}] if is_sharing else [])  # type: ignore[attr-defined]
+
+
+def joined(strategy: FullStrategy, snapshot: Snapshot) -> Snapshot:
+    """With whole arrays on the chief, for a store of the user's own."""
+    for arrays in (snapshot.weights, snapshot.training):
+        for name in _split(arrays):
+            pieces = strategy.gather(local_values(arrays[name]))[: as_sharded(strategy).shard_count]
+            if strategy.rank == 0:
+                arrays[name] = np.concatenate(pieces)
+    return snapshot
+
+
+def require_shared_folder(strategy: FullStrategy, store: FolderStore) -> None:
+    """Before training, and not at the first save."""
+
+    def leave_sign() -> str:
+        with (sign := store.root / f".seen-by-all-{secrets.token_hex(8)}").writing():
+            return sign.name
+
+    name = on_chief(strategy, leave_sign)
+
+    def look() -> None:
+        deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+        with progress.patience():
+            while name not in store.root.names():
+                if time.monotonic() > deadline:
+                    raise PolytrainError(
+                        f"Replica {strategy.rank} does not see {store.root}, where it must write its shards. Give "
+                        "`out` a folder that all hosts share, or an s3:// or gs:// address."
+                    )
+                time.sleep(0.2)
+
+    try:
+        on_all(strategy, look)
+    finally:
+        if strategy.rank == 0:
+            (store.root / name).remove()
+
+
+def read_together(
+    strategy: FullStrategy, select: format.Selection, find: Callable[[Reader], T]
+) -> tuple[T, Snapshot | None]:
+    """Run `find` on the chief, which decides what to read. Each process reads its own rows of each such checkpoint.
+
+    Returns what `find` gave, and this process's part of the last checkpoint that was read. Damage that one process
+    meets is damage to all, so they go back to an earlier checkpoint together.
+    """
+    last: Snapshot | None = None
+
+    def read_own(location: str, with_training: bool) -> Snapshot:
+        nonlocal last
+        last = None
+        last = on_all(strategy, lambda: _read_visible(strategy.rank, location, with_training, select))
+        return last
+
+    def read(folder: AnyPath, with_training: bool) -> Snapshot:
+        return read_own(*strategy.broadcast((str(folder), with_training)))
+
+    def lead() -> T:
+        try:
+            return find(read)
+        finally:
+            strategy.broadcast(None)
+
+    while strategy.rank and (request := strategy.broadcast(None)):
+        with suppress(PolytrainError):  # the chief has it too, and decides
+            read_own(*request)
+    return on_chief(strategy, lead), last
+
+
+def _read_visible(rank: int, location: str, with_training: bool, select: format.Selection) -> Snapshot:
+    folder = AnyPath.of(location)
+    try:
+        with progress.patience():
+            return read_checkpoint(folder, with_training, select)
+    except DamagedCheckpoint:
+        if rank and not folder.exists():
+            raise PolytrainError(
+                f"Replica {rank} does not see {folder}, where it must read its shards. Put the run where all hosts see it."
+            ) from None
+        raise
+
+
+def read_weights(
+    strategy: FullStrategy, source: reading.Source, best: bool, select: tensors.Selection
+) -> Found:
+    """On all processes, each of which reads only the rows that `select` gives, where the source allows that."""
+    if not isinstance(source, (str, os.PathLike)):
+        return on_chief(strategy, lambda: reading.read(source, best))
+    name = os.fspath(source)
+    if all(strategy.gather(bool(files := on_all(strategy, lambda: reading.files_of(source))))):
+        return Found(name, on_all(strategy, lambda: reading.read_files(files, select)))
+    phase, snapshot = read_together(
+        strategy,
+        lambda part, *array: select(*array),
+        lambda read: reading.find_checkpoint(AnyPath.of(name), with_training=False, best=best, read=read).state[
+            "phase"
+        ],
+    )
+    assert snapshot is not None
+    return Found(name, snapshot.weights, phase)

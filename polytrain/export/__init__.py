@@ -1,0 +1,1 @@
+"""Writes a trained model as a file that needs no polytrain."""

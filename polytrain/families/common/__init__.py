@@ -1,0 +1,1 @@
+"""What all recipes share: their base class, keys, splits, pictures and results."""

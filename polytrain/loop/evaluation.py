@@ -1,0 +1,354 @@
+"""Scores and predicts, with each sample counted once whatever the number of replicas."""
+
+import copy
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from functools import partial, reduce
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from polytrain.data.loading.batch import Shard
+from polytrain.data.loading.collation import empty_error
+from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weights, split
+from polytrain.data.loading.sources import Source
+from polytrain.distributed import progress
+from polytrain.distributed.cancellation import NEVER, Cancellation
+from polytrain.distributed.replicas import share_buffers
+from polytrain.errors import PolytrainError
+from polytrain.loop import predictions
+from polytrain.loop.data_opening import model_inputs
+from polytrain.loop.stepping import patience_to_compile
+from polytrain.losses.base import divided, loss_values, weight_of
+from polytrain.losses.keras_compiled import CompiledLoss
+from polytrain.metrics.adoption import packed
+from polytrain.metrics.figures import Curves, Matrix
+from polytrain.native.keras import KerasModel
+from polytrain.native.models import NativeModel
+from polytrain.step import loss_study
+from polytrain.step.abilities import FullStrategy
+from polytrain.step.keras_logs import BatchMeans
+from polytrain.step.program import Program
+from polytrain.step.values import Scored
+from polytrain.utils import tree
+from polytrain.utils.labels import EarlierScores
+from polytrain.utils.tree import Tree
+
+T = TypeVar("T")
+TargetCheck = Callable[[Tree], None]
+Deferred = dict[str, Callable[[], Any]]
+"""By a metric's name, what computes it."""
+Passed = set[tuple[str | None, str]]
+"""The phases, and the types and shapes of inputs, that the model has been tried on."""
+
+
+class _Tally:
+    def __init__(self, program: Program) -> None:
+        self.metrics = program.metrics
+        self.terms: dict[str, np.ndarray] = {}
+        self.states = {name: metric.empty() for name, metric in self.metrics.items()}
+
+    def add(self, scored: Scored) -> None:
+        for term, value in scored.sums.items():
+            pair = np.array([value, weight_of(term, scored.weights)], np.float64)
+            self.terms[term] = self.terms.get(term, 0) + pair
+        for name, metric in self.metrics.items():
+            self.states[name] = metric.update(self.states[name], scored.reduced[name])
+
+    def sendable(self, strategy: FullStrategy) -> dict[str, Any]:
+        if strategy.processes == 1:
+            return self.states
+        return {name: packed(metric, self.states[name]) for name, metric in self.metrics.items()}
+
+    def result(self, strategy: FullStrategy, processes: int, deferred: Deferred | None) -> dict[str, Any]:
+        parts = strategy.gather((self.terms, self.sendable(strategy)))[:processes]
+        pairs: dict[str, np.ndarray] = {}
+        for terms, _ in parts:
+            pairs |= {term: pairs.get(term, 0) + pair for term, pair in terms.items()}
+        values: dict[str, Any] = loss_values(
+            {
+                term: float(total / weight if weight > 0 else divided(total, weight))
+                for term, (total, weight) in pairs.items()
+            }
+        )
+        for name, metric in self.metrics.items():
+            compute = partial(metric.compute, reduce(metric.merge, [states[name] for _, states in parts]))
+            if deferred is not None and getattr(metric, "background", False):
+                deferred[name] = compute
+            else:
+                values |= flat_values(name, compute())
+        return values
+
+
+def flat_values(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        parts = (flat_values(f"{name}/{key}" if name else str(key), part) for key, part in value.items())
+        return {key: number for part in parts for key, number in part.items()}
+    if isinstance(value, (Matrix, Curves)):
+        return {name: value}
+    if np.ndim(value) or value is None:
+        raise PolytrainError(
+            f"The metric {name!r} gave {tree.describe(value)}. Return a number, or a dict of them."
+        )
+    return {name: float(value)}
+
+
+def computed(jobs: Deferred) -> dict[str, Any]:
+    return flat_values("", {key: job() for key, job in jobs.items()})
+
+
+def preflight(
+    strategy: FullStrategy,
+    program: Program,
+    source: Source,
+    phase: str | None,
+    training: bool,
+    passed: Passed | None = None,
+) -> TargetCheck:
+    """Try the model on the first rows of `source`, and return the check that its later targets need.
+
+    Prediction gives `passed`, as a trial at each call would double the work for a single image.
+    """
+    if not training and isinstance(source, IterableSource):
+        source.require_end(
+            "Pass it without repeating, or cut it to a number of batches, as take(n) does in tf.data."
+        )
+    shard = source.first_shard(training)
+    if shard is None:
+        return _no_check
+    with source.advising() if isinstance(source, IterableSource) else source.reader.advising():
+        if type(shard.targets) is Weighted:
+            return _try_weighted(strategy, program, source, shard, phase, training)
+        return _try_shard(strategy, program, source, shard, phase, training, passed)
+
+
+def _try_weighted(
+    strategy: FullStrategy, program: Program, source: Source, shard: Shard, phase: str | None, training: bool
+) -> TargetCheck:
+    if training and program.step is not None:
+        raise PolytrainError(
+            "The data has three parts, and a step of your own takes two. Give it the sample weights with its targets, "
+            f"as in (x, (y, w)). {TO_DROP}"
+        )
+    on_keras = isinstance(program.model, KerasModel)
+    check_weights(split(shard.targets if source.all_targets is None else source.all_targets)[1], on_keras)
+    check = _try_shard(strategy, program, source, shard, phase, training)
+
+    def check_both(weighted: Tree) -> None:
+        targets, sample_weight = split(weighted)
+        check_weights(sample_weight, on_keras)
+        check(targets)
+
+    return check_both
+
+
+def _try_shard(
+    strategy: FullStrategy,
+    program: Program,
+    source: Source,
+    shard: Shard,
+    phase: str | None,
+    training: bool,
+    passed: Passed | None = None,
+) -> TargetCheck:
+    source.example = tree.map_leaves(_first_rows, model_inputs(shard))
+    if training and program.step is not None:
+        return _no_check
+    tried = shard
+    # A native model may have a fixed batch size, or take a list of images.
+    if not isinstance(program.model, NativeModel):
+        tried = Shard(*tree.map_leaves(_first_rows, shard[:2]))
+    if training or source.windows is None:
+        tried = probeable(strategy, program, tried, phase)
+    inputs, targets = tried.inputs, tried.targets
+    if not training and source.windows is not None:
+        inputs = source.windows.first(inputs)
+    outputs = _probed(strategy, program, inputs, phase, passed)
+    if targets is not None and outputs is not None and (training or source.windows is None):
+        _show_example(strategy, program, outputs, targets, training)
+    if training:
+        loss_study.settle(strategy, program, outputs, split(targets)[0])
+        loss_study.study_keras(strategy, program, inputs, outputs, targets, phase)
+    if hasattr(strategy, "verify"):
+        strategy.verify(inputs, outputs if training else None, targets, phase)
+    loss = program.loss
+    if loss is None or shard.targets is None or outputs is None:
+        return _no_check
+    if source.all_targets is not None:
+        loss.check(outputs, split(source.all_targets)[0])
+        return _no_check
+    loss.check(outputs, split((tried if isinstance(program.model, NativeModel) else shard).targets)[0])
+    earlier = tree.map_leaves(lambda own: own.view(EarlierScores) if type(own) is np.ndarray else own, outputs)
+    return lambda targets: loss.check(earlier, targets)
+
+
+def _probed(
+    strategy: FullStrategy, program: Program, inputs: Tree, phase: str | None, passed: Passed | None
+) -> Tree:
+    """The outputs, or None if such inputs have passed. Processes may have seen other shapes, and must all try together."""
+    kind = phase, tree.describe(inputs)
+    if passed is not None and kind in passed and strategy.processes == 1:
+        return None
+    with loss_study.watching(program):
+        outputs = strategy.probe(loss_study.telling(inputs), phase)
+    if passed is not None:
+        passed.add(kind)
+    return outputs
+
+
+def probeable(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> Shard:
+    """The shard, or under `accumulate="auto"` as many of its rows as fit in memory."""
+    if (auto := program.auto_accumulate) is None:
+        return shard
+
+    def probe(part: Shard) -> None:
+        strategy.probe(loss_study.telling(part.inputs), phase)
+
+    return next(auto.in_parts(shard, probe, strategy.is_out_of_memory))[0]
+
+
+def _in_parts(
+    strategy: FullStrategy,
+    program: Program,
+    group: list[tuple[int, Shard]],
+    work: Callable[[list[Shard]], list[T]],
+    kind: tuple[str, str | None],
+) -> list[tuple[int, Shard, T]]:
+    """Each numbered shard with its result. Under `accumulate="auto"`, one that is too large comes in parts."""
+    shards, auto = [shard for _, shard in group], program.auto_accumulate
+    with patience_to_compile(strategy, program, kind, shards):
+        if auto is None:
+            done = [(*numbered, own) for numbered, own in zip(group, work(shards), strict=True)]
+        else:
+            done = [
+                (number, *own)
+                for number, shard in group
+                for own in auto.in_parts(
+                    shard, lambda part: work([copy.deepcopy(part)])[0], strategy.is_out_of_memory
+                )
+            ]
+    progress.tick()
+    return done
+
+
+def _first_rows(leaf: Any) -> Any:
+    return leaf[:2].copy() if isinstance(leaf, np.ndarray) and leaf.ndim else leaf
+
+
+def _show_example(
+    strategy: FullStrategy, program: Program, outputs: Tree, targets: Tree, training: bool
+) -> None:
+    """Keras's losses and metrics make variables at their first call, which therefore must not be traced."""
+    has_new = not training and any(getattr(own, "_needs_example", False) for own in program.metrics.values())
+    if (has_new or program.logs_as_keras) and hasattr(strategy, "score"):
+        _Tally(program).add(strategy.score(outputs, targets))
+
+
+def dry_run(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> None:
+    """Score one shard and drop the result, so that a metric that does not fit fails before training."""
+    if shard := source.first_shard(training=False):
+        with program.preserving_buffers(), loss_study.watching(program):
+            shard = shard if source.windows else probeable(strategy, program, shard, phase)
+            (tally := _Tally(program)).add(_scored(strategy, source, [copy.deepcopy(shard)], phase)[0])
+        tally.sendable(strategy)
+
+
+def _scored(
+    strategy: FullStrategy,
+    source: Source,
+    shards: Sequence[Shard],
+    phase: str | None,
+    cancellation: Cancellation = NEVER,
+) -> list[Scored]:
+    if source.windows is None:
+        return strategy.eval_step(shards, phase)
+    outputs = (_outputs(strategy, source, [shard], phase, cancellation)[0] for shard in shards)
+    return [strategy.score(own, shard.targets) for own, shard in zip(outputs, shards, strict=True)]
+
+
+def _outputs(
+    strategy: FullStrategy,
+    source: Source,
+    shards: Sequence[Shard],
+    phase: str | None,
+    cancellation: Cancellation = NEVER,
+) -> list[Tree]:
+    if source.windows is None:
+        return strategy.predict_step([shard.inputs for shard in shards], phase)
+
+    def network(window: np.ndarray) -> np.ndarray:
+        cancellation.check()
+        return strategy.predict_step([window], phase)[0]
+
+    return [source.windows.run(network, shard.inputs) for shard in shards]
+
+
+def _no_check(targets: Tree) -> None:
+    """For targets that were all checked at once, or that no loss will see."""
+
+
+def _rounds(source: Source, size: int) -> Generator[list[tuple[int, Shard]], None, None]:
+    with closing(source.eval_shards()) as shards:
+        while group := list(islice(shards, size)):
+            yield group
+
+
+def evaluate(
+    strategy: FullStrategy,
+    program: Program,
+    source: Source,
+    phase: str | None,
+    check: TargetCheck,
+    deferred: Deferred | None = None,
+    cancellation: Cancellation = NEVER,
+) -> dict[str, Any]:
+    """Given `deferred`, metrics that ask for the background are left in it."""
+    share_buffers(strategy, program)
+    tally, means = _Tally(program), BatchMeans()
+    with (
+        cancellation.possible(),
+        loss_study.watching(program),
+        closing(_rounds(source, strategy.local_replicas)) as rounds,
+    ):
+        for group in rounds:
+            cancellation.check()
+            for _, shard in group:
+                check(shard.targets)
+            work = partial(_scored, strategy, source, phase=phase, cancellation=cancellation)
+            for number, shard, scored in _in_parts(strategy, program, group, work, ("evaluate", phase)):
+                tally.add(scored)
+                if isinstance(program.loss, CompiledLoss):
+                    # Arrays and data sets come in parts of a batch, which are numbered by their first rows.
+                    batch = (
+                        (strategy.rank, number)
+                        if isinstance(source, IterableSource)
+                        else source.batch_of(number)
+                    )
+                    means.add(batch, scored, tree.count_rows(shard.targets))
+    values = tally.result(strategy, processes := source.counted_processes(), deferred)
+    if isinstance(program.loss, CompiledLoss):
+        whole = BatchMeans()
+        for batches in strategy.gather(means.batches)[:processes]:
+            whole.merge(batches)
+        values |= whole.values(program.loss)
+    return values
+
+
+def predict(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> Tree:
+    """The outputs for all rows in the data's order; a list with each sample's, where their shapes differ."""
+    share_buffers(strategy, program)
+    own: list[tuple[int, Tree]] = []
+    rows = None if source.windows is None else predictions.Rows()
+    for group in _rounds(source, strategy.local_replicas):
+        work = partial(_outputs, strategy, source, phase=phase)
+        for number, shard, outputs in _in_parts(strategy, program, group, work, ("predict", phase)):
+            rows = rows or predictions.find_rows(shard.inputs, outputs, source.reading.trial)
+            own.append((number, outputs))
+    counted = source.counted_processes()
+    gathered = [part for part in strategy.gather((rows, own if strategy.rank < counted else [])) if part[1]]
+    if not gathered:
+        raise empty_error(source.reading.name)
+    numbered = sorted((pair for _, part in gathered for pair in part), key=lambda pair: pair[0])
+    return predictions.concatenate([outputs for _, outputs in numbered], gathered[0][0], source.row_indices)

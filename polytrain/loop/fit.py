@@ -1,0 +1,347 @@
+"""One call of `fit`: assembles the loop's hooks, opens the run, and closes it afterwards."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from polytrain import trackers
+from polytrain.checkpoint.snapshot import Snapshot
+from polytrain.checkpoint.store import FolderStore
+from polytrain.data.loading import workers
+from polytrain.data.loading.batch import Batch
+from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.sample_weights import ClassWeights
+from polytrain.data.loading.sources import Source
+from polytrain.distributed import sharded_runs
+from polytrain.distributed.replicas import is_sharded, on_chief, own_weights, require_weights, share_buffers
+from polytrain.errors import PolytrainError, require_choice, warn
+from polytrain.hooks import reuse
+from polytrain.hooks.base import Hook
+from polytrain.hooks.checkpoints import Checkpoints
+from polytrain.hooks.guards import NaNGuard
+from polytrain.hooks.internal import LoaderPlace, Scheduling
+from polytrain.hooks.ray import RayReport
+from polytrain.hooks.runner import HookRunner, averaged_weights
+from polytrain.loop import evaluation, interrupts, resume, run_opening
+from polytrain.loop.context import ConfiguredTrainer, FitContext, FitOptions, Run
+from polytrain.loop.validation import Evaluations
+from polytrain.native.models import NativeModel
+from polytrain.native.optimizers import NativeOptimizer
+from polytrain.runs import record
+from polytrain.state import Due, Report, Result, Status
+from polytrain.step import splitting
+from polytrain.utils import streams
+
+H = TypeVar("H", bound=Hook)
+
+
+class Fit(FitContext):
+    _checkpoints: Checkpoints | None
+
+    def __init__(
+        self,
+        trainer: ConfiguredTrainer,
+        run: Run,
+        train: Source,
+        validation: Mapping[str, Source],
+        options: FitOptions,
+        previous: Fit | None,
+    ) -> None:
+        super().__init__(trainer, run, train, validation, options)
+        self.evaluations: Evaluations = Evaluations(self, previous.evaluations if previous else None)
+        self._trained: dict[str, np.ndarray] = previous._trained if previous else {}
+        self._checkpoints = _the_only(trainer.hooks, Checkpoints) or (
+            previous._checkpoints if previous else None
+        )
+        if isinstance(self.program.model, NativeModel):
+            self.program.model.is_watched = resume.has_own_hooks(self)
+        self._loader_place = LoaderPlace(train) if isinstance(train, IterableSource) else None
+        self.hooks = HookRunner(self._ordered_hooks(), train.steps_per_epoch)
+        phase = self.schedule.phase(self.state.step)
+        self._check_targets = evaluation.preflight(self.strategy, self.program, train, phase, training=True)
+        self._class_weights = None if options.class_weight is None else self._open_class_weights(phase)
+        try:
+            self.evaluations.preflight(phase)
+        except Exception as error:
+            if self.strategy.is_out_of_memory(error):
+                raise self._out_of_memory() from error
+            raise
+
+    def _open_class_weights(self, phase: str | None) -> ClassWeights:
+        if self.program.step is not None:
+            raise PolytrainError("A step of your own computes its own losses. Weigh the classes there.")
+        shard = self.train.first_shard(training=True)
+        assert shard is not None
+        shard = evaluation.probeable(self.strategy, self.program, shard, phase)
+        outputs = self.strategy.probe(shard.inputs, phase)
+        weights = ClassWeights(self.options.class_weight, self.program.dtype, outputs)
+        weights.added_to(shard)
+        return weights
+
+    def _ordered_hooks(self) -> list[Hook]:
+        optimizers = [part.optimizer for part in self.program.parts.values()]
+        given: list[Hook] = [
+            Scheduling(own) for own in optimizers if isinstance(own, NativeOptimizer) and own.scheduler
+        ]
+        given += [
+            hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard, RayReport))
+        ]
+        hooks = [_the_only(self.trainer.hooks, NaNGuard) or NaNGuard(), *given, self.evaluations]
+        if self._loader_place is not None:
+            hooks.append(self._loader_place)
+        ray = _the_only(self.trainer.hooks, RayReport)
+        # Ray may refer to checkpoints in its own folder, so long as it alone deletes them.
+        is_rays = ray is not None and ray._is_in_rays_folder and not _the_only(self.trainer.hooks, Checkpoints)
+        if self.store is not None:
+            self._checkpoints = self._checkpoints or (Checkpoints(keep=None) if is_rays else Checkpoints())
+            if self._checkpoints.phase is not None:
+                require_choice("phase", self._checkpoints.phase, self.trainer.phases)
+            if self._checkpoints.frozen_once and self.user_store is not None:
+                raise PolytrainError(
+                    f"{self.user_store} gets whole checkpoints. Leave frozen_once out, or save to `out`."
+                )
+            self._checkpoints._attach(self, self.store, self.triggers.save_seconds)
+            hooks.append(self._checkpoints)
+        elif self._checkpoints is not None:
+            raise PolytrainError(
+                "The Checkpoints hook has nowhere to write. Give the Trainer an `out` folder or a `checkpoint` store."
+            )
+        if ray is not None and ray.enabled:
+            ray._attach(self._checkpoints, self.store, is_rays)
+            hooks.append(ray)
+        return hooks
+
+    @contextmanager
+    def running(self, previous: Fit | None, ctrl_c: interrupts.CtrlC) -> Iterator[None]:
+        self._ctrl_c, self.takes_signals = ctrl_c, self.store is not None or ctrl_c.is_active
+        ctrl_c.hold()
+        state, received = self.state, []
+        with ExitStack() as stack:
+            stack.enter_context(streams.surviving_closed_output())
+            if self.folder is not None:
+                stack.callback(self.folder.release)
+            self._begin(previous)
+            if self.takes_signals:
+                stack.enter_context(interrupts.interrupting(state, ctrl_c, can_save=self.store is not None))
+                stack.enter_context(workers.sheltering())
+            self._batches = stack.enter_context(
+                closing(self.train.batches(state.step, state.epoch, state.position))
+            )
+            try:
+                with closing(self.logger), closing(self.hooks), self._noting_status():
+                    self._open_records()
+                    yield
+            except BaseException as error:
+                self.write_summary(Status.FAILED, error=str(error) or type(error).__name__)
+                if self.strategy.is_out_of_memory(error):
+                    raise self._out_of_memory() from error
+                raise
+            self.write_summary(state.status)
+            if self.folder is not None:
+                self._save_shards_if_lost()
+                on_chief(self.strategy, partial(self.folder.finish, self._save_if_lost))
+            if self.store is not None:
+                # A signal that came as the run ended is meant for the whole program, which may have more to do.
+                received = self.strategy.gather(state.due.signal or state.requests.signal)
+        if number := next(filter(None, received), None):
+            is_command = "recipe" in state.config and not self.user_store
+            out = self.folder.location if self.folder and is_command else None
+            raise interrupts.announce(number, state, out)
+        if ctrl_c.presses and state.status is Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        if averaged := averaged_weights(self.hooks.state_dict()):
+            self._trained = own_weights(self.strategy, list(averaged))
+            self.strategy.set_weights(averaged)
+        share_buffers(self.strategy, self.program)
+
+    def _save_if_lost(self) -> None:
+        """The run's folder may have been deleted since the last save."""
+        if self.store is not None and not is_sharded(self.strategy) and not self.store.steps():
+            self.store.save(self.snapshot())
+
+    def _save_shards_if_lost(self) -> None:
+        store, strategy = self.store, self.strategy
+        if is_sharded(strategy) and isinstance(store, FolderStore) and not on_chief(strategy, store.steps):
+            save = sharded_runs.ShardedSave(strategy, store, snapshot := self.snapshot())
+            if (rest := save.write(snapshot)) is not None:
+                store.save(rest)
+
+    @contextmanager
+    def _noting_status(self) -> Iterator[None]:
+        self.state.status = Status.RUNNING
+        try:
+            yield
+        except BaseException:
+            self.state.status = Status.FAILED
+            raise
+        self.state.status = self._status()
+
+    def _out_of_memory(self) -> PolytrainError:
+        cause = f"The device ran out of memory at step {self.state.step}"
+        if self.program.auto_accumulate is not None:
+            return PolytrainError(
+                f"{cause}, in work that a smaller batch does not shrink. {splitting.OTHER_WAYS}"
+            )
+        return PolytrainError(
+            f'{cause}. Set accumulate={2 * self.program.accumulate} or "auto", which takes each batch in smaller '
+            'parts and gives the same update, or use precision="bf16" or smaller inputs.'
+        )
+
+    def _begin(self, previous: Fit | None) -> None:
+        state = self.state
+        reuse.claim(self.trainer, self.trainer.hooks)
+        self.strategy.set_weights(self._trained)
+        self._trained = {}
+        if previous is not None and previous.identity != self.identity and state.position:
+            state.epoch, state.position = state.epoch + 1, 0
+        if isinstance(self.train, IterableSource):
+            self.train.bookmark.is_saved = self.store is not None
+            if previous is not None and isinstance(previous.train, IterableSource):
+                self.train.bookmark.follow(previous.train.bookmark, state.position)
+        state.should_stop, state.requests, state.due = False, Due(), Due()
+        state.evaluated_step, state.is_closing_evaluation = None, False
+        state.validation_names = tuple(self.validation)
+        state.config = self.trainer.config or run_opening.settings(self)
+        if self.store is not None or self.options.resume:
+            snapshot, history = run_opening.open_run(self, previous)
+            if snapshot is not None:
+                self.evaluations.load_state_dict({})
+                resume.restore(self, snapshot, history)
+                if isinstance(self.train, IterableSource):
+                    self._resume_loader(self.train)
+        require_weights(self.strategy)
+        state.out = self.folder.path if self.folder is not None and state.is_chief else None
+        state.last_step = self.triggers.last_step()
+
+    def _resume_loader(self, train: IterableSource) -> None:
+        state = self.state
+        # Release 0.1.0 gave each process all of a loader that is now dealt out, so its epochs were longer.
+        if train.is_dealt and train.steps_per_epoch and state.position >= train.steps_per_epoch:
+            state.epoch, state.position = state.epoch + 1, 0
+        if state.position and state.is_chief and not (self._loader_place and self._loader_place.was_loaded):
+            warn(
+                f"The run stopped {state.position} steps into an epoch of your own loader, and its checkpoint does not "
+                "hold the loader's order. Unless that is the same now, this epoch sees some samples twice and others "
+                "not at all."
+            )
+
+    def _open_records(self) -> None:
+        if self.state.out is not None:
+            state, devices = self.state, self.strategy.describe()
+            state.run_id = record.write_start(
+                self.logger.folder, state.step, state.run_id, state.config, devices
+            )
+            self.write_summary(Status.RUNNING)
+        if self.state.is_chief:
+            self.logger.open(trackers.for_run(self.trainer.trackers, self.state, self.trainer.progress))
+
+    def next_batch(self) -> Batch | None:
+        """None if a signal has ended the loader's workers too. Several processes could not agree on that in time."""
+        started = time.perf_counter()
+        try:
+            self._ctrl_c.is_loading = True
+            batch = next(self._batches)
+        except Exception:
+            if self.state.requests.signal and self.strategy.processes == 1:
+                return None
+            raise
+        finally:
+            self._ctrl_c.is_loading = False
+        for micro_batch in batch.shards:
+            for shard in micro_batch:
+                self._check_targets(shard.targets)
+        if self._class_weights is not None:
+            batch = batch._replace(
+                shards=[list(map(self._class_weights.added_to, own)) for own in batch.shards]
+            )
+        self.state.data_seconds += time.perf_counter() - started
+        return batch
+
+    def read_device(self) -> Report:
+        self.statistics.read(self.state, self.schedule.lr(max(self.state.step - 1, 0)))
+        return self.statistics.report
+
+    def write_log(self) -> None:
+        state = self.state
+        if self.evaluations.missed is not None:
+            # The resumed run writes this line, with its scores.
+            return
+        if means := self.statistics.take_means():
+            state.log(means | {"train/skipped_steps": state.skipped_steps})
+            if (scale := self.statistics.report.loss_scale) is not None:
+                state.log({"train/loss_scale": scale})
+            if (auto := self.program.auto_accumulate) is not None and auto.size is not None:
+                state.log({"train/micro_batch_size": auto.size})
+            state.log(self.schedule.logged_rates(state.step - 1))
+        self.hooks.before_log(state)
+        self.logger.write_line()
+
+    def prepare_snapshot(self) -> None:
+        if self._loader_place is not None:
+            self._loader_place.gather()
+
+    def snapshot(self) -> Snapshot:
+        assert self._checkpoints is not None
+        return resume.take(self, self.evaluations.async_metrics.step is not None, self._checkpoints.frozen_once)
+
+    def publish_logs(self) -> None:
+        if self.folder is not None:
+            self.folder.publish()
+
+    def phase_at(self, step: int) -> str | None:
+        return self.schedule.phase(step)
+
+    def awaited_step(self) -> int | None:
+        return self.evaluations.awaited_step
+
+    def began_unscored(self) -> bool:
+        return self.evaluations.catches_up
+
+    def note_loaded(self, weights: Mapping[str, np.ndarray]) -> None:
+        """The next `fit` starts from these, and so does a moving average."""
+        self._trained = {name: array for name, array in self._trained.items() if name not in weights}
+        reuse.claim(self.trainer, self.trainer.hooks)
+        self.hooks.replace_averaged(weights)
+
+    def _status(self) -> Status:
+        due = self.state.due
+        if self.evaluations.is_unfinished or not (due.finish or due.stop):
+            return Status.INTERRUPTED
+        return Status.FINISHED if due.finish else Status.STOPPED
+
+    def write_summary(self, status: Status, **details: Any) -> None:
+        if self.state.out is None:
+            return
+        if status is Status.STOPPED:
+            details["reason"] = self.state.due.stop
+        if self.user_store is not None:
+            details["checkpoint_store"] = self.user_store.name
+        if self._checkpoints is not None and self._checkpoints.best_step is not None:
+            details["best_step"] = self._checkpoints.best_step
+        state = self.state
+        summary = {
+            "status": status,
+            "step": state.step,
+            "epoch": state.epoch,
+            **details,
+            "metrics": state.metrics,
+        }
+        record.write_summary(self.logger.folder, summary)
+
+    def result(self) -> Result:
+        return Result(self.state.step, dict(self.state.metrics), list(self.state.history), self._status())
+
+
+def _the_only(hooks: Iterable[Hook], kind: type[H]) -> H | None:
+    found = [hook for hook in hooks if isinstance(hook, kind)]
+    if len(found) > 1:
+        raise PolytrainError(
+            f"hooks holds {len(found)} {kind.__name__} hooks, and a run has one. Keep one of them."
+        )
+    return found[0] if found else None

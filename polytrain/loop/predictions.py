@@ -1,0 +1,85 @@
+"""Joins the outputs of batches into those of all rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polytrain.data.loading.lists import Trial
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+
+
+class Rows(NamedTuple):
+    """Where a model's outputs have their rows."""
+
+    are_items: bool = False
+    """The outputs are a list with one item for each row, as a detector's are."""
+    axes: Sequence[int] | None = None
+    """For each leaf, if any has them on another axis than the first, as an RNN's last state does."""
+
+
+def find_rows(inputs: Tree, outputs: Tree, trial: Trial) -> Rows:
+    """Shapes may fit by chance, so where there is any doubt the model is shown another number of rows."""
+    rows, length = tree.count_rows(inputs), len(outputs) if isinstance(outputs, (list, tuple)) else None
+    if isinstance(inputs, tree.Items):
+        return Rows(are_items=length == rows)
+    if isinstance(inputs, tuple) and length == len(inputs):
+        # The inputs may be a list of images, and not several inputs.
+        longer = trial((*inputs, inputs[0]))
+        if isinstance(longer, (list, tuple)) and len(longer) > len(inputs):
+            return Rows(are_items=True)
+    shapes = [getattr(leaf, "shape", ()) for leaf in tree.leaves(outputs)]
+    if length != rows and all(shape[:1] == (rows,) and rows not in shape[1:2] for shape in shapes):
+        return Rows()
+    if not all(isinstance(leaf, np.ndarray) for leaf in tree.leaves(inputs)):
+        return Rows()
+    others = 3 if rows == 2 else 2
+    second = trial(tree.map_leaves(lambda array: array[:1].repeat(others, 0), inputs))
+    if second is None:
+        return Rows()
+    if length is not None and length != len(second):
+        return Rows(are_items=True)
+    pairs = [
+        list(zip(shape, getattr(leaf, "shape", ()), strict=False))
+        for shape, leaf in zip(shapes, tree.leaves(second), strict=False)
+    ]
+    axes = [sizes.index((rows, others)) if (rows, others) in sizes else 0 for sizes in pairs]
+    return Rows(axes=axes if any(axes) else None)
+
+
+def concatenate(parts: Sequence[Tree], rows: Rows, indices: np.ndarray | None) -> Tree:
+    """In the form of one batch's outputs, or a list with each row's where their shapes differ. `indices` sort the rows."""
+    order = None if indices is None else np.argsort(indices, kind="stable")
+    if rows.are_items:
+        return _sorted([item for part in parts for item in part], order)
+    axes = rows.axes or [0] * len(tree.leaves(parts[0]))
+    batches = [_rows_first(part, axes) for part in parts]
+    if len({tuple(leaf.shape[1:] for leaf in leaves) for leaves in batches}) == 1:
+        whole = [_sorted(np.concatenate(leaves), order) for leaves in zip(*batches, strict=True)]
+        return tree.with_leaves(
+            parts[0], [np.moveaxis(leaf, 0, axis) for leaf, axis in zip(whole, axes, strict=True)]
+        )
+    each = []
+    for part, leaves in zip(parts, batches, strict=True):
+        # What a batch has once, such as its loss, goes to each of its rows.
+        count = max(map(len, leaves))
+        columns = [leaf.repeat(count, 0) if len(leaf) == 1 else leaf for leaf in leaves]
+        each += [tree.with_leaves(part, row) for row in zip(*columns, strict=True)]
+    return _sorted(each, order)
+
+
+def _rows_first(outputs: Tree, axes: Sequence[int]) -> list[np.ndarray]:
+    """A number, or an object such as a cache, is one row."""
+    arrays = []
+    for leaf, axis in zip(tree.leaves(outputs), axes, strict=True):
+        if not isinstance(leaf, (np.ndarray, np.generic, int, float)):
+            leaf = np.fromiter([leaf], object)
+        arrays.append(np.moveaxis(np.atleast_1d(leaf), axis, 0))
+    return arrays
+
+
+def _sorted(rows: Any, order: np.ndarray | None) -> Any:
+    if order is None or len(rows) != len(order):
+        return rows
+    return [rows[at] for at in order] if isinstance(rows, list) else rows[order]

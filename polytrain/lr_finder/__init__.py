@@ -1,0 +1,1 @@
+"""Sweeps the learning rate over a few steps, and then undoes them."""

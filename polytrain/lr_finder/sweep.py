@@ -1,0 +1,166 @@
+"""Trains at a rising learning rate (Smith, 2015), and puts back all that this changed."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.loading import generators
+from polytrain.data.loading.batch import Batch
+from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.loader import Loader
+from polytrain.data.loading.sample_weights import ClassWeights
+from polytrain.data.loading.sources import PlannedSource, Source
+from polytrain.distributed.replicas import own_weights, require_same, require_weights
+from polytrain.errors import PolytrainError, require_count, require_number, warn
+from polytrain.loop import evaluation
+from polytrain.loop.interrupts import CtrlC
+from polytrain.loop.stepping import take_step
+from polytrain.lr_finder import rates
+from polytrain.lr_finder.curve import LRCurve
+from polytrain.native.models import NativeModel
+from polytrain.state import RunState
+from polytrain.step.model_scope import ModelScope
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    min_lr: float
+    max_lr: float
+    steps: int
+    batch_size: int | None
+    class_weight: Mapping[int, float] | None
+
+    def __post_init__(self) -> None:
+        require_count("steps", self.steps, minimum=10)
+        if not 0 < require_number("min_lr", self.min_lr) < require_number("max_lr", self.max_lr):
+            raise PolytrainError(
+                f"find_lr cannot rise from {self.min_lr} to {self.max_lr}. Give 0 < min_lr < max_lr."
+            )
+
+
+def without_its_pass(data: Any) -> Any:
+    """A loader like torch's keeps its current pass, with its workers and their generators. A copy gets its own."""
+    if isinstance(data, Loader):
+        return replace(data, data=without_its_pass(data.data))
+    if "_iterator" in getattr(data, "__dict__", ()):
+        vars(data := copy.copy(data)).update(_iterator=None)
+    return data
+
+
+def find(
+    state: RunState, scope: ModelScope, open_data: Callable[[], Source], options: SweepOptions, ctrl_c: CtrlC
+) -> LRCurve:
+    strategy, program = state.strategy, state.trainer.program
+    if program.step is not None:
+        raise PolytrainError(
+            "A step of your own has several optimizers and losses, and find_lr follows one. Find each rate with a "
+            "Trainer that has one model, one loss and one optimizer."
+        )
+    if program.loss is None or program.optimizer is None:
+        raise PolytrainError("find_lr needs a loss and an optimizer. Pass both to the Trainer.")
+    with scope.call():
+        train = open_data()
+    if not program.groups:
+        raise PolytrainError("The model has no parameter to train: it has none, or all are frozen.")
+    if isinstance(train, IterableSource) and train.runs_once:
+        warn(
+            f"{train.reading.name} is an iterator, so a later fit will not see the batches that find_lr takes."
+        )
+    if strategy.processes > 1:
+        require_same(strategy, {key: str(value) for key, value in vars(options).items()})
+    batch_size = train.batch_size if isinstance(train, PlannedSource) else options.batch_size
+    tried = np.geomspace(options.min_lr, options.max_lr, options.steps)
+    ctrl_c.hold()
+    with (
+        generators.borrowed(getattr(train, "loader", None)),
+        rates.controlled(program, state.step, _epoch_length(state, train), batch_size) as set_rate,
+        _undone(state, scope),
+        scope.call(training=True),
+        closing(_batches(state, train, options)) as batches,
+    ):
+        losses: list[float] = []
+        for lr in tried:
+            take_step(strategy, state.trainer.program, next(batches), set_rate(float(lr)), state.phase)
+            loss = sum(sum(own[-1].terms.values()) for own in strategy.gather(strategy.read_steps()))
+            if not math.isfinite(loss) or ctrl_c.presses:
+                break
+            losses.append(loss)
+            if _has_diverged(losses):
+                break
+    if ctrl_c.presses:
+        raise KeyboardInterrupt
+    if not losses:
+        raise PolytrainError(
+            "The loss is not finite before any update. Check the data and the model's weights."
+        )
+    curve = LRCurve(tried[: len(losses)], np.array(losses))
+    _warn_if_unclear(curve, options)
+    return curve
+
+
+def _epoch_length(state: RunState, train: Source) -> int | None:
+    if isinstance(train, IterableSource) and state.strategy.processes > 1:
+        train.agree_on_epochs()
+    return train.steps_per_epoch
+
+
+def _batches(state: RunState, train: Source, options: SweepOptions) -> Any:
+    strategy, program = state.strategy, state.trainer.program
+    check = evaluation.preflight(strategy, program, train, state.phase, training=True)
+    weights = None
+    if options.class_weight is not None and (first := train.first_shard(training=True)):
+        weights = ClassWeights(options.class_weight, program.dtype, strategy.probe(first.inputs, state.phase))
+    batch: Batch
+    with closing(train.batches(0, 0, 0)) as batches:
+        for batch in batches:
+            for micro_batch in batch.shards:
+                for shard in micro_batch:
+                    check(shard.targets)
+            yield batch._replace(
+                shards=[list(map(weights.added_to, own)) for own in batch.shards] if weights else batch.shards
+            )
+
+
+@contextmanager
+def _undone(state: RunState, scope: ModelScope) -> Iterator[None]:
+    """Outside the scope of training, at whose end an optimizer may still move the weights."""
+    strategy, program = state.strategy, state.trainer.program
+    native = program.model if isinstance(program.model, NativeModel) else None
+    with scope.call():
+        trained = set(program.trained)
+        require_weights(strategy)
+        weights = own_weights(
+            strategy, [name for name, own in program.entries.items() if name in trained or own.is_buffer]
+        )
+        slots, extra = strategy.optimizer_state(), native and copy.deepcopy(native.extra_state())
+    try:
+        with program.preserving_buffers():
+            yield
+    finally:
+        with scope.call():
+            strategy.read_steps()
+            getattr(strategy, "read_scores", list)()
+            strategy.set_weights(weights)
+            strategy.set_optimizer_state(slots)
+            if native and extra:
+                native.set_extra_state(extra)
+
+
+def _has_diverged(losses: list[float]) -> bool:
+    """Whether three steps in a row lie far above where the loss began. One alone may be a hard batch."""
+    start = float(np.median(losses[:5]))
+    return len(losses) > 7 and min(losses[-3:]) > start + 3 * max(abs(start), np.ptp(losses[:5]))
+
+
+def _warn_if_unclear(curve: LRCurve, options: SweepOptions) -> None:
+    if curve.suggestion is None:
+        has_diverged = len(curve.rates) < options.steps
+        warn(
+            f"The loss did not clearly fall at any rate from {options.min_lr:g} to {curve.rates[-1]:.2g}, so none is "
+            f"suggested. Try more steps, a larger batch or {'a lower min_lr' if has_diverged else 'a higher max_lr'}."
+        )

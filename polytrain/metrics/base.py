@@ -1,0 +1,78 @@
+"""What a metric is."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from polytrain.data.loading.sample_weights import TO_DROP, takes_weights
+from polytrain.errors import PolytrainError
+from polytrain.utils.tree import Tree
+
+
+@runtime_checkable
+class Metric(Protocol):
+    """A score that is computed from a small state, which batches update and replicas merge.
+
+    Keep the state in int64 and float64, so that long evaluations lose nothing. A metric may also have these
+    members:
+
+    - `reduce(outputs, targets)` is written in `polytrain.ops` and runs on the device, so that large outputs
+      need not be copied to the host. Its result is passed to `update`. To take data with sample weights, give it
+      the argument `sample_weight=None` too.
+    - `higher_is_better` tells the hooks that watch the metric which way is better. It is a flag, or a dict of
+      flags by the keys of `compute`.
+    - `background = True` makes `fit` call `compute` in a thread while training goes on.
+
+    Examples:
+        >>> class WorstError:
+        ...     higher_is_better = False
+        ...
+        ...     def empty(self):
+        ...         return 0.0
+        ...
+        ...     def update(self, state, reduced):
+        ...         outputs, targets = reduced
+        ...         return max(state, float(np.abs(outputs - targets).max()))
+        ...
+        ...     def merge(self, a, b):
+        ...         return max(a, b)
+        ...
+        ...     def compute(self, state):
+        ...         return state
+        >>> trainer = Trainer(nn.Identity(), metrics={"worst": WorstError()})
+        >>> trainer.evaluate((np.array([[1.0], [4.0]]), np.array([[2.0], [1.0]])))
+        {'worst': 3.0}
+    """
+
+    def empty(self) -> Any:
+        """Returns the state before any sample. Each evaluation starts from it."""
+
+    def update(self, state: Any, reduced: Any) -> Any:
+        """Returns the state after one more batch.
+
+        Args:
+            state: The state so far.
+            reduced: What `reduce` returned, or without that method `(outputs, targets)`, as NumPy arrays.
+        """
+
+    def merge(self, a: Any, b: Any) -> Any:
+        """Returns the state of all the samples that went into the states `a` and `b`."""
+
+    def compute(self, state: Any) -> float | Mapping[str, Any]:
+        """Returns the score for `state`: a number, or a dict whose entries are logged as `NAME/KEY`."""
+
+
+def reduced_by(metric: Any, outputs: Tree, targets: Tree, sample_weight: Tree) -> Tree:
+    """What the metric's `update` is given for one batch."""
+    if sample_weight is None:
+        return metric.reduce(outputs, targets) if hasattr(metric, "reduce") else (outputs, targets)
+    if not hasattr(metric, "reduce") or not takes_weights(metric.reduce):
+        raise unweighted_error(metric)
+    return metric.reduce(outputs, targets, sample_weight=sample_weight)
+
+
+def unweighted_error(metric: Any) -> PolytrainError:
+    return PolytrainError(
+        f"The data has sample weights, which the metric {getattr(metric, 'name', type(metric).__name__)} does not "
+        "take. Evaluate on data without them, or write a metric with reduce(outputs, targets, sample_weight=None). "
+        + TO_DROP
+    )

@@ -1,0 +1,96 @@
+"""Finds the weights that a loss has of its own, which are trained and saved with the model's."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from polytrain.errors import PolytrainError, listing, warn
+
+# The attributes by which polytrain's wrappers hold a loss, which would only lengthen those names.
+_WRAPPING = {"function", "loss", "parts", "_user"}
+
+
+class Held(NamedTuple):
+    """An object that a loss holds."""
+
+    name: str
+    value: Any
+    is_referred: bool
+    """Only the body of a function refers to it."""
+
+
+def reachable(loss: Any) -> Iterator[Held]:
+    """Looks into losses, plain callable objects and functions, and not into a framework's modules."""
+    seen: set[int] = set()
+
+    def visit(name: str, part: Any, is_referred: bool) -> Iterator[Held]:
+        if id(part) in seen:
+            return
+        seen.add(id(part))
+        yield Held(name, part, is_referred)
+        if not is_referred:
+            for key, value in _parts_of(part):
+                yield from visit(f"{name}.{key}".strip("."), value, isinstance(part, FunctionType))
+
+    return visit("", loss, False)
+
+
+def _parts_of(part: Any) -> list[tuple[str, Any]]:
+    if isinstance(part, FunctionType):
+        try:
+            found = inspect.getclosurevars(part)
+        except ValueError:  # a variable of its closure is not set yet
+            return []
+        return [*found.globals.items(), *found.nonlocals.items()]
+    if isinstance(part, MethodType):
+        return [("", part.__self__)]
+    if isinstance(part, partial):
+        return [("", part.func), ("", part.args), *part.keywords.items()]
+    if type(part) is dict:
+        return [(str(key), value) for key, value in part.items()]
+    if type(part) in (list, tuple):
+        items = [value for value in part if not isinstance(value, (int, float))]
+        return [(str(key) if len(items) > 1 else "", value) for key, value in enumerate(items)]
+    is_framework = any(hasattr(part, mark) for mark in ("named_parameters", "trainable_variables"))
+    if (hasattr(part, "sums") or callable(part)) and not is_framework and not isinstance(part, type):
+        return [
+            ("" if key in _WRAPPING else key, value) for key, value in getattr(part, "__dict__", {}).items()
+        ]
+    return []
+
+
+def refuse_trainable(functions: list[Held], model_kind: str) -> None:
+    """For losses whose kind of weights the model's adapter cannot train."""
+    for _, function, _ in functions:
+        if hasattr(function, "trainable_variables"):
+            learns = bool(function.trainable_variables)
+        else:
+            modules = function.modules() if hasattr(function, "named_parameters") else ()
+            learns = any(own.training and p.requires_grad for own in modules for p in own.parameters(False))
+        if learns:
+            raise PolytrainError(
+                f"The loss {type(function).__name__} has weights of its own, which cannot be trained beside "
+                f"{model_kind}. Move them into the model and return them with its outputs, or freeze them."
+            )
+
+
+def warn_of_untrained(held: list[Held], trained: Iterable[Any], holder_kind: str) -> None:
+    """For variables of TensorFlow and Keras, whose optimizers do not say which ones they are meant for."""
+    known = set(map(id, trained))
+    for name, own, _ in held:
+        if hasattr(own, "assign") and getattr(own, "trainable", False) and id(own) not in known:
+            warn(
+                f"The loss's variable {name!r} is not trained, as it is not one of the model's. To train it, make the "
+                f"loss {holder_kind} that holds it. Else make it with trainable=False."
+            )
+
+
+def warn_of_network(trained: list[str]) -> None:
+    """A network inside a loss is more often a fixed judge, which training would ruin."""
+    if len({name.rpartition(".")[0] for name in trained if name.rpartition(".")[0]}) > 2:
+        warn(
+            f"The loss holds a network whose weights are trained too: {listing(trained)}. Freeze it if it is meant "
+            "to stay as it is."
+        )

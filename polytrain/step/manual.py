@@ -1,0 +1,86 @@
+"""Manual optimization: the user's step is a generator, and each `yield name, loss` makes that optimizer update."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any, NamedTuple
+
+from polytrain.data.loading.batch import Shard
+from polytrain.errors import PolytrainError, require_choice, warn
+from polytrain.losses import denominators
+from polytrain.losses.base import Weights
+from polytrain.nn import sizes
+from polytrain.ops import Tensor
+from polytrain.step.program import Program
+from polytrain.step.weighing import normalise
+
+
+class Share(NamedTuple):
+    """One micro-batch's part of the loss for one update."""
+
+    optimizer: str
+    loss: Tensor
+    is_first: bool
+    is_last: bool
+    """The optimizer updates after this one."""
+
+
+def manual_losses(
+    program: Program,
+    model: Any,
+    shards: Sequence[Shard],
+    totals: Weights,
+    forward_scope: Callable[[Shard], AbstractContextManager[Any]],
+    is_watched: bool = False,
+) -> Iterator[Share]:
+    """Runs the step once for each micro-batch, side by side, so that all reach an update before any goes past it.
+
+    The user's code runs inside `forward_scope`. With `is_watched`, a loss that is no mean over rows is warned of.
+    """
+    assert program.step is not None
+    runs = [program.step(model, shard.inputs, shard.targets) for shard in shards]
+    for turn in count():
+        names = []
+        for number, (shard, run) in enumerate(zip(shards, runs, strict=True)):
+            with forward_scope(shard), denominators.watching(is_watched) as calls:
+                name, mean = _next_loss(run, program, may_end=turn > 0)
+            if not calls.are_row_means:
+                is_watched = False
+                warn(
+                    f"The step's loss for {name!r} is not a plain mean over rows, so with accumulation or replicas the "
+                    "update differs from that of one big batch. Yield the mean of one value for each row."
+                )
+            names.append(name)
+            if name != names[0]:
+                first, own = ("no more" if each is None else repr(each) for each in (names[0], name))
+                raise PolytrainError(
+                    f"The step yields {first} for one micro-batch and {own} for another. With accumulate, it must "
+                    "yield the same names in the same order for all of them."
+                )
+            if name is not None:
+                total = mean * sizes.factor(sizes.rows(shard.targets), mean)
+                loss = normalise({name: total}, totals, shard.valid)[name]
+                del mean, total  # they would keep this micro-batch's activations through the next one's pass
+                yield Share(name, loss, number == 0, number == len(shards) - 1)
+                del loss
+        if names[0] is None:
+            return
+
+
+def _next_loss(run: Any, program: Program, may_end: bool) -> tuple[Any, Any]:
+    """Two Nones at the step's end."""
+    yielded = next(run, None) if isinstance(run, Iterator) else run
+    if yielded is None and may_end:
+        return None, None
+    if not (isinstance(run, Iterator) and isinstance(yielded, tuple) and len(yielded) == 2):
+        raise PolytrainError(
+            f'The step must yield an optimizer\'s name and its loss: yield "{next(iter(program.parts))}", loss.'
+        )
+    require_choice("optimizer in the step", yielded[0], program.parts)
+    return yielded
+
+
+def no_gradient(name: str) -> PolytrainError:
+    return PolytrainError(
+        f"The loss for {name!r} depends on none of its parameters. Check what the step yields."
+    )

@@ -1,0 +1,192 @@
+"""Keeps the slots of an optimizer of `polytrain.optim`, and runs its rule on any backend."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from polytrain import ops
+from polytrain.errors import PolytrainError, listing, suggest
+from polytrain.native.keras import KerasModel
+from polytrain.native.layouts import Layout, keras_layouts
+from polytrain.nn.twins import Built
+from polytrain.ops import Tensor
+from polytrain.optim.base import STEP, Context, Optimizer, Slots
+from polytrain.optim.rules import SGD, ignores_layout, is_fusable
+from polytrain.step.program import Program
+from polytrain.step.update import Assignment, Gradients, Kernels, Update
+from polytrain.utils import tree
+
+
+def rule_of(program: Program) -> Optimizer:
+    """A Trainer without an optimizer trains no parameter, so any rule will do."""
+    return program.optimizer if isinstance(program.optimizer, Optimizer) else SGD()
+
+
+class RuleUpdate(Update):
+    """State is stored as `PARAMETER/SLOT`. An adapter's fused kernels replace `_apply`, and keep the rest."""
+
+    _step_type: type = np.int64
+
+    def __init__(self, program: Program, built: Built, kernels: Kernels) -> None:
+        super().__init__(program, built, kernels)
+        self.rule, self._rule_name = rule_of(program), type(program.optimizer).__name__
+        self._groups = program.groups
+        self._layouts = {} if ignores_layout(self.rule) else self._find_layouts(built)
+        self._slots = {
+            name: {
+                slot: kernels.variable(value, own if self._is_stored_like(name, value) else None)
+                for slot, value in self._first_slots(name).items()
+            }
+            for name, own in self.parameters.items()
+        }
+        # One vector, so that all counts advance together. Fused SGD alone keeps none.
+        self._counts_steps = STEP in self.rule.slots or not is_fusable(self.rule)
+        # TensorFlow's workers crash on a variable without values.
+        self._steps = kernels.variable(np.zeros(len(self.parameters) or 1, self._step_type))
+        self._parked: dict[str, np.ndarray] = {}
+
+    def _find_layouts(self, built: Built) -> dict[str, Layout]:
+        """For the weights that are not stored as torch stores them."""
+        return keras_layouts(built) if isinstance(built, KerasModel) else {}
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self._layouts[name].shape if name in self._layouts else self.program.entries[name].shape
+
+    def _is_stored_like(self, name: str, slot: np.ndarray) -> bool:
+        return name not in self._layouts and slot.shape == self._shape(name)
+
+    def _first_slots(self, name: str) -> dict[str, np.ndarray]:
+        if not isinstance(self.rule.slots, (tuple, list)):
+            raise PolytrainError(
+                f'{self._rule_name}.slots is {self.rule.slots!r}. Give a tuple of names, such as ("mean",).'
+            )
+        slots = self.rule.init(name, self._shape(name))
+        if not isinstance(slots, Mapping):
+            raise PolytrainError(f"{self._rule_name}.init must return a dict of arrays, by the slots' names.")
+        for slot in slots:
+            if not isinstance(slot, str) or not slot.isidentifier() or slot == STEP:
+                raise PolytrainError(
+                    f"{self._rule_name} has a slot called {slot!r}. Name it as a Python variable, but not "
+                    f"{STEP!r}: the count of updates is kept for you, in context.step."
+                )
+        return {slot: np.asarray(value, self.program.dtype) for slot, value in slots.items()}
+
+    def _advance_steps(self, gradients: Gradients) -> Tensor:
+        """The counts of updates, with this one for the parameters that have a gradient."""
+        return self._steps + ops.asarray([int(name in gradients) for name in self.parameters], like=self._steps)
+
+    def _apply(self, gradients: Gradients, rates: Sequence[Tensor], finite: Tensor) -> None:
+        self._kernels.assign_if(finite, self._assignments(gradients, rates))
+
+    def _assignments(self, gradients: Gradients, rates: Sequence[Tensor]) -> Iterator[Assignment]:
+        """One for each parameter, so that only one parameter's new values are held at a time."""
+        steps = self._advance_steps(gradients)
+        counts, places = ops.astype(steps, self.program.dtype), {n: i for i, n in enumerate(self.parameters)}
+        for group, lr in zip(self._groups, rates, strict=True):
+            for name in filter(gradients.__contains__, group.parameters):
+                variables = [self.parameters[name], *self._slots[name].values()]
+                context = Context(name, lr, group.weight_decay, counts[places[name]])
+                yield (
+                    variables,
+                    self._run_rule(gradients[name], list(map(ops.stop_gradient, variables)), context),
+                )
+        yield [self._steps], [steps]
+
+    def _run_rule(self, gradient: Tensor, values: Sequence[Tensor], context: Context) -> list[Tensor]:
+        """Takes the values of a parameter and then of its slots, as they are stored, to their next ones."""
+        weight, layout = values[0], self._layouts.get(context.name)
+        slots = _GivenSlots(self._rule_name, zip(self._slots[context.name], values[1:], strict=True))
+        # A graph may not know the shape of a gradient that was sparse.
+        gradient = ops.reshape(gradient, weight.shape)
+        if layout:
+            weight, gradient = layout.to_torch(weight), layout.to_torch(gradient)
+        before = {"weight": weight} | {f"slot {slot!r}": value for slot, value in slots.items()}
+        names = list(slots)
+        result = self.rule.update(*self.rule.decay(weight, gradient, context), slots, context)
+        after = self._unpacked(result, names, context.name)
+        for (what, old), new in zip(before.items(), after, strict=True):
+            if not isinstance(new, type(weight)) or (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise PolytrainError(
+                    f"{self._rule_name}.update gave {tree.describe(new)} for the {what} of {context.name}, which is "
+                    f"{tree.describe(old)}. Return a tensor of that shape and type. A slot has its parameter's "
+                    "shape, unless init gives it another."
+                )
+        return [layout.from_torch(after[0], values[0].shape) if layout else after[0], *after[1:]]
+
+    def _unpacked(self, result: Any, slots: Sequence[str], name: str) -> list[Tensor]:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise PolytrainError(
+                f"{self._rule_name}.update must return the new weight and a dict of the new slots, as in "
+                "`return weight - context.lr * gradient, {}`."
+            )
+        if set(result[1]) != set(slots):
+            raise PolytrainError(
+                f"{self._rule_name}.update gave the slots {list(result[1])} for {name}, which has {slots}. Name "
+                "each one in `slots`, and return all of them."
+            )
+        return [result[0], *(result[1][slot] for slot in slots)]
+
+    def _samples(self) -> Iterator[tuple[list[Tensor], Context]]:
+        """The variables of one parameter of each kind, on which an adapter tries the rule before training starts."""
+        kinds = {
+            (len(own.shape), *self._slots[name]): (name, group.weight_decay)
+            for group in self._groups
+            for name in group.parameters
+            for own in [self.parameters[name]]
+        }
+        for name, decay in kinds.values():
+            lr, step = (ops.asarray(value, like=self.parameters[name]) for value in (1e-3, 1.0))
+            yield [self.parameters[name], *self._slots[name].values()], Context(name, lr, decay, step)
+
+    def state(self) -> dict[str, np.ndarray]:
+        slots = {f"{name}/{slot}": own for name, slots in self._slots.items() for slot, own in slots.items()}
+        counts = self._kernels.read({STEP: self._steps})[STEP] if self._counts_steps else ()
+        steps = {
+            f"{name}/{STEP}": np.array(n, np.int64) for name, n in zip(self.parameters, counts, strict=False)
+        }
+        return self._parked | super().state() | self._kernels.read(slots) | steps
+
+    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
+        """A parameter that has no saved state was frozen until now, and starts afresh."""
+        by_name: dict[str, dict[str, np.ndarray]] = {}
+        for key, array in saved.items():
+            name, _, slot = key.rpartition("/")
+            by_name.setdefault(name, {})[slot] = array
+        for name, variables in self._slots.items():
+            first, own = self._first_slots(name), by_name.get(name, {})
+            # Fused SGD may gain or lose its momentum, as a buffer of zeros is a true start.
+            if own and self._counts_steps:
+                self._require_same_slots(name, first, own)
+            self._kernels.write(variables, {slot: own.get(slot, value) for slot, value in first.items()})
+        steps = [saved.get(f"{name}/{STEP}", 0) for name in self.parameters] or [0]
+        self._kernels.write({STEP: self._steps}, {STEP: np.array(steps, self._step_type)})
+        # The state of weights that are frozen now is kept for when they are trained again.
+        idle = self.tensors.keys() - self.parameters.keys()
+        self._parked = {key: array for key, array in saved.items() if key.rpartition("/")[0] in idle}
+        super().set_state(saved)
+
+    def _require_same_slots(self, name: str, own: Mapping[str, np.ndarray], saved: Slots) -> None:
+        now, then = (
+            sorted(f"{slot} {list(array.shape)}" for slot, array in slots.items() if slot != STEP)
+            for slots in (own, saved)
+        )
+        if now != then:
+            raise PolytrainError(
+                f"The checkpoint's optimizer kept {listing(then) or 'no slots'} for {name}, and this {self._rule_name} "
+                f"keeps {listing(now) or 'none'}. Restore its settings, or start a new run from these weights with "
+                "trainer.load (weights=RUN in a recipe)."
+            )
+
+
+class _GivenSlots(dict[str, Tensor]):
+    def __init__(self, rule: str, slots: Any) -> None:
+        super().__init__(slots)
+        self._rule = rule
+
+    def __missing__(self, slot: str) -> Tensor:
+        advice = suggest(slot, self) if self else "Name it in `slots`."
+        raise PolytrainError(
+            f"{self._rule}.update reads the slot {slot!r}, which it does not have. "
+            f"{'The count of updates is context.step.' if slot == STEP else advice}"
+        )

@@ -1,0 +1,178 @@
+"""A file or folder on a disk or, through fsspec, on an object store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from polytrain.errors import PolytrainError
+
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class AnyPath:
+    path: str
+    remote: Any = None
+    """The fsspec file system, or None on a disk."""
+
+    @staticmethod
+    def of(location: str | os.PathLike[str]) -> AnyPath:
+        text = os.fspath(location).removeprefix("file://")
+        if "://" not in text:
+            return AnyPath(str(Path(text).expanduser()))
+        import fsspec
+
+        scheme = text.partition("://")[0]
+        try:
+            # Listings are not cached, as another process may be writing there.
+            return AnyPath(text.rstrip("/"), fsspec.filesystem(scheme, use_listings_cache=False))
+        except (ImportError, ValueError) as error:
+            advice = (
+                f'Run `pip install ".[{_EXTRAS[scheme]}]"` in polytrain\'s folder.' if scheme in _EXTRAS else ""
+            )
+            raise PolytrainError(f"Cannot open {text}: {error}. {advice}".strip()) from None
+
+    @property
+    def is_local(self) -> bool:
+        return self.remote is None
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> AnyPath:
+        return AnyPath(str(Path(self.path, name)) if self.is_local else f"{self.path}/{name}", self.remote)
+
+    def exists(self) -> bool:
+        return Path(self.path).exists() if self.is_local else self.remote.exists(self.path)
+
+    def is_file(self) -> bool:
+        return Path(self.path).is_file() if self.is_local else self.remote.isfile(self.path)
+
+    def is_link(self) -> bool:
+        return self.is_local and Path(self.path).is_symlink()
+
+    def is_inside(self, folder: AnyPath) -> bool:
+        """Whether this is `folder` or lies below it, once links are followed."""
+        if self.is_local and folder.is_local:
+            return Path(self.path).resolve().is_relative_to(Path(folder.path).resolve())
+        return f"{self}/".startswith(f"{folder}/")
+
+    def names(self) -> list[str]:
+        """What a folder holds; nothing if it is absent."""
+        try:
+            if self.is_local:
+                return [entry.name for entry in Path(self.path).iterdir()]
+            return [name for name in map(self._below, self.remote.ls(self.path, detail=False)) if name]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _below(self, key: str) -> str:
+        """A listed key's path within this folder: empty for the folder's own marker, which gcsfs lists."""
+        return key.strip("/")[len(self.remote._strip_protocol(self.path).strip("/")) + 1 :]
+
+    def files(self) -> list[str]:
+        """The paths of all files in and below a folder, relative to it."""
+        if self.is_local:
+            found = (
+                Path(parent, name)
+                for parent, _, names in os.walk(self.path, followlinks=True)
+                for name in names
+            )
+            return sorted(path.relative_to(self.path).as_posix() for path in found)
+        keys = (key for key in self.remote.find(self.path) if not key.endswith("/"))
+        return sorted(name for name in map(self._below, keys) if name)
+
+    def size(self) -> int:
+        return Path(self.path).stat().st_size if self.is_local else self.remote.size(self.path)
+
+    def reading(self) -> IO[bytes]:
+        return (
+            Path(self.path).open("rb")
+            if self.is_local
+            else self.remote.open(self.path, "rb", cache_type="none")
+        )
+
+    def streaming(self) -> IO[bytes]:
+        """For reading from end to end. A store is asked for large blocks, which stay small beside the file."""
+        if self.is_local:
+            return self.reading()
+        block = min(max(self.size() // 32, 2**20), 2**26)
+        return self.remote.open(self.path, "rb", block_size=block, cache_type="readahead")
+
+    def read(self, limit: int | None = None) -> bytes:
+        try:
+            if not self.is_local:
+                return self.remote.cat_file(self.path, end=limit)
+            with Path(self.path).open("rb") as stream:
+                return stream.read(limit)
+        except FileNotFoundError:
+            raise FileNotFoundError(self.name) from None
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """A stream whose content is durable once it is closed."""
+        if not self.is_local:
+            with self.remote.open(self.path, "wb") as stream:
+                yield stream
+            return
+        Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        with Path(self.path).open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    def replace(self, content: bytes) -> None:
+        """Write a small file so that a kill leaves the old one or the new one."""
+        if self.is_local:
+            replace_bytes(Path(self.path), content)
+        else:
+            with self.writing() as stream:
+                stream.write(content)
+
+    def remove_if_empty(self) -> None:
+        """A store's folders go with their last file."""
+        if self.is_local:
+            with suppress(OSError):
+                Path(self.path).rmdir()
+
+    def move(self, target: AnyPath) -> AnyPath:
+        """Rename a file or, on a disk, a folder."""
+        if self.is_local:
+            Path(self.path).replace(target.path)
+        else:
+            self.remote.cp_file(self.path, target.path)
+            self.remove()
+        return target
+
+    def remove(self) -> None:
+        """Delete a file, if it is there. Nothing deletes a folder with what it holds."""
+        if self.is_local:
+            Path(self.path).unlink(missing_ok=True)
+        elif self.is_file():
+            self.remote.rm_file(self.path)
+
+
+def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def replace_bytes(path: Path, content: bytes) -> None:
+    """Write a small file so that a kill leaves the old one or the new one."""
+    temporary = path.with_name(f".{path.name}.partial")
+    temporary.unlink(missing_ok=True)
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,112 @@
+"""Reports a run to Weights & Biases."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.loading.generators import borrowed
+from polytrain.errors import printable
+from polytrain.runs.record import plain
+from polytrain.state import RunState, Status
+from polytrain.trackers.services import ServiceTracker
+
+_RECEIPT = "wandb.json"
+# W&B shows 255 as "killed".
+_EXIT_CODES = {Status.FAILED: 1, Status.INTERRUPTED: 255}
+
+
+class WandB(ServiceTracker):
+    """Reports a run's configuration, scalars, pictures and final status to Weights & Biases. It needs the extra
+    `wandb`.
+
+    A resumed run goes on in the same W&B run. If you have called `wandb.init` yourself, the tracker reports to
+    that run and leaves it open.
+
+    Args:
+        project: The project of the run. By default it is `WANDB_PROJECT`, or else "polytrain".
+        name: The run's name. By default it is `WANDB_NAME`, or else that of the run's folder.
+        **options: Further arguments of `wandb.init`, such as `entity`, `tags` and `mode`.
+
+    Attributes:
+        run: The W&B run, once `fit` has started.
+    """
+
+    def __init__(self, project: str | None = None, name: str | None = None, **options: Any) -> None:
+        super().__init__("wandb", name)
+        self.project, self.options = project, options
+        self.run: Any = None
+        self._is_open = False
+        self._receipt: dict[str, Any] = {}
+
+    @borrowed()
+    def start(self, state: RunState) -> None:
+        import wandb
+
+        self._state, self._owns_run = state, wandb.run is None
+        self._defined = {"step"}
+        self.run = wandb.init(**self._arguments(state)) if self._owns_run else wandb.run
+        self._is_open = True
+        config = plain(state.config)
+        self.run.config.update(config if self._owns_run else {"polytrain": config}, allow_val_change=True)
+        self.run.summary["polytrain/status"] = str(Status.RUNNING)
+        self.run.define_metric("step", hidden=True)
+        if self._owns_run and state.history:
+            received = self._last_step_received(state)
+            for line in state.history:
+                if line["step"] > received:
+                    self.log_scalars(line)
+
+    def _last_step_received(self, state: RunState) -> int:
+        """A killed client loses what it had not yet written. Offline, only a receipt tells what is safe."""
+        if self.run.resumed:
+            return self.run.summary.get("step", -1)
+        if state.out is not None:
+            with suppress(OSError, ValueError):
+                self._receipt = json.loads((state.logger.folder.root / _RECEIPT).read())
+        return self._receipt["step"] if self._receipt.get("id") == self.run.id else -1
+
+    def _arguments(self, state: RunState) -> dict[str, Any]:
+        # A sweep's agent chooses the run through these variables.
+        usual = {
+            "project": self.project or os.environ.get("WANDB_PROJECT") or "polytrain",
+            "name": self.name or os.environ.get("WANDB_NAME") or self._run_name(state),
+            "id": os.environ.get("WANDB_RUN_ID") or state.run_id,
+            "resume": "allow",
+        }
+        return usual | self.options
+
+    @borrowed()
+    def log_scalars(self, line: Mapping[str, float]) -> None:
+        values = {printable(key).replace("*", "_"): value for key, value in line.items()}
+        # W&B drops what is logged for an earlier step of its own count, as it is after a kill and for late scores.
+        for key in values.keys() - self._defined:
+            self.run.define_metric(key, step_metric="step")
+            self._defined.add(key)
+        self.run.log(values)
+
+    @borrowed()
+    def log_image(self, step: int, name: str, image: np.ndarray) -> None:
+        import wandb
+        from PIL import Image
+
+        picture = wandb.Image(Image.fromarray(image), caption=f"step {step}")
+        self.run.log({"step": step, printable(name): picture})
+
+    @borrowed()
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open, status = False, self._state.status
+        try:
+            self._log_matrices()
+            self.run.summary["polytrain/status"] = str(status)
+        finally:
+            if self._owns_run:
+                self.run.finish(exit_code=_EXIT_CODES.get(status, 0))
+        self._receipt = {"id": self.run.id, "step": self._state.step}
+        if self._state.out is not None:
+            self._state.logger.folder.write(_RECEIPT, json.dumps(self._receipt).encode())

@@ -1,0 +1,1 @@
+"""Loads weights from a run, a file or a hub into a model."""

@@ -1,0 +1,37 @@
+"""Which ways to run may be faster on TensorFlow."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from polytrain.native.keras import KerasModel
+from polytrain.step.options import Device
+from polytrain.step.program import Program
+
+_FIRST_GPU_WITH_BF16 = (8, 0)
+
+
+def _gpus(device: Device) -> list[Any]:
+    return [] if device.kind == "cpu" else tf.config.get_visible_devices("GPU")
+
+
+def bf16_pays(device: Device, model: Any) -> bool:
+    """No gain has been measured on a CPU, where `tune` tries it. A Keras model has its own policy."""
+    capabilities = [
+        tf.config.experimental.get_device_details(gpu).get("compute_capability", ()) for gpu in _gpus(device)
+    ]
+    return not isinstance(model, KerasModel) and min(capabilities, default=()) >= _FIRST_GPU_WITH_BF16
+
+
+def _cpu_has_bf16() -> bool:
+    with suppress(OSError):
+        return "_bf16" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def ways_to_run(program: Program) -> list[dict[str, Any]]:
+    has_bf16 = bf16_pays(program.device, program.model) if _gpus(program.device) else _cpu_has_bf16()
+    is_free = program.precision.name == "fp32" and not isinstance(program.model, KerasModel)
+    return [*[{"precision": "bf16"}] * (has_bf16 and is_free), {"compile": True}]

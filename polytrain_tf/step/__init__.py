@@ -1,0 +1,1 @@
+"""One replica's training step, and the graphs that run it."""

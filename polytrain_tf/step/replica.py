@@ -1,0 +1,258 @@
+"""What one replica does in a training step."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from polytrain.data.loading.batch import Shard
+from polytrain.errors import PolytrainError
+from polytrain.losses.base import Weights
+from polytrain.native.optimizers import NativeOptimizer
+from polytrain.nn import statistics
+from polytrain.nn.twins import Built
+from polytrain.optim.rules import is_fusable
+from polytrain.step.manual import manual_losses, no_gradient
+from polytrain.step.program import Program
+from polytrain.step.update import Outcome
+from polytrain.step.update_rule import rule_of
+from polytrain.step.weighing import NO_GRADIENT, normalise
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree, Whole
+from polytrain_tf import precision, variables
+from polytrain_tf.layers import Pass
+from polytrain_tf.native import KerasOnTensorFlow, ModuleModel
+from polytrain_tf.step.broadcasting import BroadcastCheck
+from polytrain_tf.translation.losses import TranslatedLoss
+from polytrain_tf.translation.model import Translated
+from polytrain_tf.updates.base import KerasUpdate, Update
+from polytrain_tf.updates.rule import FusedUpdate, RuleUpdate
+from polytrain_tf.updates.translated import TranslatedUpdate
+
+AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+
+
+Unread = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor | None]
+"""A replica's part of each term, the gradient's norm and the loss scale."""
+
+
+class Carry(NamedTuple):
+    """What one micro-batch hands to the next."""
+
+    totals: Weights
+    statistics: list[tf.Tensor]
+    """The buffers that a forward pass changes, from before the step, which a skipped step puts back."""
+    terms: dict[str, tf.Tensor]
+    gradients: dict[str, tf.Tensor]
+    scores: Tree = None
+    """What the training metrics made of the last micro-batch. It is taken out before the next."""
+
+
+class ReplicaStep:
+    """A step is `begin`, `accumulate` for each micro-batch, and `finish`. Only the first and last communicate."""
+
+    def __init__(
+        self,
+        program: Program,
+        built: Built,
+        current_pass: Pass,
+        all_reduce: AllReduce | None,
+        static_shapes: bool,
+    ) -> None:
+        self._has_static_shapes = static_shapes
+        self._program, self._built, self._pass, self._all_reduce = program, built, current_pass, all_reduce
+        self.updates = {name: self._update_for(part) for name, part in program.parts.items()}
+        self._statistics = [built.tensors[name] for name in built.changing_buffers()]
+        self._constraints = program.constraints()
+        # A translated loss is checked in its own framework.
+        self._sums = (
+            program.loss_sums if isinstance(program.loss, TranslatedLoss) else BroadcastCheck(program.loss_sums)
+        )
+
+    def _update_for(self, program: Program) -> Update:
+        if not isinstance(program.optimizer, NativeOptimizer):
+            return (FusedUpdate if is_fusable(rule_of(program)) else RuleUpdate)(program, self._built)
+        if isinstance(self._built, Translated):
+            return TranslatedUpdate(program, self._built)
+        return KerasUpdate(program, self._built, self._all_reduce is not None)
+
+    def forward(self, inputs: Tree) -> Tree:
+        with self._forward_scope():
+            loss: Any = self._program.loss
+            outputs = (
+                loss.compute(self._built, inputs.batch)
+                if type(inputs) is Whole and not isinstance(self._built, Translated)
+                else self._built.network(inputs)
+            )
+        self._built.require_buffers_in_place()
+        return tree.map_leaves(precision.widened, outputs)
+
+    def _forward_scope(self) -> AbstractContextManager[Any]:
+        half_type, model = self._program.precision.half_type, self._built
+        if not isinstance(model, (KerasOnTensorFlow, ModuleModel)):
+            return precision.autocast(half_type)
+        # Each forward pass of a manual step draws afresh.
+        self._pass.draws += 1 << 20
+        return model.passing(
+            half_type, None if self._pass.seed is None else tf.add(self._pass.seed, [0, self._pass.draws])
+        )
+
+    @contextmanager
+    def _training(
+        self, valid: bool, seed: tf.Tensor | None, persistent: bool = False
+    ) -> Iterator[tf.GradientTape]:
+        self._pass.seed, self._pass.draws = seed, 0
+        self._pool_moments(valid)
+        try:
+            with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
+                tape.watch([own for update in self.updates.values() for own in update.parameters.values()])
+                yield tape
+        finally:
+            self._pass.seed = self._pass.pool = None
+
+    def _pool_moments(self, valid: bool) -> None:
+        def pooled(x: tf.Tensor) -> Any:
+            if self._program.auto_accumulate is not None:
+                raise PolytrainError(
+                    'On TensorFlow, accumulate="auto" cannot undo synchronised batch norm. Give a number.'
+                )
+            return statistics.pooled_moments(x, valid, self._summed, precision.available(tf.float64))
+
+        if self._all_reduce is not None:
+            self._pass.pool = pooled
+
+    def begin(self, shards: Sequence[Shard], rows: int | None) -> Carry:
+        """`rows` is the size of the whole batch, if that is known. The inputs are needed only for their masks."""
+        all_reduce = self._all_reduce
+
+        def summed(weights: list[Any]) -> list[tf.Tensor]:
+            assert all_reduce is not None
+            return tf.unstack(all_reduce([tf.stack(list(map(_widest, weights)))])[0])
+
+        totals = self._program.total_weights(shards, rows, all_reduce and summed)
+        if len(shards) > 1 or self._program.auto_accumulate is not None:
+            # The totals pass from graph to graph.
+            totals = tree.map_leaves(_widest, totals)
+        return Carry(totals, [tf.identity(variable) for variable in self._statistics], {}, {})
+
+    def accumulate(self, carry: Carry, shard: Shard, seed: tf.Tensor | None) -> Carry:
+        with self._training(shard.valid, seed) as tape:
+            outputs = self.forward(shard.inputs)
+            terms = normalise(self._sums(outputs, shard.targets), carry.totals, shard.valid)
+            loss = self._scaled("", list(terms.values()))
+        if not (gradients := self._gradients("", tape, loss)):
+            raise PolytrainError(NO_GRADIENT)
+        return carry._replace(
+            terms=_added(carry.terms, terms),
+            gradients=_added(carry.gradients, gradients),
+            scores=self._program.training_scores(outputs, shard.targets),
+        )
+
+    def finish(self, carry: Carry, rates: tf.Tensor) -> Unread:
+        """Reduce, clip and update."""
+        outcome = self.updates[""].apply(self._reduced("", carry.gradients), tf.unstack(rates))
+        return self._after_update(carry, outcome)
+
+    def manual_step(
+        self, carry: Carry, shards: Sequence[Shard], seed: tf.Tensor | None, rates: tf.Tensor
+    ) -> Unread:
+        """A step of the user's own, in place of `accumulate` and `finish`."""
+        terms, outcomes = carry.terms, []
+        gradients: dict[str, tf.Tensor] = {}
+
+        @contextmanager
+        def scope(shard: Shard) -> Iterator[None]:
+            self._pool_moments(shard.valid)
+            # Unordered, a graph would run the micro-batches at once, and need the memory of all.
+            earlier = [own for own in gradients.values() if isinstance(own, tf.Tensor)]
+            with tf.control_dependencies(earlier), self._forward_scope():
+                yield
+
+        with self._training(shards[0].valid, seed, persistent=True) as tape:
+            for name, share, _, is_last in manual_losses(
+                self._program, self._built.root, shards, carry.totals, scope
+            ):
+                loss, terms = self._scaled(name, [share]), _added(terms, {name: precision.widened(share)})
+                with tape.stop_recording():
+                    gradients = _added(gradients, self._gradients(name, tape, loss))
+                    if is_last:
+                        if not gradients:
+                            raise no_gradient(name)
+                        own_rates = tf.unstack(rates[self._program.rates_of(name)])
+                        outcomes.append(self.updates[name].apply(self._reduced(name, gradients), own_rates))
+                        gradients = {}
+        return self._after_update(carry._replace(terms=terms), Outcome.of_all(outcomes))
+
+    def _scaled(self, optimizer: str, terms: list[tf.Tensor]) -> tf.Tensor:
+        return self.updates[optimizer].scaled(tf.add_n([tf.cast(term, self._program.dtype) for term in terms]))
+
+    def _gradients(self, optimizer: str, tape: tf.GradientTape, loss: tf.Tensor) -> dict[str, tf.Tensor]:
+        parameters = self.updates[optimizer].parameters
+        found = zip(parameters, tape.gradient(loss, list(parameters.values())), strict=True)
+        gradients = {name: gradient for name, gradient in found if gradient is not None}
+        # A Keras optimizer updates otherwise from an embedding's slices than from their sum, so it gets them as they are.
+        is_fixed = self._has_static_shapes or (self._all_reduce is not None and tf.executing_eagerly())
+        if (
+            isinstance(self.updates[optimizer], KerasUpdate)
+            and self._program.micro_batches == 1
+            and not is_fixed
+        ):
+            return gradients
+        return {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}
+
+    def _reduced(self, optimizer: str, gradients: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        if self._all_reduce is None:
+            return gradients
+        if tf.executing_eagerly():
+            # Each replica may have taken a branch of its own.
+            parameters = self.updates[optimizer].parameters
+            [users] = self._all_reduce([tf.constant([float(name in gradients) for name in parameters])])
+            gradients = {
+                name: gradients[name] if name in gradients else tf.zeros_like(parameter)
+                for (name, parameter), count in zip(parameters.items(), users.numpy(), strict=True)
+                if count
+            }
+        return dict(zip(gradients, self._all_reduce(list(gradients.values())), strict=True))
+
+    def _after_update(self, carry: Carry, outcome: Outcome) -> Unread:
+        for name, constrain in self._constraints.items():
+            weight = self._built.tensors[name]
+            variables.assign_here(weight, constrain(tf.identity(weight)))
+
+        if self._statistics:
+            tf.cond(outcome.applied, lambda: None, lambda: self.put_back(carry))
+        return carry.terms, outcome.norm, outcome.scale
+
+    def put_back(self, carry: Carry) -> None:
+        """Undo what the step's forward passes did to the buffers."""
+        for variable, value in zip(self._statistics, carry.statistics, strict=True):
+            variables.assign_here(variable, value)
+
+    def optimizer_state(self, carried: bool = False) -> dict[str, np.ndarray]:
+        states = {name: own.carried_state() if carried else own.state() for name, own in self.updates.items()}
+        return states[""] if "" in states else self._program.merged_state(states)
+
+    def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, update in self.updates.items():
+            update.set_state(self._program.state_of(name, arrays) if name else arrays)
+
+    def _summed(self, x: tf.Tensor) -> tf.Tensor:
+        all_reduce = self._all_reduce
+        assert all_reduce is not None
+
+        @tf.custom_gradient
+        def summed(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            return all_reduce([x])[0], lambda gradient: all_reduce([gradient])[0]
+
+        return summed(x)
+
+
+def _widest(value: Any) -> tf.Tensor:
+    dtype = precision.available(tf.float64)
+    return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(value, dtype)
+
+
+def _added(before: dict[str, tf.Tensor], new: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    return before | {name: before[name] + value if name in before else value for name, value in new.items()}

@@ -1,0 +1,183 @@
+"""Traces a function for the first few shapes of its arguments, and then for all at once."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from polytrain.errors import PolytrainError, warn
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+from polytrain_tf.step import shapes
+from polytrain_tf.step.shapes import EXACT_TRACES, MOST_TRACES, Shapes
+
+# Graphs are large, and evaluation may meet images of ever new sizes.
+_MOST_GRAPHS, _MOST_SHAPES = 64, 4096
+
+
+class Traced:
+    """Calls `function(static, arrays)` as a graph. `static` holds the Python values that the graph depends on.
+
+    A concrete function over flat tensors skips `tf.function`'s inspection of its arguments, which costs as much as a
+    small step. AutoGraph is off: portable code has no branch on a value, and errors keep their own tracebacks.
+    With `may_run_eagerly`, a function that does have such a branch is run without a graph.
+
+    With `relaxes`, sizes that keep changing are left open. A function that cannot be traced so gets a graph for each
+    of its first shapes, and runs eagerly on all others.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Tree], Tree],
+        eager: bool = False,
+        xla: bool = False,
+        device: str | None = None,
+        may_run_eagerly: bool = False,
+        relaxes: bool = False,
+    ) -> None:
+        self._function, self._eager, self._xla = function, eager, xla
+        self._device, self._may_run_eagerly = device, may_run_eagerly
+        self._relaxes = relaxes
+        self._graphs: dict[Hashable, tuple[Any, Tree] | None] = {}
+        """By the arguments' exact shapes, the graph that serves them, or None to run eagerly."""
+        self._traces: OrderedDict[Hashable, tuple[Any, Tree]] = OrderedDict()
+        self._history: dict[str, list[Shapes]] = {}
+        """For each form of the arguments, the shapes that have a graph, of which the first that fits is used."""
+        self._failures: dict[tuple[str, bool], str] = {}
+
+    def forget(self) -> None:
+        """The function has changed."""
+        self._graphs.clear()
+        self._traces.clear()
+
+    def history(self) -> dict[str, list[Shapes]]:
+        """Graphs for open sizes may round otherwise than exact ones, so an exact resume needs this."""
+        return {form: list(known) for form, known in self._history.items()}
+
+    def set_history(self, saved: dict[str, list[Shapes]]) -> None:
+        self._history = {form: list(known) for form, known in saved.items()}
+        self._graphs.clear()
+
+    def is_early(self, static: Hashable, arrays: Tree) -> bool:
+        """Whether these are among the first shapes, which get graphs of their own."""
+        _, known, own = self._look_up(static, arrays)
+        return own in known[:EXACT_TRACES]
+
+    def _look_up(self, static: Hashable, arrays: Tree) -> tuple[str, list[Shapes], Shapes]:
+        types = tree.map_leaves(lambda leaf: f"{leaf.dtype.name}/{len(leaf.shape)}", arrays)
+        known, own = self._history.setdefault(form := repr((static, types)), []), _shapes_of(arrays)
+        if own not in known and len(known) < EXACT_TRACES:
+            known.append(own)
+        return form, known, own
+
+    def _graph_for(self, static: Hashable, arrays: Tree) -> tuple[Any, Tree] | None:
+        if not self._relaxes:
+            return self._kept(static, arrays, repr(tree.signature(arrays)), _shapes_of(arrays))
+        form, known, own = self._look_up(static, arrays)
+        fitting = [other for other in known if shapes.fits(own, other)]
+        for wanted in (*fitting, shapes.relaxed(own, known, True), shapes.relaxed(own, known, False)):
+            rows_too = not shapes.is_exact([each[:1] for each in wanted])
+            if shapes.is_exact(wanted):
+                if wanted in known:
+                    return self._kept(static, arrays, form, wanted)
+            elif (form, rows_too) not in self._failures:
+                try:
+                    graph = self._kept(static, arrays, form, wanted)
+                except Exception as error:  # a fault that is not the sizes' comes again in the exact trace
+                    self._failures[form, rows_too] = " ".join(str(error).split())[:200]
+                    continue
+                known += [wanted] * (wanted not in known)
+                return graph
+        if len(known) < MOST_TRACES:
+            known.append(own)
+            return self._kept(static, arrays, form, own)
+        cause = next(iter(self._failures.values()), "its shapes differ in too many ways")
+        warn(
+            f"The batches have more than {MOST_TRACES} shapes, and the model or the loss cannot be traced for unknown "
+            f"sizes ({cause}). New shapes run eagerly, and more slowly. Pad to fewer shapes, or read sizes with tf.shape."
+        )
+        return None
+
+    def _kept(self, static: Hashable, arrays: Tree, form: str, wanted: Shapes) -> tuple[Any, Tree]:
+        if (key := (static, form, repr(wanted))) not in self._traces:
+            with nullcontext() if shapes.is_exact(wanted) else shapes.refusing_unknown_sizes():
+                traced = self._trace(static, arrays, wanted)
+            self._traces[key] = traced
+            if len(self._traces) > _MOST_GRAPHS:
+                self._traces.popitem(last=False)
+                self._graphs.clear()
+        self._traces.move_to_end(key)
+        return self._traces[key]
+
+    def __call__(self, static: Hashable, arrays: Tree) -> Tree:
+        tensors = [tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in tree.leaves(arrays)]
+        if self._eager:
+            return self._on_device(static, tree.with_leaves(arrays, tensors))
+        key = static, tree.signature(arrays)
+        if key not in self._graphs:
+            if len(self._graphs) > _MOST_SHAPES:
+                self._graphs.clear()
+            try:
+                self._graphs[key] = self._graph_for(static, arrays)
+            except tf.errors.OperatorNotAllowedInGraphError:
+                if not self._may_run_eagerly:
+                    raise
+                warn(
+                    "The model or the loss branches on a tensor's value in Python, which a graph cannot hold, so it "
+                    "runs eagerly and more slowly. Use tf.cond for speed, or set compile=False to silence this."
+                )
+                self._eager = True
+                return self(static, arrays)
+        if (found := self._graphs[key]) is None:
+            return self._on_device(static, tree.with_leaves(arrays, tensors))
+        graph, form = found
+        # XLA compiles for the device that the call is made on.
+        with tf.device(self._device) if self._xla else nullcontext():
+            results = iter(graph._call_flat(tensors, graph.captured_inputs))
+        return tree.map_leaves(lambda leaf: next(results) if leaf is _TENSOR else leaf, form)
+
+    def _on_device(self, static: Hashable, arrays: Tree) -> Tree:
+        with nullcontext() if self._device is None else tf.device(self._device):
+            return self._function(static, arrays)
+
+    def _trace(self, static: Hashable, arrays: Tree, wanted: Shapes) -> tuple[Any, Tree]:
+        arguments, forms = tree.map_leaves(lambda _: _TENSOR, arrays), []
+
+        def flat(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            results = self._on_device(static, tree.with_leaves(arguments, inputs))
+            forms.append(tree.map_leaves(lambda leaf: _TENSOR if tf.is_tensor(leaf) else leaf, results))
+            return [tf.convert_to_tensor(leaf) for leaf in tree.leaves(results) if tf.is_tensor(leaf)]
+
+        specs = [
+            tf.TensorSpec(shape, leaf.dtype) for shape, leaf in zip(wanted, tree.leaves(arrays), strict=True)
+        ]
+        graph = tf.function(flat, autograph=False, jit_compile=self._xla or None).get_concrete_function(*specs)
+        _refuse_products_with_flags(graph.graph)
+        return graph, forms[-1]
+
+
+def _shapes_of(arrays: Tree) -> Shapes:
+    return [list(leaf.shape) for leaf in tree.leaves(arrays)]
+
+
+def _refuse_products_with_flags(graph: tf.Graph) -> None:
+    """TensorFlow computes `number * flag` in int32 and returns a flag, without a word."""
+    for product in graph.get_operations():
+        if product.type == "Mul" and [
+            reader.outputs[0].dtype for reader in product.outputs[0].consumers() if reader.type == "Cast"
+        ] == [tf.bool]:
+            sources = [
+                factor.op.inputs[0].dtype if factor.op.type == "Cast" else factor.dtype
+                for factor in product.inputs
+            ]
+            if sources.count(tf.bool) == 1:
+                raise PolytrainError(
+                    "A number is multiplied by a comparison's result, which on TensorFlow gives a flag and not a "
+                    "number. Write ops.where(condition, x, 0.0), or cast with ops.astype."
+                )
+
+
+_TENSOR = object()

@@ -1,0 +1,104 @@
+"""The table of operators, and what one of them may ask about the call that it serves."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from polytrain.nn.graph import CHECK_QUANTILE, Node
+from polytrain_tf import precision
+from polytrain_tf.layers import Pass
+from polytrain_tf.translation.values import Value, as_shape, plain, typed
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+"""By ATen's name, with or without an overload. What is listed here is not decomposed."""
+
+
+class _Current(threading.local):
+    node: Node
+    pass_: Pass
+    on_accelerator: bool
+    is_checking: bool
+    synchronised: Callable[[str], bool]
+
+    @property
+    def dtype(self) -> tf.DType:
+        """Of the result."""
+        assert self.node.result is not None
+        return precision.available(self.node.result.dtype)
+
+
+current = _Current()
+
+
+def laid_out(names: str) -> Callable[[Function], Function]:
+    """Lists a function that takes and gives `Value`s."""
+
+    def listed(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return listed
+
+
+def operator(names: str) -> Callable[[Function], Function]:
+    """Lists a function that takes and gives tensors in torch's order of axes."""
+
+    def listed(function: Function) -> Function:
+        laid_out(names)(lambda *arguments: function(*plain(arguments)))
+        return function
+
+    return listed
+
+
+def pointwise(
+    names: str, operands: int = 1, dtype: Callable[..., tf.DType] | None = None
+) -> Callable[[Function], Function]:
+    """Lists a function whose first `operands` arguments come in one layout and one type, by default the result's."""
+
+    def listed(function: Function) -> Function:
+        def call(*arguments: Any) -> Value:
+            given = arguments[:operands]
+            wanted = current.dtype if dtype is None else dtype(*given)
+            tensors, order = aligned(given)
+            tensors = [None if own is None else typed(own, wanted) for own in tensors]
+            return Value(function(*tensors, *arguments[operands:]), order)
+
+        laid_out(names)(call)
+        return function
+
+    return listed
+
+
+def aligned(operands: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """The tensors in the layout of the largest, and that layout."""
+    values = [own for own in operands if isinstance(own, Value)]
+    rank = max(own.rank for own in values)
+    order = max(values, key=lambda own: own.elements).with_rank(rank).order
+
+    def fitted(own: Value) -> tf.Tensor:
+        is_plain = not own.rank or order == tuple(range(rank))
+        return own.plain if is_plain else own.with_rank(rank).laid_out(order)
+
+    tensors = [fitted(own) if isinstance(own, Value) else own for own in operands]
+    if rank > 5 and len(values) > 1:
+        # TensorFlow's binary kernels broadcast over five axes at most.
+        shape = tf.constant([], tf.int32)
+        for own in filter(tf.is_tensor, tensors):
+            shape = tf.broadcast_dynamic_shape(shape, tf.shape(own))
+        tensors = [tf.broadcast_to(own, shape) if tf.is_tensor(own) else own for own in tensors]
+    return tensors, order
+
+
+def uniform(sizes: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """Numbers from 0 up to 1, which follow from the step's seed."""
+    shape, state = as_shape(sizes), current.pass_
+    if current.is_checking:
+        return tf.fill(shape, typed(CHECK_QUANTILE, dtype))
+    if state.seed is None:
+        return tf.random.uniform(shape, dtype=dtype)
+    state.draws += 1
+    return tf.random.stateless_uniform(shape, tf.add(state.seed, [0, state.draws]), dtype=dtype)

@@ -1,0 +1,157 @@
+"""`polytrain.optim` on TensorFlow: any rule, and the fused kernels of SGD and Adam with torch's arithmetic."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from polytrain import optim
+from polytrain.errors import PolytrainError
+from polytrain.native.layouts import Layout, kernel_layout
+from polytrain.nn.twins import Built
+from polytrain.step import update_rule
+from polytrain.step.program import Program
+from polytrain.step.update import Gradients
+from polytrain_tf import variables
+from polytrain_tf.native import ModuleModel
+from polytrain_tf.updates.base import Update
+
+
+class RuleUpdate(Update, update_rule.RuleUpdate):
+    def __init__(self, program: Program, built: Built) -> None:
+        super().__init__(program, built)
+        self._check()
+
+    def _find_layouts(self, built: Built) -> dict[str, Layout]:
+        """A `tf.Module` does not say what its variables are, so they are taken as TensorFlow's operators take them."""
+        return super()._find_layouts(built) | {
+            name: kernel_layout(own.shape)
+            for name, own in self.parameters.items()
+            if variables.is_kernel(own) or (isinstance(built, ModuleModel) and len(own.shape) > 1)
+        }
+
+    def _check(self) -> None:
+        def run(held: list[Any], context: optim.Context) -> None:
+            values = [tf.ones(own.shape, own.dtype) for own in held]
+            self._run_rule(values[0], values, context._replace(lr=context.lr + 0, step=context.step + 0))
+
+        for held, context in self._samples():
+            if self.program.compile is False:
+                run(held, context)
+                continue
+            try:
+                tf.function(partial(run, held, context), autograph=False).get_concrete_function()
+            except tf.errors.OperatorNotAllowedInGraphError:
+                raise PolytrainError(
+                    f"{self._rule_name}.update branches on a tensor's value in Python, which a graph cannot hold. Use "
+                    "ops.where, ops.minimum or ops.maximum."
+                ) from None
+
+
+Choice = Callable[[tf.Tensor, Any], tf.Tensor]
+"""Gives a value, or for a step that is skipped, the idle one with which the kernels change nothing."""
+
+
+class Settings(NamedTuple):
+    """One group's, for one step. What is None is not used."""
+
+    lr: tf.Tensor
+    decay: Any
+    is_decoupled: bool
+    momentum: Any
+    """SGD's, or Adam's first beta."""
+    beta2: Any
+    eps: Any
+    nesterov: bool
+
+
+class FusedUpdate(RuleUpdate):
+    """Each replica updates its own copies through their handles."""
+
+    def _check(self) -> None:
+        """The rule does not run."""
+
+    def _settings(self, rates: Sequence[tf.Tensor]) -> list[Settings]:
+        rule, dtype = self.rule, self.program.dtype
+        if isinstance(rule, optim.Adam):
+            options: tuple[Any, ...] = (*(tf.constant(own, dtype) for own in (*rule.betas, rule.eps)), False)
+        else:
+            assert isinstance(rule, optim.SGD)
+            options = tf.constant(rule.momentum, dtype) if rule.momentum else None, None, None, rule.nesterov
+        return [
+            Settings(lr, group.weight_decay or None, rule.decoupled, *options)
+            for group, lr in zip(self._groups, rates, strict=True)
+        ]
+
+    def _apply(self, gradients: Gradients, rates: Sequence[tf.Tensor], finite: tf.Tensor) -> None:
+        if self.program.compile is True:
+            # XLA would copy every variable into a branch and out of it. It fuses a choice into the update instead.
+            self._update_all(
+                gradients, rates, lambda value, idle: tf.where(finite, value, tf.cast(idle, value.dtype))
+            )
+        else:
+            tf.cond(finite, lambda: self._update_all(gradients, rates, lambda value, idle: value), lambda: None)
+
+    def _update_all(self, gradients: Gradients, rates: Sequence[tf.Tensor], choose: Choice) -> None:
+        steps = self._advance_steps(gradients) if self._counts_steps else None
+        if steps is not None:
+            variables.assign_here(self._steps, choose(steps, tf.identity(self._steps)))
+        for group, given in zip(self._groups, self._settings(rates), strict=True):
+            settings = given._replace(lr=choose(given.lr, 0))
+            corrections = {} if steps is None else self._corrections(steps, settings)
+            settings = settings._replace(
+                **{
+                    key: choose(own, 1)
+                    for key in ("momentum", "beta2")
+                    if (own := getattr(given, key)) is not None
+                }
+            )
+            for name in filter(gradients.__contains__, group.parameters):
+                self._update_one(name, gradients[name], settings, corrections.get(name), choose)
+
+    def _corrections(self, steps: tf.Tensor, settings: Settings) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
+        """Each parameter's LR and epsilon. Adam's kernel adds epsilon before the correction, so it is told of none."""
+        counts = tf.cast(steps, self.program.dtype)
+        first, second = (
+            -tf.math.expm1(counts * tf.math.log(own)) for own in (settings.momentum, settings.beta2)
+        )
+        rates, epsilons = settings.lr * tf.sqrt(second) / first, tf.sqrt(second) * settings.eps
+        return dict(
+            zip(self.parameters, zip(tf.unstack(rates), tf.unstack(epsilons), strict=True), strict=True)
+        )
+
+    def _update_one(
+        self, name: str, gradient: tf.Tensor, settings: Settings, adam: Any, choose: Choice
+    ) -> None:
+        parameter, slots, lr = self.parameters[name], self._slots[name], settings.lr
+        if settings.decay is not None and settings.is_decoupled:
+            variables.assign_here(parameter, parameter * (1 - lr * settings.decay))
+        elif settings.decay is not None:
+            gradient += settings.decay * parameter
+        gradient = choose(gradient, 0)
+        if adam is not None:
+            zero = self.program.dtype.type(0)
+            tf.raw_ops.ResourceApplyAdam(
+                var=parameter.handle,
+                m=slots["exp_avg"].handle,
+                v=slots["exp_avg_sq"].handle,
+                beta1_power=zero,
+                beta2_power=zero,
+                lr=adam[0],
+                beta1=settings.momentum,
+                beta2=settings.beta2,
+                epsilon=adam[1],
+                grad=gradient,
+            )
+        elif settings.momentum is not None:
+            tf.raw_ops.ResourceApplyMomentum(
+                var=parameter.handle,
+                accum=slots["momentum_buffer"].handle,
+                lr=lr,
+                grad=gradient,
+                momentum=settings.momentum,
+                use_nesterov=settings.nesterov,
+            )
+        else:
+            tf.raw_ops.ResourceApplyGradientDescent(var=parameter.handle, alpha=lr, delta=gradient)

@@ -1,0 +1,119 @@
+"""torch's SGD, Adam and AdamW objects, run by polytrain's rules with the settings that they have at each step."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from polytrain import optim, schedules
+from polytrain.errors import PolytrainError
+from polytrain.native.models import type_name
+from polytrain.optim.base import STEP, ResolvedGroup
+from polytrain.step.program import Program
+from polytrain_tf.translation.model import Translated
+from polytrain_tf.updates.rule import FusedUpdate, Settings
+
+_RULES = {
+    "torch.optim.sgd.SGD": optim.SGD,
+    "torch.optim.adam.Adam": optim.Adam,
+    "torch.optim.adamw.AdamW": optim.AdamW,
+}
+_LACKING = ("amsgrad", "maximize", "dampening")
+_NUMBERS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Grouped:
+    names: Sequence[list[str]]
+
+    def resolve(self, parameters: Sequence[str], frozen: Collection[str] = ()) -> list[ResolvedGroup]:
+        return [ResolvedGroup("lr", own, schedules.Constant(1.0), 0.0) for own in self.names]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SGD(_Grouped, optim.SGD): ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Adam(_Grouped, optim.Adam): ...
+
+
+class TranslatedUpdate(FusedUpdate):
+    """Its state is in the user's optimizer between two calls of `fit`, and in checkpoints as torch's backend has it."""
+
+    def __init__(self, program: Program, built: Translated) -> None:
+        self._optimizer: Any = getattr(program.optimizer, "optimizer")  # noqa: B009
+        self._host, groups = built.host, self._optimizer.param_groups
+        if type_name(self._optimizer) not in _RULES or any(
+            group.get(key) for group in groups for key in _LACKING
+        ):
+            raise PolytrainError(
+                f"On TensorFlow, torch's optimizers are SGD, Adam and AdamW without {', '.join(_LACKING)}, and this "
+                f"{type(self._optimizer).__name__} is none of them. Give one of polytrain.optim, or a rule of your own."
+            )
+        held = [built.source.held_by(SimpleNamespace(param_groups=[group])) or () for group in groups]
+        names = [[name for name in program.trained if name in own] for own in held]
+        self.form = self.current_form()
+        is_sgd = "momentum" in groups[0]
+        rule = (
+            _SGD(names=names, momentum=0.5 * any(own["momentum"] for own in groups))
+            if is_sgd
+            else _Adam(names=names)
+        )
+        super().__init__(replace(program, optimizer=rule), built)
+        self.last_rates = [float(group["lr"]) for group in groups]
+        self.start()
+
+    def current_form(self) -> Hashable:
+        """The settings that decide which operators a step has."""
+        keys = "momentum", "nesterov", "weight_decay", "decoupled_weight_decay", *_LACKING
+        return tuple(
+            (len(own["params"]), *(bool(own.get(key)) for key in keys)) for own in self._optimizer.param_groups
+        )
+
+    def numbers(self) -> list[float]:
+        """What the next step takes in place of its rates."""
+        groups = self._optimizer.param_groups
+        self.last_rates = [float(group["lr"]) for group in groups]
+        # A scheduler warns if it steps first.
+        self._optimizer._opt_called = True
+        return [
+            float(number)
+            for own in groups
+            for number in (
+                own["lr"],
+                own["weight_decay"],
+                *own.get("betas", (own.get("momentum"), 0)),
+                own.get("eps", 0),
+            )
+        ]
+
+    def _settings(self, rates: Sequence[tf.Tensor]) -> list[Settings]:
+        found = []
+        for number, group in enumerate(self._optimizer.param_groups):
+            lr, decay, first, second, eps = rates[_NUMBERS * number : _NUMBERS * (number + 1)]
+            is_decoupled = type(self._optimizer).__name__ == "AdamW" or bool(
+                group.get("decoupled_weight_decay")
+            )
+            first = first if group.get("momentum", True) else None
+            decay = decay if group["weight_decay"] else None
+            found.append(Settings(lr, decay, is_decoupled, first, second, eps, bool(group.get("nesterov"))))
+        return found
+
+    def start(self) -> None:
+        super().set_state(self._host.optimizer_state())
+
+    def finish(self) -> None:
+        self._host.set_optimizer_state(self.state())
+
+    def state(self) -> dict[str, Any]:
+        own = super().state()
+        counts = {key: array.astype(np.float32) for key, array in own.items() if key.endswith(f"/{STEP}")}
+        return self._host.optimizer_state() | own | counts
+
+    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
+        self._host.set_optimizer_state(saved)
+        super().set_state(saved)

@@ -1,0 +1,77 @@
+"""What the core needs to know of torch's generators and of its DataLoader."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from polytrain.data.loading.generators import RandomSource, UnseededDraw
+
+_DRAWS = (
+    "rand", "bernoulli", "binomial", "multinomial", "normal", "poisson", "uniform_", "exponential_", "cauchy_",
+    "geometric_", "log_normal_", "dropout", "alpha_dropout", "feature_", "rrelu", "gumbel", "_standard_gamma", "_sample_",
+)  # fmt: skip
+
+
+class _RefusingDraws(TorchFunctionMode):
+    """Acts in one thread, and before the draw, which would take numbers from a step's dropout."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name.startswith(_DRAWS) and name != "normalize" and kwargs.get("generator") is None:
+            raise UnseededDraw
+        return function(*args, **kwargs)
+
+
+def _source(generator: torch.Generator) -> RandomSource:
+    return RandomSource(
+        lambda: generator.get_state().numpy(),
+        lambda state: generator.set_state(torch.tensor(state)),
+        generator.manual_seed,
+        _RefusingDraws,
+    )
+
+
+def random_sources() -> dict[str, RandomSource]:
+    return {"torch": _source(torch.default_generator)}
+
+
+def as_source(value: Any) -> RandomSource | None:
+    return _source(value) if isinstance(value, torch.Generator) else None
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    return torch.tensor(array)
+
+
+def is_pipeline(loader: Any) -> bool:
+    return False
+
+
+def makes_new_batches(loader: Any) -> bool:
+    """Whether each batch is sure to have memory of its own, as it is stacked anew or comes from another process."""
+    is_plain = isinstance(loader, DataLoader) and loader.__iter__.__module__.startswith(
+        ("torch.", "torchdata.")
+    )
+    return is_plain and (loader.num_workers > 0 or loader.collate_fn is default_collate)
+
+
+def is_endless(loader: Any) -> bool:
+    return False
+
+
+def batch_sampler(loader: Any) -> Any:
+    """What gives the indices of each batch of `loader.dataset`, or None for a loader that has no such thing."""
+    reads_by_index = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return loader.batch_sampler if reads_by_index and type(loader).__iter__ is DataLoader.__iter__ else None
+
+
+def with_batches(loader: DataLoader, batches: Sequence[Sequence[int]]) -> DataLoader:
+    """A copy that reads these. A subclass may have any constructor, and a made one refuses a new sampler."""
+    own = copy.copy(loader)
+    vars(own).update(batch_sampler=batches, persistent_workers=False, _iterator=None)
+    return own

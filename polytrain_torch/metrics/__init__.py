@@ -1,0 +1,1 @@
+"""The metrics of torchmetrics, for models on any backend."""

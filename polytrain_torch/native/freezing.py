@@ -1,0 +1,36 @@
+"""Spares the backward pass the parameters of a native model that are not trained, for the length of a `fit`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from torch import Tensor
+
+from polytrain.step.program import Program
+
+
+class Freezing:
+    def __init__(self, program: Program, tensors: Mapping[str, Tensor]) -> None:
+        self._parameters = [tensors[name] for name in program.structure().identities if name in tensors]
+        self._trained = {id(tensors[name]) for name in program.trained}
+        optimizers = [getattr(part.optimizer, "optimizer", None) for part in program.parts.values()]
+        self._optimizers: list[Any] = [own for own in optimizers if hasattr(own, "param_groups")]
+
+    def __enter__(self) -> Self:
+        self._switched = [own for own in self._parameters if own.requires_grad != (id(own) in self._trained)]
+        for parameter in self._switched:
+            parameter.requires_grad_(id(parameter) in self._trained)
+        self._seen = self._flags()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for parameter in self._switched:
+            parameter.requires_grad_(id(parameter) not in self._trained)
+
+    def has_changed(self) -> bool:
+        """Whether a hook has frozen or unfrozen a parameter, or given an optimizer more of them."""
+        return self._flags() != self._seen
+
+    def _flags(self) -> list[int]:
+        return [own.requires_grad for own in self._parameters] + [
+            len(own.param_groups) for own in self._optimizers
+        ]

@@ -1,0 +1,132 @@
+"""A model after `fully_shard`, with what the strategy needs to know of its parts."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn import Module, Parameter
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from polytrain.errors import PolytrainError
+from polytrain_torch.sharding import placing
+
+REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+
+
+class ShardedModel:
+    """Shards the parameters of `root` that are on the meta device, and gives them memory."""
+
+    def __init__(
+        self,
+        root: Any,
+        blocks: Mapping[str, Module],
+        mesh: DeviceMesh,
+        half_type: str | None,
+        device: torch.device,
+    ) -> None:
+        self.root, self.mesh = root, mesh
+        self.units: dict[str, Any] = {**blocks, "": root}
+        whole = {own for own in root.parameters() if not own.is_meta}
+        # Under autocast alone, each block's half-precision copy would be kept for the backward pass.
+        policy = MixedPrecisionPolicy(
+            half_type and getattr(torch, half_type),
+            torch.float32 if half_type else None,
+            cast_forward_inputs=False,
+        )
+        # Blocks give no views. The root is not freed after its forward pass, so it may.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+        for path, unit in self.units.items():
+            if path:
+                unit.register_forward_hook(_without_views)
+            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=whole)
+            # Each replica's loss is its share of the whole already.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        placing.allocate(root, device)
+        self.places: dict[str, list[placing.Place]] = {}
+        """For each unit, the first place of each parameter that it gathers."""
+        taken: set[int] = set()
+        for path, unit in self.units.items():
+            firsts = [places[0] for places in placing.by_tensor(unit) if isinstance(places[0].tensor, DTensor)]
+            self.places[path] = [own for own in firsts if id(own.tensor) not in taken]
+            taken |= {id(own.tensor) for own in firsts}
+            gathered = [(id(own.tensor), own) for own in self.places[path]]
+            unit.register_forward_pre_hook(partial(self._watch_gathered, gathered))
+        self._gathered: dict[int, Tensor] = {}
+        self.reached: set[int] = set()
+        """The ids of the sharded parameters that the last backward pass gave a gradient."""
+
+    def finish(self) -> None:
+        """Once it is known which parameters are trained. The shards' memory stays in place from here on."""
+        self.root._get_fsdp_state()._lazy_init()
+
+    @torch.compiler.disable
+    def _watch_gathered(self, places: list[tuple[int, placing.Place]], unit: Module, inputs: Any) -> None:
+        for key, place in places:
+            if key not in self._gathered and place.tensor.requires_grad:
+                self._gathered[key] = place.tensor
+                place.tensor.register_post_accumulate_grad_hook(lambda _, key=key: self.reached.add(key))
+
+    def reduce_unused(self) -> None:
+        """Replicas may then use different parameters of a block."""
+        if REDUCES_UNUSED:
+            self.root.set_reduce_scatter_unused_params(True)
+
+    def before_each_collective(self, call: Callable[[], None]) -> None:
+        from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+
+        if not hasattr(self.root, "reset_iter_state"):
+            raise PolytrainError(
+                f'FSDP in torch {torch.__version__} cannot undo a step, as accumulate="auto" needs. Upgrade torch, or '
+                "give a number."
+            )
+        for unit in self.units.values():
+            unit.set_custom_all_gather(_Announced(DefaultAllGather(), call))
+            unit.set_custom_reduce_scatter(_Announced(DefaultReduceScatter(), call))
+
+    def reset(self) -> None:
+        """After a pass that was cut short."""
+        getattr(self.root, "reset_iter_state", bool)()
+        for unit in self.units.values():
+            unit.reshard()
+        for parameter in self._gathered.values():
+            parameter.grad = None
+
+    @property
+    def shard_group(self) -> Any:
+        return self.mesh.get_group(self.mesh.ndim - 1)
+
+    def gather(self, shard: Tensor, length: int) -> Tensor:
+        count = self.shard_group.size()
+        padded = shard.new_zeros((-(-length // count), *shard.shape[1:]))
+        padded[: len(shard)] = shard.detach()
+        whole = padded.new_empty((count, *padded.shape))
+        distributed.all_gather(list(whole), padded, self.shard_group)
+        return whole.flatten(0, 1)[:length]
+
+
+class _Announced:
+    def __init__(self, collective: Any, announce: Callable[[], None]) -> None:
+        self._collective, self._announce, self.allocate = collective, announce, collective.allocate
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self._announce()
+        return self._collective(*arguments, **keywords)
+
+
+def _without_views(block: Module, inputs: Any, outputs: Any) -> Any:
+    """A view of a weight would lose its memory, and a change in place to any view would drop FSDP's backward hook."""
+
+    def is_view(tensor: Tensor) -> bool:
+        base = tensor if tensor._base is None else tensor._base
+        return isinstance(base, Parameter) or (base is not tensor and tensor.requires_grad)
+
+    if not any(isinstance(own, Tensor) and is_view(own) for own in tree_leaves(outputs)):
+        return None
+    return tree_map_only(Tensor, lambda own: own.clone() if is_view(own) else own, outputs)

@@ -1,0 +1,279 @@
+"""What all strategies do beside training: build the model, evaluate it, and read and write its state."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polytrain.data.loading.batch import Shard
+from polytrain.errors import PolytrainError
+from polytrain.losses.own import ModelLoss
+from polytrain.native.keras import KerasModel
+from polytrain.native.models import NativeModel
+from polytrain.nn import statistics, twins
+from polytrain.step.options import Device
+from polytrain.step.program import CUDA_GRAPHS, Program
+from polytrain.step.values import Moments, Scored
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.weight_names import of_model
+from polytrain_torch import accelerators, arrays, calling, layers, updates
+from polytrain_torch.copies import Average, Backup
+from polytrain_torch.graphs import Graphed
+
+NO_SCOPE = nullcontext()
+_GENERATOR = "torch_generator"
+_NO_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
+
+
+class BaseStrategy:
+    backend = "torch"
+    rank, processes, local_replicas, static_shapes = 0, 1, 1, False
+
+    def setup(self, program: Program) -> None:
+        if hasattr(self, "program"):
+            raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
+        self.program = program
+        self._accelerator = accelerator = self._join(program.device)
+        accelerator.require(program.precision)
+        self.device, self._put = accelerator.device, accelerator.put
+        if program.is_built:
+            self._build()
+
+    def build_for(self, inputs: Tree) -> None:
+        assert isinstance(self.program.model, NativeModel)
+        self.program.model.build(inputs)
+        self._build()
+
+    def _build(self) -> None:
+        program = self.program
+        model: Any = program.model
+        self._native: Any = model if isinstance(program.model, NativeModel) else None
+        self._built = self._place()
+        if self._native is None:
+            trained = {id(self._built.tensors[name]) for name in program.trained}
+            for tensor in self._built.tensors.values() if trained else ():
+                tensor.requires_grad_(id(tensor) in trained)
+        self._update = self._new_update()
+        self._statistics = (
+            Backup(self._built.tensors[name] for name in self._built.changing_buffers())
+            if self._native is None
+            else self._native.backup()
+        )
+        self._model = self._eager_model = self._with_own_loss(self._update.model)
+        if program.compile is True:
+            if program.step is not None:
+                raise PolytrainError(
+                    f'torch.compile cannot follow a step of your own. Use compile="{CUDA_GRAPHS}".'
+                )
+            self._model = self._compiled(self._model)
+        self._is_graphed = program.compile == CUDA_GRAPHS
+        self._evaluate = self._graphed(self._evaluate_eagerly, keep=4)
+
+    def _place(self) -> twins.Built:
+        """The model, with its weights on the device."""
+        program = self.program
+        if not isinstance(program.model, NativeModel):
+            return self._twins(layers.Factory(self.device, self._accelerator.channels_last))
+        program.model.place(program, self.device)
+        return program.model
+
+    def _twins(self, factory: twins.TwinFactory) -> twins.Built:
+        model: Any = self.program.model
+        built = twins.build(model, factory, self.program.seed, self.program.dtype)
+        built.wrapper = calling.taking_inputs(built.root)
+        return built
+
+    def _new_update(self) -> updates.Update:
+        return updates.choose(self.program, self._built, self._accelerator)
+
+    def _with_own_loss(self, network: Any) -> Any:
+        if not isinstance(self.program.loss, ModelLoss):
+            return network
+        return calling.WithOwnLoss(network, self._built, self.program, self.device)
+
+    def _compiled(self, model: Any) -> Any:
+        return torch.compile(model)
+
+    def _graphed(self, function: Callable[[Any, Tree], Tree], keep: int) -> Callable[[Any, Tree], Tree]:
+        if not self._is_graphed:
+            return function
+        if self._accelerator.graphs is None or not self._update.on_device:
+            cause = (
+                f"the device is {self._accelerator.name()}"
+                if self._update.on_device
+                else "this update waits for the host"
+            )
+            raise PolytrainError(
+                f'compile="{CUDA_GRAPHS}" needs a CUDA device, polytrain.optim and no apex, but {cause}. Leave it out.'
+            )
+        return Graphed(function, self._accelerator.graphs, keep)
+
+    @property
+    def built(self) -> twins.Built:
+        return self._built
+
+    @property
+    def native(self) -> Any:
+        self._set_mode(False, self._built.phase)
+        # The caller may change the mode.
+        self._built.mode = None
+        return self._built.root
+
+    def _run(self, model: Any, inputs: Tree) -> Tree:
+        """The outputs, in the type of the weights."""
+        if self.program.precision.half_type is None and not self._built.has_half_weights:
+            return model(inputs)
+        try:
+            with self._half_precision():
+                outputs = model(inputs)
+        except RuntimeError as error:
+            if self.program.precision.half_type is None and re.search("BFloat16|Half", str(error)):
+                raise PolytrainError(
+                    f"The model has frozen weights in half precision, and float32 values reach them: {error} Set "
+                    'precision="bf16" or "fp16" to match, or make the model float32.'
+                ) from error
+            raise
+        return arrays.widened_outputs(outputs)
+
+    def _half_precision(self) -> AbstractContextManager[Any]:
+        half_type = self.program.precision.half_type
+        if half_type is None or self._update.casts_model:
+            return NO_SCOPE
+        if isinstance(self._built, KerasModel):
+            return self._built.mixed(half_type)
+        return self._accelerator.autocast(getattr(torch, half_type))
+
+    def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
+        return [self._evaluated(shards[0][:2], phase, scoring=True)]
+
+    def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
+        return [self._evaluated((inputs[0], None), phase, scoring=False)]
+
+    def score(self, outputs: Tree, targets: Tree) -> Scored:
+        return tree.map_leaves(
+            arrays.to_host, self.program.score(*tree.map_leaves(self._put, (outputs, targets)))
+        )
+
+    def _evaluated(self, pair: Tree, phase: str | None, scoring: bool) -> Tree:
+        self._set_mode(False, phase)
+        return tree.map_leaves(arrays.to_host, self._evaluate((phase, scoring), self._put_pair(*pair)))
+
+    def _put_pair(self, inputs: Tree, targets: Tree) -> tuple[Tree, Tree]:
+        targets = tree.map_leaves(self._put, targets)
+        return Whole(targets) if type(inputs) is Whole else tree.map_leaves(self._put, inputs), targets
+
+    @torch.no_grad()
+    def _evaluate_eagerly(self, static: tuple[str | None, bool], pair: Tree) -> Tree:
+        outputs = self._run(self._model, pair[0])
+        return self.program.score(outputs, pair[1]) if static[1] else outputs
+
+    @torch.no_grad()
+    def probe(self, inputs: Tree, phase: str | None) -> Tree:
+        self._set_mode(False, phase)
+        with twins.blaming_layers(self._built, inputs), self.program.preserving_buffers():
+            return tree.map_leaves(
+                arrays.to_host, self._run(self._eager_model, tree.map_leaves(self._put, inputs))
+            )
+
+    @torch.no_grad()
+    def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
+        seen: list[tuple[str, Moments]] = []
+
+        def observe(name: str, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            mean, variance = statistics.moments(x)
+            seen.append(
+                (
+                    name,
+                    Moments(statistics.values_per_channel(x), arrays.to_host(mean), arrays.to_host(variance)),
+                )
+            )
+            return mean, variance, variance
+
+        self._set_mode(False, phase)
+        if self._native:
+            with self._native.preserved(), self._native.observing(observe):
+                self._run(self._eager_model, tree.map_leaves(self._put, inputs))
+            return seen
+        self._built.mode, norms = None, self._built.batch_norms()
+        pools = {name: layer.pool for name, layer in norms.items()}
+        self._statistics.take()
+        try:
+            for name, layer in norms.items():
+                layer.training, layer.pool = True, partial(observe, name)
+            self._run(self._eager_model, tree.map_leaves(self._put, inputs))
+        finally:
+            self._statistics.restore()
+            for name, layer in norms.items():
+                layer.pool = pools[name]
+        return seen
+
+    def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        self._settle()
+        return self._update.weights(list(of_model(self._built.tensors)) if names is None else names)
+
+    def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        if values:
+            self._settle()
+            self._update.forget(values)
+            self._update.set_weights(values)
+
+    def _settle(self) -> None:
+        """Before the host reads or writes any state."""
+        self._update.set_training(False)
+        if self._native:
+            self._native.require_buffers_in_place()
+
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        self._settle()
+        # With it, a DataLoader shuffles the epochs after a resume as it would have.
+        keeps_generator = self._native and self.processes == 1
+        return self._update.state() | ({_GENERATOR: torch.get_rng_state().numpy()} if keeps_generator else {})
+
+    def set_optimizer_state(self, values: Mapping[str, np.ndarray]) -> None:
+        self._settle()
+        self._update.set_state(values)
+        if _GENERATOR in values and self.processes == 1:
+            torch.set_rng_state(torch.tensor(values[_GENERATOR]))
+
+    def new_average(self) -> Average:
+        return Average(self._built.root, self._built.tensors)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def broadcast(self, value: Any) -> Any:
+        return value
+
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        return self._accelerator.profile(folder)
+
+    def peak_memory(self) -> int | None:
+        return self._accelerator.peak_memory()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        is_torchs = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _NO_MEMORY)
+        return is_torchs or isinstance(error, MemoryError)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": self.backend,
+            "torch": str(torch.__version__),
+            "strategy": type(self).__name__,
+            "devices": [self._accelerator.name()] * self.processes,
+            "threads": torch.get_num_threads(),
+        }
+
+    def _set_mode(self, training: bool, phase: str | None) -> None:
+        self._update.set_training(training)
+        if self._built.mode != (training, phase):
+            self._built.set_mode(training, phase)
+
+    def _join(self, device: Device) -> accelerators.CPU:
+        return accelerators.choose(device)

@@ -1,0 +1,1 @@
+"""Captures torch's models and losses as graphs of plain data, which another backend runs."""

@@ -1,0 +1,186 @@
+"""Whole runs against the stand-ins for torch-npu and apex, beside polytrain's own path in the same precision."""
+
+import ast
+import inspect
+import os
+import zipfile
+from functools import partial
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+from polytrain import PolytrainError, Precision, hooks, nn, ops, optim
+from tests.distributed.engines import run_on
+from tests.distributed.scenarios import phases_with_unused_parameters_and_a_function_as_loss
+from tests.support.models import assert_close, assert_identical, changing_lr, convnet, images, make, rows
+from tests.support.processes import in_new_process
+
+pytest.importorskip("torch")
+from tests.adapters.stand_ins import apex, npu
+
+# The scale starts too high and grows often, so that steps are skipped on both sides of the resume.
+DYNAMIC = {"name": "fp16", "initial_scale": 2.0**19, "growth_interval": 3}
+FIXED = {"name": "fp16", "loss_scale": 128.0}
+ADAM, SGD = optim.AdamW(changing_lr()), optim.SGD(changing_lr(), momentum=0.9, nesterov=True, weight_decay=0.01)
+RUNS = {
+    "npu": [({"name": "fp32"}, ADAM), (DYNAMIC, ADAM), (FIXED, SGD)],
+    "ascend": [
+        (DYNAMIC | {"engine": "apex-O1"}, ADAM),
+        (FIXED | {"engine": "apex-O1"}, SGD),
+        (DYNAMIC | {"engine": "apex-O2"}, SGD),
+        (FIXED | {"engine": "apex-O2"}, ADAM),
+    ],
+    "nvidia": [({"name": "fp32", "engine": "apex"}, ADAM), ({"name": "bf16", "engine": "apex"}, SGD)],
+}
+
+
+def _fit(precision, optimizer, device, steps=16, out=None):
+    npu.in_use = device == "npu"
+    x, y = images(160)
+    x[70] = np.inf
+    options = {"optimizer": optimizer, "device": device, "accumulate": 2, "clip_norm": 1.0, "out": out}
+    trainer = make(
+        "torch",
+        convnet(0.2, sync=True),
+        precision=Precision(**precision),
+        hooks=[hooks.MovingAverage(0.5)],
+        **options,
+    )
+    result = trainer.fit(
+        (x, y), val=images(9), steps=steps, batch_size=16, shuffle=False, log_every=1, resume=bool(out)
+    )
+    return trainer.weights(), [
+        (line["train/skipped_steps"], line.get("train/loss_scale")) for line in result.history
+    ]
+
+
+def _whole_runs(library, backend, strategy, folder):
+    npu.install() if library == "npu" else apex.install(library)
+    device, results = "npu" if library == "npu" else "cpu", []
+    if library == "ascend":
+        # Its optimizers run on an NPU, where weights are contiguous.
+        from polytrain_torch.accelerators import CPU
+
+        CPU.channels_last = False
+    for number, (precision, optimizer) in enumerate(RUNS[library]):
+        unbroken = _fit(precision, optimizer, device)
+        _fit(precision, optimizer, device, steps=7, out=folder / str(number))
+        resumed = _fit(precision, optimizer, device, out=folder / str(number))
+        results.append((unbroken, resumed, _fit(precision | {"engine": None}, optimizer, "cpu")))
+    return results, npu.events[:2], apex.settings.get("combine_grad")
+
+
+@pytest.mark.parametrize("library", RUNS)
+@pytest.mark.slow
+def test_whole_run_with_resume_on_two_ranks(library, tmp_path):
+    for rank, (results, events, combined) in enumerate(
+        run_on("ddp", 2, partial(_whole_runs, library), tmp_path)
+    ):
+        assert library != "npu" or events == [f"set_device {rank}", "hccl"]
+        assert library != "ascend" or combined
+        for (precision, _), (unbroken, resumed, own) in zip(RUNS[library], results, strict=True):
+            assert_identical(resumed[0], unbroken[0])
+            assert resumed[1] == unbroken[1] and unbroken[1][-1][0] >= 2
+            # O2 rounds its activations otherwise than autocast, and so overflows at other steps.
+            if precision != DYNAMIC | {"engine": "apex-O2"}:
+                assert unbroken[1] == own[1]
+                assert_close(unbroken[0], own[0], 1e-5 if precision["name"] == "fp32" else 5e-3)
+
+
+def _npu_details(folder):
+    npu.install()
+    with pytest.raises(PolytrainError, match="Ascend stand-in has no bfloat16"):
+        make("torch", device="npu", precision="bf16")
+    with pytest.raises(PolytrainError, match="no NPU 2"):
+        make("torch", device="npu:2")
+    make("torch", convnet(), device="npu:1", out=folder, hooks=[hooks.Profiler(start=1, steps=1)]).fit(
+        images(), steps=3
+    )
+    return [
+        phases_with_unused_parameters_and_a_function_as_loss(
+            "torch", "single", None, device=device, precision="fp32", optimizer=ADAM
+        )
+        for device in ("npu", "cpu")
+    ]
+
+
+def test_npu_profiles_and_repacks_its_optimizer_for_each_phase(tmp_path):
+    assert_close(*in_new_process(_npu_details, tmp_path), 1e-5)
+    assert (tmp_path / "profile/ascend-trace").exists()
+
+
+class _Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.twice, self.head = nn.Linear(6, 6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        x = self.twice(self.twice(x))
+        return self.head(ops.matmul(x, self.twice.weight))
+
+
+def _under_o1():
+    import_module("polytrain_torch.ops")
+    apex.install("ascend")
+    trainer, x = make("torch", _Shared(), precision="fp16:apex-O1"), rows()[0]
+    trainer.fit(rows(), steps=2, batch_size=8)
+    assert trainer.predict(x).any()
+    trainer.load({name: np.zeros_like(array) for name, array in trainer.weights().items()})
+    return trainer.predict(x), apex.patched_calls
+
+
+def test_o1_takes_a_weight_twice_casts_products_and_sees_loaded_weights():
+    outputs, patched = in_new_process(_under_o1)
+    assert not outputs.any() and patched == {"linear", "matmul"}
+
+
+def _amp_of_nvidias_apex():
+    apex.install("nvidia")
+    make("torch", precision="fp16:apex-O1")
+
+
+def test_what_is_missing_is_named():
+    with pytest.raises(PolytrainError, match=r"apex\.amp is not installed.*25\.05"):
+        in_new_process(_amp_of_nvidias_apex)
+    with pytest.raises(PolytrainError, match="PyPI's `apex` is another project"):
+        make("torch", precision="fp32:apex")
+    with pytest.raises(PolytrainError, match="CANN"):
+        make("torch", device="npu")
+
+
+def _real_parameters(node):
+    return [argument.arg for argument in (*node.args.args, *node.args.kwonlyargs) if argument.arg != "self"]
+
+
+def _own_parameters(function):
+    return [
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name not in ("self", "args", "kwargs")
+    ]
+
+
+def test_stand_in_has_the_real_wheels_names_and_signatures():
+    """The wheel is read and never imported. `pip download --no-deps torch-npu` brings it."""
+    if not (wheel := os.environ.get("POLYTRAIN_NPU_WHEEL")):
+        pytest.skip("POLYTRAIN_NPU_WHEEL names no torch-npu wheel; .ci/run sets it")
+    with zipfile.ZipFile(wheel) as archive:
+        for path, parts in npu.SOURCES.items():
+            defined = {
+                getattr(node, "name", None): node for node in ast.parse(archive.read(f"torch_npu/{path}")).body
+            }
+            for part in parts:
+                node = defined[part.__name__]
+                methods = {child.name: child for child in node.body if isinstance(child, ast.FunctionDef)}
+                pairs = [(part, methods["__init__"] if isinstance(node, ast.ClassDef) else node)]
+                if part is npu.GradScaler:
+                    # get_scale is inherited from torch's scaler.
+                    pairs += [
+                        (getattr(part, name), methods[name])
+                        for name in vars(part)
+                        if name[0] != "_" and name != "get_scale"
+                    ]
+                for function, real in pairs:
+                    own = _own_parameters(function)
+                    assert own == _real_parameters(real)[: len(own)], function

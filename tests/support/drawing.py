@@ -1,0 +1,11 @@
+"""Drawing its charts takes longer than all the rest of a small run, so only tests that ask for `charts` do."""
+
+import numpy as np
+
+from polytrain.trackers import plots, tensorboard
+
+
+def leave_charts_blank(replace):
+    """`replace` is `setattr`, or a monkeypatch's."""
+    for module, name in [(plots, "draw_curves"), (plots, "draw_matrix"), (tensorboard, "draw_matrix")]:
+        replace(module, name, lambda values: np.full((8, 8, 3), 255, np.uint8))

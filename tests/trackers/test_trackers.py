@@ -1,0 +1,146 @@
+import csv
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from polytrain import metrics, trackers
+from polytrain.errors import PolytrainWarning
+from tests.support.models import At, make, read_log, rows
+from tests.support.places import environment, python
+
+CLASSES = ["cat", "=dog()", "$\\café$"]
+
+
+def test_every_file_holds_each_step_once_after_a_crash_and_a_resume(backend, charts, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def fit(*extra):
+        picture = At(2, lambda state: state.log_image("a/../b", np.full((4, 6, 3), 200, np.uint8)))
+        chosen = {"m": metrics.ConfusionMatrix(CLASSES)}
+        trainer = make(backend, out=tmp_path, metrics=chosen, hooks=[trackers.CSV(), picture, *extra])
+        trainer.fit(rows(), val=rows(), epochs=2, batch_size=8, log_every=1, resume=True)
+
+    with pytest.raises(ZeroDivisionError):
+        fit(At(8, lambda state: state.log({"x": 1 / 0})))
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 8, "ep')
+    fit(At(9, lambda state: state.log({"=cmd()": float("nan")})))
+
+    log = read_log(tmp_path)
+    losses = [line["train/loss"] for line in log]
+    assert [line["step"] for line in log] == list(range(1, 11)) and log[8]["=cmd()"] is None
+    table = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
+    assert [float(row["train/loss"]) for row in table] == losses
+    assert (
+        "'=cmd()" in table[0]
+        and float(table[-1][f"val/m/iou/{CLASSES[2]}"]) == log[-1][f"val/m/iou/{CLASSES[2]}"]
+    )
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 11))
+    np.testing.assert_allclose([event.value for event in events.Scalars("train/loss")], losses, rtol=1e-6)
+    assert events.Images("a/../b")[0].width == 6 and events.Images("val/m/confusion")
+    assert b"batch_size: 8" in events.Tensors("config")[0].tensor_proto.string_val[0]
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["classes"] == CLASSES
+    assert "resumed at step 5" in (tmp_path / "train.log").read_text()
+    assert np.asarray(Image.open(tmp_path / "curves.png")).std() > 10
+    assert sorted(path.name for path in (tmp_path / "pictures").iterdir()) == [
+        "a----b-00000002.png",
+        "val-m-confusion.png",
+    ]
+
+
+def test_tracker_that_fails_warns_once_and_the_run_goes_on(backend, tmp_path):
+    class Broken(trackers.Tracker):
+        def log_scalars(self, line):
+            raise ConnectionError("no route")
+
+    with pytest.warns(PolytrainWarning, match="Broken failed in log_scalars.*no route") as caught:
+        make(backend, out=tmp_path, hooks=[Broken(), trackers.CSV()]).fit(rows(), steps=3, log_every=1)
+    assert len([warning for warning in caught if warning.category is PolytrainWarning]) == 1
+    assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 4
+
+
+@pytest.mark.sampled("torch")
+def test_run_records_its_script_command_commit_and_versions(backend, tmp_path):
+    script = tmp_path / "go.py"
+    script.write_text(
+        f"from tests.support.models import *\nmake({backend!r}, out='run').fit(rows(), steps=1)\n"
+    )
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
+        subprocess.run([*git, *command], check=True)
+    python("go.py", "two words", cwd=tmp_path)
+    [start] = json.loads((tmp_path / "run/environment.json").read_text())
+    assert start["git"] == {
+        "commit": subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip(),
+        "dirty": False,
+    }
+    assert start["command"].endswith("go.py 'two words'") and start["numpy"] == np.__version__
+    assert "cpu" in start["devices"][0].lower() and {"torch", "tensorflow"} & start.keys()
+    assert (tmp_path / "run/script.py").read_text() == script.read_text()
+
+
+def test_terminal_gets_a_bar_with_rate_and_time_left():
+    code = "import time; from tests.support.models import *\n"
+    code += "make(None, progress=True, hooks=[At(2, lambda state: time.sleep(1))]).fit(rows(), val=rows(), epochs=2)"
+    screen, terminal = pty.openpty()
+    subprocess.run(
+        [sys.executable, "-c", code], stderr=terminal, env=environment(TERM="xterm", COLUMNS="120"), check=True
+    )
+    shown = os.read(screen, 10**6).decode()
+    os.close(screen), os.close(terminal)
+    assert all(text in shown for text in ("━", "step 2/4", "steps/s", "left", "val/accuracy"))
+
+
+CLEARML_RUN = """
+import socket
+attempts = []
+def refuse(*address, **options):
+    attempts.append(address)
+    raise OSError("this test has no network")
+socket.getaddrinfo = socket.socket.connect = refuse
+
+from polytrain import metrics, trackers
+from tests.support.models import make, rows
+chosen = {"m": metrics.ConfusionMatrix(["ant", "bee", "cow"])}
+result = make(None, out="run", metrics=chosen, hooks=[trackers.ClearML("tests")]).fit(rows(), val=rows(), epochs=2)
+print("loss", result.metrics["val/loss"])
+assert not attempts, attempts
+"""
+
+
+@pytest.mark.slow
+def test_clearml_offline_gets_scalars_matrix_configuration_and_checkpoint(tmp_path):
+    pytest.importorskip("clearml")
+    variables = {
+        "CLEARML_OFFLINE_MODE": "1",
+        "CLEARML_CACHE_DIR": str(tmp_path / "cache"),
+        "HOME": str(tmp_path),
+    }
+    done = python("-c", CLEARML_RUN, cwd=tmp_path, **variables)
+    assert "is dropped" not in done.stderr
+    [folder] = [path for path in (tmp_path / "cache/offline").iterdir() if path.is_dir()]
+    events = [
+        event for line in (folder / "metrics.jsonl").read_text().splitlines() for event in json.loads(line)
+    ]
+    losses = {
+        event["iter"]: event["value"]
+        for event in events
+        if (event["metric"], event["variant"]) == ("loss", "val")
+    }
+    assert list(losses) == [2, 4] and f"loss {losses[4]}" in done.stdout
+    plot = json.loads(next(event["plot_str"] for event in events if event["metric"] == "val/m/confusion"))[
+        "data"
+    ][0]
+    assert plot["x"] == ["ant", "bee", "cow"] and np.sum(plot["z"]) == 40
+    task = json.loads((folder / "task.json").read_text())
+    assert "batch_size" in task["configuration"]["polytrain"]["value"]
+    assert [artifact["key"] for artifact in task["execution"]["artifacts"]] == ["checkpoint"]
+    assert list((folder / "data").rglob("*step-00000004*"))
