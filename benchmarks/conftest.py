@@ -37,6 +37,12 @@ def record(request):
         request.config.stash[_ROWS].append(
             {"work": work, "peer": peer, **comparison._asdict(), "target": target, "unit": unit}
         )
+        # A run that is cut short keeps what it has measured.
+        if path := request.config.getoption("--benchmark-json"):
+            machine = {"platform": platform.platform(), "cores": os.cpu_count()}
+            Path(path).write_text(
+                json.dumps({"machine": machine, "rows": request.config.stash[_ROWS]}, indent=1)
+            )
 
     return add
 
@@ -46,6 +52,3 @@ def pytest_terminal_summary(terminalreporter, config):
         return
     terminalreporter.section("polytrain's cost over the peer's: median and quartiles of interleaved rounds")
     terminalreporter.write_line(as_markdown(rows))
-    if path := config.getoption("--benchmark-json"):
-        machine = {"platform": platform.platform(), "cores": os.cpu_count()}
-        Path(path).write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import workloads
 from benchmarks.timing import fit_rounds, interleave, timed
 from polytrain import metrics
-from polytrain.data.annotations import AnnotatedImage, Objects, to_corners
+from polytrain.data.formats.annotations import AnnotatedImage, Objects, to_corners
 from polytrain.families.loading import load_recipe
 from tests.support.processes import in_new_process
 from tests.support.retinanet import torchvision_twin

@@ -20,9 +20,9 @@ pytestmark = pytest.mark.parametrize("backend", backends.installed())
 
 @pytest.mark.parametrize("name", ["volume", "video", "weak-segmentation"])
 def test_step(record, backend, name):
-    training, batches = workloads.family(name, STEPS)
+    training, batches = workloads.family(name, STEPS, effort=None)
     trainer = training.trainer(backend=backend, device="cpu", progress=False)
-    step, parameters = import_module(f"benchmarks.by_hand_{backend}").step_of(training.recipe)
+    step, parameters = import_module(f"benchmarks.peers.by_hand_{backend}").step_of(training.recipe)
     weights = trainer.weights()
     assert parameters == sum(weights[own].size for group in trainer.program.groups for own in group.parameters)
     peer = timed(lambda: [step(*batch) for batch in batches], STEPS)
@@ -41,6 +41,7 @@ def test_wait_for_data(record, backend, name):
     settings = {
         "data": {"root": str(SHARED_DATA / DATA[name])},
         "pretrained": False,
+        "effort": None,
         "eval": {"enabled": False},
     }
     training = Training(load_recipe(name, settings))

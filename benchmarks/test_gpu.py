@@ -9,13 +9,17 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.timing import Comparison, fit_rounds, interleave, timed
-from polytrain import tree
+from polytrain.utils import tree
 
 torch = pytest.importorskip("torch")
-peers = pytest.importorskip("benchmarks.peers")
+peers = pytest.importorskip("benchmarks.peers.loops")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 DEVICE, STEPS, BATCH, SIDE, ROUNDS = "cuda", 100, 32, 96, 9
+# Without pretrained weights, a plan would take a ResNet.
+_BACKBONE = {
+    name: {"model": {"backbone": "convnext_atto"}} for name in ("classification", "segmentation", "detection")
+}
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +103,18 @@ def test_beside_lightning(record, data, name, compile, target):
     )
 
 
+def test_beside_torch_compile(record, data):
+    net = torch.compile(torchvision_resnet())
+
+    def loss(net, batch):
+        images, labels = (part.to(DEVICE, non_blocking=True) for part in batch)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return torch.nn.functional.cross_entropy(net(images.permute(0, 3, 1, 2)), labels)
+
+    peer = peers.plain(net, loss, lambda: pinned_batches(data), STEPS, fused=True)
+    record("ResNet-18 step, GPU, graphed", "torch.compile", interleave(ours(data, "cuda-graphs"), peer, ROUNDS))
+
+
 def test_beside_a_hand_captured_loop(record, data):
     comparison = interleave(ours(data, "cuda-graphs"), hand_captured_rounds(data), ROUNDS)
     record("ResNet-18 step, GPU, graphed", "hand-captured loop", comparison, 1.05)
@@ -111,7 +127,9 @@ def test_beside_a_hand_captured_loop(record, data):
 def test_family(record, request, name, compile):
     """The laptop recipe at its own batch size. The peers run the same built network and loss, eagerly."""
     steps = 30
-    training, batches = workloads.family(name, steps, precision="bf16", clip_norm=None)
+    training, batches = workloads.family(
+        name, steps, precision="bf16", clip_norm=None, **_BACKBONE.get(name, {})
+    )
     own, other = (training.trainer(backend="torch", progress=False, compile=mode) for mode in (compile, None))
     other.strategy.built.set_mode(True, next(reversed(own.phases), None))
     net, objective = other.strategy.built.root, other.program.loss

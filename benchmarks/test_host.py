@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks.timing import interleave, timed
 from polytrain import data, metrics
 from polytrain.data import transforms
-from polytrain.data.plan import Layout
-from polytrain.data.sources import Reading, open_source
+from polytrain.data.loading.plan import Layout
+from polytrain.data.loading.sources import Reading, open_source
 
 IMAGES, BATCH, SIDE = 512, 32, 224
 

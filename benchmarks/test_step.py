@@ -11,7 +11,7 @@ STEPS = 500
 def on_torch(peer, net, data, batch_size, **options):
     import torch
 
-    from benchmarks import peers
+    from benchmarks.peers import loops
 
     def batches():
         for x, y in workloads.shuffled_batches(*data, batch_size):
@@ -20,7 +20,7 @@ def on_torch(peer, net, data, batch_size, **options):
     def loss(net, batch):
         return torch.nn.functional.cross_entropy(net(batch[0]), batch[1])
 
-    return getattr(peers, peer)(net, loss, batches, len(data[0]) // batch_size, **options)
+    return getattr(loops, peer)(net, loss, batches, len(data[0]) // batch_size, **options)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_resnet18_on_torch(record, peer, target):
 def keras_resnet18():
     import keras
 
-    from benchmarks.by_hand_tf import block
+    from benchmarks.peers.by_hand_tf import block
 
     inputs = keras.Input((96, 96, 3))
     x = keras.layers.MaxPool2D(3, 2, "same")(block(inputs, 64, 7, strides=2))

@@ -5,8 +5,8 @@ from itertools import islice
 import numpy as np
 
 from polytrain import Trainer, losses, nn, optim
-from polytrain.data.plan import Layout
-from polytrain.data.sources import Reading, open_source
+from polytrain.data.loading.plan import Layout
+from polytrain.data.loading.sources import Reading, open_source
 from polytrain.families.backbones import ResNet
 from tests.support.models import Batches
 
@@ -43,6 +43,7 @@ def family(name, steps, **settings):
     from polytrain.families.loading import load_recipe
 
     fixed = {"pretrained": False, "data": {"synthetic": 32}, "eval": {"enabled": False}}
+    fixed |= {"batch_size": load_recipe(name).config.batch_size}
     training = Training(load_recipe(name, fixed, {"masks": {"start": 0}} if "weak" in name else {}, settings))
     source = open_source(
         training.data, Reading("data", Layout(), 0, np.dtype(np.float32), training.plan.batch_size)

@@ -1,0 +1,1 @@
+"""What polytrain is compared with."""
