@@ -21,7 +21,7 @@ DATA = {
     "video": "ucf10",
     "volume": "hippocampus",
 }
-PRODUCTS = ("conv", "aten::mm", "aten::bmm", "aten::addmm")
+PRODUCTS = ("conv", "aten::mm", "aten::bmm", "aten::addmm", "mkldnn::_linear")
 STEPS = 4
 
 pytestmark = [
@@ -65,6 +65,7 @@ def test_prediction(record, name, monkeypatch):
         """Each twin is torch's own layer, in channels-last memory."""
         with monkeypatch.context() as patch, torch.inference_mode():
             patch.setattr(fusion, "_FEWEST_OUTPUTS", np.inf)
+            patch.setattr("polytrain_torch.products.CPU_GAINS", False)
             return [trainer.native(batch) for batch in torch.from_numpy(inputs).split(rows)]
 
     ours = timed(lambda: trainer.predict(inputs, batch_size=rows), 2)

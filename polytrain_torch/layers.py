@@ -22,6 +22,7 @@ from polytrain_torch import (
     arrays,
     fusion,
     ops,  # noqa: F401  (registered before torch.compile can meet it)
+    products,
     winograd,
 )
 
@@ -74,7 +75,10 @@ class _Product(Twin):
 
 
 class _Linear(_Product):
-    _multiply, _multiply_and_activate = staticmethod(functional.linear), staticmethod(fusion.linear)
+    _multiply, _multiply_and_activate = staticmethod(products.linear), staticmethod(fusion.linear)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return products.linear(x, self.weight, self.bias)
 
 
 class _Convolution(_Product):

@@ -14,6 +14,7 @@ from torch.nn import functional
 import polytrain.ops
 from polytrain.ops import Axes
 from polytrain_torch.focal import focal_loss  # noqa: F401
+from polytrain_torch.products import matmul  # noqa: F401
 
 TENSOR_TYPES = (Tensor,)
 
@@ -23,7 +24,7 @@ def _patchable(module: Any, name: str) -> Callable[..., Tensor]:
     return lambda *arguments: getattr(module, name)(*arguments)
 
 
-exp, log, log1p, matmul = (_patchable(torch, name) for name in ("exp", "log", "log1p", "matmul"))
+exp, log, log1p = (_patchable(torch, name) for name in ("exp", "log", "log1p"))
 concat, stack, gelu = _patchable(torch, "cat"), _patchable(torch, "stack"), _patchable(functional, "gelu")
 abs, sqrt, square = torch.abs, torch.sqrt, torch.square
 add, sign, expm1, vector_norm = operator.add, torch.sign, torch.expm1, torch.linalg.vector_norm

@@ -7,6 +7,8 @@ import torch
 from polytrain.native.models import NativeModel
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
+from polytrain_torch import products
+from polytrain_torch.native.models import TorchModel
 
 
 def _kind(device: Device) -> str:
@@ -24,6 +26,9 @@ def ways_to_run(program: Program) -> list[dict[str, Any]]:
     model, ways = program.model, list[dict[str, Any]]()
     if isinstance(model, NativeModel) and any(len(own.shape) == 4 for own in program.entries.values()):
         ways.append({"channels_last": True})
+    gains = products.CPU_GAINS and _kind(program.device) == "cpu" and program.precision.name == "fp32"
+    if gains and not program.compile and isinstance(model, TorchModel) and products.has_wide_layers(model.root):
+        ways.append({"onednn_linear": True})
     if program.precision.name == "fp32" and bf16_pays(program.device):
         ways.append({"precision": "bf16"})
     if _kind(program.device) == "cuda":

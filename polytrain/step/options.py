@@ -80,6 +80,8 @@ class Device:
         deterministic: Whether only kernels that repeat their results are allowed. This turns `tune` off.
         channels_last: Whether a `torch.nn.Module` is given the channels-last order in memory, in which
             convolutions are faster. Its tensors keep their shapes.
+        onednn_linear: Whether the large float32 `Linear` layers of a `torch.nn.Module` run on oneDNN on an x86 CPU.
+            That is faster on AMD's CPUs with AVX-512. A compiled step ignores it.
         threads: The number of CPU threads that one kernel may use. By default the framework chooses.
     """
 
@@ -89,6 +91,7 @@ class Device:
     tune: bool = True
     deterministic: bool = False
     channels_last: bool = False
+    onednn_linear: bool = False
     threads: int | None = None
 
     def __post_init__(self) -> None:

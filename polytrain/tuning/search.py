@@ -28,7 +28,7 @@ _LEAST_GAIN = 0.97
 _MOST_LAG, _LARGE_CHANGES = 1.25, ("precision", "compile")
 _SHORTEST_TRIAL = 10.0
 _MOST_TURNS, _CLEAR_RATIO = 5, 1.1
-_DEVICE_OPTIONS = ("threads", "channels_last")
+_DEVICE_OPTIONS = ("threads", "channels_last", "onednn_linear")
 _VARIED_ARGUMENTS = ("backend", "precision", "compile", "device")
 
 
@@ -79,8 +79,9 @@ def tune(
 ) -> Tuning:
     """Time the training step under each way to run it on this machine, and choose the fastest.
 
-    The ways differ in backend, compilation, precision, memory format and threads. Each runs in a process of its own, on
-    a copy of the model, and writes no run. One that fails, or whose loss differs from the plain step's, is not chosen.
+    The ways differ in backend, compilation, precision, memory format, kernels and threads. Each runs in a process of its
+    own, on a copy of the model, and writes no run. One that fails, or whose loss differs from the plain step's, is not
+    chosen.
 
     Args:
         make_trainer: A function that passes its keywords on to `Trainer`, such as `partial(Trainer, model, loss=...)`.

@@ -231,6 +231,7 @@ def _require_options(trainer: Trainer, options: Options) -> None:
         "compile": program.compile,
         "threads": program.device.threads,
         "channels_last": program.device.channels_last,
+        "onednn_linear": program.device.onednn_linear,
     }
     for key in sorted(options.keys() & taken):
         if taken[key] != options[key]:

@@ -23,7 +23,7 @@ from polytrain.step.values import Moments, Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree, Whole
 from polytrain.utils.weight_names import of_model
-from polytrain_torch import accelerators, arrays, calling, layers, updates
+from polytrain_torch import accelerators, arrays, calling, layers, products, updates
 from polytrain_torch.copies import Average, Backup
 from polytrain_torch.graphs import Graphed
 
@@ -150,6 +150,11 @@ class BaseStrategy:
             return self._built.mixed(half_type)
         return self._accelerator.autocast(getattr(torch, half_type))
 
+    def _chosen_kernels(self) -> AbstractContextManager[Any]:
+        if self._native and self.program.device.onednn_linear and not self.program.compile:
+            return products.on_onednn(self._built.root)
+        return NO_SCOPE
+
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
         return [self._evaluated(shards[0][:2], phase, scoring=True)]
 
@@ -171,7 +176,8 @@ class BaseStrategy:
 
     @torch.no_grad()
     def _evaluate_eagerly(self, static: tuple[str | None, bool], pair: Tree) -> Tree:
-        outputs = self._run(self._model, pair[0])
+        with self._chosen_kernels():
+            outputs = self._run(self._model, pair[0])
         return self.program.score(outputs, pair[1]) if static[1] else outputs
 
     @torch.no_grad()

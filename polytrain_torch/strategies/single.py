@@ -161,7 +161,7 @@ class SingleDevice(BaseStrategy):
             self._trained_phase = phase
             self._update.enter_phase()
         # A user's loader shuffles and augments with the generator that a step seeds.
-        with torch.random.fork_rng([]) if self._native else NO_SCOPE:
+        with torch.random.fork_rng([]) if self._native else NO_SCOPE, self._chosen_kernels():
             self._prepare(shards, batch)
             if self._is_random:
                 self._accelerator.seed(seed := seeding.model_seed(self.program.seed, batch.step, 0, self.rank))
