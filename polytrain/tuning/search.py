@@ -25,7 +25,7 @@ TIME_LIMIT = 280.0
 # A smaller gain is within the noise of a short timing.
 _LEAST_GAIN = 0.97
 # A backend that is further behind gets only the changes that can close such a gap.
-_MOST_LAG, _LARGE_CHANGES = 1.25, ("precision", "compile")
+_MOST_LAG, _LARGE_CHANGES = 1.25, ("precision", "compile", "onednn_linear")
 _SHORTEST_TRIAL = 10.0
 _MOST_TURNS, _CLEAR_RATIO = 5, 1.1
 _DEVICE_OPTIONS = ("threads", "channels_last", "onednn_linear")
