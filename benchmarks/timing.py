@@ -43,21 +43,15 @@ def fit_rounds(trainer, data, batch_size, steps):
 
     Batching, logging and the reads of the device count. What `fit` does once, before its first step, does not.
     """
-    from polytrain import Hook
+    from polytrain.tuning.trial import Stopwatch
 
-    class Stopwatch(Hook):
-        last_step = 0
-
-        def on_start(self, state):
-            self.started = time.perf_counter()
-
-        def on_end(self, state):
-            self.seconds, self.last_step = time.perf_counter() - self.started, state.step
-
+    # For a user's hook, a translated model's weights would be copied back to torch in every round.
     trainer.hooks.append(watch := Stopwatch())
+    last_step = 0
 
     def run():
-        trainer.fit(data, steps=watch.last_step + steps, batch_size=batch_size)
-        return watch.seconds / steps
+        nonlocal last_step
+        last_step = trainer.fit(data, steps=last_step + steps, batch_size=batch_size).step
+        return watch.step_seconds
 
     return run

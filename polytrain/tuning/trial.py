@@ -69,7 +69,7 @@ class Trial:
         )
 
 
-class _Stopwatch(Hook):
+class Stopwatch(Hook):
     waits = False
 
     def on_start(self, state: RunState) -> None:
@@ -174,7 +174,7 @@ def _measure(
     """The trial, and a function that times one more round."""
     trainer, data, arguments, steps, changes = make(options)
     _require_options(trainer, options)
-    watch = _Stopwatch()
+    watch = Stopwatch()
     trainer.out, trainer.checkpoint, trainer.progress, trainer.hooks, trainer.trackers = (
         None,
         None,
