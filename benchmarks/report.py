@@ -4,15 +4,15 @@ import json
 import sys
 from pathlib import Path
 
-PLOTTED = ("MLP", "ResNet-18 step", "RetinaNet", "JPEG", "Confusion", "COCO")
+PLOTTED = ("MLP step,", "ResNet-18 step,", "GPT-2", "RetinaNet step", "JPEG", "Confusion", "COCO")
 
 
 def as_markdown(rows):
     def number(value):
-        return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:#.2g}"
+        return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.995 else f"{value:#.2g}"
 
     lines = [
-        "| Work | Peer | polytrain | Peer's | Ratio | Quartiles | Target |",
+        "| Work | Compared with | polytrain | The other | Ratio | Quartiles | Target |",
         "|---|---|---|---|---|---|---|",
     ]
     for row in rows:
@@ -26,7 +26,7 @@ def as_markdown(rows):
             row["peer"],
             *costs,
             number(row["ratio"]),
-            f"{number(row['low'])}-{number(row['high'])}",
+            f"{number(row['low'])}-{number(row['high'])}" if row["low"] < row["high"] else "",
             target or "",
         )
         lines.append(f"| {' | '.join(cells)} |")
@@ -36,7 +36,12 @@ def as_markdown(rows):
 def plot(rows, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row["work"].startswith(PLOTTED)][::-1]
+    def is_plotted(row):
+        return row["work"].startswith(PLOTTED) or (
+            "tune picks" in row["work"] and "candidates" not in row["peer"]
+        )
+
+    rows = sorted(filter(is_plotted, rows), key=lambda row: -row["ratio"])
     speeds = [1 / row["ratio"] for row in rows]
     spread = [
         [speed - 1 / row["high"], 1 / row["low"] - speed] for row, speed in zip(rows, speeds, strict=True)
