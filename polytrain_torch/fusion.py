@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 _ACTIVATIONS = {"relu": ("relu", ""), "gelu": ("gelu", "none")}
-_IS_AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-    "AVX"
-)
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def serves(*tensors: Tensor | None) -> bool:
@@ -16,7 +14,7 @@ def serves(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled() and any(own.requires_grad for own in given):
         return False
     is_plain = all(own.is_cpu and own.dtype == torch.float32 for own in given)
-    return is_plain and _IS_AVAILABLE and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    return is_plain and HAS_ONEDNN and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
 
 
 def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+from polytrain_torch.fusion import HAS_ONEDNN
+
 CPU_GAINS = (
-    _HAS_ONEDNN
+    HAS_ONEDNN
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkl.is_available()
     and "AMD" in getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", "")
@@ -59,7 +60,7 @@ def _pays(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return False
     given = (own for own in (x, weight, bias) if own is not None)
-    if not (_HAS_ONEDNN and torch.backends.mkldnn.enabled and all(map(_is_plain, given))):
+    if not (HAS_ONEDNN and torch.backends.mkldnn.enabled and all(map(_is_plain, given))):
         return False
     fits = x.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
     return fits and min(x.numel() // x.shape[-1], *weight.shape) >= _SHORTEST_SIDE

@@ -13,7 +13,7 @@ products = pytest.importorskip("polytrain_torch.products")
 speed = pytest.importorskip("polytrain_torch.speed")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
-pytestmark = pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN on an x86 CPU")
+pytestmark = pytest.mark.skipif(not products.HAS_ONEDNN, reason="needs oneDNN on an x86 CPU")
 
 
 @pytest.fixture(autouse=True)
