@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from polytrain.distributed import loopback
+from polytrain.distributed import loopback, ray_devices
 from polytrain.errors import PolytrainError
 
 LAUNCHED = "POLYTRAIN_LAUNCHED"
@@ -91,6 +91,31 @@ def _is_one_node(env: Mapping[str, str], size: int) -> bool:
 def _first_node(nodes: str) -> str:
     """`gpu[07-09,12],cpu1` starts with `gpu07`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def allowed_devices(count: int, kind: str = "GPU") -> list[int]:
+    """Those of the `count` devices that the framework sees which this process may use. `kind` is "GPU" or "NPU"."""
+    granted = ray_devices.granted(kind)
+    return list(range(count)) if granted is None else granted
+
+
+def local_device(count: int, kind: str = "GPU", local_rank: int | None = None) -> int | None:
+    """Which of the `count` devices that the framework sees this process takes, or None if Ray gave it none.
+
+    It is `count` or more where there are too few. `local_rank` is for a library that knows it better than the
+    environment does, as Horovod may.
+    """
+    if (granted := ray_devices.granted(kind)) is not None:
+        return granted[0] if granted else None
+    return device_index(_local_rank() if local_rank is None else local_rank, count)
+
+
+def _local_rank() -> int:
+    try:
+        return detect().local_rank
+    except PolytrainError:  # a process that trains alone needs no more of its launcher
+        rank = os.environ.get("LOCAL_RANK", "")
+        return int(rank) if rank.isdecimal() else 0
 
 
 def device_index(local_rank: int, visible: int, environment: Mapping[str, str] = os.environ) -> int:
