@@ -17,6 +17,8 @@ from polytrain import backends
 from tests.support.drawing import leave_charts_blank
 from tests.support.places import SHARED_DATA
 
+pytest_plugins = ["tests.support.simulated_cuda.plugin"]
+
 # A shell's background job ignores SIGINT, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # With both frameworks loaded, frequent collections take a good part of the time that tracing does.

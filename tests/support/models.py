@@ -5,6 +5,10 @@ import json
 import numpy as np
 
 from polytrain import Hook, Trainer, losses, metrics, nn, optim, schedules
+from tests.support import simulated_cuda
+
+DEVICE = "auto" if simulated_cuda.is_requested() else "cpu"
+"""Where most tests train. A real GPU would not give the exact numbers that they expect."""
 
 
 def mlp():
@@ -88,7 +92,7 @@ def make(backend, model=None, **options):
         "optimizer": optim.SGD(0.1),
         "metrics": {"accuracy": metrics.Accuracy()},
         "progress": False,
-        "device": "cpu",
+        "device": DEVICE,
     }
     return Trainer(model or mlp(), backend=backend, **defaults | options)
 

@@ -3,12 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import simulated_cuda
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 
 
 def environment(**variables):
-    return {**os.environ, "PYTHONPATH": str(REPOSITORY), **variables}
+    paths = [REPOSITORY, *([simulated_cuda.STARTUP] if simulated_cuda.is_requested() else [])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **variables}
 
 
 def python(*arguments, status=0, timeout=300, cwd=None, **variables):
