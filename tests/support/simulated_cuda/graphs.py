@@ -8,7 +8,7 @@ from itertools import count
 import torch
 
 from tests.support.simulated_cuda import devices, generators, launches, memory, streams
-from tests.support.simulated_cuda.kernels import Unobserved, map_tensors, tensors_in, transfer
+from tests.support.simulated_cuda.kernels import map_tensors, tensors_in, transfer, unobserved
 
 _pools = weakref.WeakValueDictionary()
 _pool_numbers = count(1)
@@ -101,7 +101,7 @@ class CUDAGraph:
         streams.captures.remove(capture)
         for stream in capture.joined:
             stream.capture = None
-        with Unobserved():
+        with unobserved():
             capture.undo()
         if capture.is_spoilt:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
@@ -121,7 +121,7 @@ class CUDAGraph:
         stream = streams.on(capture.stream.device_index)
         stream.use(read, written, "a graph")
         launches["replay"] += 1
-        with Unobserved():
+        with unobserved():
             for kernel, args, kwargs, random_state, outputs, is_transfer in capture.kernels:
                 if is_transfer:
                     transfer(stream, *args[:2], to_host=args[0].is_pinned())

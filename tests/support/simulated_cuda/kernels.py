@@ -1,7 +1,7 @@
 """The kernels that take the place of CUDA's. Each checks its arguments, and runs the CPU's on the same memory."""
 
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 
 import torch
@@ -34,22 +34,21 @@ def tensors_in(value):
     return found
 
 
-class Unobserved:
+def _keys_above_kernels():
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableTorchDispatch():
+        return torch._C._dispatch_tls_local_exclude_set()
+
+
+_ABOVE_KERNELS = (
+    _keys_above_kernels().add(torch._C.DispatchKey.AutocastCUDA).add(torch._C.DispatchKey.AutocastCPU)
+)
+
+
+@contextmanager
+def unobserved():
     """Hides the simulator's own work from autograd, autocast and the user's modes."""
-
-    def __enter__(self):
-        self._guards = (
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-            torch._C._DisableAutocast(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableTorchDispatch(),
-        )
-        for guard in self._guards:
-            guard.__enter__()
-
-    def __exit__(self, *error):
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+    with torch._C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), torch._C.DisableTorchFunction():
+        yield
 
 
 class Kernel:
@@ -85,7 +84,7 @@ class Kernel:
             return (self.op.overloadpacket if is_unwrapped else self.op)(*args, **kwargs)
 
     def __call__(self, *args, **kwargs):
-        with Unobserved():
+        with unobserved():
             return self._launch(args, kwargs)
 
     def _launch(self, args, kwargs):
@@ -185,7 +184,7 @@ def _with_dropout_state(forward):
         if weight.is_cuda and module.training and module.dropout:
             generator = generators.defaults[weight.get_device()]
             if generator.resets_rnn:
-                with Unobserved():
+                with unobserved():
                     streams.wait("cuDNN's dropout state", streams.on(weight.get_device()).times)
                 generator.resets_rnn = False
         return forward(module, *args, **kwargs)
