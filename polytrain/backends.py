@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 from polytrain.errors import PolytrainError, require_choice
+from polytrain.utils import gpu_memory
 from polytrain.utils.tree import Tree
 
 _DEFAULT = "torch"
+GPU_GUIDE = "docs/guides/install-gpu.md"
+
+gpu_memory.allow_growth()
 
 
 class Finding(NamedTuple):
@@ -58,7 +62,7 @@ class Backend(Protocol):
         """Write a strategy's built model in one of `EXPORTS`, with a free batch size."""
 
     def diagnose(self) -> list[Finding]:
-        """What works on this machine, and how to get what does not."""
+        """What works on this machine, and how to get what does not. It changes no setting and takes no device."""
 
     def read_weights(self, content: bytes, name: str) -> dict[str, Any] | None:
         """The tensors in a file of the framework's own format, or None for any other file."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from polytrain.nn.twins import Built
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import pipeline as pipelines
+from polytrain_tf.native import KerasOnTensorFlow
 
 
 def write(
@@ -22,7 +24,9 @@ def write(
     """The loaded object is called as the model is. Its `serving_default` takes and gives flat names."""
 
     def call(inputs: Tree) -> Tree:
-        return model.network(inputs) if pipeline is None else pipelines.run(pipeline, model.network, inputs)
+        # A file that is written beside a GPU must run without one.
+        with model.choosing_kernels(has_cudnn=False) if isinstance(model, KerasOnTensorFlow) else nullcontext():
+            return model.network(inputs) if pipeline is None else pipelines.run(pipeline, model.network, inputs)
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         outputs = call(tree.with_leaves(example, inputs))

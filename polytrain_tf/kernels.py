@@ -82,7 +82,7 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, layer: Any, on_accelerator: bool) 
     def plain(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if layer.dims == 3 and not on_accelerator and layer.training and max(dilation) == 1:
             return cpu_volumes.convolve(x, kernel, stride, mode)
-        return tf.nn.convolution(x, kernel, stride, mode, dilations=dilation)
+        return tf.nn.convolution(x, kernel, stride, mode, _format(x), dilation)
 
     return _by_group(plain, x, kernel, 1 if on_accelerator and layer.dims == 2 else layer.groups)
 
@@ -120,7 +120,7 @@ def _has_no_kernel(x: tf.Tensor) -> bool:
 
 
 def _format(x: tf.Tensor) -> str:
-    """Without one, the gradient of a 3D pooling kernel fails when it runs eagerly."""
+    """Without one, the gradient of a 3D convolution or pooling fails when it runs eagerly."""
     return "NHWC" if len(x.shape) == 4 else "NDHWC"
 
 

@@ -15,7 +15,7 @@ from polytrain.nn.module import Weight
 from polytrain.nn.translated import Translated
 from polytrain.nn.verifying import Comparison
 from polytrain.utils import tree
-from polytrain_tf import kernels, precision, variables
+from polytrain_tf import devices, kernels, precision, variables
 
 Pool = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
 
@@ -41,7 +41,7 @@ class Twin(tf.Module):
     # A module may have an attribute called `name`, which tf.Module makes read-only.
     name = None
     _pass: Pass
-    _on_accelerator: bool
+    _placed_on: str
     _dtype: np.dtype
 
     @property
@@ -91,7 +91,7 @@ class _Linear(_Product):
 class _Convolution(_Product):
     def _multiply(self, x: tf.Tensor, factor: Any) -> tf.Tensor:
         function = kernels.convolve_transposed if self.transposed else kernels.convolve
-        convolve = partial(function, layer=self, on_accelerator=self._on_accelerator)
+        convolve = partial(function, layer=self, on_accelerator=devices.is_accelerator(self._placed_on))
         kernel = tf.convert_to_tensor(self._weight_kernel)
         return precision.product(convolve, x, kernel if factor is None else kernel * factor)
 
@@ -183,7 +183,7 @@ class _Translated(Twin):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         # The interpreter imports this module.
-        from polytrain_tf.translation import interpreter
+        from polytrain_tf.translation import interpreter, observer
 
         original, function = self._original, self._original.function(self._dtype)
         # Batch norm cannot train on one row.
@@ -193,11 +193,16 @@ class _Translated(Twin):
             )
             for training, inputs in ((False, None), (True, len(tree.leaves(arrays)))):
                 capturer = original.capturer(self._dtype, training)
-                Comparison(capturer, interpreter, "forward", function, arrays, inputs).verify("A torch module")
+                comparison = Comparison(
+                    capturer, observer.Observer(self._placed_on), "forward", function, arrays, inputs
+                )
+                comparison.verify("A torch module")
             self._verified = True
         weights = dict(self._held(lambda twin, key: vars(twin).get(f"_{key}_kernel", vars(twin).get(key))))
         capturer = original.capturer(self._dtype, self.training)
-        run = interpreter.Runner(capturer, weights, self._pass, self._on_accelerator, original.synchronised())
+        run = interpreter.Runner(
+            capturer, weights, self._pass, devices.is_accelerator(self._placed_on), original.synchronised()
+        )
         return run("forward", function, arguments, keywords)
 
 
@@ -221,14 +226,14 @@ _BASES: dict[type, type] = {
 
 
 class Factory:
-    def __init__(self, on_accelerator: bool, dtype: np.dtype) -> None:
-        self.current_pass, self._on_accelerator, self._dtype = Pass(), on_accelerator, dtype
+    def __init__(self, device: str, dtype: np.dtype) -> None:
+        self.current_pass, self._device, self._dtype = Pass(), device, dtype
 
     def module(self, description: nn.Module) -> Any:
         kind: type = type(description)
         twin: Any = object.__new__(twins.twin_class(kind, twins.native_base(kind, _BASES)))
         tf.Module.__init__(twin, name="twin")
-        vars(twin).update(_pass=self.current_pass, _on_accelerator=self._on_accelerator, _dtype=self._dtype)
+        vars(twin).update(_pass=self.current_pass, _placed_on=self._device, _dtype=self._dtype)
         return twin
 
     def tensor(self, name: str, weight: Weight, value: np.ndarray, is_kernel: bool) -> tf.Variable:

@@ -16,7 +16,7 @@ from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
-from polytrain_tf import variables
+from polytrain_tf import devices, variables
 
 
 def adopt(model: Any) -> NativeModel | None:
@@ -29,10 +29,13 @@ def adopt(model: Any) -> NativeModel | None:
 
 class KerasOnTensorFlow(keras.KerasModel):
     backend = "tf"
+    _has_cudnn = True
 
     def place(self, program: Program, device: str | None) -> None:
         self.require_types(program.dtype)
         self._variables, self._layers = self.variables(), self.root._flatten_layers()
+        # Keras picks cuDNN wherever it sees a GPU, but XLA and a CPU have no kernel for it.
+        self._has_cudnn = not program.compile and (device is None or devices.is_accelerator(device))
         before = self.identities()
         for variable in (*self._variables.values(), *(self.seed_states() if device else ())):
             variable._value = variables.placed(variable._value, device)
@@ -54,6 +57,24 @@ class KerasOnTensorFlow(keras.KerasModel):
         return self._variables
 
     @contextmanager
+    def choosing_kernels(self, has_cudnn: bool) -> Iterator[None]:
+        """Without cuDNN, recurrent layers that leave the choice open run Keras's own loop."""
+        roots = () if has_cudnn else (self.root, *self._losses.values())
+        layers = [layer for root in roots for layer in root._flatten_layers()]
+        recurrent = [layer for layer in layers if getattr(layer, "use_cudnn", None) == "auto"]
+        try:
+            for layer in recurrent:
+                layer.use_cudnn = False
+            yield
+        finally:
+            for layer in recurrent:
+                layer.use_cudnn = "auto"
+
+    def outputs_for_masks(self, inputs: Tree) -> Tree:
+        with self.choosing_kernels(self._has_cudnn):
+            return super().outputs_for_masks(inputs)
+
+    @contextmanager
     def passing(self, half_type: str | None, seed: tf.Tensor | None) -> Iterator[None]:
         """Layers draw from the step's seed, and each replica keeps its own batch norm statistics."""
         states = self.seed_states() if seed is not None else []
@@ -63,7 +84,11 @@ class KerasOnTensorFlow(keras.KerasModel):
         ]
         # Keras's regularisers read only what the scope was given.
         given = [(own, own._value) for own in self._variables.values() if own.regularizer is not None]
-        with self.mixed(half_type), self.keras.StatelessScope(seeds + given, collect_losses=True) as scope:
+        with (
+            self.mixed(half_type),
+            self.choosing_kernels(self._has_cudnn),
+            self.keras.StatelessScope(seeds + given, collect_losses=True) as scope,
+        ):
             before, remember = dict(scope.state_mapping), scope.add_update
 
             def update(assignment: tuple[Any, Any]) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from polytrain.distributed import cluster
 from polytrain.utils.lazy import import_framework
+from polytrain_tf.triton_first import import_triton_first
 
 _LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _NOTE = re.compile(rb"I\d{4} |WARNING: All log messages before absl")
@@ -16,7 +17,10 @@ _NOTE = re.compile(rb"I\d{4} |WARNING: All log messages before absl")
 
 def import_tensorflow() -> None:
     """Setting TF_CPP_MIN_LOG_LEVEL leaves TensorFlow's output as it is."""
-    if "tensorflow" in sys.modules or _LEVEL in os.environ:
+    if "tensorflow" in sys.modules:
+        return
+    import_triton_first()
+    if _LEVEL in os.environ:
         return
     # With several processes, each would log a lost peer, beside the one cause that is shown.
     os.environ[_LEVEL] = "3" if cluster.detect().size > 1 else "2"

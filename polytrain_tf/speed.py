@@ -9,12 +9,14 @@ import tensorflow as tf
 from polytrain.native.keras import KerasModel
 from polytrain.step.options import Device
 from polytrain.step.program import Program
+from polytrain_tf import devices
 
 _FIRST_GPU_WITH_BF16 = (8, 0)
 
 
 def _gpus(device: Device) -> list[Any]:
-    return [] if device.kind == "cpu" else tf.config.get_visible_devices("GPU")
+    visible = tf.config.get_visible_devices("GPU")
+    return [visible[index] for index in devices.allowed_gpus()] if devices.uses_gpu(device) else []
 
 
 def bf16_pays(device: Device, model: Any) -> bool:

@@ -1,8 +1,9 @@
 """Traces a function for the first few shapes of its arguments, and then for all at once."""
 
+import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from polytrain_tf.step.shapes import EXACT_TRACES, MOST_TRACES, Shapes
 
 # Graphs are large, and evaluation may meet images of ever new sizes.
 _MOST_GRAPHS, _MOST_SHAPES = 64, 4096
+_NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for '?XLA.*?\{\{node ([^}]+)")
 
 
 class Traced:
@@ -134,8 +136,7 @@ class Traced:
         if (found := self._graphs[key]) is None:
             return self._on_device(static, tree.with_leaves(arrays, tensors))
         graph, form = found
-        # XLA compiles for the device that the call is made on.
-        with tf.device(self._device) if self._xla else nullcontext():
+        with _compiling_for(self._device) if self._xla else nullcontext():
             results = iter(graph._call_flat(tensors, graph.captured_inputs))
         return tree.map_leaves(lambda leaf: next(results) if leaf is _TENSOR else leaf, form)
 
@@ -157,6 +158,20 @@ class Traced:
         graph = tf.function(flat, autograph=False, jit_compile=self._xla or None).get_concrete_function(*specs)
         _refuse_products_with_flags(graph.graph)
         return graph, forms[-1]
+
+
+@contextmanager
+def _compiling_for(device: str | None) -> Iterator[None]:
+    """XLA compiles for the device that the call is made on."""
+    try:
+        with tf.device(device):
+            yield
+    except tf.errors.InvalidArgumentError as error:
+        if not (lacking := _NOT_IN_XLA.search(error.message)):
+            raise
+        raise PolytrainError(
+            f"XLA cannot compile TensorFlow's operation {lacking[1]}, in {lacking[2]}. Leave compile out."
+        ) from error
 
 
 def _shapes_of(arrays: Tree) -> Shapes:

@@ -65,12 +65,12 @@ class BaseStrategy:
         self._build()
 
     def _build(self) -> None:
-        program, on_accelerator = self.program, "CPU" not in self.devices[0]
-        factory = layers.Factory(on_accelerator, program.dtype)
+        program = self.program
+        factory = layers.Factory(self.devices[0], program.dtype)
         model: Any = program.model
         with self._scope():
             if self._translated is not None:
-                self._translated.place(program, factory.current_pass, on_accelerator)
+                self._translated.place(program, factory.current_pass, self.devices[0])
                 self._built: twins.Built = self._translated
             elif isinstance(program.model, NativeModel):
                 model.place(program, self._only_device)
@@ -80,7 +80,7 @@ class BaseStrategy:
                 self._built = twins.build(model, factory, program.seed, program.dtype)
                 if (caller := Caller(model)).takes_several:
                     self._built.wrapper = partial(caller, self._built.root)
-            self._translate_loss(factory.current_pass, on_accelerator)
+            self._translate_loss(factory.current_pass)
             self._step = ReplicaStep(
                 program if self._loss is None else replace(program, loss=self._loss),
                 self._built,
@@ -96,7 +96,7 @@ class BaseStrategy:
         self._pass = factory.current_pass
         self._evaluate, self._observe = self._traced(self._trace_evaluate), self._traced(self._trace_observe)
 
-    def _translate_loss(self, current_pass: layers.Pass, on_accelerator: bool) -> None:
+    def _translate_loss(self, current_pass: layers.Pass) -> None:
         """Evaluation runs torch's losses and metrics in torch, so only a training step needs the translation."""
         program, translated = self.program, self._translated
         if translated is not None:
@@ -108,7 +108,7 @@ class BaseStrategy:
             run = (
                 translated.run_function
                 if translated
-                else Runner(self._capturer, {}, current_pass, on_accelerator)
+                else Runner(self._capturer, {}, current_pass, devices.is_accelerator(self.devices[0]))
             )
             self._loss = losses.TranslatedLoss(program.loss, self._capturer, run)
 
@@ -118,7 +118,7 @@ class BaseStrategy:
             self._flush()
             self._translated.verify(inputs, outputs is not None, phase)
         if self._loss is not None and outputs is not None and targets is not None:
-            self._loss.verify(outputs, targets)
+            self._loss.verify(outputs, targets, self.devices[0])
 
     def _enter_mode(self, training: bool, phase: str | None) -> None:
         """Before a translated model runs."""

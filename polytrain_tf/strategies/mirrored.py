@@ -83,15 +83,17 @@ def _engine(names: tuple[str, ...], cross_device_ops: Any) -> Any:
 
 
 def _first_devices(device: Device, count: int | None) -> list[str]:
-    kind = "CPU" if "CPU" in devices.choose(device) else "GPU"
+    kind = "GPU" if devices.uses_gpu(device) else "CPU"
     if count is not None and require_count("Mirrored's devices", count) > 1 and kind == "CPU":
         with suppress(RuntimeError):  # TensorFlow has started, and its devices are fixed
             parts = [tf.config.LogicalDeviceConfiguration()] * count
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     names = [found.name for found in tf.config.list_logical_devices(kind)]
-    if count is not None and len(names) < count:
+    if kind == "GPU" and len(allowed := devices.allowed_gpus()) < len(tf.config.get_visible_devices("GPU")):
+        names = [names[index] for index in allowed]
+    if len(names) < (needed := count or 1):
         advice = "Make the Trainer before any other TensorFlow call" if kind == "CPU" else "Ask for fewer"
         raise PolytrainError(
-            f"Mirrored needs {count} {kind} devices, and TensorFlow has {len(names)}. {advice}."
+            f"Mirrored needs {needed} {kind} devices, and TensorFlow has {len(names)}. {advice}."
         )
     return names[:count]

@@ -106,12 +106,16 @@ def _start_engine(job: cluster.Cluster, device: Device, communication_options: A
 def _take_gpus(job: cluster.Cluster, device: Device) -> bool:
     """Hide the GPUs that are not this process's. Returns whether it has any that no other worker uses, as NCCL needs."""
     gpus = tf.config.get_visible_devices("GPU")
-    if "CPU" in devices.choose(device):
+    if not devices.uses_gpu(device):
         if gpus:
             tf.config.set_visible_devices([], "GPU")
         return False
-    if device.index(-1) >= 0 or (job.launcher != "tf_config" and job.size > 1):
-        tf.config.set_visible_devices(gpus[devices.gpu_index(device, job.local_rank)], "GPU")
+    allowed = devices.allowed_gpus()
+    if device.index(-1) >= 0 or not allowed or (job.launcher != "tf_config" and job.size > 1):
+        tf.config.set_visible_devices(gpus[devices.gpu_index(device)], "GPU")
+        return True
+    if len(allowed) < len(gpus):
+        tf.config.set_visible_devices([gpus[index] for index in allowed], "GPU")
         return True
     return not job.is_local or job.size == 1 or "CUDA_VISIBLE_DEVICES" in os.environ
 

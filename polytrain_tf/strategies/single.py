@@ -17,6 +17,7 @@ from polytrain.step.splitting import OutOfMemory
 from polytrain.step.values import ScoredStep, StepValues
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree
+from polytrain_tf import devices
 from polytrain_tf.step.queue import QueueResults, StepQueue
 from polytrain_tf.step.replica import Unread
 from polytrain_tf.strategies.base import BaseStrategy, to_host
@@ -49,7 +50,9 @@ class SingleDevice(BaseStrategy):
         shapes = [entry.shape for entry in program.entries.values()]
         is_small = sum(map(math.prod, shapes)) <= _SMALL_MODEL
         # On a CPU, XLA has only a very slow kernel for a convolution inside a loop.
-        suits_loop = "CPU" not in self.devices[0] or (is_small and all(len(shape) < 3 for shape in shapes))
+        suits_loop = devices.is_accelerator(self.devices[0]) or (
+            is_small and all(len(shape) < 3 for shape in shapes)
+        )
         self._always_queues = (program.compile is True and suits_loop) or self.static_shapes
         # A hook could look at a native model without the strategy's knowing.
         is_plain = program.compile is None and self._all_reduce is None and not isinstance(model, NativeModel)

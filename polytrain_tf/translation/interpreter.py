@@ -21,7 +21,7 @@ from polytrain.nn.graph import (
 )
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_tf import precision, variables
+from polytrain_tf import devices, precision, variables
 from polytrain_tf.layers import Pass
 from polytrain_tf.translation import arithmetic, creation, indexing, layers, reductions, reshaping, spatial  # noqa: F401
 from polytrain_tf.translation.table import OPERATORS, current, laid_out
@@ -125,10 +125,12 @@ def observe(
     inputs: Sequence[np.ndarray],
     differentiated: Collection[str],
     traces: bool,
+    device: str = devices.CPU,
+    on_accelerator: bool = False,
 ) -> Observed:
-    current.pass_, current.on_accelerator, current.is_checking = Pass(), False, True
+    current.pass_, current.on_accelerator, current.is_checking = Pass(), on_accelerator, True
     used = {*graph.weights.values(), *differentiated} & weights.keys()
-    with tf.device("/CPU:0"), precision.autocast(None):
+    with tf.device(device), precision.autocast(None), devices.without_tf32():
         tensors = {name: tf.constant(weights[name]) for name in used}
         tensors |= {str(number): tf.constant(own) for number, own in enumerate(inputs)}
         sources = {name: tensors[name] for name in differentiated}
@@ -144,10 +146,10 @@ def observe(
                 if own.dtype.is_floating
             ]
         gradients = tape.gradient(scalars, sources, unconnected_gradients="zero") if sources else {}
-    found = [(node.module, values[node.name]) for node in graph.nodes if traces and node.result is not None]
-    return Observed(
-        [np.asarray(own) for own in outputs],
-        {name: np.asarray(values[new.name].plain) for name, new in graph.changes.items()},
-        {name: np.asarray(tf.convert_to_tensor(own)) for name, own in gradients.items()},
-        [(module, np.asarray(own.plain)) for module, own in found],
-    )
+        traced = [node for node in graph.nodes if traces and node.result is not None]
+        return Observed(
+            [np.asarray(output) for output in outputs],
+            {name: np.asarray(values[new.name].plain) for name, new in graph.changes.items()},
+            {name: np.asarray(tf.convert_to_tensor(gradient)) for name, gradient in gradients.items()},
+            [(node.module, np.asarray(values[node.name].plain)) for node in traced],
+        )

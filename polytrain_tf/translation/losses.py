@@ -15,7 +15,7 @@ from polytrain.ops import Tensor
 from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_tf.translation import interpreter
+from polytrain_tf.translation.observer import Observer
 
 _PORTABLE = (
     "polytrain.losses.classification",
@@ -58,7 +58,7 @@ class TranslatedLoss(Loss):
     def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
         return self._run("masked weights", self._loss._masked_weights, outputs, targets, sample_weight)
 
-    def verify(self, outputs: Tree, targets: Tree) -> None:
+    def verify(self, outputs: Tree, targets: Tree, device: str) -> None:
         arguments, count = (outputs, *split(targets)), sum(map(is_tensor, tree.leaves(outputs)))
         self._capturer.refuse_broadcasting(self._sums, arguments)
-        Comparison(self._capturer, interpreter, "sums", self._sums, arguments, count).verify("The loss")
+        Comparison(self._capturer, Observer(device), "sums", self._sums, arguments, count).verify("The loss")

@@ -17,9 +17,10 @@ from polytrain.nn.verifying import Comparison
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
 from polytrain.utils.tree import Tree, Whole
-from polytrain_tf import variables
+from polytrain_tf import devices, variables
 from polytrain_tf.layers import Pass
 from polytrain_tf.translation import interpreter
+from polytrain_tf.translation.observer import Observer
 
 _MANY_CAPTURES = 5
 
@@ -34,7 +35,7 @@ class Translated(Built):
         self._checksums: dict[str, int] = {}
         """Of the weights in the user's object, when the variables last equalled them."""
 
-    def place(self, program: Program, current_pass: Pass, on_accelerator: bool) -> None:
+    def place(self, program: Program, current_pass: Pass, device: str) -> None:
         """Inside the strategy's scope. It is called again when the model's structure has changed."""
         if program.step is not None:
             raise PolytrainError(
@@ -67,8 +68,9 @@ class Translated(Built):
                 )
             self.tensors.update(dict.fromkeys((name, *program.entries[name].aliases), own))
         self.run_function = interpreter.Runner(
-            self.capturer, self.tensors, current_pass, on_accelerator, source.synchronised()
+            self.capturer, self.tensors, current_pass, devices.is_accelerator(device), source.synchronised()
         )
+        self._observer = Observer(device)
         self._settings: dict[Hashable, Hashable] = {}
         self._verified: set[Hashable] = set()
         self.follow()
@@ -130,7 +132,7 @@ class Translated(Built):
         self.lend()
         self.set_mode(training, phase)
         if (key := (self.mode, self.capturer.settings())) not in self._verified:
-            compare = partial(Comparison, self.capturer, interpreter, "forward", self._in_torch, (inputs,))
+            compare = partial(Comparison, self.capturer, self._observer, "forward", self._in_torch, (inputs,))
             compare(0 if training else None).verify(type(self.root).__name__)
             self._verified.add(key)
 

@@ -49,6 +49,11 @@ def _convolution(
     )
     function = kernels.convolve_transposed if transposed else kernels.convolve
     convolve = partial(function, layer=layer, on_accelerator=current.on_accelerator)
+    if current.is_checking and current.on_accelerator and groups > 1 and "CPU" in image.device:
+        # On a CPU, only XLA has the gradient of the accelerator's convolution in groups.
+        convolve = tf.function(
+            lambda x, kernel: function(x, kernel, layer, True), autograph=False, jit_compile=True
+        )
     y = precision.product(convolve, *((image[:, None], kernel[None]) if added else (image, kernel)))
     y = kernels.biased(y, bias and bias.plain)
     return Value(tf.squeeze(y, 1) if added else y, channels_last(x.rank))
