@@ -71,6 +71,7 @@ nav:
       - guides/sharding.md
       - guides/clusters.md
       - guides/accelerators.md
+      - guides/install-gpu.md
       - guides/speed.md
       - guides/strategies.md
       - guides/migrating.md

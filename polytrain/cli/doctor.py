@@ -1,10 +1,11 @@
 """`polytrain doctor`."""
 
 import platform
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distributions, version
 
 from polytrain import backends
-from polytrain.backends import Finding
+from polytrain.backends import GPU_GUIDE, Finding
+from polytrain.utils.collisions import library_collisions
 from polytrain.version import __version__
 
 _EXTRAS = {
@@ -17,9 +18,8 @@ _EXTRAS = {
 
 
 def report() -> str:
-    sections = {
-        f"polytrain {__version__}, Python {platform.python_version()}, {platform.platform()}": _extras()
-    }
+    heading = f"polytrain {__version__}, Python {platform.python_version()}, {platform.platform()}"
+    sections = {heading: [*_libraries(), *_extras()]}
     for name, adapter in backends.adapters().items():
         try:
             backends.choose(name)
@@ -37,6 +37,19 @@ def report() -> str:
             "",
         ]
     return "\n".join(lines).rstrip()
+
+
+def _libraries() -> list[Finding]:
+    findings = []
+    for packages, paths in library_collisions(distributions()).items():
+        cause = f"{' and '.join(packages)} each install {paths[0]}, so one has overwritten the other."
+        way_out = (
+            f"Make a new environment for one version of CUDA, as {GPU_GUIDE} shows."
+            if all(name.startswith("nvidia") for name in packages)
+            else f"Run `pip uninstall {' '.join(packages)}`, and install only one again."
+        )
+        findings.append(Finding("native libraries", False, f"{cause} {way_out}"))
+    return findings or [Finding("native libraries", True, "no package has overwritten another's")]
 
 
 def _extras() -> list[Finding]:
