@@ -13,6 +13,8 @@ from polytrain.state import RunState
 from polytrain.storage.writing import Writer
 from polytrain.trackers.base import Tracker
 from polytrain.trackers.plots import draw_precision
+from polytrain.trackers.relay import Relay
+from polytrain.trackers.services import ServiceTracker
 
 
 class Logger:
@@ -22,12 +24,14 @@ class Logger:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._trackers: list[Tracker] = []
+        self._relays: list[Relay] = []
         self.pending: dict[str, float] = {}
         self.writer = Writer()
 
     def open(self, trackers: Sequence[Tracker]) -> None:
         self.writer = Writer() if self._state.out is None else self.folder.writer
-        self._trackers = list(trackers)
+        self._trackers = [Relay(each) if isinstance(each, ServiceTracker) else each for each in trackers]
+        self._relays = [tracker for tracker in self._trackers if isinstance(tracker, Relay)]
         self.send("start", self._state)
 
     def add(self, values: Mapping[str, Any]) -> dict[str, float]:
@@ -75,6 +79,8 @@ class Logger:
 
     def close(self) -> None:
         self.send("close")
-        self._trackers = []
+        relays, self._trackers, self._relays = self._relays, [], []
+        for relay in relays:
+            relay.wait()
         if self._state.out is None:  # a folder has a summary still to write
             self.writer.close(wait=True)

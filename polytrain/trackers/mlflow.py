@@ -4,13 +4,13 @@ import os
 import re
 import time
 from collections.abc import Collection, Mapping
+from itertools import count
 from typing import Any
 from urllib.parse import urlparse
 
 import numpy as np
 
-from polytrain.data.loading.generators import borrowed
-from polytrain.errors import printable
+from polytrain.errors import printable, warn
 from polytrain.runs.record import config_text, plain
 from polytrain.state import RunState, Status
 from polytrain.trackers.services import ServiceTracker, dotted
@@ -29,14 +29,16 @@ class MLflow(ServiceTracker):
 
     Args:
         experiment: The name of the experiment, which is made if it does not exist. By default it is the one that
-            MLflow's own variables name, or else "polytrain".
+            MLflow's own variables name, or else "polytrain". If it was deleted, "-2" is added to the name.
         name: The run's name. By default it is that of the run's folder.
         tracking_uri: The server or the store. By default MLflow chooses, from `MLFLOW_TRACKING_URI`.
         tags: Tags for the run.
 
     Attributes:
-        run_id: MLflow's id of the run, once `fit` has started.
+        run_id: MLflow's id of the run, once `fit` has started and the server has answered.
     """
+
+    _start_seconds, _longest_call_seconds = 5.0, 60.0
 
     def __init__(
         self,
@@ -51,18 +53,27 @@ class MLflow(ServiceTracker):
         self.tracking_uri = None if tracking_uri is None else os.fspath(tracking_uri)
         self.run_id: str | None = None
 
-    # MLflow draws from Python's global generator, to name runs and to space out retries.
-    @borrowed()
+    @property
+    def _client_key(self) -> object:
+        return self
+
+    def _prepare(self) -> None:
+        import mlflow
+
+        # The jitter is drawn from Python's global generator, which training uses meanwhile.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+        # Each thread has an active run of its own.
+        active = mlflow.active_run()
+        self._given_run = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
+        self._server = self.tracking_uri or mlflow.get_tracking_uri()
+
     def start(self, state: RunState) -> None:
         import mlflow
 
-        self._state, self.run_id = state, None
+        self._state, self.run_id, self._owns_run = state, None, not self._given_run
         self._client = mlflow.MlflowClient(self.tracking_uri)
         self._in_files = urlparse(self._client.tracking_uri).scheme in ("", "file")
-        active = mlflow.active_run()
-        given = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
-        self._owns_run = not given
-        run = self._client.get_run(given) if given else self._own_run(state)
+        run = self._own_run(state) if self._owns_run else self._client.get_run(self._given_run)
         self.run_id = run.info.run_id
         self._log_config(run.data.params)
         # Every line has an epoch, so that tells which steps the run has.
@@ -84,20 +95,28 @@ class MLflow(ServiceTracker):
         )
 
     def _experiment_id(self) -> str:
-        from mlflow import MlflowException
-
         # mlflow.set_experiment sets this variable too.
         if self.experiment is None and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             return chosen
         name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "polytrain"
+        # A deleted experiment takes no runs, and keeps its name.
+        names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+        found = next(each for each in map(self._experiment, names) if each.lifecycle_stage == "active")
+        if found.name != name:
+            warn(f"The MLflow experiment {name!r} was deleted, so this run goes to {found.name!r}.")
+        return found.experiment_id
+
+    def _experiment(self, name: str) -> Any:
+        from mlflow import MlflowException
+
         if (found := self._client.get_experiment_by_name(name)) is None:
             try:
-                return self._client.create_experiment(name)
+                return self._client.get_experiment(self._client.create_experiment(name))
             except MlflowException:
                 # Another job may just have made it.
                 if (found := self._client.get_experiment_by_name(name)) is None:
                     raise
-        return found.experiment_id
+        return found
 
     def _log_config(self, logged: Mapping[str, str]) -> None:
         """A parameter cannot change in MLflow, so a new value, such as more epochs, becomes a tag."""
@@ -108,7 +127,7 @@ class MLflow(ServiceTracker):
             _key(key).replace("/", "."): printable(str(value))[:_LONGEST_VALUE]
             for key, value in dotted(plain(config)).items()
         }
-        changed = {f"polytrain.{key}": own for key, own in values.items() if logged.get(key, own) != own}
+        changed = {f"polytrain.{key}": new for key, new in values.items() if logged.get(key, new) != new}
         tags = changed | self.tags | {"polytrain.status": Status.RUNNING}
         self._client.log_batch(
             self.run_id,
@@ -117,7 +136,6 @@ class MLflow(ServiceTracker):
         )
         self._client.log_text(self.run_id, config_text(config), "polytrain/config.yaml")
 
-    @borrowed()
     def log_scalars(self, line: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
@@ -126,7 +144,9 @@ class MLflow(ServiceTracker):
         if self._in_files:
             self._keys |= values.keys()
             values = {_beside_its_parent(key, self._keys): value for key, value in values.items()}
-        points = [Metric(key, own, now, step) for key, own in values.items() if not self._has(key, step, own)]
+        points = [
+            Metric(key, value, now, step) for key, value in values.items() if not self._has(key, step, value)
+        ]
         self._client.log_batch(self.run_id, metrics=points)
 
     def _has(self, key: str, step: int, value: float) -> bool:
@@ -134,16 +154,16 @@ class MLflow(ServiceTracker):
         if step > self._repeated_until:
             return False
         if key not in self._logged:
-            points = sorted(self._client.get_metric_history(self.run_id, key), key=lambda own: own.timestamp)
+            points = sorted(
+                self._client.get_metric_history(self.run_id, key), key=lambda point: point.timestamp
+            )
             self._logged[key] = {point.step: point.value for point in points}
         return self._logged[key].get(step) == value
 
-    @borrowed()
     def log_image(self, step: int, name: str, image: np.ndarray) -> None:
         key = re.sub(r"[^A-Za-z0-9_./ -]", "_", name)[: _LONGEST_KEY // 2]
         self._client.log_image(self.run_id, image, key=key, step=step, synchronous=True)
 
-    @borrowed()
     def close(self) -> None:
         if self.run_id is None:
             return

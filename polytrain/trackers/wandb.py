@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.loading.generators import borrowed
 from polytrain.errors import printable
 from polytrain.runs.record import plain
 from polytrain.state import RunState, Status
@@ -32,7 +31,7 @@ class WandB(ServiceTracker):
         **options: Further arguments of `wandb.init`, such as `entity`, `tags` and `mode`.
 
     Attributes:
-        run: The W&B run, once `fit` has started.
+        run: The W&B run, once `fit` has started and the server has answered.
     """
 
     def __init__(self, project: str | None = None, name: str | None = None, **options: Any) -> None:
@@ -42,23 +41,32 @@ class WandB(ServiceTracker):
         self._is_open = False
         self._receipt: dict[str, Any] = {}
 
-    @borrowed()
     def start(self, state: RunState) -> None:
         import wandb
 
-        self._state, self._owns_run = state, wandb.run is None
-        self._defined = {"step"}
-        self.run = wandb.init(**self._arguments(state)) if self._owns_run else wandb.run
-        self._is_open = True
+        self._state, self._defined, self._last_step = state, {"step"}, -1
+        if not self._is_open:
+            self._owns_run, self._server = wandb.run is None, self._chosen_server()
+            self.run = wandb.init(**self._arguments(state)) if self._owns_run else wandb.run
+            self._is_open, settings = True, self.run.settings
+            self._server = _server(settings.mode, settings.base_url)
         config = plain(state.config)
         self.run.config.update(config if self._owns_run else {"polytrain": config}, allow_val_change=True)
         self.run.summary["polytrain/status"] = str(Status.RUNNING)
         self.run.define_metric("step", hidden=True)
         if self._owns_run and state.history:
-            received = self._last_step_received(state)
+            self._last_step = received = self._last_step_received(state)
             for line in state.history:
                 if line["step"] > received:
                     self.log_scalars(line)
+
+    def _chosen_server(self) -> str | None:
+        import wandb
+
+        usual, given = wandb.setup().settings, self.options.get("settings") or {}
+        given = given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True)
+        mode = self.options.get("mode") or given.get("mode") or usual.mode
+        return _server(mode, given.get("base_url") or usual.base_url)
 
     def _last_step_received(self, state: RunState) -> int:
         """A killed client loses what it had not yet written. Offline, only a receipt tells what is safe."""
@@ -79,7 +87,6 @@ class WandB(ServiceTracker):
         }
         return usual | self.options
 
-    @borrowed()
     def log_scalars(self, line: Mapping[str, float]) -> None:
         values = {printable(key).replace("*", "_"): value for key, value in line.items()}
         # W&B drops what is logged for an earlier step of its own count, as it is after a kill and for late scores.
@@ -87,8 +94,8 @@ class WandB(ServiceTracker):
             self.run.define_metric(key, step_metric="step")
             self._defined.add(key)
         self.run.log(values)
+        self._last_step = max(self._last_step, int(line["step"]))
 
-    @borrowed()
     def log_image(self, step: int, name: str, image: np.ndarray) -> None:
         import wandb
         from PIL import Image
@@ -96,7 +103,6 @@ class WandB(ServiceTracker):
         picture = wandb.Image(Image.fromarray(image), caption=f"step {step}")
         self.run.log({"step": step, printable(name): picture})
 
-    @borrowed()
     def close(self) -> None:
         if not self._is_open:
             return
@@ -107,6 +113,10 @@ class WandB(ServiceTracker):
         finally:
             if self._owns_run:
                 self.run.finish(exit_code=_EXIT_CODES.get(status, 0))
-        self._receipt = {"id": self.run.id, "step": self._state.step}
+        self._receipt = {"id": self.run.id, "step": self._last_step}
         if self._state.out is not None:
             self._state.logger.folder.write(_RECEIPT, json.dumps(self._receipt).encode())
+
+
+def _server(mode: str, base_url: str) -> str | None:
+    return None if mode in ("offline", "dryrun", "disabled") else base_url

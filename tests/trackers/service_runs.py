@@ -87,6 +87,11 @@ def _fit(out, *hooks, steps=4, **options):
     return trainer
 
 
+def _tracked(tracker):
+    _fit(None, tracker)
+    return tracker
+
+
 def _signal(step, number):
     return At(step, lambda state: os.kill(os.getpid(), number))
 
@@ -114,6 +119,12 @@ def others(new):
     with client.init(name="own") if SERVICE == "wandb" else client.start_run(run_name="own") as own:
         _fit("other", new())
         assert (client.run if SERVICE == "wandb" else client.active_run()) is own
+    if SERVICE == "mlflow":
+        client.delete_experiment(client.create_experiment("gone"))
+        for _ in range(2):
+            run = client.get_run(_tracked(new("gone")).run_id)
+            assert client.get_experiment(run.info.experiment_id).name == "gone-2"
+            client.delete_run(run.info.run_id)
     assert main(["train", "digits", "--out", "recipe", "steps=3", f"trackers.{SERVICE}=tests"]) == 0
     print(json.dumps(list(_wandb_runs() if SERVICE == "wandb" else _mlflow_runs())))
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.places import python
+from tests.support.isolation import isolated_python
 
 RUNS = """
 import socket
@@ -38,6 +38,14 @@ run("finished", lambda state: None)
 assert np.random.random() == np.random.RandomState(5).random_sample(), "the user's seed was lost"
 run("failed", lambda state: 1 / 0)
 run("interrupted", lambda state: os.kill(os.getpid(), signal.SIGTERM))
+# An agent gives a task that is queued again an offset.
+Task.set_random_seed(None)
+task = Task.init("tests", "requeued", auto_connect_frameworks={"detect_repository": False}, auto_resource_monitoring=False)
+task.set_initial_iteration(3)
+make(None, out="interrupted", hooks=[trackers.ClearML()]).fit(rows(), steps=4, batch_size=8, log_every=1, resume=True)
+task.close()
+events = [event for line in (task.get_offline_mode_folder() / "metrics.jsonl").open() for event in json.loads(line)]
+assert [event["iter"] for event in events if event["metric"] == "loss"] == [3, 4], events
 assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not attempts, attempts
 print(json.dumps(statuses))
 """
@@ -51,13 +59,14 @@ def test_clearml_keeps_seeds_and_signals_and_marks_how_a_run_ended(tmp_path):
         "CLEARML_CACHE_DIR": str(tmp_path / "cache"),
         "HOME": str(tmp_path),
     }
-    done = python("-c", RUNS, cwd=tmp_path, **variables)
-    assert "is dropped" not in done.stderr
+    done = isolated_python("-c", RUNS, cwd=tmp_path, **variables)
+    assert "The tracker" not in done.stderr
     statuses = json.loads(done.stdout.splitlines()[-1])
     assert statuses == {
         "finished": "CompletedRequest",
         "failed": "FailedRequest",
         "interrupted": "StoppedRequest",
+        "requeued": "CompletedRequest",
     }
     # The interrupted run's checkpoint reached a task that was still open.
     saved = [path.name for path in (tmp_path / "cache/offline").glob("*/data/**/*step-*")]

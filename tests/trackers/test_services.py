@@ -53,3 +53,18 @@ def test_missing_client_names_its_extra(kind, monkeypatch):
     monkeypatch.setattr("polytrain.trackers.services.find_spec", lambda name: None)
     with pytest.raises(PolytrainError, match=rf"pip install \"\.\[{kind.__name__.lower()}\]"):
         kind()
+
+
+@pytest.mark.slow
+@pytest.mark.sampled("silent")
+@pytest.mark.parametrize("server", ["silent", "refusing"])
+def test_job_with_dead_servers_trains_is_requeued_and_exits(server, tmp_path):
+    if not all(map(find_spec, ("wandb", "mlflow", "clearml"))):
+        pytest.skip("a client is not installed")
+    variables = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    # A client that was waited for would outlast the test.
+    variables |= {"WANDB_INIT_TIMEOUT": "3600"}
+    script = ["-m", "tests.trackers.dead_servers", server]
+    done = isolated_python(*script, cwd=tmp_path, status=128 + signal.SIGUSR1, **variables)
+    assert "requeued" in done.stdout and done.stderr.count("did not finish in time") == 3
+    assert read_log(tmp_path / "run")[-1]["step"] == 5

@@ -12,6 +12,7 @@ from PIL import Image
 
 from polytrain import metrics, trackers
 from polytrain.errors import PolytrainWarning
+from tests.support.isolation import isolated_python
 from tests.support.models import At, make, read_log, rows
 from tests.support.places import environment, python
 
@@ -124,8 +125,8 @@ def test_clearml_offline_gets_scalars_matrix_configuration_and_checkpoint(tmp_pa
         "CLEARML_CACHE_DIR": str(tmp_path / "cache"),
         "HOME": str(tmp_path),
     }
-    done = python("-c", CLEARML_RUN, cwd=tmp_path, **variables)
-    assert "is dropped" not in done.stderr
+    done = isolated_python("-c", CLEARML_RUN, cwd=tmp_path, **variables)
+    assert "The tracker" not in done.stderr
     [folder] = [path for path in (tmp_path / "cache/offline").iterdir() if path.is_dir()]
     events = [
         event for line in (folder / "metrics.jsonl").read_text().splitlines() for event in json.loads(line)
