@@ -7,8 +7,8 @@ import numpy as np
 from polytrain import Hook, Trainer, losses, metrics, nn, optim, schedules
 from tests.support import simulated_cuda
 
-DEVICE = "auto" if simulated_cuda.is_requested() else "cpu"
-"""Where most tests train. A real GPU would not give the exact numbers that they expect."""
+DEVICE = "cuda" if simulated_cuda.is_requested() else "cpu"
+"""Where most tests train under torch. A real GPU would not give the exact numbers that they expect."""
 
 
 def mlp():
@@ -92,7 +92,7 @@ def make(backend, model=None, **options):
         "optimizer": optim.SGD(0.1),
         "metrics": {"accuracy": metrics.Accuracy()},
         "progress": False,
-        "device": DEVICE,
+        "device": "cpu" if DEVICE == "cpu" else "auto",
     }
     return Trainer(model or mlp(), backend=backend, **defaults | options)
 

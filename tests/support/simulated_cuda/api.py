@@ -1,6 +1,8 @@
 """Points `torch.cuda` at the simulator."""
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -12,6 +14,7 @@ from tests.support.simulated_cuda import (
     internals,
     kernels,
     memory,
+    sparse,
     streams,
 )
 
@@ -41,11 +44,22 @@ def _patch_storages():
     torch.UntypedStorage.resize_ = lambda storage, size: storage if storage.is_cuda else resize(storage, size)
 
 
+def _compile_without_triton(compiler, graph, inputs, **options):
+    """`torch.compile` traces as ever, and what it has traced runs on the simulator's kernels."""
+    return graph.forward
+
+
+def _after_fork():
+    devices.is_in_bad_fork = any(allocator.peak for allocator in memory.allocators)
+
+
 def install():
     if torch.version.cuda is None:
         raise RuntimeError(f"The simulated GPU needs a CUDA build of torch, and {torch.__version__} is none.")
-    if torch._C._cuda_getDeviceCount():
-        raise RuntimeError("The simulated GPU needs a machine without a real one.")
+    # CUDA counts its GPUs once.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        if torch._C._cuda_getDeviceCount():
+            raise RuntimeError("The simulated GPU must be installed before torch looks for a real one.")
     # Without a driver, torch would only queue the calls to its generators.
     torch.cuda._initialized = True
     internals.pretend_a_driver()
@@ -53,6 +67,9 @@ def install():
         _cuda_getDeviceCount=devices.count,
         _cuda_getDevice=devices.current,
         _cuda_setDevice=devices.exchange,
+        _accelerator_getStream=streams.current,
+        _accelerator_setStream=streams.set_current,
+        _accelerator_synchronizeDevice=streams.synchronize,
         _cuda_emptyCache=memory.empty_cache,
         _cuda_memoryStats=memory.statistics,
         _cuda_resetPeakMemoryStats=_reset_peak,
@@ -63,7 +80,9 @@ def install():
     replacements = {
         "device_count": devices.count,
         "_exchange_device": devices.exchange,
-        "_maybe_exchange_device": devices.exchange,
+        # Dynamo wants two functions.
+        "_maybe_exchange_device": lambda index: devices.exchange(index),
+        "_is_in_bad_fork": lambda: devices.is_in_bad_fork,
         "get_device_properties": _properties,
         "mem_get_info": memory.free_and_total,
         "default_generators": tuple(generators.defaults[: max(devices.count(), 2)]),
@@ -82,8 +101,11 @@ def install():
     torch.cuda.random.device_count = devices.count
     torch.Generator = generators.Generator
     torch.Tensor.record_stream = lambda tensor, stream: None
+    torch._TorchCompileInductorWrapper.__call__ = _compile_without_triton
+    os.register_at_fork(after_in_child=_after_fork)
     _patch_storages()
     kernels.install()
+    sparse.install()
     collectives.install()
     # torch would hand convolutions and RNNs to these libraries directly.
     torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False

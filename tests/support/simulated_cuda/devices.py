@@ -9,6 +9,9 @@ MOST = 8
 """The most that torch's guard for absent devices can hold."""
 GPUS = [torch.device("cuda", index) for index in range(MOST)]
 
+is_in_bad_fork = False
+"""Whether this process was forked from one that had used a GPU."""
+
 current = torch._C._accelerator_getDeviceIndex
 
 

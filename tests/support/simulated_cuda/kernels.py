@@ -46,9 +46,13 @@ _ABOVE_KERNELS = (
 
 @contextmanager
 def unobserved():
-    """Hides the simulator's own work from autograd, autocast and the user's modes."""
+    """Hides the simulator's own work from autograd, autocast, the profiler and the user's modes."""
     with torch._C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), torch._C.DisableTorchFunction():
-        yield
+        torch._C._autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            torch._C._autograd._enable_record_function(True)
 
 
 class Kernel:
@@ -192,18 +196,18 @@ def _with_dropout_state(forward):
     return run
 
 
-def register(space, kernel_for):
-    """Replace each CUDA kernel of a namespace with `kernel_for(space, name, overload)`."""
+def register(space, kind, key="CUDA", only=None):
+    """Replace the kernels of a namespace for a dispatch key with ones of this kind."""
     library = internals.keep_forever(torch.library.Library(space, "IMPL"))
     with warnings.catch_warnings(action="ignore"):
         for full_name in torch._C._dispatch_get_all_op_names():
-            if full_name.startswith(f"{space}::"):
-                rest = full_name.removeprefix(f"{space}::")
-                name, _, overload = rest.partition(".")
-                has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA")
-                if name not in _VIEWS and (has_kernel or name in _COMPOSITES):
-                    kernel = memory.set_storage if name == "set_" else kernel_for(space, name, overload)
-                    library.impl(rest, kernel, "CUDA", allow_override=True)
+            its_space, _, rest = full_name.partition("::")
+            name, _, overload = rest.partition(".")
+            if its_space != space or name in _VIEWS or (only is not None and name not in only):
+                continue
+            if name in _COMPOSITES or torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key):
+                kernel = memory.set_storage if name == "set_" else kind(space, name, overload)
+                library.impl(rest, kernel, key, allow_override=True)
     return library
 
 

@@ -124,6 +124,9 @@ class Stream:
         event.record(self)
         return event
 
+    def is_capturing(self):
+        return self.capture is not None
+
     def query(self):
         return self.record_event().query()
 
