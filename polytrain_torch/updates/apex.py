@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from polytrain.errors import PolytrainError
@@ -46,11 +45,17 @@ class ApexUpdate(PackagedUpdate):
                 f"{precision.name}:{precision.engine} is not offered. Choose from fp16:apex-O1 and fp16:apex-O2, or "
                 "for the optimizers alone, without a loss scale, fp32:apex and bf16:apex."
             )
+        if not self._level and hasattr(self._optimizers, "NpuFusedSGD"):
+            raise PolytrainError(
+                f"Ascend's apex runs its optimizers only under its AMP, which {precision.name}:apex lacks. Choose "
+                f'fp16:apex-O1 or fp16:apex-O2, or precision="{precision.name}", which takes the same ones from torch-npu.'
+            )
+        self._scaling = ExitStack()
         # O2 makes its float32 masters from the halved model, and only at the first backward pass.
         self._exact = super().weights(list(self.parameters)) if self._level == "O2" else {}
         if self._level:
             self._amp, self.casts_model = import_apex("amp"), True
-            self._build(list(self.parameters))
+            self.optimizer = self._optimizer_for(self._param_groups(self.parameters))
             self._initialise_amp()
 
     def _initialise_amp(self) -> None:
@@ -72,6 +77,9 @@ class ApexUpdate(PackagedUpdate):
         # a weight that is used twice raises in a current torch. `initialize` has no option for the cache.
         with suppress(AttributeError):  # O2 has none
             self._amp._amp_state.handle._enable_caching = False
+        # Left to the end of the first backward pass, this would drop gradients, and miss what DDP has frozen.
+        with suppress(AttributeError):
+            self.optimizer._amp_lazy_init()
         if precision.is_dynamic:
             self._set_scaler_state(precision.initial_scale, 0)
 
@@ -83,22 +91,32 @@ class ApexUpdate(PackagedUpdate):
             return self._optimizers.FusedSGD(groups, **options)
         return self._optimizers.FusedAdam(groups, adam_w_mode=kind == "AdamW", **options)
 
-    def enter_phase(self) -> None:
-        if not self._level:
-            super().enter_phase()
-        elif self._is_packed:
+    def _drop_optimizer(self) -> None:
+        if self._level:
             raise PolytrainError(
-                "apex's AMP sets an optimizer up once, so it can neither change phase nor resume in a Trainer that has "
-                'trained. Make a new Trainer, or use precision="fp16".'
+                "apex's AMP sets an optimizer up once, so it cannot resume in a Trainer that has trained. Make a new "
+                'Trainer, or use precision="fp16".'
             )
+        super()._drop_optimizer()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         if not self._level:
             loss.backward()
             return
         self._scale_used = self._scaler_state()[0]
-        with self._amp.scale_loss(loss, self.optimizer, delay_unscale=not is_last) as scaled:
-            scaled.backward()
+        with ExitStack() as stack:
+            stack.enter_context(
+                self._amp.scale_loss(loss, self.optimizer, delay_unscale=not is_last)
+            ).backward()
+            if is_last:
+                # Leaving it unscales, which must wait until the replicas have summed all gradients.
+                self._scaling = stack.pop_all()
+
+    def _plain_step(self, tensors: Mapping[str, Tensor], rates: Sequence[Any]) -> None:
+        super()._plain_step(tensors, rates)
+        for name, master in tensors.items():
+            if master is not self.parameters[name]:
+                self.parameters[name].copy_(master)
 
     def _hand_over(self) -> None:
         super()._hand_over()
@@ -106,15 +124,17 @@ class ApexUpdate(PackagedUpdate):
         self._exact = {}
 
     def _unscale(self) -> float | None:
+        self._scaling.close()
         return self._scale_used if self._level else None
 
-    def _step_optimizer(self, is_finite: bool) -> bool:
-        # After an overflow that it noticed, apex has made the next step do nothing, and that step must be spent.
-        # With a fixed scale it notices none.
-        if is_finite or self.program.precision.is_dynamic:
-            with torch.no_grad():
-                self.optimizer.step()
-        return is_finite and not (self._level and self._scaler_state()[0] < self._scale_used)
+    def _update_scaler(self, is_finite: bool) -> bool:
+        if not self.program.precision.is_dynamic:  # apex then notices no overflow
+            return is_finite
+        if is_finite and self._scaler_state()[0] >= self._scale_used:
+            return True
+        # After an overflow, apex has made the next step do nothing, and that step must be spent.
+        self.optimizer.step()
+        return False
 
     def _scaler_state(self) -> tuple[float, int]:
         state = self._amp.state_dict()["loss_scaler0"]

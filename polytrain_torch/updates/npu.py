@@ -1,5 +1,6 @@
 """torch-npu's fused optimizers and its scaler, which knows the chips that have no inf or NaN."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
+from polytrain.step.update import Outcome
 from polytrain_torch import accelerators
 from polytrain_torch.updates.packaged import PackagedUpdate, kind_of, optimizer_options
 
@@ -15,6 +17,7 @@ class NPUUpdate(PackagedUpdate):
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         precision = program.precision
+        self._packs: Any = None
         self._scaler = torch.npu.amp.GradScaler(
             init_scale=float(precision.first_scale or 1.0),
             growth_interval=precision.growth_interval,
@@ -29,15 +32,22 @@ class NPUUpdate(PackagedUpdate):
         kind = getattr(accelerators.import_torch_npu().optim, f"NpuFused{kind_of(self.program.optimizer)}")
         return kind(groups, **optimizer_options(self.program.optimizer))
 
+    def step(self, rates: Sequence[Any]) -> Outcome:
+        outcome = super().step(rates)
+        # A packed parameter points into memory that it does not own, and the model may outlive the optimizer.
+        packs = getattr(self.optimizer, "params_all_group_combined", ())
+        if packs is not self._packs and any(pack is not None for pack in packs):
+            self._packs = packs
+            for parameter in self.parameters.values():
+                parameter.untyped_storage().packs = packs
+        return outcome
+
     def _unscale(self) -> float | None:
         self._scaler.unscale_(self.optimizer)
         return None if self.program.precision.first_scale is None else self._scaler.get_scale()
 
-    def _step_optimizer(self, is_finite: bool) -> bool:
+    def _update_scaler(self, is_finite: bool) -> bool:
         before = self._scaler.get_scale()
-        # With a fixed scale, the scaler would step on an overflow too.
-        if is_finite:
-            self._scaler.step(self.optimizer)
         self._scaler.update()
         return is_finite and self._scaler.get_scale() >= before
 

@@ -1,7 +1,7 @@
 """Updates by another library's optimizer object, with the decision to skip taken on the host."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ from polytrain_torch.updates.base import Update
 
 
 class PackagedUpdate(Update):
-    """Such optimizers pack parameters, gradients and state at their first step. So saved state is handed over just
-    before that step, and from then on gradients are zeroed in place.
+    """Such optimizers pack parameters, gradients and state once, and then move all that they packed, with one count
+    of steps. So they are given every parameter, and each step's gradients are copied into their buffers. A step that
+    they would get wrong is taken by `torch.optim`, on the same tensors.
     """
 
     keeps_gradients = False
@@ -33,71 +34,112 @@ class PackagedUpdate(Update):
                 f"{type(rule).__name__} is a rule that neither apex nor an NPU has a kernel for. Use optim.SGD, Adam or "
                 "AdamW as they are, or an optimizer of torch.optim for a torch model without apex."
             )
+        if not accelerator.channels_last:  # only contiguous tensors can be packed there
+            for parameter in self.parameters.values():
+                parameter.data = parameter.data.contiguous()
         self.slot_names = rule.slots
+        self._groups = {index: group for index, group in enumerate(program.groups) if group.parameters}
         self.optimizer: Any = None
         self._is_packed = False
-        self._names: list[tuple[int, list[str]]] = []
+        self._buffers: dict[str, Tensor | None] = dict.fromkeys(self.parameters)
+        """The gradients that the optimizer knows."""
         self._steps = dict.fromkeys(self.parameters, 0)
+        self._fused_steps: int | None = None
+        """The optimizer's own count, which cannot be set after its first step."""
         self._saved: dict[str, np.ndarray] = {}
 
-    def _build(self, names: Sequence[str]) -> None:
-        """A packed group has one count of steps, so parameters that joined later get a group of their own."""
-        groups: dict[tuple[int, int], list[str]] = {}
-        for index, group in enumerate(self.program.groups):
-            for name in group.parameters:
-                if name in names:
-                    groups.setdefault((index, self._steps[name]), []).append(name)
-        self._names = [(index, own) for (index, _), own in groups.items()]
-        decays = [group.weight_decay for group in self.program.groups]
-        self.optimizer = self._optimizer_for(
-            [
-                {"params": [self.parameters[name] for name in own], "weight_decay": decays[i]}
-                for i, own in self._names
-            ]
-        )
+    def _param_groups(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        return [
+            {
+                "params": [tensors[name] for name in group.parameters if name in tensors],
+                "weight_decay": group.weight_decay,
+            }
+            for group in self._groups.values()
+        ]
 
     def _updated(self) -> dict[str, Tensor]:
         """The tensors that the optimizer changes, which may be master copies."""
-        groups = zip(self._names, self.optimizer.param_groups if self.optimizer else (), strict=True)
-        return {name: p for (_, own), group in groups for name, p in zip(own, group["params"], strict=True)}
+        if self.optimizer is None:
+            return {}
+        names = (name for group in self._groups.values() for name in group.parameters)
+        tensors = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
+        return dict(zip(names, tensors, strict=True))
 
     def _hand_over(self) -> None:
-        for (_, own), group in zip(self._names, self.optimizer.param_groups, strict=True):
-            # Some count steps for each group, and some for each parameter.
-            group["step"] = self._steps[own[0]]
         for name, tensor in self._updated().items():
             slots = {slot: torch.zeros_like(tensor) for slot in self.slot_names if slot != "step"}
             arrays.copy_into(
                 slots, {slot: self._saved[key] for slot in slots if (key := f"{name}/{slot}") in self._saved}
             )
-            self.optimizer.state[tensor] = slots | (
-                {"step": self._steps[name]} if "step" in self.slot_names else {}
-            )
+            self.optimizer.state[tensor] = slots
         self._is_packed = True
 
     def zero_grad(self) -> None:
         if self._is_packed:
+            for name, parameter in self.parameters.items():
+                parameter.grad = self._buffers[name]
             self.optimizer.zero_grad()
-        else:
-            super().zero_grad()
+            self._buffers = {name: parameter.grad for name, parameter in self.parameters.items()}
+        # The backward pass then shows which parameters it uses.
+        super().zero_grad()
 
+    @torch.no_grad()
     def step(self, rates: Sequence[Any]) -> Outcome:
+        used, rates = self._fill_buffers(), [rates[index] for index in self._groups]
         if self.optimizer is None:
-            self._build([name for name, parameter in self.parameters.items() if parameter.grad is not None])
+            self.optimizer = self._optimizer_for(self._param_groups(self.parameters))
+        scale = self._unscale()
+        self._buffers = {name: parameter.grad for name, parameter in self.parameters.items()}
         if not self._is_packed:
             self._hand_over()
-        for (index, _), group in zip(self._names, self.optimizer.param_groups, strict=True):
-            group["lr"] = rates[index]
-        scale = self._unscale()
-        used = {name: tensor.grad for name, tensor in self._updated().items() if tensor.grad is not None}
-        _, norm = self._unscaled_and_clipped(used, None)
-        applied = self._step_optimizer(is_finite=math.isfinite(norm.item()))
-        for name in used:
-            self._steps[name] += applied
+        tensors = {name: tensor for name, tensor in self._updated().items() if name in used}
+        _, norm = self._unscaled_and_clipped({name: tensor.grad for name, tensor in tensors.items()}, None)
+        if applied := self._update_scaler(is_finite=math.isfinite(norm.item())):
+            if self._can_fuse(used):
+                self._fused_step(rates)
+            else:
+                self._plain_step(tensors, rates)
+            for name in used if "step" in self.slot_names else ():
+                self._steps[name] += 1
         logged_scale = None if scale is None else norm.new_full((), scale)
         return Outcome(
             norm if applied else norm + math.inf, norm.new_full((), applied, dtype=torch.bool), logged_scale
         )
+
+    def _fill_buffers(self) -> Collection[str]:
+        """Gives every parameter a gradient that the optimizer can pack, and returns the names of those that had one."""
+        gradients, buffers = self._gradients(), []
+        for name, parameter in self.parameters.items():
+            buffer = self._buffers[name]
+            parameter.grad = torch.zeros_like(parameter) if buffer is None else buffer
+            if name in gradients:
+                buffers.append(parameter.grad)
+        torch._foreach_copy_(buffers, list(gradients.values()))
+        return set(gradients)
+
+    def _can_fuse(self, used: Collection[str]) -> bool:
+        counts = {*self._steps.values(), self._fused_steps} - {None}
+        return len(used) == len(self.parameters) and len(counts) == 1
+
+    def _fused_step(self, rates: Sequence[Any]) -> None:
+        count = next(iter(self._steps.values()))
+        for group, lr in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = lr
+            if "step" in self.slot_names and self._fused_steps is None:
+                # Some count steps for each group, and some for each parameter.
+                for holder in (group, *(self.optimizer.state[tensor] for tensor in group["params"])):
+                    holder["step"] = count
+        self.optimizer.step()
+        self._fused_steps = count + 1 if "step" in self.slot_names else None
+
+    def _plain_step(self, tensors: Mapping[str, Tensor], rates: Sequence[Any]) -> None:
+        spec = self.program.optimizer
+        groups = [group | {"lr": lr} for group, lr in zip(self._param_groups(tensors), rates, strict=True)]
+        plain = getattr(torch.optim, kind_of(spec))(groups, **optimizer_options(spec))
+        for name, tensor in tensors.items():
+            count = torch.tensor(float(self._steps[name]), device="cpu")
+            plain.state[tensor] = self.optimizer.state[tensor] | {"step": count}
+        plain.step()
 
     def state(self) -> dict[str, np.ndarray]:
         held = self._updated() if self._is_packed else {}
@@ -117,16 +159,20 @@ class PackagedUpdate(Update):
         return state
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        self.enter_phase()
+        if self._is_packed:
+            self._drop_optimizer()
         self._saved = dict(saved)
         self._steps = {name: int(saved.get(f"{name}/step", 0)) for name in self.parameters}
         if self.program.precision.is_dynamic and "loss_scale" in saved:
             self._set_scaler_state(float(saved["loss_scale"]), int(saved["good_steps"]))
 
-    def enter_phase(self) -> None:
-        if self._is_packed:
-            self._saved = self.state()
-            self.optimizer, self._names, self._is_packed = None, [], False
+    def _drop_optimizer(self) -> None:
+        self.optimizer, self._is_packed, self._fused_steps = None, False, None
+        self._buffers = dict.fromkeys(self.parameters)
+
+    def finish(self, is_complete: bool) -> None:
+        # The optimizer owns their memory, and the model may outlive it.
+        super().zero_grad()
 
     def _optimizer_for(self, groups: list[dict[str, Any]]) -> Any:
         raise NotImplementedError
@@ -135,8 +181,8 @@ class PackagedUpdate(Update):
         """Returns the scale."""
         raise NotImplementedError
 
-    def _step_optimizer(self, is_finite: bool) -> bool:
-        """Step the optimizer and the scaler, and tell whether the update was made."""
+    def _update_scaler(self, is_finite: bool) -> bool:
+        """Returns whether the update is to be made."""
         raise NotImplementedError
 
     def _scaler_state(self) -> tuple[float, int]:

@@ -1,23 +1,34 @@
 """Whole runs against the stand-ins for torch-npu and apex, beside polytrain's own path in the same precision."""
 
 import ast
+import gc
 import inspect
 import os
 import zipfile
 from functools import partial
 from importlib import import_module
+from itertools import product
 
 import numpy as np
 import pytest
 
-from polytrain import PolytrainError, Precision, hooks, nn, ops, optim
+from polytrain import Device, PolytrainError, Precision, hooks, nn, ops, optim
 from tests.distributed.engines import run_on
 from tests.distributed.scenarios import phases_with_unused_parameters_and_a_function_as_loss
-from tests.support.models import assert_close, assert_identical, changing_lr, convnet, images, make, rows
+from tests.support.models import (
+    Batches,
+    assert_close,
+    assert_identical,
+    changing_lr,
+    convnet,
+    images,
+    make,
+    rows,
+)
 from tests.support.processes import in_new_process
 
-pytest.importorskip("torch")
-from tests.adapters.stand_ins import apex, npu
+torch = pytest.importorskip("torch")
+from tests.adapters.stand_ins import apex, npu, packing  # noqa: E402
 
 # The scale starts too high and grows often, so that steps are skipped on both sides of the resume.
 DYNAMIC = {"name": "fp16", "initial_scale": 2.0**19, "growth_interval": 3}
@@ -36,7 +47,6 @@ RUNS = {
 
 
 def _fit(precision, optimizer, device, steps=16, out=None):
-    npu.in_use = device == "npu"
     x, y = images(160)
     x[70] = np.inf
     options = {"optimizer": optimizer, "device": device, "accumulate": 2, "clip_norm": 1.0, "out": out}
@@ -55,37 +65,144 @@ def _fit(precision, optimizer, device, steps=16, out=None):
     ]
 
 
-def _whole_runs(library, backend, strategy, folder):
+def _install(library):
+    """Returns the device."""
     npu.install() if library == "npu" else apex.install(library)
-    device, results = "npu" if library == "npu" else "cpu", []
     if library == "ascend":
         # Its optimizers run on an NPU, where weights are contiguous.
         from polytrain_torch.accelerators import CPU
 
         CPU.channels_last = False
+    return "npu" if library == "npu" else "cpu"
+
+
+def _whole_runs(library, backend, strategy, folder):
+    device, results = _install(library), []
     for number, (precision, optimizer) in enumerate(RUNS[library]):
         unbroken = _fit(precision, optimizer, device)
         _fit(precision, optimizer, device, steps=7, out=folder / str(number))
         resumed = _fit(precision, optimizer, device, out=folder / str(number))
-        results.append((unbroken, resumed, _fit(precision | {"engine": None}, optimizer, "cpu")))
+        results.append((unbroken, resumed))
     return results, npu.events[:2], apex.settings.get("combine_grad")
+
+
+def _plain_runs(library, backend, strategy, folder):
+    from polytrain_torch.accelerators import CPU
+
+    CPU.channels_last = library == "nvidia"
+    return [_fit(precision | {"engine": None}, optimizer, "cpu") for precision, optimizer in RUNS[library]]
 
 
 @pytest.mark.parametrize("library", RUNS)
 @pytest.mark.slow
 def test_whole_run_with_resume_on_two_ranks(library, tmp_path):
+    expected = run_on("ddp", 2, partial(_plain_runs, library), tmp_path)
     for rank, (results, events, combined) in enumerate(
         run_on("ddp", 2, partial(_whole_runs, library), tmp_path)
     ):
         assert library != "npu" or events == [f"set_device {rank}", "hccl"]
         assert library != "ascend" or combined
-        for (precision, _), (unbroken, resumed, own) in zip(RUNS[library], results, strict=True):
+        for (precision, _), (unbroken, resumed), plain in zip(
+            RUNS[library], results, expected[rank], strict=True
+        ):
             assert_identical(resumed[0], unbroken[0])
             assert resumed[1] == unbroken[1] and unbroken[1][-1][0] >= 2
             # O2 rounds its activations otherwise than autocast, and so overflows at other steps.
             if precision != DYNAMIC | {"engine": "apex-O2"}:
-                assert unbroken[1] == own[1]
-                assert_close(unbroken[0], own[0], 1e-5 if precision["name"] == "fp32" else 5e-3)
+                assert unbroken[1] == plain[1]
+                assert_close(unbroken[0], plain[0], 1e-5 if precision["name"] == "fp32" else 5e-3)
+
+
+class _Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(6, 6) for _ in range(2))
+        self.head = torch.nn.Linear(6, 3)
+
+    def forward(self, x):
+        """The first two columns say which experts are used."""
+        return self.head(sum(expert(x) for index, expert in enumerate(self.experts) if x[0, index] > 0))
+
+
+def _routed(*routes):
+    batches = [rows(4, seed) for seed in range(len(routes))]
+    for (x, _), route in zip(batches, routes, strict=True):
+        x[:, :2] = [1 if expert in route else -1 for expert in "ab"]
+    return batches
+
+
+def _by_hand(batches, optimizer, accumulate):
+    model = _Experts()
+    if optimizer is ADAM:
+        plain = torch.optim.AdamW(model.parameters())
+    else:
+        plain = torch.optim.SGD(model.parameters(), momentum=0.9, nesterov=True, weight_decay=0.01)
+    for step, start in enumerate(range(0, len(batches), accumulate)):
+        plain.zero_grad()
+        plain.param_groups[0]["lr"] = optimizer.lr(step)
+        for x, y in batches[start : start + accumulate]:
+            loss = torch.nn.functional.cross_entropy(model(torch.tensor(x).float()), torch.tensor(y))
+            (loss / accumulate).backward()
+        plain.step()
+    return {name: weight.numpy() for name, weight in model.state_dict().items()}
+
+
+def _branching(library, routes, backend, strategy, folder):
+    """Each step takes two of the routes."""
+    device, batches = _install(library), _routed(*routes)
+    precisions = {precision.get("engine"): precision for precision, _ in RUNS[library][::-1]}.values()
+    for number, (precision, optimizer) in enumerate(product(precisions, (ADAM, SGD))):
+        precision = Precision(**precision | ({"initial_scale": 128.0} if "initial_scale" in precision else {}))
+        for steps in (3, len(batches) // 2):
+            options = {"optimizer": optimizer, "precision": precision, "device": device, "strategy": strategy}
+            trainer = make(
+                backend, _Experts(), accumulate=1 + (strategy == "single"), out=folder / str(number), **options
+            )
+            trainer.fit(Batches(batches), steps=steps, resume=True)
+        assert_close(
+            trainer.weights(), _by_hand(batches, optimizer, 2), 1e-6 if precision.name == "fp32" else 2e-4
+        )
+    return packing._Packing.fused_steps
+
+
+@pytest.mark.parametrize("library", RUNS)
+@pytest.mark.parametrize("first", ["a", "ab"])
+def test_parameters_that_some_steps_leave_out_are_trained_as_by_torch(library, first, tmp_path):
+    routes = [first, "a", "ab", "a", "b", "b", "a", "a", "b", "a", "b", "b", "ab", "ab"]
+    fused_steps = in_new_process(_branching, library, routes, "torch", "single", tmp_path)
+    assert fused_steps or library == "nvidia"
+
+
+@pytest.mark.parametrize("library", RUNS)
+def test_replicas_take_other_branches(library, tmp_path):
+    run_on("ddp", 2, partial(_branching, library, "aaabbbaababb"), tmp_path)
+
+
+def _channels_last_on_an_npu():
+    npu.install()
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device="npu") + torch.ones(2)
+    x, y = images()
+    runs = []
+    for device, layout in [
+        (Device("npu", channels_last=True), torch.contiguous_format),
+        ("npu", torch.channels_last),
+        ("cpu", torch.contiguous_format),
+    ]:
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 8), torch.nn.Flatten()).to(memory_format=layout)
+        make("torch", model, device=device, optimizer=ADAM).fit((x.transpose(0, 3, 1, 2), y), steps=3)
+        gc.collect()
+        runs.append({name: weight.cpu().numpy() for name, weight in model.state_dict().items()})
+        assert model[0].weight.is_npu == (device != "cpu")
+    return runs
+
+
+def test_npu_trains_a_channels_last_model_that_outlives_its_trainer():
+    *on_npu, on_cpu = in_new_process(_channels_last_on_an_npu)
+    for weights in on_npu:
+        assert_close(weights, on_cpu, 1e-6)
 
 
 def _npu_details(folder):
@@ -105,7 +222,7 @@ def _npu_details(folder):
     ]
 
 
-def test_npu_profiles_and_repacks_its_optimizer_for_each_phase(tmp_path):
+def test_npu_profiles_and_follows_phases(tmp_path):
     assert_close(*in_new_process(_npu_details, tmp_path), 1e-5)
     assert (tmp_path / "profile/ascend-trace").exists()
 
@@ -135,14 +252,16 @@ def test_o1_takes_a_weight_twice_casts_products_and_sees_loaded_weights():
     assert not outputs.any() and patched == {"linear", "matmul"}
 
 
-def _amp_of_nvidias_apex():
-    apex.install("nvidia")
-    make("torch", precision="fp16:apex-O1")
+def _with_apex(maker, precision):
+    apex.install(maker)
+    make("torch", precision=precision)
 
 
 def test_what_is_missing_is_named():
     with pytest.raises(PolytrainError, match=r"apex\.amp is not installed.*25\.05"):
-        in_new_process(_amp_of_nvidias_apex)
+        in_new_process(_with_apex, "nvidia", "fp16:apex-O1")
+    with pytest.raises(PolytrainError, match="only under its AMP"):
+        in_new_process(_with_apex, "ascend", "fp32:apex")
     with pytest.raises(PolytrainError, match="PyPI's `apex` is another project"):
         make("torch", precision="fp32:apex")
     with pytest.raises(PolytrainError, match="CANN"):

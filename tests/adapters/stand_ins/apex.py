@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -67,6 +68,7 @@ def initialize(
         raise RuntimeError("A given optimizer should only be passed through amp.initialize once")
     assert opt_level in ("O1", "O2")
     optimizers._amp_stash = {"masters": None, "level": opt_level}
+    optimizers._amp_lazy_init = partial(_make_masters, optimizers)
     settings.update(dynamic=loss_scale == "dynamic", window=scale_window, combine_grad=combine_grad)
     scaler.update(loss_scale=2.0**16 if settings["dynamic"] else loss_scale, unskipped=0)
     forward = models.forward
@@ -99,25 +101,25 @@ def _make_masters(optimizer):
     def zero_both():
         zero_grad()
         for parameter in masters:
-            parameter.grad = None
+            parameter.grad.zero_()
 
     optimizer.step, optimizer.zero_grad, optimizer._amp_stash["masters"] = step_and_copy, zero_both, masters
 
 
 @contextmanager
 def scale_loss(loss, optimizers, loss_id=0, model=None, delay_unscale=False, delay_overflow_check=False):
-    if optimizers._amp_stash["masters"] is None:
-        _make_masters(optimizers)
     yield loss.float() * scaler["loss_scale"]
     if optimizers._amp_stash["level"] == "O1":
         _amp_state.handle.cache.clear()
     if delay_unscale:
         return
+    assert optimizers._amp_stash["masters"] is not None, "made this late, the masters would drop gradients"
     for parameter, master in optimizers._amp_stash["masters"].items():
         master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     gradients = [
         p.grad.div_(scaler["loss_scale"]) for group in optimizers.param_groups for p in group["params"]
     ]
+    optimizers.pack()
     if not settings["dynamic"]:
         return
     if all(gradient.isfinite().all() for gradient in gradients):

@@ -1,4 +1,4 @@
-"""Stands in for torch_npu, with the CPU as the device. Install it only in a process of the test's own."""
+"""Stands in for torch_npu. Install it only in a process of the test's own."""
 
 import sys
 from contextlib import contextmanager
@@ -8,12 +8,13 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import distributed
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tests.adapters.stand_ins import npu_device
 from tests.adapters.stand_ins.packing import OPTIMIZERS
 
 events = []
-in_use = True
 
 
 def device_count():
@@ -42,7 +43,16 @@ def is_bf16_supported(including_emulation=False):
 
 def autocast(enabled=True, dtype=torch.float16, cache_enabled=True):
     assert dtype == torch.float16, "this chip has no bfloat16"
-    return torch.autocast("cpu", dtype, enabled, cache_enabled)
+    return _InHalfPrecision()
+
+
+class _InHalfPrecision(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (functional.linear, functional.conv2d):
+            args = [
+                value.half() if isinstance(value, torch.Tensor) and value.is_npu else value for value in args
+            ]
+        return func(*args, **kwargs or {})
 
 
 class GradScaler:
@@ -67,6 +77,7 @@ class GradScaler:
         return self._scale if self._enabled else 1.0
 
     def scale(self, outputs):
+        assert outputs.is_npu, "Device type of outputs should be npu"
         return outputs * self.get_scale()
 
     def unscale_(self, optimizer):
@@ -115,18 +126,17 @@ def profile(*, activities=None, schedule=None, on_trace_ready=None, record_shape
     on_trace_ready(None)
 
 
-class _OnTheCPU(TorchFunctionMode):
+class _OneNPU(TorchFunctionMode):
+    """The tensors of any NPU are on the first, which is all that torch offers to a backend in Python."""
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is torch.Tensor.pin_memory:
             pinned = args[0].clone()
             pinned.was_pinned = True
             return pinned
-        if func is torch.Tensor.to and (kwargs or {}).get("non_blocking"):
+        if func is torch.Tensor.to and (kwargs or {}).get("non_blocking") and args[0].is_cpu:
             assert hasattr(args[0], "was_pinned"), "a copy from unpinned memory waits for the stream"
-        result = func("cpu") if func is torch.device and args[:1] == ("npu",) else func(*args, **kwargs or {})
-        is_wide = getattr(result, "dtype", None) == torch.float64 and result.requires_grad
-        assert not (in_use and is_wide), "an NPU has no float64"
-        return result
+        return func("npu:0") if func is torch.device and args[:1] == ("npu",) else func(*args, **kwargs or {})
 
 
 def _hccl(store, rank, size, timeout):
@@ -145,14 +155,14 @@ def install():
         is_bf16_supported,
     ]
     amp = SimpleNamespace(autocast=autocast, GradScaler=GradScaler)
-    torch.npu = SimpleNamespace(amp=amp, **{function.__name__: function for function in functions})
+    vars(npu_device.install()).update(amp=amp, **{function.__name__: function for function in functions})
     profiler = SimpleNamespace(profile=profile, tensorboard_trace_handler=tensorboard_trace_handler)
     package = sys.modules["torch_npu"] = ModuleType("torch_npu")
     vars(package).update(
         optim=SimpleNamespace(**OPTIMIZERS), profiler=profiler, __spec__=ModuleSpec("torch_npu", None)
     )
-    distributed.Backend.register_backend("hccl", _hccl, devices=["cpu"])
-    _OnTheCPU().__enter__()
+    distributed.Backend.register_backend("hccl", _hccl, devices=["npu"])
+    _OneNPU().__enter__()
 
 
 # Where each name is in the real wheel.

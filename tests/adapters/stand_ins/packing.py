@@ -1,11 +1,30 @@
 """Optimizers that are as strict as the fused ones of torch-npu and Ascend's apex, over torch's own arithmetic."""
 
+import weakref
+
 import torch
+
+
+class _Pack:
+    """The memory of packed parameters. They do not own it, so it is lost with the last reference to this."""
+
+    def __init__(self, parameters):
+        self._parameters = [(weakref.ref(p), p.data_ptr()) for p in parameters]
+
+    def __del__(self):
+        for reference, address in self._parameters:
+            if (parameter := reference()) is not None and parameter.data_ptr() == address:
+                parameter.detach().fill_(torch.nan)
 
 
 class _Packing:
     is_fused_optimizer = True
     packed = None
+    fused_steps = 0
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.params_all_group_combined, self._counts = [None, None], {}
 
     def pack(self):
         """Parameters, gradients and state move into buffers once, without those that have no gradient then."""
@@ -17,6 +36,7 @@ class _Packing:
                 if parameter.dtype not in (torch.float32, torch.float16) or not parameter.is_contiguous():
                     raise TypeError("Fused optimizer's parameters must be contiguous float32 or float16")
                 parameter.data = parameter.data.clone()
+            self.params_all_group_combined[0] = _Pack(p for p in self.packed if p.device.type == "npu")
 
     def zero_grad(self, set_to_none=False):
         if set_to_none:
@@ -27,14 +47,16 @@ class _Packing:
 
     def step(self, closure=None):
         self.pack()
-        for group in self.param_groups:
+        _Packing.fused_steps += 1
+        for index, group in enumerate(self.param_groups):
             assert all(p.grad is self.packed.get(p) for p in group["params"]), (
                 "a gradient was rebound after packing"
             )
-            steps = {int(self.state[p].get("step", 0)) for p in group["params"] if p in self.packed}
-            assert len(steps) <= 1, "a packed group has one count of steps"
-            for state in (self.state[p] for p in group["params"] if "step" in self.state[p]):
-                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32)
+            # A group has one count, which is that of its first parameter at the first step.
+            states = [self.state[p] for p in group["params"] if "step" in self.state[p]]
+            for state in states:
+                state["step"] = torch.tensor(float(self._counts.setdefault(index, state["step"])))
+            self._counts[index] = self._counts.get(index, 0) + 1
         states = [tensor for p in self.packed for name, tensor in self.state[p].items() if name != "step"]
         assert all(a is b for a, b in zip(getattr(self, "_states", []), states, strict=False)), (
             "state came too late"
