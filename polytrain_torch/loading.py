@@ -1,15 +1,17 @@
-"""What the core needs to know of torch's generators and of its DataLoader."""
+"""What the core needs to know of torch's generators, its DataLoader and its tensors on a GPU."""
 
 import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from polytrain.data.loading.generators import RandomSource, UnseededDraw
 
+TENSOR_TYPE = torch.Tensor
 _DRAWS = (
     "rand", "bernoulli", "binomial", "multinomial", "normal", "poisson", "uniform_", "exponential_", "cauchy_",
     "geometric_", "log_normal_", "dropout", "alpha_dropout", "feature_", "rrelu", "gumbel", "_standard_gamma", "_sample_",
@@ -48,6 +50,24 @@ def as_tensor(array: Any) -> torch.Tensor:
     return torch.tensor(array)
 
 
+def is_on_device(tensor: torch.Tensor) -> bool:
+    """Whether it can stay where it is, as a leaf of a batch."""
+    return tensor.is_cuda and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex())
+
+
+def converted(tensor: torch.Tensor, float_type: np.dtype) -> torch.Tensor:
+    if tensor.is_floating_point():
+        return tensor.detach().to(getattr(torch, float_type.name))
+    return tensor if tensor.dtype.is_signed or tensor.element_size() == 1 else tensor.long()
+
+
+def start_download(tensor: torch.Tensor) -> tuple[np.ndarray, torch.cuda.Event]:
+    """The array has the tensor's values once the event has passed."""
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    pinned.copy_(tensor, non_blocking=True)
+    return pinned.numpy(), torch.cuda.current_stream(tensor.device).record_event()
+
+
 def is_pipeline(loader: Any) -> bool:
     return False
 
@@ -72,6 +92,6 @@ def batch_sampler(loader: Any) -> Any:
 
 def with_batches(loader: DataLoader, batches: Sequence[Sequence[int]]) -> DataLoader:
     """A copy that reads these. A subclass may have any constructor, and a made one refuses a new sampler."""
-    own = copy.copy(loader)
-    vars(own).update(batch_sampler=batches, persistent_workers=False, _iterator=None)
-    return own
+    reader = copy.copy(loader)
+    vars(reader).update(batch_sampler=batches, persistent_workers=False, _iterator=None)
+    return reader

@@ -13,6 +13,7 @@ import numpy as np
 
 from polytrain import backends
 from polytrain.checkpoint import tensors
+from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import to_array
 from polytrain.distributed.replicas import as_sharded, is_sharded
 from polytrain.errors import PolytrainError, require_choice, warn
@@ -63,7 +64,7 @@ class Export:
             raise PolytrainError(f"Cannot write {out}: {error.strerror}. Choose another path.") from None
 
     def _writer(self, backend: str | None) -> Callable[[Path], None]:
-        example, facts = self.example, self.facts
+        example, facts = device_tensors.on_host(self.example), self.facts
         if example is not None:
             if not isinstance(self.program.model, NativeModel):
                 example = tree.map_leaves(lambda array: to_array(array, np.dtype(np.float32)), example)

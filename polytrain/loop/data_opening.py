@@ -54,6 +54,8 @@ def open_data(
         options["parts"] = Parts(whole=Mapping if program.loss.dicts_only else object)
     if isinstance(program.model, NativeModel):
         options["collate"] = program.model.collate()
+    # A prediction's outputs go to the host anyway, and are told apart by trials on its inputs.
+    options["keeps_tensors"] = getattr(strategy, "takes_tensors", False) and options.get("needs_targets", True)
     reading = Reading(
         name, layout, program.seed, program.dtype, batch_size, trial=trial, gather=strategy.gather, **options
     )

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.distributed import progress
 from polytrain.errors import PolytrainError, warn
@@ -52,14 +53,14 @@ def _step_in_parts(
         parts = auto.split(batch, most_rows, pads=replicas > 1)
         try:
             # A model may change its inputs in place, and another try needs them as they were.
-            copies = tree.map_leaves(lambda own: own.copy() if type(own) is np.ndarray else own, parts.shards)
+            copies = tree.map_leaves(device_tensors.copied, parts.shards)
             return _watched_step(strategy, program, parts._replace(shards=copies, repeats=False), rates, phase)
         except splitting.OutOfMemory:
             pass
         gc.collect()
         is_first, auto.size = auto.size is None, splitting.halved(-(-most_rows // len(parts.shards)))
         if is_first:
-            _require_separate_rows(strategy, batch.shards[0][0], phase)
+            _require_separate_rows(strategy, device_tensors.on_host(batch.shards[0][0]), phase)
         if strategy.rank == 0:
             warn(
                 f"Memory ran out in step {batch.step + 1}, so each replica now takes at most {auto.size} samples at a "

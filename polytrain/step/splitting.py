@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError
 from polytrain.utils import tree
@@ -81,9 +82,10 @@ def _cut(shard: Shard, count: int) -> list[Shard]:
 
 def some_rows(batch: Tree, rows: slice, length: int) -> Tree:
     def part(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray) and not leaf.ndim:
+        is_array = isinstance(leaf, np.ndarray) or device_tensors.is_on_device(leaf)
+        if is_array and not leaf.ndim:
             return leaf
-        if not isinstance(leaf, (np.ndarray, Items)) or len(leaf) != length:
+        if not (is_array or isinstance(leaf, Items)) or len(leaf) != length:
             raise PolytrainError(
                 f"The device ran out of memory, and a batch of {tree.describe(batch)} cannot be cut, as not all its "
                 "parts have one row for each sample. Make the batches smaller, and set accumulate to a number."

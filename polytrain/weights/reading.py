@@ -20,6 +20,7 @@ from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
 from polytrain.errors import PolytrainError
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.storage.paths import AnyPath, Location
+from polytrain.utils.arrays import as_numpy
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -73,7 +74,7 @@ def _last_or_best(name: str, steps: Sequence[int], load: Callable[[int], Snapsho
 def read(source: Source, best: bool = False) -> Found:
     # A store may derive from dict.
     if isinstance(source, Mapping) and not hasattr(source, "set_aside"):
-        return Found("the dict", {name: _as_array(value) for name, value in source.items()})
+        return Found("the dict", {name: as_numpy(value) for name, value in source.items()})
     if not isinstance(source, (str, os.PathLike)):
         if not hasattr(source, "steps"):
             raise PolytrainError(
@@ -119,14 +120,6 @@ def _indexed(index: AnyPath) -> list[str]:
 
 def read_files(files: list[AnyPath], select: tensors.Selection | None) -> dict[str, np.ndarray]:
     return {name: array for file in files for name, array in _read_file(file, select).items()}
-
-
-def _as_array(value: Any) -> np.ndarray:
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
-    # A tensor may be on a device, part of a graph of gradients, or of a narrow type that NumPy lacks.
-    is_narrow = value.is_floating_point() and value.element_size() < 4
-    return (value.detach().float() if is_narrow else value).numpy(force=True)
 
 
 def _is_hub_name(name: str) -> bool:

@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polytrain import ops
+from polytrain.data.loading import device_tensors
 from polytrain.errors import PolytrainError
 from polytrain.utils import tree
+from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 
 class Shard(NamedTuple):
-    """The rows that one replica takes in one forward pass, as NumPy arrays."""
+    """The rows that one replica takes in one forward pass, as NumPy arrays.
+
+    A strategy with `takes_tensors` is given data that is on a GPU already as the framework's tensors.
+    """
 
     inputs: Tree
     """What the model is called with."""
@@ -24,6 +30,13 @@ class Shard(NamedTuple):
     def live(self) -> bool:
         """The name that `valid` had in version 0.1.0."""
         return self.valid
+
+
+def copy_of(shard: Shard) -> Shard:
+    targets = tree.map_leaves(device_tensors.copied, shard.targets)
+    if isinstance(shard.inputs, tree.Whole):
+        return Shard(tree.Whole(targets), targets, shard.valid)
+    return Shard(tree.map_leaves(device_tensors.copied, shard.inputs), targets, shard.valid)
 
 
 class Batch(NamedTuple):
@@ -74,11 +87,7 @@ class DeviceCache:
 
 def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
     """An array that every framework takes as it is."""
-    array = (
-        value
-        if type(value) is np.ndarray
-        else np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    )
+    array = value if type(value) is np.ndarray else as_numpy(value)
     kind = array.dtype.kind
     if kind == "f":
         return array.astype(float_type, copy=False)
@@ -92,10 +101,19 @@ def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
     return array
 
 
+def _stacked(*leaves: Any) -> Any:
+    if set(map(type, leaves)) != {np.ndarray}:
+        kinds = {(leaf.shape, leaf.device) if device_tensors.is_on_device(leaf) else None for leaf in leaves}
+        if len(kinds) == 1 and None not in kinds:
+            return ops.stack(leaves)
+        leaves = device_tensors.on_host(leaves)
+    return np.stack(leaves)
+
+
 def stack(samples: Sequence[Tree], indices: Sequence[int]) -> Tree:
     """Stack samples whose leaves are arrays."""
     try:
-        return tree.map_leaves(lambda *leaves: np.stack(leaves), *samples)
+        return tree.map_leaves(_stacked, *samples)
     except (ValueError, KeyError, TypeError, IndexError):
         first = tree.describe(samples[0])
         odd = next((at for at, sample in enumerate(samples) if tree.describe(sample) != first), None)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading import generators
-from polytrain.data.loading.batch import Opaque, Shard, stack, to_array
+from polytrain.data.loading import device_tensors, generators
+from polytrain.data.loading.batch import Opaque, Shard, copy_of, stack, to_array
 from polytrain.data.loading.plan import PlannedStep, Rows
 from polytrain.data.loading.sample_weights import Absent, Weighted
 from polytrain.errors import PolytrainError, listing, printable
 from polytrain.utils import seeding, tree
+from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Items, Part, Tree, Whole
 
 
@@ -46,6 +47,8 @@ class Reader:
     """Whether samples were seen to draw from a global generator. Each is then read with those seeded."""
     may_draw = False
     """Whether to keep watch for that."""
+    is_on_device = False
+    """Whether samples were seen to be on a GPU."""
 
     def looking_for_draws(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -117,7 +120,7 @@ def _as_arrays(part: Any, name: str) -> Tree:
         branches = tuple(_as_arrays(branch, name) for branch in part)
         return type(part)(*branches) if type(part) in (Weighted, Absent) else branches
     try:
-        return None if part is None else np.asarray(part)
+        return None if part is None else as_numpy(part)
     except ValueError:
         raise PolytrainError(
             f"The rows of {name} differ in shape. Resize or pad them to one. If the list holds several inputs or "
@@ -134,6 +137,7 @@ class SampleReader(Reader):
     needs_targets: bool
     parts: Parts = PAIR
     collate: Callable[[list[Any]], Any] | None = None
+    keeps_tensors: bool = False
 
     def __post_init__(self) -> None:
         self.length = len(self.data)
@@ -173,20 +177,30 @@ class SampleReader(Reader):
         indices = rows.indices.tolist()
         samples = self._read_all(indices, rows.epoch, count(rows.first_position), hasattr(self.data, "sample"))
         if self.collate is not None:
-            return Shard(*samples[0])._replace(valid=rows.valid)
+            return self._shard(*samples[0], rows.valid)
         with self.advising():
             inputs, targets = stack(samples, indices)
-        return Shard(inputs, targets, rows.valid)
+        return self._shard(inputs, targets, rows.valid)
+
+    def _shard(self, inputs: Tree, targets: Tree, valid: bool = True) -> Shard:
+        shard = Shard(inputs, targets, valid)
+        if not device_tensors.has_any(shard):
+            return shard
+        self.is_on_device = True
+        if not self.keeps_tensors:
+            return device_tensors.on_host(shard)
+        # A collate function may fill the same memory again.
+        return shard if self.collate is None else copy_of(shard)
 
     def eval_shards(self, indices: np.ndarray) -> list[Shard]:
         """Neighbours of one shape share a shard, so that no sample is padded for the sake of another."""
         numbers = indices.tolist()
         read = self._read_all(numbers, 0, numbers, not hasattr(self.data, "__getitem__"))
         if self.collate is not None:
-            return [Shard(*read[0])]
+            return [self._shard(*read[0])]
         samples = zip(read, numbers, strict=True)
         runs = (zip(*run, strict=True) for _, run in groupby(samples, lambda pair: tree.signature(pair[0])))
-        return [Shard(*stack(*run)) for run in runs]
+        return [self._shard(*stack(*run)) for run in runs]
 
     def _read_all(self, indices: list[int], epoch: int, positions: Iterable[int], with_rng: bool) -> list[Tree]:
         """Each sample as a pair. With a collate function, their one batch."""
@@ -265,7 +279,10 @@ def empty_error(name: str) -> PolytrainError:
 def as_pair(
     item: Any, float_type: np.dtype, needs_targets: bool, name: str, parts: Parts = PAIR
 ) -> tuple[Tree, Tree]:
-    """The inputs and targets of a sample or a ready batch, as arrays. A dict that is not picked from is both."""
+    """The inputs and targets of a sample or a ready batch, as arrays or as tensors on a GPU.
+
+    A dict that is not picked from is both.
+    """
     if parts.is_whole(item):
         if parts.are_picked:
             item = tree.part(item, parts.inputs, "inputs"), tree.part(item, parts.targets, "targets")
@@ -333,6 +350,8 @@ def _converted(part: Any, float_type: np.dtype) -> Tree:
         return to_array(part, float_type)
     if isinstance(part, Mapping):
         return {key: _converted(own, float_type) for key, own in part.items() if not _is_text(own)}
+    if device_tensors.is_on_device(part):
+        return device_tensors.converted(part, float_type)
     if Opaque.is_needed(part):
         return Opaque(part)
     if isinstance(part, (tuple, Items)) or _is_several(part):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from polytrain.utils import tree
+from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 Trial = Callable[[Tree], Tree]
@@ -89,7 +90,7 @@ def _first_row(part: Any) -> Any:
         return {key: _first_row(branch) for key, branch in part.items()}
     if isinstance(part, tuple):
         return tuple(map(_first_row, part))
-    return None if part is None else np.asarray(part[:1])
+    return None if part is None else as_numpy(part[:1])
 
 
 def _is_one_row(outputs: Tree) -> bool:

@@ -9,15 +9,11 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from polytrain.data.loading import generators, workers
-from polytrain.data.loading.batch import Shard
+from polytrain.data.loading import device_tensors, generators, workers
+from polytrain.data.loading.batch import Shard, copy_of
 from polytrain.data.loading.collation import as_pair, note_origin
 from polytrain.data.loading.resuming import LoaderState, Saved, samplers_of
 from polytrain.errors import warn
-from polytrain.utils import tree
-from polytrain.utils.tree import Whole
 
 if TYPE_CHECKING:
     from polytrain.data.loading.sources import Reading
@@ -104,7 +100,8 @@ class Passes:
         """Looking costs no batch, and leaves the generators as they were, so that later passes shuffle as they would."""
         if self._peeked is None:
             before, shards = self.standing(), self._begun()
-            self.first = first = next(shards, None)
+            first = next(shards, None)
+            self.first = device_tensors.on_host(first)
             self._peeked = _Peeked(chain([first] if first else [], shards), before, self.state.random())
             if not self.runs_once:
                 self.state.set_random(before["random"])
@@ -186,7 +183,12 @@ class Passes:
             # A for loop would call __iter__ again, which restarts a loader that is its own iterator.
             while (batch := next(started, _END)) is not _END:
                 shard = Shard(*as_pair(batch, reading.float_type, reading.needs_targets, name, reading.parts))
-                yield _copied(shard) if self._may_refill else shard
+                if not reading.keeps_tensors:
+                    shard = device_tensors.on_host(shard)
+                # A loader may fill the same memory with its next batch, which is read before this one is used. And a
+                # model may change its inputs, which on a GPU would be the user's tensors.
+                is_shared = self._may_refill or device_tensors.has_any(shard)
+                yield copy_of(shard) if is_shared else shard
                 number += 1
                 if number == _LONG_PASS + 2 * (self.length or 0):
                     self._warn_of_long_pass(number)
@@ -201,17 +203,6 @@ class Passes:
                 f"{self.reading.name} has {length}, and has given {batches} batches. If it is endless, this pass "
                 f"will never end. {way_out}"
             )
-
-
-def _copied(shard: Shard) -> Shard:
-    """A loader may fill the same memory with its next batch, which is read before this one is used."""
-
-    def copy(leaf: Any) -> Any:
-        return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
-
-    targets = tree.map_leaves(copy, shard.targets)
-    is_whole = isinstance(shard.inputs, Whole)
-    return Shard(Whole(targets) if is_whole else tree.map_leaves(copy, shard.inputs), targets)
 
 
 def _is_endless(loader: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from polytrain.errors import PolytrainError
 from polytrain.utils import seeding
+from polytrain.utils.arrays import as_numpy
 
 # Batch norm refuses a single row.
 _PADDING_ROWS = 2
@@ -92,7 +93,7 @@ class BatchPlan:
         if not self.shuffle:
             return np.arange(self.length)
         rng = seeding.order_rng(self.seed, number)
-        indices = rng.permutation(self.length) if self.order is None else np.asarray(self.order(rng))
+        indices = rng.permutation(self.length) if self.order is None else as_numpy(self.order(rng))
         if len(indices) != self.length:
             raise PolytrainError(
                 f"The data set's order() gave {len(indices)} indices. It must give {self.length}."

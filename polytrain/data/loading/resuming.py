@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading import generators
+from polytrain.data.loading import device_tensors, generators
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.sharing import arrays_of
 from polytrain.errors import warn
+from polytrain.utils.arrays import as_numpy
 
 if TYPE_CHECKING:
     from polytrain.data.loading.passes import Passes
@@ -81,7 +82,8 @@ class LoaderState:
         for key, value in saved.items():
             number, _, name = key.partition(".")
             if int(number) < len(self._holders) and hasattr(holder := self._holders[int(number)], "__dict__"):
-                vars(holder)[name] = _unpacked(value)
+                old, new = vars(holder).get(name), _unpacked(value)
+                vars(holder)[name] = new.to(old.device) if hasattr(new, "to") and hasattr(old, "to") else new
 
     def changed(self, *standings: Saved) -> list[Saved]:
         """Without the attributes that reading has left alone. They are settings, which a resume may change."""
@@ -145,21 +147,21 @@ class Bookmark:
         self.is_saved = False
         """Whether checkpoints are written. If not, nothing is noted at each step."""
         self._origin: Saved = {}
-        self._first: int | None = None
+        self._first: Callable[[], int | None] = lambda: None
         self._place: _Place | None = None
         self._sought: Saved | None = None
 
     def windows(self, epoch: int, position: int) -> Iterator[tuple[list[Shard], bool]]:
         """The shards of each step of an epoch from `position` on, and whether it is the last."""
         if self._sought and position:
-            origin, first = self._sought["origin"], self._sought["first"]
+            origin, first = self._sought["origin"], partial(self._sought.get, "first")
             shards, window = self._within_epoch(self._sought, epoch, position)
         else:
             if self._sought:
                 self._after_epoch(self._sought, epoch - 1)
             shards = self._shards(epoch, 0)
             window = self._take(shards)
-            origin, first = self._passes.origin, _checksum(window)
+            origin, first = self._passes.origin, _deferred_checksum(window)
             if position:
                 window = self._take(shards, position - 1)
         while window:
@@ -180,7 +182,7 @@ class Bookmark:
         return {
             "now": now,
             "origin": origin,
-            "first": self._first,
+            "first": self._first(),
             "ahead": _checksum(place.ahead),
             "random": _packed(place.random),
             "own": self._state.stored_own(place.own if place.ahead else self._state.own()),
@@ -292,6 +294,19 @@ def _checksum(window: Iterable[Shard]) -> int:
     return total
 
 
+def _deferred_checksum(window: list[Shard]) -> Callable[[], int]:
+    """Of the window as it is now. Only the call that gives it waits for a device."""
+    found: list[int] = []
+    downloads = device_tensors.Downloads(lambda shards: found.append(_checksum(shards)))
+    downloads(window)
+
+    def result() -> int:
+        downloads.finish()
+        return found[0]
+
+    return result
+
+
 def _is_hub_stream(data: Any) -> bool:
     return any(
         kind.__name__ == "IterableDataset" and kind.__module__.startswith("datasets.")
@@ -331,7 +346,7 @@ def _packed(value: Any) -> Any:
     if isinstance(value, bytes):
         return {_KIND: "bytes", "values": np.frombuffer(value, np.uint8)}
     if hasattr(value, "detach"):
-        return {_KIND: "tensor", "values": np.asarray(value.detach().cpu()).copy()}
+        return {_KIND: "tensor", "values": as_numpy(value).copy()}
     if type(value) in (list, tuple):
         if len(value) > 16 and set(map(type, value)) == {int}:
             with suppress(OverflowError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polytrain import ops
+from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError, require_number
 from polytrain.ops import Tensor
@@ -116,7 +117,8 @@ class ClassWeights:
                 "The data has sample weights, and class_weight is given too. Multiply the two, and give the product "
                 "as the sample weights."
             )
-        if not isinstance(targets, np.ndarray):
+        is_on_device = device_tensors.is_on_device(targets)
+        if not (is_on_device or isinstance(targets, np.ndarray)):
             raise PolytrainError(
                 f"class_weight needs one array of targets, but they are {tree.describe(targets)}. Give sample weights "
                 "for each of them, as the third part of the data."
@@ -126,7 +128,11 @@ class ClassWeights:
             labels = targets[..., 0]
         elif targets.ndim > 1 and self._rank in (None, targets.ndim):
             labels = targets.argmax(-1)
-        labels, weights = np.round(labels), np.ones(labels.shape, self._dtype)
+        if is_on_device:
+            labels = ops.astype(labels, self._dtype).round()
+            weights = ops.ones_like(labels)
+        else:
+            labels, weights = np.round(labels), np.ones(labels.shape, self._dtype)
         for label, weight in self._by_class.items():
             weights[labels == label] = weight
         return shard._replace(targets=Weighted(targets, weights))

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polytrain.data.loading import generators
+from polytrain.data.loading import device_tensors, generators
 from polytrain.data.loading.batch import Opaque, Shard
 from polytrain.data.loading.collation import ArrayReader, Reader, as_pair
 from polytrain.errors import PolytrainError, warn
 from polytrain.utils import tree
+from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 if TYPE_CHECKING:
@@ -34,9 +35,9 @@ def arrays_of(batch: Tree) -> list[np.ndarray]:
 
 def _arrays(leaf: Any) -> list[np.ndarray]:
     if not isinstance(leaf, Opaque):
-        return [leaf]
+        return [as_numpy(leaf)]
     parts: Any = leaf.value if isinstance(leaf.value, tuple) else getattr(leaf.value, "to_dict", dict)()
-    return [np.asarray(own) for own in tree.leaves(parts) if hasattr(own, "__array__")]
+    return [as_numpy(part) for part in tree.leaves(parts) if hasattr(part, "__array__")]
 
 
 def _is_same(values: list[Any]) -> bool:
@@ -120,14 +121,19 @@ class Contents:
 
     def __init__(self) -> None:
         self._total = self._in_order = 0
+        self._downloads = device_tensors.Downloads(self._add)
+
+    def _add(self, pair: Tree) -> None:
+        self._total += (value := checksum(pair))
+        self._in_order = hash((self._in_order, value))
 
     def noting(self, shards: Iterable[Shard]) -> Iterator[Shard]:
         for shard in shards:
-            self._total += (own := checksum(shard[:2]))
-            self._in_order = hash((self._in_order, own))
+            self._downloads(shard[:2])
             yield shard
 
     def is_same_everywhere(self, reading: Reading, in_order: bool = False) -> bool:
+        self._downloads.finish()
         return _is_same(reading.gather(self._in_order if in_order else self._total))
 
 

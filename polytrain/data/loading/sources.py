@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.loading import generators, lists
+from polytrain.data.loading import device_tensors, generators, lists
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.data.loading.collation import (
     PAIR,
@@ -52,6 +52,8 @@ class Reading:
     parts: Parts = PAIR
     collate: Callable[[list[Any]], Any] | None = None
     sharded: bool | None = None
+    keeps_tensors: bool = False
+    """Whether data that is on a GPU stays there. A source's first shard, for trials, is always on the host."""
     trial: lists.Trial = lambda inputs: None
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     """The strategy's."""
@@ -106,8 +108,10 @@ class PlannedSource:
     def first_shard(self, training: bool) -> Shard | None:
         with self.reader.looking_for_draws():
             if training:
-                return self.reader.train_shard(next(self.plan.steps(self.reading.layout, 0, 0)).rows[0][0])
-            return self.reader.eval_shards(np.arange(min(self._eval_rows(), self.reader.length)))[0]
+                shard = self.reader.train_shard(next(self.plan.steps(self.reading.layout, 0, 0)).rows[0][0])
+            else:
+                shard = self.reader.eval_shards(np.arange(min(self._eval_rows(), self.reader.length)))[0]
+        return device_tensors.on_host(shard)
 
     def eval_shards(self) -> Generator[tuple[int, Shard], None, None]:
         """This process's shards, each with a number that sorts all processes' shards into the data's order."""
@@ -135,6 +139,8 @@ class PlannedSource:
     def _read(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Generator[Any, None, None]:
         """Threads share the global generators with each other and with the step, so none of them may draw from those."""
         reader, workers, processes = self.reader, self.loader.workers, self.loader.processes
+        if reader.is_on_device and not processes:
+            workers = 0  # another thread's kernels would break the capture of a CUDA graph
         while reader.may_draw and not reader.draws:
             (ahead, jobs), given = tee(jobs), 0
             try:
@@ -214,8 +220,9 @@ def open_source(data: Any, reading: Reading) -> Source:
     elif isinstance(data, (str, bytes)) or hasattr(data, "__fspath__"):
         raise PolytrainError(f"{name} is the path {str(data)!r}. Open it with a reader from polytrain.data.")
     elif is_indexed:
+        keeps = reading.keeps_tensors and not loader.processes and loader.windows is None
         reader = SampleReader(
-            data, reading.seed, reading.float_type, name, reading.needs_targets, parts, reading.collate
+            data, reading.seed, reading.float_type, name, reading.needs_targets, parts, reading.collate, keeps
         )
     elif isinstance(data, Iterable):
         return IterableSource(data, reading)
