@@ -22,6 +22,7 @@ from polytrain_torch import (
     arrays,
     fusion,
     ops,  # noqa: F401  (registered before torch.compile can meet it)
+    pooling,
     products,
     winograd,
 )
@@ -98,6 +99,27 @@ class _ChannelsLast(Twin):
         return super().forward(x.movedim(-1, 1)).movedim(1, -1)
 
 
+class _Pool(_ChannelsLast):
+    """One whose gradient torch cannot repeat on a GPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not pooling.must_repeat(x):
+            return super().forward(x)
+        return self._repeatably(x.movedim(-1, 1)).movedim(1, -1)
+
+
+class _MaxPool3d(_Pool):
+    _repeatably = pooling.max_3d
+
+
+class _AvgPool3d(_Pool):
+    _repeatably = pooling.average_3d
+
+
+class _AdaptiveAvgPool(_Pool):
+    _repeatably = pooling.adaptive_average
+
+
 class _Conv2d(_Convolution):
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_strided_point = self.kernel_size == (1, 1) and self.stride != (1, 1) and self.padding == (0, 0)
@@ -170,11 +192,14 @@ _LAYERS: list[tuple[type, tuple[str, ...], dict[str, Any]]] = [
     (_Linear, ("Linear",), {}),
     (Twin, ("LayerNorm",), {}),
     (Twin, ("Dropout",), {"inplace": False}),
-    (_ChannelsLast, ("GroupNorm", "PReLU", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"), {}),
+    (_ChannelsLast, ("GroupNorm", "PReLU"), {}),
+    (_AdaptiveAvgPool, ("AdaptiveAvgPool2d", "AdaptiveAvgPool3d"), {}),
     (_Conv2d, ("Conv2d",), {"padding_mode": "zeros", "transposed": False}),
     (_Convolution, ("Conv3d",), {"padding_mode": "zeros", "transposed": False}),
     (_ChannelsLast, ("ConvTranspose2d", "ConvTranspose3d"), {"padding_mode": "zeros", "transposed": True}),
-    (_ChannelsLast, ("MaxPool2d", "MaxPool3d", "AvgPool2d", "AvgPool3d"), _POOLING),
+    (_ChannelsLast, ("MaxPool2d", "AvgPool2d"), _POOLING),
+    (_MaxPool3d, ("MaxPool3d",), _POOLING),
+    (_AvgPool3d, ("AvgPool3d",), _POOLING),
     (_BatchNorm, ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"), {"track_running_stats": True}),
     (_Embedding, ("Embedding",), _LOOKUP),
 ]
