@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.report import as_markdown
 from benchmarks.timing import Comparison
+from tests.support import simulated_cuda
 
 _ROWS = pytest.StashKey[list]()
 
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[_ROWS] = []
+    config.addinivalue_line("markers", "seconds(n): scripts/gpu-check starts it only if that much time is left")
+    config.addinivalue_line("markers", "headline: scripts/gpu-check fails if no time is left for it")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +35,8 @@ def _only_on_request(request):
 def record(request):
     def add(work: str, peer: str, comparison: Comparison, target: float | None = None, unit: str = "ms"):
         """Times are given in seconds, and kept in milliseconds."""
+        if simulated_cuda.is_requested():
+            work, target = f"MEANINGLESS (simulated): {work}", None
         if unit == "ms":
             comparison = comparison._replace(ours=1e3 * comparison.ours, theirs=1e3 * comparison.theirs)
         request.config.stash[_ROWS].append(

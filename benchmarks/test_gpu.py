@@ -1,21 +1,33 @@
 """Steps on a GPU, in bf16 with channels-last memory and fused Adam on all sides.
 
-Each side is fed batches from the host, and is timed until the device has finished.
+Each side is fed batches from the host, and is timed until the device has finished. The most important come first, and
+each says how many seconds it may need. On the simulated GPU they are tiny, and their figures mean nothing.
 """
 
 import copy
+from importlib.util import find_spec
+from itertools import product
 
 import pytest
 
 from benchmarks import workloads
 from benchmarks.timing import Comparison, fit_rounds, interleave, timed
+from polytrain.families.backbones import ResNet
 from polytrain.utils import tree
+from tests.support import simulated_cuda
+from tests.support.recipes import SMALL_RECIPES
 
 torch = pytest.importorskip("torch")
 peers = pytest.importorskip("benchmarks.peers.loops")
+resnet = pytest.importorskip("benchmarks.peers.resnet")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
-DEVICE, STEPS, BATCH, SIDE, ROUNDS = "cuda", 100, 32, 96, 9
+DEVICE, IS_REHEARSAL = "cuda", simulated_cuda.is_requested()
+STEPS, BATCH, SIDE, WIDTH, ROUNDS = (6, 2, 16, 4, 1) if IS_REHEARSAL else (100, 32, 96, 64, 9)
+FAMILY_STEPS, FAMILY_ROUNDS = (6, 1) if IS_REHEARSAL else (30, 4)
+FAMILIES = ["classification", "segmentation", "detection", "weak-segmentation", "video", "volume"]
+MODES = {"eager": None, "graphed": "cuda-graphs", "compiled": True}
+compiles = pytest.mark.skipif(IS_REHEARSAL, reason="the simulated GPU cannot run Triton's kernels")
 # Without pretrained weights, a plan would take a ResNet.
 _BACKBONE = {
     name: {"model": {"backbone": "convnext_atto"}} for name in ("classification", "segmentation", "detection")
@@ -27,21 +39,15 @@ def data():
     return workloads.data(STEPS, BATCH, SIDE, SIDE, 3)
 
 
-def ours(data, compile):
+def ours(data, mode):
+    options = {"device": DEVICE, "precision": "bf16", "compile": MODES[mode]}
     return fit_rounds(
-        workloads.trainer(workloads.resnet18(), "torch", device=DEVICE, precision="bf16", compile=compile),
-        data,
-        BATCH,
-        STEPS,
+        workloads.trainer(ResNet("resnet18", 10, width=WIDTH), "torch", **options), data, BATCH, STEPS
     )
 
 
-def torchvision_resnet():
-    return (
-        pytest.importorskip("torchvision")
-        .models.resnet18(num_classes=10)
-        .to(DEVICE, memory_format=torch.channels_last)
-    )
+def plain_resnet():
+    return resnet.resnet18(10, WIDTH).to(DEVICE, memory_format=torch.channels_last)
 
 
 def pinned_batches(data):
@@ -54,12 +60,12 @@ def lightning_rounds(data):
         return torch.nn.functional.cross_entropy(net(batch[0].permute(0, 3, 1, 2)), batch[1])
 
     return peers.lightning(
-        torchvision_resnet(), loss, lambda: pinned_batches(data), STEPS, DEVICE, "bf16-mixed", fused=True
+        plain_resnet(), loss, lambda: pinned_batches(data), STEPS, DEVICE, "bf16-mixed", fused=True
     )
 
 
 def hand_captured_rounds(data):
-    net = torchvision_resnet()
+    net = plain_resnet()
     optimizer = torch.optim.Adam(
         net.parameters(), torch.tensor(1e-3, device=DEVICE), fused=True, capturable=True
     )
@@ -91,47 +97,57 @@ def hand_captured_rounds(data):
     return timed(epoch, STEPS)
 
 
-@pytest.mark.parametrize(
-    ("name", "compile", "target"), [("eager", None, None), ("graphed", "cuda-graphs", 0.5)]
-)
-def test_beside_lightning(record, data, name, compile, target):
-    record(
-        f"ResNet-18 step, GPU, {name}",
-        "Lightning",
-        interleave(ours(data, compile), lightning_rounds(data), ROUNDS),
-        target,
-    )
-
-
-def test_beside_torch_compile(record, data):
-    net = torch.compile(torchvision_resnet())
-
+def hand_written_rounds(data, net):
     def loss(net, batch):
         images, labels = (part.to(DEVICE, non_blocking=True) for part in batch)
         with torch.autocast(DEVICE, torch.bfloat16):
             return torch.nn.functional.cross_entropy(net(images.permute(0, 3, 1, 2)), labels)
 
-    peer = peers.plain(net, loss, lambda: pinned_batches(data), STEPS, fused=True)
-    record("ResNet-18 step, GPU, graphed", "torch.compile", interleave(ours(data, "cuda-graphs"), peer, ROUNDS))
+    return peers.plain(net, loss, lambda: pinned_batches(data), STEPS, fused=True)
 
 
-def test_beside_a_hand_captured_loop(record, data):
-    comparison = interleave(ours(data, "cuda-graphs"), hand_captured_rounds(data), ROUNDS)
+@pytest.mark.headline
+@pytest.mark.seconds(25)
+def test_graphed_beside_lightning(record, data):
+    peer = lightning_rounds(data)
+    record("ResNet-18 step, GPU, graphed", "Lightning", interleave(ours(data, "graphed"), peer, ROUNDS), 0.5)
+
+
+@pytest.mark.headline
+@pytest.mark.seconds(15)
+def test_graphed_beside_a_hand_captured_loop(record, data):
+    comparison = interleave(ours(data, "graphed"), hand_captured_rounds(data), ROUNDS)
     record("ResNet-18 step, GPU, graphed", "hand-captured loop", comparison, 1.05)
 
 
-@pytest.mark.parametrize("compile", [None, "cuda-graphs", True], ids=["eager", "graphed", "compiled"])
-@pytest.mark.parametrize(
-    "name", ["classification", "segmentation", "detection", "weak-segmentation", "video", "volume"]
-)
-def test_family(record, request, name, compile):
-    """The laptop recipe at its own batch size. The peers run the same built network and loss, eagerly."""
-    steps = 30
-    training, batches = workloads.family(
-        name, steps, precision="bf16", clip_norm=None, **_BACKBONE.get(name, {})
+def record_in_turns(record, work, modes, others, rounds):
+    """Each of polytrain's modes beside each peer. A first round of each is left out."""
+    sides = modes | others
+    times = dict(
+        zip(
+            sides,
+            zip(*[[side() for side in sides.values()] for _ in range(rounds + 1)][1:], strict=True),
+            strict=True,
+        )
     )
-    own, other = (training.trainer(backend="torch", progress=False, compile=mode) for mode in (compile, None))
-    other.strategy.built.set_mode(True, next(reversed(own.phases), None))
+    for mode, peer in product(modes, others):
+        record(f"{work}, GPU, {mode}", peer, Comparison.of(times[mode], times[peer]))
+
+
+@pytest.mark.seconds(35)
+def test_eager(record, data):
+    others = {"hand-written loop": hand_written_rounds(data, plain_resnet())}
+    others |= {"Lightning": lightning_rounds(data)} if find_spec("lightning") else {}
+    record_in_turns(record, "ResNet-18 step", {"eager": ours(data, "eager")}, others, ROUNDS)
+
+
+def time_family(record, name, modes):
+    """The laptop recipe at its own batch size. The peers run the same built network and loss, eagerly."""
+    settings = SMALL_RECIPES[name] | {"batch_size": 2} if IS_REHEARSAL else _BACKBONE.get(name, {})
+    training, batches = workloads.family(name, FAMILY_STEPS, precision="bf16", clip_norm=None, **settings)
+    trainers = {mode: training.trainer(backend="torch", progress=False, compile=MODES[mode]) for mode in modes}
+    other = training.trainer(backend="torch", progress=False, compile=None)
+    other.strategy.built.set_mode(True, next(reversed(other.phases), None))
     net, objective = other.strategy.built.root, other.program.loss
 
     def pinned():
@@ -142,16 +158,32 @@ def test_family(record, request, name, compile):
         with torch.autocast(DEVICE, torch.bfloat16):
             outputs = net(inputs)
         with torch.autocast(DEVICE, enabled=False):
-            return sum(objective.sums(tree.map_leaves(torch.Tensor.float, outputs), targets).values()) / len(
-                inputs
-            )
+            sums = objective.sums(tree.map_leaves(torch.Tensor.float, outputs), targets)
+            return sum(sums.values()) / len(inputs)
 
-    # Lightning moves its network to the CPU when it ends.
-    sides = [
-        fit_rounds(own, batches, None, steps),
-        peers.plain(net, loss, pinned, steps, fused=True),
-        peers.lightning(copy.deepcopy(net), loss, pinned, steps, DEVICE, "bf16-mixed", fused=True),
-    ]
-    ours, *theirs = zip(*[[side() for side in sides] for _ in range(5)][1:], strict=True)
-    for peer, times in zip(("hand-written loop", "Lightning"), theirs, strict=True):
-        record(f"{name}, GPU, {request.node.callspec.id.rpartition('-')[2]}", peer, Comparison.of(ours, times))
+    others = {"hand-written loop": peers.plain(net, loss, pinned, FAMILY_STEPS, fused=True)}
+    if find_spec("lightning"):
+        # Lightning moves its network to the CPU when it ends.
+        others["Lightning"] = peers.lightning(
+            copy.deepcopy(net), loss, pinned, FAMILY_STEPS, DEVICE, "bf16-mixed", fused=True
+        )
+    sides = {mode: fit_rounds(trainer, batches, None, FAMILY_STEPS) for mode, trainer in trainers.items()}
+    record_in_turns(record, name, sides, others, FAMILY_ROUNDS)
+
+
+@pytest.mark.seconds(40)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family(record, name):
+    time_family(record, name, ["graphed", "eager"])
+
+
+@pytest.mark.seconds(90)
+def test_graphed_beside_torch_compile(record, data):
+    peer = hand_written_rounds(data, torch.compile(plain_resnet()))
+    record("ResNet-18 step, GPU, graphed", "torch.compile", interleave(ours(data, "graphed"), peer, ROUNDS))
+
+
+@pytest.mark.seconds(180)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_compiled_family(record, name):
+    time_family(record, name, ["compiled"])

@@ -1,0 +1,1 @@
+"""What `scripts/gpu-check` runs: pytest in several processes, each with a deadline."""
