@@ -11,11 +11,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 # No test may depend on what an earlier one has compiled.
 os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory=")
+# On a GPU, Transformers would download kernels.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.pop("POLYTRAIN_BACKEND", None)
 
 from polytrain import backends
+from tests.support import simulated_cuda
 from tests.support.drawing import leave_charts_blank
-from tests.support.places import SHARED_DATA
+from tests.support.places import REPOSITORY, SHARED_DATA
 
 pytest_plugins = ["tests.support.simulated_cuda.plugin"]
 
@@ -28,10 +31,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_ON_ANY_DEVICE = (
+    *("hooks/*", "losses/*", "metrics/*", "native/test_lora.py", "native/test_torch_*"),
+    *("loop/test_resume.py", "loop/test_auto_accumulate.py", "loop/test_inputs_and_predictions.py"),
+    *("loop/test_async_metrics.py", "step/test_own_step.py", "step/test_own_strategies.py"),
+)
+
+
+def _runs_on_tensorflow(item):
+    cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(case, str) and case in ("tf", "mirrored", "multi-worker") for case in cases)
+
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if simulated_cuda.is_requested():
+        # The simulated GPU is torch's alone.
+        config.hook.pytest_deselected(items=list(filter(_runs_on_tensorflow, items)))
+        items[:] = [item for item in items if not _runs_on_tensorflow(item)]
     for item in items:
+        if any(fnmatchcase(str(item.path), f"{REPOSITORY}/tests/{pattern}") for pattern in _ON_ANY_DEVICE):
+            item.add_marker("any_device")
         sample = item.get_closest_marker("sampled")
         if sample and not any(fnmatchcase(item.callspec.id, pattern) for pattern in sample.args):
             item.add_marker("exhaustive")

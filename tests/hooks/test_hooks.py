@@ -8,6 +8,7 @@ from polytrain import Hook, PolytrainError, hooks, nn, optim
 from polytrain.data import Loader
 from polytrain.errors import TrainingDiverged
 from tests.support.models import (
+    DEVICE,
     At,
     Reports,
     assert_close,
@@ -201,7 +202,8 @@ def test_throughput_tells_data_from_steps_and_leaves_out_the_warm_up(backend, mo
         10,
         1,
     ]
-    assert found["peak_memory_mb"] > 50
+    # On a CPU it is the whole process's.
+    assert found["peak_memory_mb"] > (50 if DEVICE == "cpu" else 0)
 
 
 def test_profiler_writes_the_frameworks_trace_of_the_chosen_steps(backend, tmp_path):

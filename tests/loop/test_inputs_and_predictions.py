@@ -69,5 +69,5 @@ def test_detectors_results_stay_one_for_each_image(torch, batch_size, as_list):
 @pytest.mark.parametrize("batch_size", [2, 3])
 def test_several_outputs_are_joined_along_their_rows(torch, batch_size):
     model, x = torch.nn.GRU(4, 5, num_layers=2, batch_first=True), torch.rand(7, 3, 4)
-    for own, expected in zip(Trainer(model).predict(x, batch_size=batch_size), model(x), strict=True):
+    for own, expected in zip(Trainer(model).predict(x, batch_size=batch_size), model.cpu()(x), strict=True):
         np.testing.assert_allclose(own, expected.detach(), atol=1e-6)

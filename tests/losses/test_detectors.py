@@ -7,10 +7,11 @@ import pytest
 
 from polytrain import PolytrainError, Trainer, metrics
 from polytrain.utils.seeding import model_seed
-from tests.support.models import assert_close
+from tests.support.models import DEVICE, assert_close
 
 detection = pytest.importorskip("torchvision.models.detection")
 torch = pytest.importorskip("torch")
+from torch.utils._pytree import tree_map_only  # noqa: E402
 
 
 def tiny(kind):
@@ -40,14 +41,16 @@ def loader_of(samples):
 
 
 def by_hand(model, samples):
-    model = copy.deepcopy(model).train()
+    """On the Trainer's device, whose generator draws the proposals."""
+    model = copy.deepcopy(model).to(DEVICE).train()
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     for step, (images, targets) in enumerate(loader_of(samples)):
         torch.manual_seed(model_seed(0, step, 0, 0))
         optimizer.zero_grad()
-        sum(model(images, targets).values()).backward()
+        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), (images, targets))
+        sum(model(*batch).values()).backward()
         optimizer.step()
-    return model.eval()
+    return model.cpu().eval()
 
 
 def by_pycocotools(found, samples):
@@ -92,7 +95,7 @@ def check_against_hand(model, samples, as_loader):
     result = trainer.fit(source, val=source, epochs=1, batch_size=2, shuffle=False)
     assert_close(trainer.weights(), {name: own.numpy() for name, own in expected.state_dict().items()}, 1e-5)
     with torch.no_grad():
-        found = [own for images, _ in loader_of(samples) for own in model.eval()(images)]
+        found = [own for images, _ in loader_of(samples) for own in copy.deepcopy(model).cpu().eval()(images)]
     stats = by_pycocotools(found, samples)
     assert stats[1] > 0
     assert [result.metrics[f"val/{key}"] for key in ("map", "map50", "mar")] == pytest.approx(

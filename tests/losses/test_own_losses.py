@@ -84,7 +84,7 @@ def test_a_model_that_unpacks_its_own_inputs_still_gets_them_whole(torch):
     x, model = rows()[0].astype(np.float32), Unpacking(6, 3)
     found = Trainer(model).predict({"x": x, "verbose": x})
     np.testing.assert_allclose(
-        found, model({"x": torch.tensor(x), "verbose": torch.tensor(x)}).detach(), atol=1e-6
+        found, model.cpu()({"x": torch.tensor(x), "verbose": torch.tensor(x)}).detach(), atol=1e-6
     )
 
 
@@ -121,7 +121,7 @@ def test_a_model_that_returns_logits_and_loss_is_exact_by_token(torch):
     result = trainer.fit(sequences(), val=sequences(), epochs=2)
     assert_close(trainer.weights(), expected, 1e-6)
     assert result.metrics["val/accuracy"] == pytest.approx(
-        (model(x)[0].argmax(-1) == y)[y >= 0].double().mean().item()
+        (model.cpu()(x)[0].argmax(-1) == y)[y >= 0].double().mean().item()
     )
 
 
@@ -142,7 +142,7 @@ def test_one_of_torchs_losses_inside_a_module_is_exact_when_split(torch, options
         trainer.fit(sequences(), epochs=2, batch_size=9)
     assert_close(trainer.weights(), expected, 1e-5)
     found = Trainer(model, loss=Wrapped()).evaluate(sequences(), batch_size=2)
-    assert found["loss"] == pytest.approx(Wrapped()(model(x), y).item(), rel=1e-5)
+    assert found["loss"] == pytest.approx(Wrapped()(model.cpu()(x), y).item(), rel=1e-5)
 
 
 def test_a_function_that_is_no_mean_over_rows_warns_when_it_is_split(backend):
@@ -200,7 +200,7 @@ def test_packed_sequences_reach_the_model_as_they_are(torch):
     trainer = make("torch", model, optimizer=optim.SGD(0.1), accumulate=2)
     trainer.fit(loader := torch.utils.data.DataLoader(samples, 3, collate_fn=collate), epochs=2)
     assert_close(trainer.weights(), expected, 1e-6)
-    np.testing.assert_allclose(trainer.predict(loader), model(x).detach(), atol=1e-6)
+    np.testing.assert_allclose(trainer.predict(loader), model.cpu()(x).detach(), atol=1e-6)
 
 
 def test_a_stream_of_samples_is_batched_on_request(backend):

@@ -85,7 +85,7 @@ def test_metrics_see_the_logits_and_the_labels_that_the_loss_sees(kind):
         "picked": pick(metrics.Mean(lambda logits, mask: mask), output="logits", target="attention_mask"),
     }
     found = Trainer(model, metrics=given).evaluate(batch, batch_size=3)
-    outputs, labels = model(**tensors(batch)), batch["labels"]
+    outputs, labels = model.cpu()(**tensors(batch)), batch["labels"]
     guesses = outputs.logits.argmax(-1).numpy()
     guesses, labels = (guesses[:, :-1], labels[:, 1:]) if kind == "gpt2" else (guesses, labels)
     expected = {"loss": outputs.loss.item(), "accuracy": (guesses == labels)[labels != -100].mean()}
@@ -97,7 +97,7 @@ def test_predicting_takes_a_tokenizers_output():
     batch, model = tokens("classifier"), transformer("classifier").eval()
     del batch["labels"]
     found = Trainer(model).predict(hf.BatchEncoding(batch), batch_size=3)
-    np.testing.assert_allclose(found["logits"], model(**tensors(batch)).logits.detach(), atol=1e-6)
+    np.testing.assert_allclose(found["logits"], model.cpu()(**tensors(batch)).logits.detach(), atol=1e-6)
 
 
 def test_a_batch_without_labels_is_refused_before_training(tmp_path):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from polytrain import PolytrainError, Trainer, optim
 from tests.distributed.engines import run_on
-from tests.support.models import assert_close, assert_identical, make, rows
+from tests.support.models import DEVICE, assert_close, assert_identical, make, rows
 from tests.support.places import REPOSITORY, python, start_python
 from tests.support.transformers import tensors, tokens, transformer
 
@@ -27,15 +27,15 @@ def adapted(dtype=torch.float32, reentrant=None):
 
 
 def adapters(model):
-    return {name: own.detach().numpy() for name, own in model.named_parameters() if "lora" in name}
+    return {name: own.numpy(force=True) for name, own in model.named_parameters() if "lora" in name}
 
 
 def by_hand(dtype=torch.float32):
-    model = adapted(dtype).train()
+    model = adapted(dtype).to(DEVICE).train()
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     for _ in range(2):
         optimizer.zero_grad()
-        model(**tensors(tokens("gpt2"))).loss.backward()
+        model(**{name: value.to(DEVICE) for name, value in tensors(tokens("gpt2")).items()}).loss.backward()
         optimizer.step()
     return adapters(model)
 
@@ -73,7 +73,7 @@ def test_a_half_precision_base_stays_so_is_stored_once_and_saves_with_peft(tmp_p
     (frozen,) = tmp_path.glob("checkpoints/frozen-*")
     with safe_open(frozen, "pt") as stored:
         name = "base_model.model.transformer.wte.weight"
-        assert torch.equal(stored.get_tensor(name), model.get_parameter(name))
+        assert torch.equal(stored.get_tensor(name), model.get_parameter(name).cpu())
     with safe_open(tmp_path / "checkpoints/step-00000002/weights.safetensors", "pt") as stored:
         assert set(stored.keys()) == adapters(model).keys()
     model.save_pretrained(tmp_path / "adapter")

@@ -17,7 +17,7 @@ from polytrain import (
     optim,
     pick,
 )
-from tests.support.models import assert_close, assert_identical, mlp, rows
+from tests.support.models import DEVICE, assert_close, assert_identical, mlp, rows
 
 torch = pytest.importorskip("torch")
 from torch.optim import lr_scheduler  # noqa: E402
@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
 
 
 def make(model, **options):
-    options = {"loss": torch.nn.CrossEntropyLoss(), "optimizer": optim.SGD(0.1), "device": "cpu"} | options
+    options = {"loss": torch.nn.CrossEntropyLoss(), "optimizer": optim.SGD(0.1), "device": DEVICE} | options
     return Trainer(model, progress=False, **options)
 
 
@@ -41,7 +41,7 @@ def loader(x=None, y=None, **options):
 
 
 def state(model):
-    return {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
+    return {name: tensor.cpu().numpy().copy() for name, tensor in model.state_dict().items()}
 
 
 @pytest.mark.parametrize("library", ["timm", "torchvision"])
@@ -80,7 +80,7 @@ SCHEDULED = {
     "one cycle": lambda own: (own, lr_scheduler.OneCycleLR(own, 0.05, total_steps=20)),
     "by epoch": lambda own: NativeOptimizer(own, lr_scheduler.MultiStepLR(own, [1, 3]), every="1ep"),
     "plateau": lambda own: NativeOptimizer(
-        own, lr_scheduler.ReduceLROnPlateau(own, "max", patience=0), watch="val/loss"
+        own, lr_scheduler.ReduceLROnPlateau(own, "max", patience=0, threshold=1), watch="val/loss"
     ),
     "chained": lambda own: lr_scheduler.SequentialLR(
         own, [lr_scheduler.LinearLR(own), lr_scheduler.ExponentialLR(own, 0.9)], [3]
@@ -113,7 +113,7 @@ def test_torchs_cross_entropy_gives_one_update_however_the_batch_is_split():
         loss = torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 3.0]))
         trainer = make(torch.nn.Linear(6, 3), loss=loss, accumulate=accumulate, precision="fp64")
         trainer.fit((x, y), steps=3, batch_size=24, shuffle=False)
-        expected = loss.double()(trainer.native(torch.tensor(x)), torch.tensor(y)).item()
+        expected = loss.cpu().double()(trainer.native.cpu()(torch.tensor(x)), torch.tensor(y)).item()
         assert trainer.evaluate((x, y), batch_size=5)["loss"] == pytest.approx(expected, abs=1e-12)
         return trainer.weights()
 
@@ -145,7 +145,7 @@ def test_lazy_model_learns_from_endless_dict_batches_through_picked_parts(precis
         loss=pick(losses.CrossEntropy(class_axis=1), output="out", target="mask"),
         metrics={"accuracy": pick(metrics.Accuracy(class_axis=1), output="out", target="mask")},
         optimizer=optim.Adam(0.1),
-        device=Device("cpu", channels_last=True),
+        device=Device(DEVICE, channels_last=True),
         precision=precision,
     )
     result = trainer.fit(
@@ -164,7 +164,7 @@ def test_lazy_model_learns_from_endless_dict_batches_through_picked_parts(precis
 def test_precise_batch_norm_sets_the_datas_statistics():
     model, (x, y) = small(), rows(32)
     make(model, hooks=[hooks.PreciseBatchNorm((x, y), batch_size=8)]).fit((x, y), val=(x, y), steps=2)
-    seen = model[0](torch.tensor(x).float()).detach()
+    seen = model.cpu()[0](torch.tensor(x).float()).detach()
     torch.testing.assert_close((model[1].running_mean, model[1].running_var), (seen.mean(0), seen.var(0)))
 
 

@@ -202,7 +202,7 @@ def test_moving_average_under_spectral_norm_has_a_norm_of_one(normalised):
     model = normalised(nn.Linear(6, 3))
     average = hooks.MovingAverage(0.9, warmup=False)
     make(model, optimizer=optim.Adam(0.3), hooks=[average]).fit(loader(), epochs=4)
-    model.eval()(torch.zeros(1, 6))
+    model.eval()(torch.zeros(1, 6, device=model.bias.device))
     assert torch.linalg.matrix_norm(model.weight, 2).item() == pytest.approx(1, abs=1e-3)
 
 

@@ -44,7 +44,8 @@ def install():
 def variables():
     """The environment in which each new interpreter gets the simulator as it imports torch."""
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", STARTUP)]
-    return {VARIABLE: "1", "PYTHONPATH": os.pathsep.join([STARTUP, *paths])}
+    # On a GPU, Transformers would download compiled kernels.
+    return {VARIABLE: "1", "USE_HUB_KERNELS": "NO", "PYTHONPATH": os.pathsep.join([STARTUP, *paths])}
 
 
 def clear_counts():

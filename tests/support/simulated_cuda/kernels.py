@@ -139,6 +139,8 @@ class Kernel:
             result = self.run(host_args, host_kwargs, random_state)
 
         def to_device(host):
+            if host.is_sparse:
+                return memory.with_parts(to_device, host)
             storage = memory.storage_over(host.untyped_storage(), index, capture and capture.pool)
             if capture is None and not self.name.startswith("empty"):
                 storage.block.written = stream, stream.times[stream]

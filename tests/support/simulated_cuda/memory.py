@@ -87,6 +87,21 @@ def host_view(tensor, block=None):
     return host.set_((block or block_of(tensor)).host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def with_parts(function, tensor):
+    """Applies `function` to a dense tensor, or to the indices and the values of a sparse one."""
+    if not tensor.is_sparse:
+        return function(tensor)
+    indices, values = function(tensor._indices()), function(tensor._values())
+    return torch.sparse_coo_tensor(
+        indices,
+        values,
+        tensor.shape,
+        device=values.device,
+        check_invariants=False,
+        is_coalesced=tensor.is_coalesced(),
+    )
+
+
 def set_storage(tensor, source=None, offset=0, size=None, stride=None):
     """The kernel of `Tensor.set_`."""
     if source is None:

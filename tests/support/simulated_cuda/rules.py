@@ -8,6 +8,7 @@ from tests.support.simulated_cuda import internals
 _WAITING = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave", "nms"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive", "_ctc_loss"),
+    "_to_sparse",
 }
 # These have no kernel that repeats its result.
 _VARYING = {

@@ -1,22 +1,11 @@
 """Sparse tensors in the coordinate format. torch's own code builds and copies them, out of their dense parts."""
 
-import torch
-
 from tests.support.simulated_cuda import kernels, launches, memory, rules, streams
 
 _COMPUTING = {
     *("_coalesce", "add", "add_", "sub", "sub_", "mul", "mul_", "sparse_mask", "index_select"),
     *("mm", "addmm", "_sparse_addmm", "bmm", "_sparse_sum_backward"),
 }
-
-
-def _with_parts(function, tensor):
-    if not tensor.is_sparse:
-        return function(tensor)
-    indices, values = function(tensor._indices()), function(tensor._values())
-    return torch.sparse_coo_tensor(
-        indices, values, tensor.shape, device=values.device, check_invariants=False, is_coalesced=tensor.is_coalesced()
-    )
 
 
 class SparseKernel(kernels.Kernel):
@@ -28,7 +17,7 @@ class SparseKernel(kernels.Kernel):
         index = max(tensor.get_device() for tensor in tensors)
         streams.wait(self.name, streams.on(index).times)
         launches[self.name] += 1
-        hosts = {id(one): _with_parts(memory.host_view, one) if one.is_cuda else one for one in tensors}
+        hosts = {id(one): memory.with_parts(memory.host_view, one) if one.is_cuda else one for one in tensors}
         given = {id(hosts[id(tensor)]): tensor for tensor in tensors}
 
         def to_hosts(value):
@@ -39,8 +28,10 @@ class SparseKernel(kernels.Kernel):
 
         def give_back(host):
             if id(host) not in given:
-                return _with_parts(to_device, host)
-            return given[id(host)].copy_(_with_parts(to_device, host)) if host.is_sparse else given[id(host)]
+                return memory.with_parts(to_device, host)
+            return (
+                given[id(host)].copy_(memory.with_parts(to_device, host)) if host.is_sparse else given[id(host)]
+            )
 
         result = self.run(to_hosts(args), {name: to_hosts(value) for name, value in kwargs.items()})
         return kernels.map_tensors(give_back, result)
@@ -48,4 +39,3 @@ class SparseKernel(kernels.Kernel):
 
 def install():
     kernels.register("aten", SparseKernel, "SparseCUDA", _COMPUTING)
-    kernels.register("aten", SparseKernel, "CUDA", {"_to_sparse"})
