@@ -1,6 +1,7 @@
 """pytest's option `--simulated-gpu`, and the fixtures `gpu` and `simulator`."""
 
 import os
+import sys
 
 import pytest
 
@@ -14,6 +15,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--simulated-gpu") or simulated_cuda.is_requested():
         os.environ.update(simulated_cuda.variables())
+        # polytrain gives some of its processes this path as their PYTHONPATH.
+        sys.path.insert(0, simulated_cuda.STARTUP)
         # An error here ends the run. xdist's controller runs no tests.
         if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
             simulated_cuda.install()
