@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from polytrain import Trainer, metrics, optim
-from tests.support.models import rows
+from tests.support.models import DEVICE, rows
 
 
 def keras_model(dropout=0.0, norm=True):
@@ -38,7 +38,7 @@ def fit(steps=10, model=None, **options):
         model,
         metrics={"accuracy": metrics.Accuracy()},
         progress=False,
-        **keras_parts() | {"device": "cpu"} | options,
+        **keras_parts() | {"device": DEVICE} | options,
     )
     result = trainer.fit(rows(), val=rows(9), steps=steps, batch_size=8, resume="out" in options)
     import keras

@@ -10,7 +10,7 @@ import pytest
 from polytrain import PolytrainError, Trainer, losses, optim
 from tests.native.keras_runs import all_runs, keras_model, keras_parts
 from tests.support.models import assert_close, assert_identical, rows
-from tests.support.places import REPOSITORY, environment
+from tests.support.places import REPOSITORY, environment, python
 
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
@@ -62,6 +62,11 @@ def test_one_keras_model_trains_alike_on_both_backends(runs, both_backends, tmp_
     check(on_torch := pickle.loads((tmp_path / "result").read_bytes()))
     for name in ("keras optimizer", "polytrain optimizer"):
         assert_close(on_torch[name], runs[name], 1e-4)
+
+
+def test_keras_model_on_torch_resumes_exactly_on_a_gpu(simulator, tmp_path):
+    python("-m", "tests.native.keras_runs", tmp_path, KERAS_BACKEND="torch")
+    check(pickle.loads((tmp_path / "result").read_bytes()))
 
 
 class Affine(tf.Module):

@@ -8,7 +8,7 @@ from tests.support.simulated_cuda import internals
 _WAITING = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave", "nms"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive", "_ctc_loss"),
-    "_to_sparse",
+    *("_to_sparse", "_linalg_svd", "_linalg_eigh", "linalg_eig"),
 }
 # These have no kernel that repeats its result.
 _VARYING = {
@@ -16,6 +16,7 @@ _VARYING = {
     *("adaptive_max_pool2d_backward", "reflection_pad1d_backward", "reflection_pad3d_backward"),
     *("upsample_linear1d_backward", "upsample_bilinear2d_backward", "upsample_bicubic2d_backward"),
     *("upsample_trilinear3d_backward", "grid_sampler_2d_backward", "grid_sampler_3d_backward"),
+    *("fractional_max_pool2d_backward", "fractional_max_pool3d_backward", "max_unpool2d", "max_unpool3d"),
     *("nll_loss2d_forward", "_ctc_loss_backward", "histc"),
     *(["max_pool3d_with_indices_backward"] if torch.__version__ < (2, 12) else []),
 }
