@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from polytrain.errors import PolytrainError
+from polytrain.utils import gpu_memory
 from polytrain.utils.lazy import names_of
 from polytrain.version import __version__ as __version__
 
@@ -57,7 +58,7 @@ _DEFINED_IN = {
     "submit": "distributed.submission",
 }
 
-
+gpu_memory.allow_growth()
 __getattr__ = names_of(__name__, __all__, _DEFINED_IN)
 
 

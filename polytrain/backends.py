@@ -10,13 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.utils import gpu_memory
 from polytrain.utils.tree import Tree
 
 _DEFAULT = "torch"
 GPU_GUIDE = "docs/guides/install-gpu.md"
-
-gpu_memory.allow_growth()
 
 
 class Finding(NamedTuple):

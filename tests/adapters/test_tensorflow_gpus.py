@@ -45,7 +45,7 @@ def gpu_options():
 @pytest.mark.parametrize("given", [None, "false"])
 def test_importing_polytrain_makes_memory_grow_unless_the_user_has_chosen(given, monkeypatch):
     monkeypatch.delenv(GROWTH_VARIABLE, raising=False)
-    code = f"import os; from polytrain import Trainer; print(os.environ['{GROWTH_VARIABLE}'])"
+    code = f"import os, polytrain; print(os.environ['{GROWTH_VARIABLE}'])"
     assert python("-c", code, **{GROWTH_VARIABLE: given} if given else {}).stdout.strip() == (given or "true")
 
 
