@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,21 +16,30 @@ from polytrain.data.loading.batch import Opaque
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
 from polytrain.step.options import Device, Precision
+from polytrain_torch import autocasting
 
 
 class CPU:
     collectives = "gloo"
     channels_last = True
-    graphs: Any = None
-    """The module with the API of CUDA graphs, where the device has them."""
+    widest_type = torch.float64
 
-    def __init__(self, options: Device, local_rank: int) -> None:
+    def __init__(self, options: Device, local_rank: int | None) -> None:
         self.device = torch.device("cpu")
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Inside, this is the one that torch takes where no number is given."""
+        return nullcontext()
+
+    def make_current(self) -> None:
+        """For the whole process, as the libraries for collectives need."""
 
     def require(self, precision: Precision) -> None:
         """Raise if the device cannot run in `precision`."""
 
-    def put(self, leaf: np.ndarray | Opaque) -> Tensor:
+    def put(self, leaf: np.ndarray | Tensor | Opaque) -> Tensor:
+        if isinstance(leaf, Tensor):
+            return self._put(leaf.numpy()) if leaf.is_cpu else leaf.to(self.device)
         return leaf.value.to(self.device) if type(leaf) is Opaque else self._put(leaf)  # type: ignore[arg-type]
 
     def _put(self, array: np.ndarray) -> Tensor:
@@ -60,7 +70,7 @@ class CPU:
 class MPS(CPU):
     channels_last = False
 
-    def __init__(self, options: Device, local_rank: int) -> None:
+    def __init__(self, options: Device, local_rank: int | None) -> None:
         if not torch.backends.mps.is_available():
             raise PolytrainError('The device "mps" needs a Mac with Apple silicon. Set device="auto".')
         if torch.__version__ < (2, 14):
@@ -83,17 +93,20 @@ class MPS(CPU):
 
 
 class _Numbered(CPU):
-    """Devices with the API of `torch.cuda`. Without a number, a process takes the one of its local rank."""
+    """Devices with the API of `torch.cuda`. Without a number, a process takes the one that its launcher means for it."""
 
-    def _select(self, api: Any, kind: str, noun: str, options: Device, local_rank: int) -> None:
-        index = options.index(cluster.device_index(local_rank, api.device_count()))
-        if index >= api.device_count():
+    def _select(self, api: Any, kind: str, noun: str, options: Device, local_rank: int | None) -> None:
+        if (given := cluster.local_device(api.device_count(), noun, local_rank)) is None:
+            raise PolytrainError(f'Ray gave this process no {noun}. Ask Ray for one, or set device="cpu".')
+        if (index := options.index(given)) >= api.device_count():
             raise PolytrainError(
                 f"There is no {noun} {index}: torch sees {api.device_count()}. Start no more processes than there are "
                 f'{noun}s, or set device="cpu".'
             )
-        api.set_device(index)
         self._api, self.device = api, torch.device(kind, index)
+
+    def make_current(self) -> None:
+        self._api.set_device(self.device.index)
 
     def require(self, precision: Precision) -> None:
         if precision.name == "bf16" and not self._api.is_bf16_supported(including_emulation=False):
@@ -112,13 +125,31 @@ class _Numbered(CPU):
 
 class CUDA(_Numbered):
     collectives = "nccl"
-    graphs = torch.cuda
 
-    def __init__(self, options: Device, local_rank: int) -> None:
+    def __init__(self, options: Device, local_rank: int | None) -> None:
         self._select(torch.cuda, "cuda", "GPU", options, local_rank)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.tf32
-        torch.backends.cudnn.benchmark = options.tune and not options.deterministic
-        self._copies = torch.cuda.Stream(self.device)
+        if options.tf32 is not None:
+            _allow_tf32(options.tf32)
+        if options.tune is not None or options.deterministic:
+            torch.backends.cudnn.benchmark = bool(options.tune) and not options.deterministic
+
+    @cached_property
+    def memory(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory
+
+    @cached_property
+    def _copies(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
+    def current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device.index)
+
+    def require(self, precision: Precision) -> None:
+        with self.current():
+            super().require(precision)
+
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return autocasting.on_cuda(dtype)
 
     def _put(self, array: np.ndarray) -> Tensor:
         """From pinned memory on a stream of its own, so that the copy overlaps the step before."""
@@ -130,14 +161,28 @@ class CUDA(_Numbered):
         return tensor
 
 
+def _allow_tf32(allowed: bool) -> None:
+    """torch has two sets of switches. The newer wins, and reading the older raises where they disagree."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    for kernels in (matmul, cudnn.conv, cudnn.rnn):
+        kernels.fp32_precision = "tf32" if allowed else "ieee"
+
+
 class NPU(_Numbered):
     collectives = "hccl"
     # Its fused optimizers pack contiguous tensors.
     channels_last = False
+    widest_type = torch.float32
 
-    def __init__(self, options: Device, local_rank: int) -> None:
+    def __init__(self, options: Device, local_rank: int | None) -> None:
         self.package = import_torch_npu()
         self._select(torch.npu, "npu", "NPU", options, local_rank)
+        self.make_current()
+
+    def current(self) -> AbstractContextManager[Any]:
+        self.make_current()
+        return nullcontext()
 
     def require(self, precision: Precision) -> None:
         if precision.name == "fp64":
@@ -178,18 +223,19 @@ def import_torch_npu() -> Any:
         ) from None
 
 
-def choose(options: Device, local_rank: int = 0) -> CPU:
-    """ "auto" is a CUDA GPU where there is one, and else the CPU."""
+def choose(options: Device, local_rank: int | None = None) -> CPU:
+    """`local_rank` is for a library that knows it better than the environment does."""
     if options.threads is not None:
         torch.set_num_threads(options.threads)
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    kinds = {
-        "auto": CUDA if torch.cuda.is_available() else CPU,
-        "cpu": CPU,
-        "cuda": CUDA,
-        "npu": NPU,
-        "mps": MPS,
-    }
-    return kinds[options.kind](options, local_rank)
+    return {"cpu": CPU, "cuda": CUDA, "npu": NPU, "mps": MPS}[kind_of(options)](options, local_rank)
+
+
+def kind_of(options: Device) -> str:
+    """ "auto" is a CUDA GPU where there is one for this process, and else the CPU."""
+    if options.kind != "auto":
+        return options.kind
+    has_gpu = torch.cuda.is_available() and cluster.local_device(torch.cuda.device_count()) is not None
+    return "cuda" if has_gpu else "cpu"

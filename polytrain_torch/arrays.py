@@ -14,6 +14,7 @@ from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
 _SPARSE = "torch.sparse"
+_MOST_JOINED_BYTES = 2**26
 
 
 def widened(value: Any) -> Any:
@@ -50,6 +51,16 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
+def is_one_run(tensor: Tensor) -> bool:
+    """Whether its memory has no gaps and no overlaps, whatever its order of axes."""
+    return is_dense(tensor) and (tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def flat_view(tensor: Tensor) -> Tensor:
+    """The memory of a tensor that is one run, in one row."""
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(type(tensor), "to_local")
 
@@ -66,6 +77,37 @@ def to_host(value: Any) -> Any:
     return (
         for_numpy(value.detach()).to("cpu", copy=True).numpy(force=True) if isinstance(value, Tensor) else value
     )
+
+
+def all_to_host(values: Tree) -> Tree:
+    """As `to_host` for each leaf, with one wait for the device, where that has one for each."""
+    leaves = tree.leaves(values)
+    small = {
+        place: for_numpy(leaf.detach()).contiguous()
+        for place, leaf in enumerate(leaves)
+        if isinstance(leaf, Tensor)
+        and not leaf.is_cpu
+        and is_dense(leaf)
+        and 0 < leaf.nbytes <= _MOST_JOINED_BYTES
+    }
+    if small:
+        raw = [flat_view(tensor).view(torch.uint8) for tensor in small.values()]
+        for (place, tensor), part in zip(
+            small.items(), torch.cat(raw).cpu().split(list(map(len, raw))), strict=True
+        ):
+            leaves[place] = part.clone().view(tensor.dtype).view(tensor.shape).numpy()
+    return tree.with_leaves(values, map(to_host, leaves))
+
+
+def kept(value: Any) -> Any:
+    """A copy to read later. It stays on its device, unless it is so large that the room there is worth a wait."""
+    stays = (
+        isinstance(value, Tensor)
+        and not value.is_cpu
+        and is_dense(value)
+        and value.nbytes <= _MOST_JOINED_BYTES
+    )
+    return value.detach().clone() if stays else to_host(value)
 
 
 def copy_to_host(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:

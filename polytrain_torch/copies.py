@@ -13,15 +13,15 @@ from polytrain_torch.native import spectral
 
 
 class Backup:
-    """Undoes what a forward pass did to batch norm's statistics, by a flag that is never read on the host."""
-
-    replaces_buffers = False
-    """Whether a forward pass was seen to assign to a buffer."""
+    """Undoes what a step did to tensors, such as batch norm's statistics, by a flag that the host never reads."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._group(tensors)
+
+    def _group(self, tensors: Iterable[Tensor]) -> None:
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
-            by_type.setdefault(tensor.dtype, []).append(tensor.view(-1))
+            by_type.setdefault(tensor.dtype, []).append(arrays.flat_view(tensor.detach()))
         self._groups = [(group, [len(tensor) for tensor in group]) for group in by_type.values()]
 
     def take(self) -> None:
@@ -31,6 +31,9 @@ class Backup:
         for (group, sizes), saved in zip(self._groups, self.saved, strict=False):
             chosen = saved if unless is None else torch.where(unless, torch.cat(group), saved)
             torch._foreach_copy_(group, chosen.split(sizes))
+
+    def narrow(self) -> None:
+        """The host has just waited for the device, so this may read from it what need not be copied."""
 
 
 class Average:

@@ -139,6 +139,9 @@ def take_along_last_axis(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def resize(x: Tensor, size: tuple[int, ...], mode: str) -> Tensor:
+    if len(size) == 1 and mode == "linear" and x.is_cuda and torch.are_deterministic_algorithms_enabled():
+        # On a GPU, torch has a gradient that repeats only for two or three axes.
+        return resize(x[:, None], (1, *size), mode)[:, 0]
     mode = _LINEAR_MODES[len(size)] if mode == "linear" else "nearest-exact"
     return functional.interpolate(x.movedim(-1, 1), size, mode=mode).movedim(1, -1)
 

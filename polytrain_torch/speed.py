@@ -8,16 +8,13 @@ from polytrain.native.models import NativeModel
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain_torch import products
+from polytrain_torch.accelerators import kind_of
 from polytrain_torch.native.models import TorchModel
-
-
-def _kind(device: Device) -> str:
-    return device.kind if device.kind != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def bf16_pays(device: Device) -> bool:
     """Without instructions of its own, bfloat16 is emulated, and is slower than float32."""
-    if (kind := _kind(device)) == "cuda":
+    if (kind := kind_of(device)) == "cuda":
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return kind == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
@@ -26,11 +23,11 @@ def ways_to_run(program: Program) -> list[dict[str, Any]]:
     model, ways = program.model, list[dict[str, Any]]()
     if isinstance(model, NativeModel) and any(len(own.shape) == 4 for own in program.entries.values()):
         ways.append({"channels_last": True})
-    gains = products.CPU_GAINS and _kind(program.device) == "cpu" and program.precision.name == "fp32"
+    gains = products.CPU_GAINS and kind_of(program.device) == "cpu" and program.precision.name == "fp32"
     if gains and not program.compile and isinstance(model, TorchModel) and products.has_wide_layers(model.root):
         ways.append({"onednn_linear": True})
     if program.precision.name == "fp32" and bf16_pays(program.device):
         ways.append({"precision": "bf16"})
-    if _kind(program.device) == "cuda":
+    if kind_of(program.device) == "cuda":
         ways.append({"compile": CUDA_GRAPHS})
     return [*ways, {"compile": True}]

@@ -1,16 +1,17 @@
 """Scores and predicts, with each sample counted once whatever the number of replicas."""
 
 import copy
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial, reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
 
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.collation import empty_error
+from polytrain.data.loading.device_tensors import Downloads
 from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weights, split
 from polytrain.data.loading.sources import Source
@@ -28,7 +29,7 @@ from polytrain.metrics.figures import Curves, Matrix
 from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.step import loss_study
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.abilities import DeferredScores, FullStrategy
 from polytrain.step.keras_logs import BatchMeans
 from polytrain.step.program import Program
 from polytrain.step.values import Scored
@@ -36,6 +37,7 @@ from polytrain.utils import tree
 from polytrain.utils.labels import EarlierScores
 from polytrain.utils.tree import Tree
 
+_MOST_UNREAD_BYTES = 2**26
 T = TypeVar("T")
 TargetCheck = Callable[[Tree], None]
 Deferred = dict[str, Callable[[], Any]]
@@ -120,8 +122,10 @@ def preflight(
         return _no_check
     with source.advising() if isinstance(source, IterableSource) else source.reader.advising():
         if type(shard.targets) is Weighted:
-            return _try_weighted(strategy, program, source, shard, phase, training)
-        return _try_shard(strategy, program, source, shard, phase, training, passed)
+            check = _try_weighted(strategy, program, source, shard, phase, training)
+        else:
+            check = _try_shard(strategy, program, source, shard, phase, training, passed)
+    return check if check is _no_check else Downloads(check)
 
 
 def _try_weighted(
@@ -251,7 +255,9 @@ def dry_run(strategy: FullStrategy, program: Program, source: Source, phase: str
     if shard := source.first_shard(training=False):
         with program.preserving_buffers(), loss_study.watching(program):
             shard = shard if source.windows else probeable(strategy, program, shard, phase)
-            (tally := _Tally(program)).add(_scored(strategy, source, [copy.deepcopy(shard)], phase)[0])
+            (tally := _Tally(program)).add(
+                *_on_host(strategy, _scored(strategy, source, [copy.deepcopy(shard)], phase))
+            )
         tally.sendable(strategy)
 
 
@@ -266,6 +272,27 @@ def _scored(
         return strategy.eval_step(shards, phase)
     outputs = (_outputs(strategy, source, [shard], phase, cancellation)[0] for shard in shards)
     return [strategy.score(own, shard.targets) for own, shard in zip(outputs, shards, strict=True)]
+
+
+def _on_host(strategy: FullStrategy, scores: list[Scored]) -> list[Scored]:
+    return strategy.to_host(scores) if isinstance(strategy, DeferredScores) else scores
+
+
+def _read_late(strategy: FullStrategy, results: Iterable[tuple[T, Scored]]) -> Iterator[tuple[T, Scored]]:
+    """Scores that are on a device are read together: at the end, or when they take too much room there."""
+    results = iter(results)
+    while True:
+        keys, scores, size = [], [], 0
+        for key, scored in results:
+            keys.append(key)
+            scores.append(scored)
+            unread = (leaf for leaf in tree.leaves(scored) if not isinstance(leaf, (np.ndarray, np.generic)))
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in unread)
+            if not 0 < size < _MOST_UNREAD_BYTES:
+                break
+        if not keys:
+            return
+        yield from zip(keys, _on_host(strategy, scores), strict=True)
 
 
 def _outputs(
@@ -307,26 +334,31 @@ def evaluate(
     """Given `deferred`, metrics that ask for the background are left in it."""
     share_buffers(strategy, program)
     tally, means = _Tally(program), BatchMeans()
+    work = partial(_scored, strategy, source, phase=phase, cancellation=cancellation)
+
+    def score(group: list[tuple[int, Shard]]) -> Iterator[tuple[tuple[int, int], Scored]]:
+        cancellation.check()
+        for _, shard in group:
+            check(shard.targets)
+        for number, shard, scored in _in_parts(strategy, program, group, work, ("evaluate", phase)):
+            yield (number, tree.count_rows(shard.targets) if is_compiled else 0), scored
+
+    is_compiled = isinstance(program.loss, CompiledLoss)
     with (
         cancellation.possible(),
         loss_study.watching(program),
         closing(_rounds(source, strategy.local_replicas)) as rounds,
     ):
-        for group in rounds:
-            cancellation.check()
-            for _, shard in group:
-                check(shard.targets)
-            work = partial(_scored, strategy, source, phase=phase, cancellation=cancellation)
-            for number, shard, scored in _in_parts(strategy, program, group, work, ("evaluate", phase)):
-                tally.add(scored)
-                if isinstance(program.loss, CompiledLoss):
-                    # Arrays and data sets come in parts of a batch, which are numbered by their first rows.
-                    batch = (
-                        (strategy.rank, number)
-                        if isinstance(source, IterableSource)
-                        else source.batch_of(number)
-                    )
-                    means.add(batch, scored, tree.count_rows(shard.targets))
+        for (number, rows), scored in _read_late(strategy, chain.from_iterable(map(score, rounds))):
+            tally.add(scored)
+            if is_compiled:
+                # Arrays and data sets come in parts of a batch, which are numbered by their first rows.
+                batch = (
+                    (strategy.rank, number) if isinstance(source, IterableSource) else source.batch_of(number)
+                )
+                means.add(batch, scored, rows)
+    if isinstance(check, Downloads):
+        check.finish()
     values = tally.result(strategy, processes := source.counted_processes(), deferred)
     if isinstance(program.loss, CompiledLoss):
         whole = BatchMeans()

@@ -17,7 +17,6 @@ from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
-from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
 
@@ -38,7 +37,7 @@ class FunctionLoss(Loss):
     """A loss whose inside is not known. It gives means over rows, unless it is seen or says to do otherwise."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self._is_placed = function, False
+        self.function = function
         self._targets_first = argument_order.takes_targets_first(function)
         self._as_keras: Loss | None = None
         self._name, self._takes_weights = getattr(function, "__name__", type(function).__name__), False
@@ -69,9 +68,6 @@ class FunctionLoss(Loss):
                 f"The data has sample weights, which the loss {self._name} does not take. Give it the argument "
                 f"sample_weight=None, and return the mean of its values times those. {TO_DROP}"
             )
-        if not self._is_placed and hasattr(self.function, "to"):  # a module with tensors of its own
-            self.function.to(next((leaf.device for leaf in tree.leaves(targets)), None))
-        self._is_placed = True
         is_watching = self.is_watching and self.finding is None and not weighing
         with denominators.watching(is_watching) as calls:
             values = self.function(

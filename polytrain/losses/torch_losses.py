@@ -52,30 +52,22 @@ def options_of(function: Any) -> Mapping[str, Any]:
 class _TorchLoss(Loss):
     def __init__(self, function: Any, name: str) -> None:
         self.function, self._name = function, name
-        self._device = None
 
     @property
     def _reduction(self) -> str:
         return options_of(self.function).get("reduction", "mean")
 
-    def _follow(self, targets: Tensor) -> None:
-        """A module's buffers go where the model is."""
-        if self._device != targets.device and hasattr(self.function, "to"):
-            self._device = targets.device
-            self.function.to(targets.device)
-
 
 class _OverLabels(_TorchLoss):
     """The mean leaves ignored labels out, and counts each other label by its class's weight."""
 
-    def _options(self, targets: Tensor) -> dict[str, Any]:
-        self._follow(targets)
+    def _options(self) -> dict[str, Any]:
         options = options_of(self.function)
         known = {key: options[key] for key in ("ignore_index", "label_smoothing") if key in options}
         return known | {"weight": getattr(self.function, "weight", options.get("weight"))}
 
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
-        options = self._options(targets)
+        options = self._options()
         if options["weight"] is not None:
             options["weight"] = options["weight"].to(outputs)
         function = getattr(sys.modules["torch"].nn.functional, _OVER_LABELS[self._name])
@@ -91,11 +83,11 @@ class _OverLabels(_TorchLoss):
             return UNDIVIDED
         if targets.is_floating_point():
             return targets.shape[0] * math.prod(targets.shape[2:])
-        options = self._options(targets)
+        options = self._options()
         counted = targets.long() != options.get("ignore_index", -100)
         if options["weight"] is None:
             return ops.sum(counted)
-        weights = options["weight"].to(targets.device)[targets.long() * counted] * counted
+        weights = options["weight"][targets.long() * counted] * counted
         return ops.sum(ops.astype(weights, "float64"))
 
     def check(self, outputs: Tree, targets: Tree) -> None:
@@ -109,7 +101,6 @@ class _OverElements(_TorchLoss):
 
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
         fitted = aligned(outputs, targets, self._name)
-        self._follow(fitted)
         fitted = fitted if fitted.is_complex() else fitted.to(outputs.dtype)
         if sample_weight is not None:
             return {"": ops.sum(weighed(self._unreduced()(outputs, fitted), sample_weight, self._name))}

@@ -73,6 +73,9 @@ class KerasOptimizer:
                 slots[key] = slot
         return slots
 
+    def variables(self) -> list[Any]:
+        return [variable for optimizer in _family(self.optimizer) for variable in optimizer._variables]
+
     def apply(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         # An optimizer that expects a scaled loss divides by its scale.
         self.optimizer.apply([self.optimizer.scale_loss(gradient) for gradient in gradients], variables)

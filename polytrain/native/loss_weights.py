@@ -1,12 +1,12 @@
 """Finds the weights that a loss has of its own, which are trained and saved with the model's."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from polytrain.errors import PolytrainError, listing, warn
+from polytrain.utils.references import referred_to
 
 # The attributes by which polytrain's wrappers hold a loss, which would only lengthen those names.
 _WRAPPING = {"function", "loss", "parts", "_user"}
@@ -31,19 +31,15 @@ def reachable(loss: Any) -> Iterator[Held]:
         seen.add(id(part))
         yield Held(name, part, is_referred)
         if not is_referred:
-            for key, value in _parts_of(part):
+            for key, value in parts_of(part):
                 yield from visit(f"{name}.{key}".strip("."), value, isinstance(part, FunctionType))
 
     return visit("", loss, False)
 
 
-def _parts_of(part: Any) -> list[tuple[str, Any]]:
+def parts_of(part: Any) -> list[tuple[str, Any]]:
     if isinstance(part, FunctionType):
-        try:
-            found = inspect.getclosurevars(part)
-        except ValueError:  # a variable of its closure is not set yet
-            return []
-        return [*found.globals.items(), *found.nonlocals.items()]
+        return list(referred_to(part))
     if isinstance(part, MethodType):
         return [("", part.__self__)]
     if isinstance(part, partial):

@@ -63,6 +63,14 @@ class DeferredSteps(Protocol):
 
 
 @runtime_checkable
+class DeferredScores(Protocol):
+    """A strategy whose `eval_step` leaves its results on the device, so that an evaluation waits only at its end."""
+
+    def to_host(self, scores: list[Scored]) -> list[Scored]:
+        """Return what several calls of `eval_step` gave, in NumPy."""
+
+
+@runtime_checkable
 class Predicting(Protocol):
     """A strategy that gives the model's outputs.
 

@@ -1,4 +1,4 @@
-"""Each call of a Trainer takes a native model as the user left it, and hands it back so."""
+"""Each call of a Trainer takes the model as the user left it, and hands it back so."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ class ModelScope:
     @contextmanager
     def call(self, training: bool = False) -> Iterator[None]:
         """Surrounds a call of the Trainer. One that a hook makes is part of the `fit` that it runs in."""
-        if self._stack is not None or not isinstance(self._program.model, NativeModel):
+        if self._stack is not None:
             yield
             return
         self._training = training
@@ -42,7 +42,7 @@ class ModelScope:
         program = self._program
         if self._stack is None or not program.is_built:
             return
-        assert isinstance(program.model, NativeModel)
-        program.refresh()
-        self._stack.enter_context(program.model.scope(program.trained))
+        if isinstance(program.model, NativeModel):
+            program.refresh()
+            self._stack.enter_context(program.model.scope(program.trained))
         self._stack.enter_context(self._strategy.model_scope(self._training))

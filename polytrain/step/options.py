@@ -70,7 +70,7 @@ class Device:
     """The device to train on, with its settings.
 
     `Trainer(device=...)` takes this, or just its name. `tf32`, `tune`, `deterministic` and `threads` hold for the
-    whole process.
+    whole process. Where you leave one out, the framework's setting stays as it is.
 
     Args:
         name: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:N"`, `"npu"`, `"npu:N"` or `"mps"`. `"auto"` is a CUDA GPU if
@@ -87,8 +87,8 @@ class Device:
 
     name: str = "auto"
     _: KW_ONLY
-    tf32: bool = True
-    tune: bool = True
+    tf32: bool | None = None
+    tune: bool | None = None
     deterministic: bool = False
     channels_last: bool = False
     onednn_linear: bool = False

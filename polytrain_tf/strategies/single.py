@@ -64,8 +64,9 @@ class SingleDevice(BaseStrategy):
 
     @contextmanager
     def model_scope(self, training: bool) -> Iterator[None]:
-        """Surrounds a call of the Trainer for a native model."""
-        self._follow_structure()
+        """Surrounds a call of the Trainer."""
+        if isinstance(self.program.model, NativeModel):
+            self._follow_structure()
         if self._translated is not None:
             self._translated.follow()
         for update in self._step.updates.values() if training else ():

@@ -50,7 +50,12 @@ class TorchMetric:
         self._needed = max(map(_needed_arguments, leaves), key=len, default=[])
         self._guesses_logits = all(map(_guesses_logits, leaves))
         self.classes_second = all(type(own).__name__.startswith("Multiclass") for own in leaves)
-        self._device = leaves[0].device if leaves else "cpu"
+        self._first_leaf = leaves[0] if leaves else None
+
+    @property
+    def _device(self) -> Any:
+        """It moves with a model or a loss that holds it."""
+        return "cpu" if self._first_leaf is None else self._first_leaf.device
 
     def empty(self) -> list[_Share]:
         return [_Share(None)]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +51,10 @@ class _Slot(NamedTuple):
     names: list[str]
     """Where it stands among the saved tensors, if it is saved."""
 
+    @property
+    def buffer(self) -> Any:
+        return self.module._buffers[self.key]
+
 
 class BufferBackup(Backup):
     """Also undoes what a skipped step did to a model's own buffers, such as a queue or a codebook.
@@ -58,43 +63,61 @@ class BufferBackup(Backup):
     """
 
     def __init__(self, root: Module, tensors: dict[str, Tensor], statistics: Iterable[Tensor]) -> None:
-        statistics = list(statistics)
-        super().__init__(statistics)
         known, self._tensors = set(map(id, statistics)), tensors
-        self._slots = [
+        slots = [
             _Slot(module, key, [name for name, tensor in tensors.items() if tensor is buffer])
             for module in root.modules()
             for key, buffer in module._buffers.items()
-            if buffer is not None and arrays.is_dense(buffer) and id(buffer) not in known
+            if buffer is not None and arrays.is_dense(buffer)
         ]
-        self._is_first = True
+        self._statistics = [slot for slot in slots if id(slot.buffer) in known]
+        self._slots = [slot for slot in slots if id(slot.buffer) not in known]
+        self._grouped: list[Tensor] = []
+        self._unchanged: list[Tensor | bool] | None = None
+        super().__init__(())
 
     def take(self) -> None:
+        # Moving a model gives it new buffers.
+        statistics = [slot.buffer for slot in self._statistics]
+        if not self._grouped or not all(map(is_, statistics, self._grouped)):
+            self._grouped = statistics
+            self._group({id(buffer): buffer for buffer in statistics if buffer is not None}.values())
         super().take()
-        self._before = [slot.module._buffers[slot.key] for slot in self._slots]
+        self._before = [slot.buffer for slot in self._slots]
         self.saved += [None if buffer is None else buffer.detach().clone() for buffer in self._before]
 
     @torch.no_grad()
     def restore(self, unless: Tensor | None = None) -> None:
         super().restore(unless)
-        changed = []
-        for slot, before, saved in zip(self._slots, self._before, self.saved[len(self._groups) :], strict=True):
-            now = slot.module._buffers[slot.key]
-            if self._is_first and now is before and _is_unchanged(now, saved):
-                continue
-            changed.append(slot)
-            self.replaces_buffers |= now is not before
+        states = list(zip(self._slots, self._before, self.saved[len(self._groups) :], strict=True))
+        if is_first := self._unchanged is None:
+            self._unchanged = [
+                slot.buffer is before and _are_equal(before, saved) for slot, before, saved in states
+            ]
+        for slot, before, saved in states:
+            now = slot.buffer
             if now is None or saved is None or (now.shape, now.dtype) != (saved.shape, saved.dtype):
                 continue
             chosen = saved if unless is None else torch.where(unless, now, saved)
             if now is before:
-                now.copy_(chosen)
+                # Through `data`, as a graph that the user keeps may have saved a buffer that is constant.
+                arrays.fill(now.data, chosen)
             else:
                 slot.module._buffers[slot.key] = chosen
                 self._tensors.update(dict.fromkeys(slot.names, chosen))
-        self._slots, self._is_first = changed, False
+        if is_first and unless is not None and unless.is_cpu:
+            self.narrow()
+
+    def narrow(self) -> None:
+        if self._unchanged:
+            flags, self._unchanged = arrays.all_to_host(self._unchanged), []
+            self._slots = [
+                slot for slot, is_constant in zip(self._slots, flags, strict=True) if not is_constant
+            ]
 
 
-def _is_unchanged(now: Tensor, saved: Tensor) -> bool:
+def _are_equal(now: Tensor | None, saved: Tensor | None) -> Tensor | bool:
+    if now is None or saved is None or now.shape != saved.shape:
+        return now is saved
     now, saved = arrays.for_numpy(now), arrays.for_numpy(saved)
-    return now.shape == saved.shape and bool(((now == saved) | ((now != now) & (saved != saved))).all())
+    return ((now == saved) | ((now != now) & (saved != saved))).all()

@@ -1,20 +1,28 @@
 """What a `torch.nn.Module` keeps beside its dense tensors: sparse buffers, and what `get_extra_state` gives."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 
+from polytrain.utils import tree
 from polytrain.utils.weight_names import plain_name
 from polytrain_torch import arrays
 
+# In a run on an accelerator, each tensor of a module's extra state stands under one of these keys.
+_ON_HOST, _ON_DEVICE = "torch.host", "torch.device"
 
-def read(root: Module, prefix: str, dense: bool = False) -> dict[str, Any]:
+
+def read(root: Module, prefix: str, device: torch.device, dense: bool = False) -> dict[str, Any]:
     """With `dense`, the other buffers too."""
     found = {}
     for name, module in _modules(root, prefix):
         if type(module).get_extra_state is not Module.get_extra_state:
-            found[name] = module.get_extra_state()
+            state = module.get_extra_state()
+            found[name] = state if device.type == "cpu" else tree.map_leaves(_marked, state)
         for key, buffer in module._buffers.items():
             is_saved = buffer is not None and key not in module._non_persistent_buffers_set
             if is_saved and (dense or not arrays.is_dense(buffer)):
@@ -22,16 +30,42 @@ def read(root: Module, prefix: str, dense: bool = False) -> dict[str, Any]:
     return arrays.nested_to_host(found)
 
 
-def write(root: Module, prefix: str, saved: Mapping[str, Any]) -> None:
+def write(root: Module, prefix: str, saved: Mapping[str, Any], device: torch.device) -> None:
     for name, module in _modules(root, prefix):
         if name in saved:
-            module.set_extra_state(arrays.nested_from_host(saved[name]))
+            now = None if device.type == "cpu" else _state_so_far(module)
+            module.set_extra_state(_placed(arrays.nested_from_host(saved[name]), now, device))
         for key, like in list(module._buffers.items()):
             if name + key in saved:
                 value = arrays.nested_from_host(saved[name + key])
                 if like is not None:
                     value = (value if arrays.is_dense(like) else value.to_sparse(layout=like.layout)).to(like)
-                module._buffers[key] = value
+                module._buffers[key] = value.to(device)
+
+
+def _marked(leaf: Any) -> Any:
+    return {_ON_HOST if leaf.is_cpu else _ON_DEVICE: leaf} if isinstance(leaf, Tensor) else leaf
+
+
+def _state_so_far(module: Module) -> Any:
+    # A module that has not run may have none to give.
+    with suppress(AttributeError, TypeError):
+        return module.get_extra_state()
+
+
+def _placed(value: Any, now: Any, device: torch.device) -> Any:
+    """Each tensor where it was. One from a run on a CPU goes to the device, unless it is on the host `now`."""
+    if isinstance(value, Tensor):
+        return value if isinstance(now, Tensor) and now.is_cpu else value.to(device)
+    if isinstance(value, dict):
+        if _ON_HOST in value or _ON_DEVICE in value:
+            return value[_ON_HOST] if _ON_HOST in value else value[_ON_DEVICE].to(device)
+        known = now if isinstance(now, Mapping) else {}
+        return {key: _placed(part, known.get(key), device) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        known = dict(enumerate(now)) if isinstance(now, (list, tuple)) else {}
+        return type(value)(_placed(part, known.get(place), device) for place, part in enumerate(value))
+    return value
 
 
 def _modules(root: Module, prefix: str) -> Iterator[tuple[str, Module]]:

@@ -27,10 +27,10 @@ class Freezing:
             parameter.requires_grad_(id(parameter) not in self._trained)
 
     def has_changed(self) -> bool:
-        """Whether a hook has frozen or unfrozen a parameter, or given an optimizer more of them."""
+        """Whether a hook has frozen or unfrozen a parameter, moved one, or given an optimizer more of them."""
         return self._flags() != self._seen
 
-    def _flags(self) -> list[int]:
-        return [own.requires_grad for own in self._parameters] + [
-            len(own.param_groups) for own in self._optimizers
+    def _flags(self) -> list[Any]:
+        return [(parameter.requires_grad, parameter.is_cpu) for parameter in self._parameters] + [
+            len(optimizer.param_groups) for optimizer in self._optimizers
         ]

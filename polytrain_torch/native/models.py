@@ -55,6 +55,8 @@ class TorchModel(NativeModel):
         self._loss_modules: dict[str, torch.nn.Module] = {}
         self._loss_parameters: dict[str, Tensor] = {}
         self._loss_parts: list[Any] = []
+        self.device = torch.device("cpu")
+        """Where the strategy runs it."""
         self.stand_ins: dict[int, int] = {}
         """By the id of a shard that an optimizer holds, the id of its parameter."""
 
@@ -185,7 +187,8 @@ class TorchModel(NativeModel):
                 module._buffers[key] = first._buffers[first_key]
         for parameter in self._loss_parameters.values():
             parameter.data = parameter.data.to(device, getattr(torch, program.dtype.name))
-        if program.device.channels_last:
+        # An NPU's optimizers pack contiguous tensors.
+        if program.device.channels_last and program.device.kind != "npu":
             for parameter in self.root.parameters():
                 if parameter.ndim in layers.KERNEL_FORMATS:
                     parameter.data = parameter.data.to(memory_format=layers.KERNEL_FORMATS[parameter.ndim])
@@ -216,6 +219,10 @@ class TorchModel(NativeModel):
     def _with_loss(self) -> torch.nn.Module:
         return torch.nn.ModuleList([self.root, *self._loss_modules.values()])
 
+    def has_rnn_dropout(self) -> bool:
+        layers = (module for module in self._with_loss().modules() if isinstance(module, torch.nn.RNNBase))
+        return any(layer.dropout and layer.num_layers > 1 for layer in layers)
+
     def backup(self) -> buffers.BufferBackup:
         statistics = {id(self.tensors[name]): self.tensors[name] for name in self.running_statistics()}
         return buffers.BufferBackup(self._with_loss(), self.tensors, statistics.values())
@@ -228,7 +235,7 @@ class TorchModel(NativeModel):
         self.tensors.update(current)
 
     def extra_state(self) -> dict[str, Any]:
-        return extra_state.read(self.root, "") | {
+        return extra_state.read(self.root, "", self.device) | {
             name: value
             for name, value in self._loss_state().items()
             # One that training never changed is an option, such as class weights, which a resume may change.
@@ -237,14 +244,15 @@ class TorchModel(NativeModel):
 
     def _loss_state(self) -> dict[str, Any]:
         found = (
-            extra_state.read(own, LOSS_PREFIX + name, dense=True) for name, own in self._loss_modules.items()
+            extra_state.read(module, LOSS_PREFIX + name, self.device, dense=True)
+            for name, module in self._loss_modules.items()
         )
         return {name: value for own in found for name, value in own.items()}
 
     def set_extra_state(self, saved: Mapping[str, Any]) -> None:
-        extra_state.write(self.root, "", saved)
+        extra_state.write(self.root, "", saved, self.device)
         for name, module in self._loss_modules.items():
-            extra_state.write(module, LOSS_PREFIX + name, saved)
+            extra_state.write(module, LOSS_PREFIX + name, saved, self.device)
 
     def _norms(self, kind: type) -> dict[str, Any]:
         found = self.root.named_modules()
@@ -349,6 +357,9 @@ class KerasOnTorch(keras.KerasModel):
 
     def sparse_parameters(self) -> list[Tensor]:
         return []
+
+    def has_rnn_dropout(self) -> bool:
+        return False
 
     def seed(self, seed: int) -> None:
         for number, state in enumerate(self._seed_states):

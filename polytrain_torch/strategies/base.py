@@ -1,8 +1,9 @@
 """What all strategies do beside training: build the model, evaluate it, and read and write its state."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,11 @@ from polytrain.utils.tree import Tree, Whole
 from polytrain.utils.weight_names import of_model
 from polytrain_torch import accelerators, arrays, calling, layers, products, updates
 from polytrain_torch.copies import Average, Backup
-from polytrain_torch.graphs import Graphed
+from polytrain_torch.graphs.capturing import Graphed
+from polytrain_torch.placement import Placement
+from polytrain_torch.randomness import Randomness
 
 NO_SCOPE = nullcontext()
-_GENERATOR = "torch_generator"
 _NO_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 
 
@@ -43,20 +45,36 @@ class BaseStrategy:
         self._accelerator = accelerator = self._join(program.device)
         accelerator.require(program.precision)
         self.device, self._put = accelerator.device, accelerator.put
+        self.takes_tensors = self.device.type == "cuda"
+        self._placement = Placement(program, self.device)
+        self._randomness = Randomness(program, accelerator, self.rank, self.processes)
         if program.is_built:
-            self._build()
+            with self._device_scope():
+                self._build()
+
+    @contextmanager
+    def _device_scope(self) -> Iterator[None]:
+        """Inside, what names no device takes the Trainer's. Keras would take the first GPU."""
+        keras: Any = sys.modules.get("keras")
+        is_on_torch = keras is not None and keras.backend.backend() == "torch"
+        with self._accelerator.current(), keras.device(str(self.device)) if is_on_torch else NO_SCOPE:
+            yield
 
     def build_for(self, inputs: Tree) -> None:
         assert isinstance(self.program.model, NativeModel)
-        self.program.model.build(inputs)
-        self._build()
+        with self._device_scope():
+            self.program.model.build(inputs)
+            self._build()
 
     def _build(self) -> None:
         program = self.program
         model: Any = program.model
         self._native: Any = model if isinstance(program.model, NativeModel) else None
         self._built = self._place()
-        if self._native is None:
+        self._placement.apply()
+        if self._native is not None:
+            self._native.device = self.device
+        else:
             trained = {id(self._built.tensors[name]) for name in program.trained}
             for tensor in self._built.tensors.values() if trained else ():
                 tensor.requires_grad_(id(tensor) in trained)
@@ -74,7 +92,7 @@ class BaseStrategy:
                 )
             self._model = self._compiled(self._model)
         self._is_graphed = program.compile == CUDA_GRAPHS
-        self._evaluate = self._graphed(self._evaluate_eagerly, keep=4)
+        self._evaluate = self._graphed(self._evaluate_eagerly, [("metrics", program.metrics)], keep=4)
 
     def _place(self) -> twins.Built:
         """The model, with its weights on the device."""
@@ -101,19 +119,24 @@ class BaseStrategy:
     def _compiled(self, model: Any) -> Any:
         return torch.compile(model)
 
-    def _graphed(self, function: Callable[[Any, Tree], Tree], keep: int) -> Callable[[Any, Tree], Tree]:
+    def _graphed(
+        self, function: Callable[[Any, Tree], Tree], others: list[tuple[str, Any]], keep: int
+    ) -> Callable[[Any, Tree], Tree]:
+        """`others` are the user's objects that `function` calls beside the model and the loss."""
         if not self._is_graphed:
             return function
-        if self._accelerator.graphs is None or not self._update.on_device:
+        if not isinstance(self._accelerator, accelerators.CUDA) or self.program.precision.engine is not None:
             cause = (
-                f"the device is {self._accelerator.name()}"
-                if self._update.on_device
-                else "this update waits for the host"
+                "apex waits for it"
+                if self.device.type == "cuda"
+                else f"the device is {self._accelerator.name()}"
             )
             raise PolytrainError(
-                f'compile="{CUDA_GRAPHS}" needs a CUDA device, polytrain.optim and no apex, but {cause}. Leave it out.'
+                f'compile="{CUDA_GRAPHS}" needs a CUDA device and no apex, but {cause}. Leave it out.'
             )
-        return Graphed(function, self._accelerator.graphs, keep)
+        return Graphed(
+            function, [("model", self._built.root), ("loss", self.program.loss), *others], self.device, keep
+        )
 
     @property
     def built(self) -> twins.Built:
@@ -156,19 +179,21 @@ class BaseStrategy:
         return NO_SCOPE
 
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
-        return [self._evaluated(shards[0][:2], phase, scoring=True)]
+        return [tree.map_leaves(arrays.kept, self._evaluated(shards[0][:2], phase, scoring=True))]
+
+    def to_host(self, scores: list[Scored]) -> list[Scored]:
+        return arrays.all_to_host(scores)
 
     def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
-        return [self._evaluated((inputs[0], None), phase, scoring=False)]
+        return [arrays.all_to_host(self._evaluated((inputs[0], None), phase, scoring=False))]
 
     def score(self, outputs: Tree, targets: Tree) -> Scored:
-        return tree.map_leaves(
-            arrays.to_host, self.program.score(*tree.map_leaves(self._put, (outputs, targets)))
-        )
+        with self._placement.on_use():
+            return arrays.all_to_host(self.program.score(*tree.map_leaves(self._put, (outputs, targets))))
 
     def _evaluated(self, pair: Tree, phase: str | None, scoring: bool) -> Tree:
         self._set_mode(False, phase)
-        return tree.map_leaves(arrays.to_host, self._evaluate((phase, scoring), self._put_pair(*pair)))
+        return self._evaluate((phase, scoring), self._put_pair(*pair))
 
     def _put_pair(self, inputs: Tree, targets: Tree) -> tuple[Tree, Tree]:
         targets = tree.map_leaves(self._put, targets)
@@ -176,17 +201,20 @@ class BaseStrategy:
 
     @torch.no_grad()
     def _evaluate_eagerly(self, static: tuple[str | None, bool], pair: Tree) -> Tree:
-        with self._chosen_kernels():
-            outputs = self._run(self._model, pair[0])
-        return self.program.score(outputs, pair[1]) if static[1] else outputs
+        with self._placement.on_use():
+            with self._chosen_kernels():
+                outputs = self._run(self._model, pair[0])
+            return self.program.score(outputs, pair[1]) if static[1] else outputs
 
     @torch.no_grad()
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
         self._set_mode(False, phase)
-        with twins.blaming_layers(self._built, inputs), self.program.preserving_buffers():
-            return tree.map_leaves(
-                arrays.to_host, self._run(self._eager_model, tree.map_leaves(self._put, inputs))
-            )
+        with (
+            twins.blaming_layers(self._built, inputs),
+            self.program.preserving_buffers(),
+            self._placement.on_use(),
+        ):
+            return arrays.all_to_host(self._run(self._eager_model, tree.map_leaves(self._put, inputs)))
 
     @torch.no_grad()
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
@@ -238,15 +266,12 @@ class BaseStrategy:
 
     def optimizer_state(self) -> dict[str, np.ndarray]:
         self._settle()
-        # With it, a DataLoader shuffles the epochs after a resume as it would have.
-        keeps_generator = self._native and self.processes == 1
-        return self._update.state() | ({_GENERATOR: torch.get_rng_state().numpy()} if keeps_generator else {})
+        return self._update.state() | self._randomness.state()
 
     def set_optimizer_state(self, values: Mapping[str, np.ndarray]) -> None:
         self._settle()
         self._update.set_state(values)
-        if _GENERATOR in values and self.processes == 1:
-            torch.set_rng_state(torch.tensor(values[_GENERATOR]))
+        self._randomness.set_state(values)
 
     def new_average(self) -> Average:
         return Average(self._built.root, self._built.tensors)

@@ -15,7 +15,8 @@ from polytrain.distributed.channel import Channel
 from polytrain.errors import PolytrainError
 from polytrain.step.options import Device
 from polytrain_torch import accelerators
-from polytrain_torch.strategies.replicated import Replicated, flat_view
+from polytrain_torch.arrays import flat_view
+from polytrain_torch.strategies.replicated import Replicated
 
 
 class Horovod(Replicated):
@@ -70,7 +71,9 @@ class Horovod(Replicated):
             )
         self._hvd, self.rank, self.processes = hvd, hvd.rank(), hvd.size()
         self._channel = _Channel(hvd)
-        return accelerators.choose(device, hvd.local_rank())
+        chosen = accelerators.choose(device, hvd.local_rank())
+        chosen.make_current()
+        return chosen
 
     def _send_gradient(self, name: str, parameter: Tensor) -> None:
         if self._pending is not None:

@@ -1,6 +1,6 @@
 """What the strategies with one replica in each of several processes share."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,18 +13,11 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
 from polytrain.nn import statistics
 from polytrain.step.options import Device
-from polytrain.utils import tree
-from polytrain.utils.tree import Tree
-from polytrain_torch import accelerators
+from polytrain_torch import accelerators, arrays
 from polytrain_torch.strategies.process_group import ProcessGroup
-from polytrain_torch.strategies.single import SingleDevice, Unread
+from polytrain_torch.strategies.single import SingleDevice
 
 _BUCKET_VALUES = 2**23
-
-
-def flat_view(dense: Tensor) -> Tensor:
-    """The tensor's memory in one row, whatever its order of axes. Collectives take only contiguous tensors."""
-    return dense.as_strided((dense.numel(),), (1,))
 
 
 class _Summed(torch.autograd.Function):
@@ -47,12 +40,6 @@ class Replicated(SingleDevice):
 
     def _build(self) -> None:
         super()._build()
-        if self._is_graphed and self.program.step is not None:
-            raise PolytrainError(
-                "A step of your own communicates at each update, which a captured step cannot. Leave compile out."
-            )
-        # An NPU has no float64.
-        self._wide_type = torch.float32 if isinstance(self._accelerator, accelerators.NPU) else torch.float64
         for layer in self._built.batch_norms().values():
             if layer.sync and self.processes > 1:
                 if self._is_graphed:
@@ -72,7 +59,7 @@ class Replicated(SingleDevice):
 
     def _may_branch(self) -> bool:
         """Whether the data may decide which parameters get a gradient, and so differ from replica to replica."""
-        is_plain = self._update.keeps_gradients and not self._is_graphed and self.program.step is None
+        is_plain = not self._is_graphed and self.program.step is None
         return self._native is not None and is_plain
 
     def _accumulate(
@@ -134,29 +121,21 @@ class Replicated(SingleDevice):
 
     def _pooled_moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return statistics.pooled_moments(
-            x, self._valid, lambda own: _Summed.apply(own, self._all_reduce_in_step), self._wide_type
+            x,
+            self._valid,
+            lambda own: _Summed.apply(own, self._all_reduce_in_step),
+            self._accelerator.widest_type,
         )
 
-    def _step(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
-        totals = self._totals(shards, batch)
-        if not self._is_graphed:
-            return self._whole_step(shards, totals, rates)
-        # The collectives and the update stay outside the graph.
-        terms, gradients, self._statistics.saved = self._training_graph(
-            (self._trained_phase, tuple(shard.valid for shard in shards)),
-            ([shard[:2] for shard in shards], tree.map_leaves(self._widened, totals)),
-        )
-        self._add_up([gradient for gradient in gradients if gradient is not None])
-        for parameter, gradient in zip(self._update.parameters.values(), gradients, strict=True):
-            parameter.grad = gradient
-        return self._finish(tree.map_leaves(torch.clone, terms), rates)
+    def _can_capture_update(self) -> bool:
+        return False
 
     def _add_up(self, gradients: list[Tensor]) -> None:
         """In buckets, as joining them takes memory."""
         bucket: list[Tensor] = []
         size = 0
         for number, gradient in enumerate(gradients, 1):
-            bucket.append(flat_view(gradient))
+            bucket.append(arrays.flat_view(gradient))
             size += gradient.numel()
             if size >= _BUCKET_VALUES or number == len(gradients):
                 if len(bucket) == 1:
@@ -167,25 +146,12 @@ class Replicated(SingleDevice):
                     )
                 bucket, size = [], 0
 
-    def _captured_step(self, static: Any, arguments: Tree) -> Tree:
-        pairs, totals = arguments
-        shards = [
-            Shard(inputs, targets, valid) for (inputs, targets), valid in zip(pairs, static[1], strict=True)
-        ]
-        terms = self._accumulate(shards, totals)
-        return terms, [parameter.grad for parameter in self._update.parameters.values()], self._statistics.saved
-
     def _totals(self, shards: list[Shard], batch: Batch) -> Weights:
         return self.program.total_weights(
             shards,
             batch.rows if batch.rows_are_exact else None,
             lambda weights: self._all_reduce_in_step(torch.stack(list(map(self._widened, weights)))).unbind(),
         )
-
-    def _widened(self, weight: Any) -> Tensor:
-        if isinstance(weight, Tensor):
-            return weight.to(self._wide_type)
-        return torch.full((), weight, dtype=self._wide_type, device=self.device)
 
     def _all_reduce_in_step(self, tensor: Tensor) -> Tensor:
         self._vote()
@@ -205,6 +171,7 @@ class InProcessGroup(Replicated):
     def _join(self, device: Device) -> accelerators.CPU:
         job = cluster.detect()
         chosen = accelerators.choose(device, job.local_rank)
+        chosen.make_current()
         self._group = ProcessGroup(job, backend=self._group_backend or chosen.collectives, timeout=self.timeout)
         self.rank, self.processes = self._group.rank, self._group.size
         return chosen

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,20 @@ from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
 from polytrain.step.manual import manual_losses
-from polytrain.step.program import Program
+from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.splitting import OutOfMemory
 from polytrain.step.values import ScoredStep, StepValues
 from polytrain.step.weighing import NO_GRADIENT, normalise
-from polytrain.utils import seeding, tree
+from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_torch import arrays, updates
+from polytrain_torch import arrays, placement, updates
 from polytrain_torch.broadcasting import BroadcastCheck
+from polytrain_torch.graphs.capturing import Graphed
 from polytrain_torch.native.freezing import Freezing
 from polytrain_torch.strategies.base import NO_SCOPE, BaseStrategy
 
-Unread = tuple[dict[str, Tensor], Tensor, Tensor | None]
+Terms = dict[str, Tensor]
+Unread = tuple[Terms, Tensor, Tensor | None]
 """A step's terms, gradient norm and loss scale."""
 
 _ONE_ROW = (
@@ -63,7 +66,19 @@ class SingleDevice(BaseStrategy):
         self._sums = program.loss_sums if program.loss else None
         if program.compile is True and self._sums is not None:
             self._sums = torch.compile(self._sums)
-        self._training_graph = self._graphed(self._captured_step, keep=1)
+        self._captures_update = self._can_capture_update()
+        if self._is_graphed and not self._captures_update and program.step is not None:
+            raise PolytrainError(
+                f'compile="{CUDA_GRAPHS}" must capture a step of your own with its updates, which needs one device and '
+                "the optimizers of polytrain.optim. Leave compile out."
+            )
+        rules = [part.optimizer for part in program.parts.values()] if self._captures_update else []
+        self._training_graph = self._graphed(
+            self._captured_step if self._captures_update else self._captured_gradients,
+            [("step", program.step), ("optimizer", rules)],
+            keep=1,
+        )
+        self._randomness.follow_model()
         self._times = operator.mul if self._is_graphed else arrays.times
         self._trained_phase: str | None = None
         self._was_loss_checked = False
@@ -72,20 +87,23 @@ class SingleDevice(BaseStrategy):
     @contextmanager
     def model_scope(self, training: bool) -> Iterator[None]:
         """Surrounds a call of the Trainer, and takes back whatever a `fit` did to the user's objects."""
-        self._follow_structure()
-        is_complete = False
-        try:
-            with self._fit_stack:
-                if training:
-                    self._update.start()
-                    self._enter_fit(self._fit_stack)
-                yield
-            is_complete = training
-        finally:
-            self._update.finish(is_complete)
+        with self._device_scope():
+            self._follow_structure()
+            is_complete = False
+            try:
+                with self._fit_stack:
+                    if training:
+                        self._update.start()
+                        self._enter_fit(self._fit_stack)
+                    yield
+                is_complete = training
+            finally:
+                self._update.finish(is_complete)
 
     def _enter_fit(self, stack: ExitStack) -> None:
         """At the start of a `fit`. What it leaves in `stack` is undone at its end."""
+        if isinstance(self._training_graph, Graphed):
+            self._training_graph.doubt()
         if not self._native:
             return
         self._native.require_buffers_in_place()
@@ -98,9 +116,12 @@ class SingleDevice(BaseStrategy):
             stack.callback(self._update.zero_grad)
 
     def _follow_structure(self) -> None:
-        """Build the step again if the user has frozen, unfrozen or replaced parameters."""
-        if (structure := self.program.structure()) == self._structure:
-            return
+        """Build the step again if the user has frozen, unfrozen, replaced or moved parameters."""
+        structure = self.program.structure()
+        if structure == self._structure and (
+            not self._native or placement.is_on(self._built.root, self.device)
+        ):
+            return self._placement.apply()
         if self._update.casts_model:
             raise PolytrainError(
                 "apex's AMP sets a model up once, and this one has changed. Make a new Trainer."
@@ -111,7 +132,7 @@ class SingleDevice(BaseStrategy):
         self._update.set_carried_state(state)
 
     def _follow_hook(self) -> None:
-        """A hook has frozen or unfrozen parameters in the middle of a `fit`."""
+        """A hook has frozen, unfrozen or moved parameters in the middle of a `fit`."""
         self._fit_stack.close()
         self.program.refresh()
         if not self.program.groups:
@@ -161,12 +182,14 @@ class SingleDevice(BaseStrategy):
             self._trained_phase = phase
             self._update.enter_phase()
         # A user's loader shuffles and augments with the generator that a step seeds.
-        with torch.random.fork_rng([]) if self._native else NO_SCOPE, self._chosen_kernels():
+        with (
+            torch.random.fork_rng([]) if self._native else NO_SCOPE,
+            self._chosen_kernels(),
+            self._placement.on_use(),
+        ):
             self._prepare(shards, batch)
             if self._is_random:
-                self._accelerator.seed(seed := seeding.model_seed(self.program.seed, batch.step, 0, self.rank))
-                if self._native:
-                    self._native.seed(seed)
+                self._randomness.seed(batch.step)
             try:
                 self._unread.append(self._step(shards, batch, rates))
             except ValueError as error:
@@ -178,7 +201,7 @@ class SingleDevice(BaseStrategy):
 
     def read_scores(self) -> list[ScoredStep]:
         scores, self._scores = self._scores, []
-        return tree.map_leaves(arrays.to_host, scores)
+        return arrays.all_to_host(scores)
 
     def native_rates(self, optimizer: str) -> list[float]:
         update: Any = self._update
@@ -189,27 +212,47 @@ class SingleDevice(BaseStrategy):
 
     def _step(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
         if not self._is_graphed:
-            return self._whole_step(shards, self.program.total_weights(shards), rates)
+            return self._whole_step(shards, self._totals(shards, batch), rates)
+        if not self._captures_update:
+            gradient = partial(self._replayed_gradient, shards, self._totals(shards, batch))
+            return self._finish(gradient(), rates, gradient)
         # A number would be frozen into the graph.
         arguments = [shard[:2] for shard in shards], self._put(np.array(rates, np.float32))
         return tree.map_leaves(torch.clone, self._training_graph(self._trained_phase, arguments))
 
-    def _captured_step(self, static: Any, arguments: Tree) -> Tree:
-        """The part of a step that a CUDA graph holds, which on one device is all of it."""
+    def _captured_step(self, phase: str | None, arguments: Tree) -> Tree:
         pairs, rates = arguments
         shards = [Shard(*pair) for pair in pairs]
         return self._whole_step(shards, self.program.total_weights(shards), rates)
 
+    def _replayed_gradient(self, shards: list[Shard], totals: Weights) -> Terms:
+        """The collectives and a framework's own optimizer stay outside the graph."""
+        terms, gradients, self._statistics.saved = self._training_graph(
+            (self._trained_phase, tuple(shard.valid for shard in shards)),
+            ([shard[:2] for shard in shards], tree.map_leaves(self._widened, totals)),
+        )
+        self._add_up([gradient for gradient in gradients if gradient is not None])
+        for parameter, gradient in zip(self._update.parameters.values(), gradients, strict=True):
+            parameter.grad = gradient
+        return tree.map_leaves(torch.clone, terms)
+
+    def _captured_gradients(self, static: Any, arguments: Tree) -> Tree:
+        pairs, totals = arguments
+        terms = self._accumulate(
+            [Shard(*pair, valid) for pair, valid in zip(pairs, static[1], strict=True)], totals
+        )
+        return terms, [parameter.grad for parameter in self._update.parameters.values()], self._statistics.saved
+
+    def _widened(self, weight: Any) -> Tensor:
+        if isinstance(weight, Tensor):
+            return weight.to(self._accelerator.widest_type)
+        return torch.full((), weight, dtype=self._accelerator.widest_type, device=self.device)
+
     def _whole_step(self, shards: list[Shard], totals: Weights, rates: Sequence[Any]) -> Unread:
         if not isinstance(self._update, updates.SeveralUpdates):
-            terms = self._accumulate(shards, totals)
-            self._update.loss_of_step = lambda again: self._whole_loss(
-                self._accumulate(shards, totals) if again else terms
+            return self._finish(
+                self._accumulate(shards, totals), rates, partial(self._accumulate, shards, totals)
             )
-            try:
-                return self._finish(terms, rates)
-            finally:
-                self._update.loss_of_step = None
         self._statistics.take()
         is_watched = not self._was_loss_checked and self.program.accumulate * self.processes > 1
         self._was_loss_checked = True
@@ -261,18 +304,18 @@ class SingleDevice(BaseStrategy):
         with BroadcastCheck(targets):
             return self.program.loss_sums(outputs, targets)
 
-    def _finish(self, terms: dict[str, Tensor], rates: Sequence[Any]) -> Unread:
-        norm, applied, scale = self._update.step(rates)
+    def _finish(self, terms: Terms, rates: Sequence[Any], again: Callable[[], Terms]) -> Unread:
+        """`again` computes the gradient anew, for an optimizer's closure."""
+        self._update.loss_of_step = lambda is_stale: self._whole_loss(again() if is_stale else terms)
+        try:
+            norm, applied, scale = self._update.step(rates)
+        finally:
+            self._update.loss_of_step = None
         self._after_update(applied)
         return terms, norm, scale
 
     def _after_update(self, applied: Tensor) -> None:
         self._statistics.restore(unless=applied)
-        if self._is_graphed and self._statistics.replaces_buffers:
-            raise PolytrainError(
-                "The model assigns to a buffer in forward, which a captured step would not repeat. Change the buffer "
-                "in place, as with copy_, or leave compile out."
-            )
         for name, constrain in self._constraints.items():
             weight = self._built.tensors[name].detach()
             weight.copy_(constrain(weight))
@@ -282,6 +325,8 @@ class SingleDevice(BaseStrategy):
         unread, self._unread = self._unread, []
         if not unread:
             return []
+        if not self._is_graphed:
+            self._statistics.narrow()
         flat = [
             value
             for terms, norm, scale in unread
@@ -293,7 +338,16 @@ class SingleDevice(BaseStrategy):
             steps.append(StepValues(parts, norm, None if scale is None else scale_read))
         return steps
 
-    # What a strategy with several replicas replaces, beside `_join`, `_step` and `_captured_step`.
+    # What a strategy with several replicas replaces, beside `_join`.
+
+    def _can_capture_update(self) -> bool:
+        return self._update.on_device
+
+    def _totals(self, shards: list[Shard], batch: Batch) -> Weights:
+        return self.program.total_weights(shards)
+
+    def _add_up(self, gradients: list[Tensor]) -> None:
+        """Sum over the replicas, in place."""
 
     def _prepare(self, shards: list[Shard], batch: Batch) -> None:
         """Before each step."""

@@ -1,4 +1,4 @@
-"""An optimizer of torch or Keras. The host reads whether to skip its update, so each step waits for the device."""
+"""An optimizer of torch or Keras. Unless the device can skip its update, the host waits to learn whether to make it."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,8 +16,8 @@ from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
-from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates import optimizer_state
+from polytrain_torch import accelerators, arrays, placement
+from polytrain_torch.updates import optimizer_state, skipping
 from polytrain_torch.updates.base import Update
 
 _TRAINING_WEIGHTS, _COUNTERS = "training weights", "counters"
@@ -32,7 +32,7 @@ class TorchUpdate(Update, NativeUpdate):
         self._optimizer = program.optimizer.optimizer
         self._held_names()
         self._attributes_at_start = optimizer_state.attributes(self._optimizer)
-        self.last_rates = self._rates()
+        self._last_rates = self._rates()
         # An optimizer that has stepped before holds its state where the model was.
         if self._optimizer.state:
             self._optimizer.load_state_dict(self._optimizer.state_dict())
@@ -42,6 +42,10 @@ class TorchUpdate(Update, NativeUpdate):
         self._takes_closure = False
         if self._requires_closure:
             self._require_reevaluation()
+        has_sparse = any(getattr(module, "sparse", False) is True for module in built.root.modules())
+        self._skipping = (
+            None if self._requires_closure else skipping.for_optimizer(self._optimizer, accelerator, has_sparse)
+        )
         self._has_modes = all(callable(getattr(self._optimizer, name, None)) for name in ("train", "eval"))
         self._is_training: bool | None = None
         self._training_weights: dict[str, Tensor] = {}
@@ -66,8 +70,14 @@ class TorchUpdate(Update, NativeUpdate):
                 f"here. Use {way_out}, or another optimizer."
             )
 
-    def _rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
+    @property
+    def last_rates(self) -> list[float]:
+        return [0.0 if lr is None else float(lr) for lr in self._last_rates]
+
+    def _rates(self) -> list[Any]:
+        """A scheduler fills a rate that is a tensor in place."""
+        rates = (group.get("lr") for group in self._optimizer.param_groups)
+        return [lr.clone() if isinstance(lr, Tensor) else lr for lr in rates]
 
     def start(self) -> None:
         self._is_training = None
@@ -78,6 +88,8 @@ class TorchUpdate(Update, NativeUpdate):
     def finish(self, is_complete: bool) -> None:
         self.set_training(False)
         self._is_training, self._training_weights = None, {}
+        if self._skipping is not None:
+            self._skipping.release()
 
     @torch.no_grad()
     def set_training(self, training: bool) -> None:
@@ -101,7 +113,9 @@ class TorchUpdate(Update, NativeUpdate):
         }
 
     def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
-        self.last_rates = self._rates()
+        self._last_rates = self._rates()
+        if self._skipping is not None:
+            return self._skipping.step(finite)
         if not finite:
             return
         if not self._requires_closure and not self._takes_closure:
@@ -163,6 +177,8 @@ class KerasUpdate(Update, NativeUpdate):
         self._variables, self._here = built.variables(), partial(built.keras.device, str(accelerator.device))
         with self._here():
             self._keras = KerasOptimizer(program.optimizer.optimizer, self._variables, list(self.parameters))
+        # Keras made its rate and its count on the default device.
+        placement.move([variable.value for variable in self._keras.variables()], accelerator.device)
 
     @property
     def last_rates(self) -> list[float]:

@@ -14,7 +14,7 @@ from polytrain.nn.twins import Built
 from polytrain.step import update_rule
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients
-from polytrain_torch import accelerators
+from polytrain_torch import accelerators, arrays
 from polytrain_torch.updates.base import Update
 
 
@@ -71,7 +71,7 @@ class FusedUpdate(RuleUpdate):
     def _check(self) -> None:
         """The kernels take a parameter's memory as one run of numbers."""
         for name, own in self.parameters.items():
-            if not own.is_contiguous() and torch.empty_like(own).stride() != own.stride():
+            if not arrays.is_one_run(own):
                 raise _cannot_update(name, "a slice of another tensor")
 
     def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:

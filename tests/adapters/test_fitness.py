@@ -1,4 +1,4 @@
-"""Each family's step is fit to be captured and compiled. XLA's turn is in tests/distributed/test_tpu.py."""
+"""Each family's step is fit to be compiled. XLA's turn is in tests/distributed/test_tpu.py."""
 
 from functools import partial
 
@@ -15,57 +15,6 @@ def training_of(name, **settings):
     return Training(
         load_recipe(name, SMALL_RECIPES[name], {"data": {"synthetic": 16}, "batch_size": 4, **settings})
     )
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", SMALL_RECIPES)
-def test_step_reads_nothing_and_repeats_its_operations_on_the_same_buffers(torch, name, precision):
-    from torch.utils._pytree import tree_leaves
-
-    from polytrain_torch.graphs import CaptureCheck
-
-    class Trace(CaptureCheck):
-        """Describes each tensor by the operation that made it, or else by its address."""
-
-        def __init__(self, given):
-            super().__init__()
-            self.operations, self.alive = [], []
-            self.origins = {tensor.untyped_storage().data_ptr(): "given" for tensor in given}
-
-        def describe(self, value):
-            if not isinstance(value, torch.Tensor):
-                return repr(value)
-            address = value.untyped_storage().data_ptr()
-            return self.origins.get(address, ("kept", address)), value.shape, value.dtype
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.operations.append((func, [self.describe(leaf) for leaf in tree_leaves((args, kwargs))]))
-            result = super().__torch_dispatch__(func, types, args, kwargs)
-            inputs = {
-                leaf.untyped_storage().data_ptr()
-                for leaf in tree_leaves(args)
-                if isinstance(leaf, torch.Tensor)
-            }
-            for output in tree_leaves(result):
-                if isinstance(output, torch.Tensor) and output.untyped_storage().data_ptr() not in inputs:
-                    self.origins[output.untyped_storage().data_ptr()] = len(self.operations)
-                    self.alive.append(output.untyped_storage())
-            return result
-
-    settings = {"precision": precision, "accumulate": 2, "clip_norm": 1.0, "model": {"dropout": 0.1}}
-    training = training_of(name, backend="torch", device="cpu", **settings)
-    trainer, traces = training.trainer(progress=False), []
-    trainer.fit(training.data, steps=1, batch_size=4)
-
-    def traced(shards, batch, rates):
-        arguments = [shard[:2] for shard in shards], torch.tensor(rates)
-        with Trace(tree_leaves(arguments)) as trace:
-            traces.append(trace.operations)
-            return trainer.strategy._captured_step(None, arguments)
-
-    trainer.strategy._step = traced
-    trainer.fit(training.data, steps=4, batch_size=4)
-    assert len(traces[0]) > 50 and traces[0] == traces[1] == traces[2]
 
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)

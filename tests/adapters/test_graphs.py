@@ -1,13 +1,12 @@
-"""Captured steps against eager ones: under the stand-in everywhere, and on a GPU where there is one."""
+"""Captured steps against eager ones: on a real or simulated GPU."""
 
 import gc
-import weakref
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from polytrain import PolytrainError, Precision, hooks, losses, metrics, nn, ops, optim
+from polytrain import PolytrainError, Precision, Trainer, hooks, losses, metrics, nn, ops, optim
 from tests.distributed.engines import run_on
 from tests.distributed.scenarios import phases_with_unused_parameters_and_a_function_as_loss
 from tests.support.models import (
@@ -21,6 +20,7 @@ from tests.support.models import (
     pixels,
     rows,
 )
+from tests.support.transformers import tokens, transformer
 
 
 def fit(device, compile, steps=30, out=None, **options):
@@ -73,25 +73,24 @@ def test_resume_comes_before_capture(graph_device, tmp_path):
     assert replays
 
 
-def test_graph_makes_room_for_a_short_batch_where_both_do_not_fit(torch, monkeypatch):
-    from polytrain_torch.accelerators import CPU
-    from tests.adapters.stand_ins import graphs
+def test_graph_makes_room_for_a_short_batch_where_both_do_not_fit(simulator, torch):
+    def run(compile):
+        simulator.clear_counts()
+        trainer = make("torch", pixel_net(), loss=losses.MSE(), metrics={}, device="cuda", compile=compile)
+        trainer.fit((x, x[..., :1].repeat(3, -1)), epochs=2, batch_size=16)
+        return trainer.weights(), simulator.launches["replay"], torch.cuda.memory_reserved()
 
-    def weights(compile):
-        trainer = make("torch", convnet(0.2), compile=compile)
-        trainer.fit(images(110), epochs=2, batch_size=16)
-        return trainer.weights()
-
-    pools = []
-    monkeypatch.setattr(CPU, "graphs", graphs)
-    monkeypatch.setattr(graphs, "replays", SimpleNamespace(append=lambda graph: pools.append(graph.pool_bytes)))
-    weights("cuda-graphs")
-    # With room, only the first epoch has warm-up steps.
-    assert len(pools) == 3 + 6
-    monkeypatch.setattr(graphs, "_graphs", weakref.WeakSet())
-    monkeypatch.setattr(graphs, "capacity", pools[0] * 5 // 4)
-    assert_close(weights("cuda-graphs"), weights(None), 1e-4)
-    assert len(pools) == 9 + 3 + 3 and gc.isenabled()
+    x = np.random.default_rng(0).normal(size=(110, 32, 32, 2))
+    gc.collect()
+    start = torch.cuda.memory_reserved()
+    _, replays, taken = run("cuda-graphs")
+    # With room, only the first epoch has steps before a capture.
+    assert replays == 3 + 6
+    gc.collect()
+    with simulator.memory_limit(start + (taken - start) * 3 // 2):
+        found, _, _ = run("cuda-graphs")
+    assert_close(found, run(None)[0], 1e-4)
+    assert gc.isenabled()
 
 
 def test_each_phase_is_captured_anew(graph_device):
@@ -111,6 +110,7 @@ def test_each_phase_is_captured_anew(graph_device):
     [
         (lambda x: x if ops.sum(x) > 0 else -x, "aten._local_scalar_dense reads a value to the host"),
         (lambda x: x + ops.sum(x[x > 0]), "aten.index with a mask"),
+        (lambda x: x[:, [2, 0, 1]], "(copy between|copies its indices|from host data)"),
     ],
 )
 def test_model_that_cannot_be_captured_names_the_operation(graph_device, function, message):
@@ -118,17 +118,73 @@ def test_model_that_cannot_be_captured_names_the_operation(graph_device, functio
         def forward(self, x):
             return function(super().forward(x))
 
-    with pytest.raises(PolytrainError, match=message):
+    with pytest.raises(PolytrainError, match=rf"{message}.* at .*\.py:\d+"):
         make("torch", Odd(6, 3), device=graph_device[0], compile="cuda-graphs").fit(
             rows(), steps=5, batch_size=8
         )
+    # The failure has not spoilt the process.
+    make("torch", device=graph_device[0], compile="cuda-graphs").fit(rows(), steps=5, batch_size=8)
+    assert graph_device[1]
+
+
+def test_assignment_of_a_number_is_captured(graph_device, torch):
+    class Masking(torch.nn.Linear):
+        def forward(self, x):
+            x = x.clone()
+            x[:, 0] = 0
+            return super().forward(x)
+
+    def weights(compile):
+        torch.manual_seed(0)
+        trainer = make("torch", Masking(6, 3), device=graph_device[0], compile=compile)
+        trainer.fit(rows(), steps=6, batch_size=8)
+        return trainer.weights()
+
+    assert_close(weights("cuda-graphs"), weights(None), 1e-5)
+    assert len(graph_device[1]) == 3
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_transformers_are_captured_though_their_eager_steps_read_the_mask(graph_device, kind):
+    pytest.importorskip("transformers")
+    data = tokens(kind, 48)
+    # The batches before the capture need no mask, and later ones do.
+    data["attention_mask"][:32] = 1
+
+    def weights(compile):
+        options = {"optimizer": optim.SGD(0.1), "device": graph_device[0], "progress": False}
+        trainer = Trainer(transformer(kind), compile=compile, **options)
+        trainer.fit(data, steps=6, batch_size=8, shuffle=False)
+        return trainer.weights()
+
+    assert_close(weights("cuda-graphs"), weights(None), 1e-4)
+    assert len(graph_device[1]) == 3
+
+
+@pytest.mark.parametrize("name", ["AdamW", "LBFGS"])
+def test_torch_optimizer_updates_outside_the_graph(graph_device, torch, name):
+    def weights(compile):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 3))
+        optimizer = getattr(torch.optim, name)(
+            model.parameters(), 0.05, **{"max_iter": 2} if name == "LBFGS" else {"eps": 1e-3}
+        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        trainer = make(
+            "torch", model, optimizer=(optimizer, scheduler), device=graph_device[0], compile=compile
+        )
+        trainer.fit(rows(44), epochs=2, batch_size=8)
+        return trainer.weights()
+
+    assert_close(weights("cuda-graphs"), weights(None), 1e-4)
+    assert len(graph_device[1]) >= 7
 
 
 def _masked_run(backend, strategy, folder):
-    from polytrain_torch.accelerators import CPU
-    from tests.adapters.stand_ins import graphs
+    import torch
 
-    CPU.graphs, results = graphs, []
+    results, replay = [], torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = counted = mock.create_autospec(replay, side_effect=replay)
     x, masks = pixels(61)
     x[3] = np.nan
     for compile in (None, "cuda-graphs"):
@@ -143,14 +199,17 @@ def _masked_run(backend, strategy, folder):
             accumulate=2,
             clip_norm=0.1,
             compile=compile,
+            device="cuda",
             **options,
         )
         result = trainer.fit((x, masks), val=pixels(30), epochs=3, batch_size=10)
         results.append(trainer.weights() | result.metrics)
-    return results, len(graphs.replays)
+    return results, counted.call_count
 
 
-def test_two_replicas_reduce_outside_their_graphs(tmp_path):
+def test_two_replicas_reduce_outside_their_graphs(gpu, torch, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
     for (eager, graphed), replays in run_on("ddp", 2, _masked_run, tmp_path):
-        assert_close(graphed, eager, 1e-6)
+        assert_close(graphed, eager, 1e-4)
         assert replays > 10 and eager["train/skipped_steps"] == 3

@@ -1,0 +1,1 @@
+"""A graph is used only while it still is the program."""

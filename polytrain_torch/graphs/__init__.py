@@ -1,0 +1,1 @@
+"""CUDA graphs, for the core's guard."""
