@@ -414,8 +414,10 @@ class Config(Section):
     """A fixed factor on the loss, which keeps small gradients from vanishing in `fp16`. With `null`, `fp16`
     adjusts the factor as it trains.
     """
-    tf32: bool = True
-    """Whether a GPU may round the inputs of float32 products to 10 bits, which is faster."""
+    tf32: bool | None = None
+    """Whether a GPU may round the inputs of float32 products to 10 bits, which is faster. With `null`, the
+    framework's setting stands.
+    """
     deterministic: bool = False
     """Whether to allow only kernels that give the same result each time."""
     profile_at: Natural | None = None
