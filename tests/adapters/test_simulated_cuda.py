@@ -95,6 +95,7 @@ def test_kernel_that_varies_is_refused_in_a_deterministic_run():
         (lambda x: x.to("cpu", non_blocking=True), []),
         (lambda x: x.to("cuda:1"), []),
         (lambda x: x * torch.tensor(2.0), []),
+        (lambda x: torch._foreach_mul_([x, torch.ones(3)], [2, 3]), []),
         (lambda x: x.__setitem__(x > 0, 0), []),
     ],
 )

@@ -89,7 +89,17 @@ class Kernel:
 
     def __call__(self, *args, **kwargs):
         with unobserved():
+            if self.name.startswith("_foreach") and len({tensor.get_device() for tensor in args[0]}) > 1:
+                return self._one_by_one(args, kwargs)
             return self._launch(args, kwargs)
+
+    def _one_by_one(self, args, kwargs):
+        """As CUDA does with a list that spans devices."""
+        results = [
+            self.op(*(value[i : i + 1] if isinstance(value, list) else value for value in args), **kwargs)
+            for i in range(len(args[0]))
+        ]
+        return tensors_in(results) or None
 
     def _launch(self, args, kwargs):
         tensors = tensors_in((args, list(kwargs.values())))
