@@ -5,7 +5,6 @@ import gc
 import numpy as np
 import pytest
 
-from examples import gan
 from polytrain import Device, PolytrainError, hooks, losses, nn, optim
 from polytrain.families.assembly import Training
 from polytrain.families.backbones import ResNet
@@ -153,6 +152,9 @@ def test_native_model_with_class_weights_learns(gpu, torch, precision):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_step_of_ones_own_gives_the_same_numbers_graphed(gpu, precision):
+    pytest.importorskip("sklearn")
+    from examples import gan
+
     def weights(compile):
         trainer = gan.make_trainer("torch", device=EXACT, precision=precision, compile=compile, progress=False)
         trainer.fit(gan.NoiseAndDigits(), steps=8, batch_size=16)
