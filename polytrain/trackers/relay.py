@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import logging
 import sys
 import threading
 import time
@@ -132,7 +133,7 @@ class Relay(Tracker):
         """A client's exit handlers would wait for the same server without limit."""
         while self._thread.is_alive():
             if not threading.main_thread().is_alive():
-                return atexit.unregister(_AnyFunctionOf(self._tracker._package))
+                return _skip_at_exit(self._tracker._package)
             self._thread.join(0.1)
 
     def _put(self, call: _Call) -> None:
@@ -203,13 +204,20 @@ class Relay(Tracker):
             warn(message)
 
 
-class _AnyFunctionOf:
-    """Equals each function of a package, which is how `atexit.unregister` finds them."""
+def _skip_at_exit(package: str) -> None:
+    """Its exit handlers are not called, and its logging handlers are not flushed."""
+    atexit.unregister(its_code := _AnythingOf(package))
+    handlers = getattr(logging, "_handlerList", [])
+    handlers[:] = [reference for reference in handlers if its_code != reference()]
+
+
+class _AnythingOf:
+    """Equals each function and object of a package, which is how `atexit.unregister` finds them."""
 
     def __init__(self, package: str) -> None:
         self._package = package
 
     def __call__(self) -> None: ...
 
-    def __eq__(self, function: object) -> bool:
-        return str(getattr(function, "__module__", "")).partition(".")[0] == self._package
+    def __eq__(self, other: object) -> bool:
+        return str(getattr(other, "__module__", "")).partition(".")[0] == self._package

@@ -56,8 +56,8 @@ def test_missing_client_names_its_extra(kind, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled("silent")
-@pytest.mark.parametrize("server", ["silent", "refusing"])
+@pytest.mark.sampled("lost")
+@pytest.mark.parametrize("server", ["lost", "silent", "refusing"])
 def test_job_with_dead_servers_trains_is_requeued_and_exits(server, tmp_path):
     if not all(map(find_spec, ("wandb", "mlflow", "clearml"))):
         pytest.skip("a client is not installed")
