@@ -93,6 +93,13 @@ def _first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
+def may_be_restarted() -> bool:
+    """Whether the launcher may have started this process in the place of a lost one."""
+    # torchrun counts no restart when its hosts change, so its limit tells more than its count.
+    counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT"))
+    return any(count != "0" for count in counts) or ray_devices.in_worker()
+
+
 def allowed_devices(count: int, kind: str = "GPU") -> list[int]:
     """Those of the `count` devices that the framework sees which this process may use. `kind` is "GPU" or "NPU"."""
     granted = ray_devices.granted(kind)
@@ -107,7 +114,13 @@ def local_device(count: int, kind: str = "GPU", local_rank: int | None = None) -
     """
     if (granted := ray_devices.granted(kind)) is not None:
         return granted[0] if granted else None
-    return device_index(_local_rank() if local_rank is None else local_rank, count)
+    rank, environment = _local_rank() if local_rank is None else local_rank, os.environ
+    # torchrun and `launch` show all their processes the same devices.
+    if not count or "TORCHELASTIC_RUN_ID" in environment or LAUNCHED in environment:
+        return rank
+    # Slurm's --gpus-per-task, or a wrapper script, shows each process only its share, numbered from 0.
+    is_chosen = count == 1 and any(name in environment for name in _DEVICE_CHOOSERS)
+    return rank % count if is_chosen or "SLURM_GPUS_PER_TASK" in environment else rank
 
 
 def _local_rank() -> int:
@@ -116,15 +129,3 @@ def _local_rank() -> int:
     except PolytrainError:  # a process that trains alone needs no more of its launcher
         rank = os.environ.get("LOCAL_RANK", "")
         return int(rank) if rank.isdecimal() else 0
-
-
-def device_index(local_rank: int, visible: int, environment: Mapping[str, str] = os.environ) -> int:
-    """Which of the `visible` accelerators is this process's.
-
-    Slurm's --gpus-per-task, or a wrapper script, shows each process only its own, numbered from 0. torchrun and
-    `launch` show all their processes the same ones.
-    """
-    if not visible or "TORCHELASTIC_RUN_ID" in environment or LAUNCHED in environment:
-        return local_rank
-    is_one_of_its_own = visible == 1 and any(name in environment for name in _DEVICE_CHOOSERS)
-    return local_rank % visible if is_one_of_its_own or "SLURM_GPUS_PER_TASK" in environment else local_rank

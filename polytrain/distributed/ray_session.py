@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from polytrain.checkpoint.store import FolderStore, files_needed
+from polytrain.storage import filesystems
 from polytrain.storage.paths import AnyPath
 
 _runs: Counter[str] = Counter()
@@ -82,15 +83,22 @@ def in_train_worker() -> bool:
     return False
 
 
+def _address(filesystem: Any, path: str) -> str:
+    """Ray's file system holds the endpoint and the credentials, so the address is made to open that very one."""
+    if (kind := filesystem.type_name) == "local":
+        return path
+    from polytrain.storage.arrow import ArrowFileSystem
+
+    address = f"{'gs' if 'gcs' in kind else 's3' if 's3' in kind else 'ray'}://{path}"
+    filesystems.mount(address, ArrowFileSystem(filesystem))
+    return address
+
+
 def open_session() -> Session | None:
     if in_train_worker():
         api = sys.modules["ray.train"]
         storage = api.get_context().get_storage()
-        kind = storage.storage_filesystem.type_name
-        scheme = (
-            "" if kind == "local" else "gs://" if "gcs" in kind else "s3://" if "s3" in kind else f"{kind}://"
-        )
-        return Session(api, scheme + storage.experiment_fs_path, storage)
+        return Session(api, _address(storage.storage_filesystem, storage.experiment_fs_path), storage)
     if (tune := sys.modules.get("ray.tune")) and (folder := tune.get_context().get_trial_dir()):
         return Session(tune, folder)
     return None

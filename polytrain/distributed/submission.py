@@ -1,9 +1,11 @@
 """Submits a function to Slurm through submitit, as a job that is requeued when it is cut short."""
 
 import os
+import shlex
 import shutil
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,8 @@ def submit(
         time_limit: How long the job may run before it is requeued, such as "90min" or "12h".
         restarts: How many times the job is requeued for its time limit, and how many for a lost process. Preemptions
             are not counted.
-        local: Whether to run the job on this machine, with submitit's local executor, to try it.
+        local: Whether to run the job on this machine, with submitit's local executor, to try it. It sees
+            the GPUs that this process sees, or the first `gpus_per_node` of them.
         **options: Further parameters of submitit's `AutoExecutor`, such as `gpus_per_node`, `cpus_per_task`, `mem_gb`,
             `slurm_partition` and `slurm_signal_delay_s`, which is the seconds that the last save may take.
 
@@ -64,14 +67,27 @@ def submit(
         )
     cluster, restarts = "local" if local else "slurm", require_count("restarts", restarts, minimum=0)
     place = {"tasks_per_node": require_count("nproc", nproc), "nodes": require_count("nodes", nodes)}
+    settings: dict[str, Any] = {f"{cluster}_max_num_timeout": restarts}
+    if local and os.name == "posix" and not options.keys() & {"visible_gpus", "local_visible_gpus"}:
+        settings["local_python"] = _python_with_visible_gpus(options)
     try:
-        executor = submitit.AutoExecutor(Path(logs), cluster, **{f"{cluster}_max_num_timeout": restarts})
+        executor = submitit.AutoExecutor(Path(logs), cluster, **settings)
         executor.update_parameters(
             **{"name": "polytrain", "timeout_min": -int(-seconds // 60), **place, **options}
         )
         return executor.submit(_Task(function, arguments, restarts))
     except (NameError, ValueError, AssertionError, OSError, submitit.core.utils.FailedJobError) as error:
         raise PolytrainError(f"The job was not submitted: {' '.join(str(error).split())}") from None
+
+
+def _python_with_visible_gpus(options: Mapping[str, Any]) -> str:
+    """submitit's local executor would show a job the machine's first GPUs, whoever has them, and by default none."""
+    name, wanted = "CUDA_VISIBLE_DEVICES", options.get("gpus_per_node")
+    if name in os.environ:
+        setting = ["env", f"{name}={','.join(os.environ[name].split(',')[:wanted])}"]
+    else:
+        setting = ["env", "-u", name] if wanted is None else []
+    return shlex.join([*setting, sys.executable])
 
 
 class _Task:

@@ -8,7 +8,7 @@ from polytrain.checkpoint.base import Checkpoint, latest
 from polytrain.checkpoint.checked import CheckedStore
 from polytrain.checkpoint.snapshot import Snapshot
 from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
-from polytrain.distributed import sharded_runs
+from polytrain.distributed import cluster, sharded_runs
 from polytrain.distributed.replicas import is_sharded, on_chief
 from polytrain.errors import PolytrainError, warn
 from polytrain.loop.context import FitContext
@@ -79,7 +79,7 @@ def _check_user_store(fit: FitContext, store: CheckedStore, previous: FitContext
 
 
 def _claim_folder(fit: FitContext, folder: RunFolder, previous: FitContext | None) -> None:
-    folder.claim()
+    folder.claim(may_be_restarted=bool(fit.options.resume) and cluster.may_be_restarted())
     if not folder.holds_run:
         return
     resume, summary = fit.options.resume, record.read_summary(folder.root)

@@ -53,11 +53,11 @@ class RunFolder:
             cause = getattr(error, "strerror", None) or error
             raise PolytrainError(f"Cannot write to {self.location}: {cause}. Choose another folder.") from error
 
-    def claim(self) -> None:
+    def claim(self, may_be_restarted: bool = False) -> None:
         """Lock the folder, unless it has files of the user's in a run's way."""
         with self.reaching():
             self._require_run_or_room()
-            self._lock = DiskLock(self.root) if self.root.is_local else Lease(self.root)
+            self._lock = DiskLock(self.root, waits=may_be_restarted) if self.root.is_local else Lease(self.root)
             self.holds_run = contents.is_run(self.root)
             self._inventory = contents.run_inventory(self.root)
             if not self.root.is_local:

@@ -10,32 +10,49 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from polytrain.errors import PolytrainError
+from polytrain.errors import PolytrainError, warn
 from polytrain.storage.paths import AnyPath
 
 LOCK = ".lock"
-_RENEW_SECONDS, _LEASE_SECONDS = 15, 90
+_RENEW_SECONDS, _LEASE_SECONDS, _POLL_SECONDS = 5, 90, 1
+# NFS frees a lost host's locks after 90 seconds.
+_LOST_HOST_SECONDS = 120
+
+_held_tokens: set[str] = set()
 
 
 def _taken(folder: AnyPath, detail: str = "") -> PolytrainError:
     return PolytrainError(f"Another run is writing to {folder}{detail}. Stop it, or choose another folder.")
 
 
-class DiskLock:
-    """A lock of the operating system's, which ends with its process however that ends."""
+def _announce_wait(folder: AnyPath, seconds: float) -> None:
+    warn(f"Another run holds {folder}. This one waits up to {seconds:.0f} seconds to see if that was lost.")
 
-    def __init__(self, folder: AnyPath) -> None:
+
+class DiskLock:
+    """A lock of the operating system's, which ends with its process however that ends.
+
+    A file server keeps that of a lost host for a while, so a job that may have been restarted `waits` for it.
+    """
+
+    def __init__(self, folder: AnyPath, waits: bool = False) -> None:
         import filelock
 
         Path(folder.path).mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock((folder / LOCK).path, thread_local=False)
-        try:
-            self._lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise _taken(folder) from None
+        if not self._acquire(0):
+            if waits:
+                _announce_wait(folder, _LOST_HOST_SECONDS)
+            if not waits or not self._acquire(_LOST_HOST_SECONDS):
+                raise _taken(folder)
         self._folder, self._status = folder, Path(self._lock.lock_file).stat()
         # It follows the folder when that is moved. Windows opens no folder, and moves none that is in use.
         self._descriptor = os.open(folder.path, os.O_RDONLY) if os.name == "posix" else None
+
+    def _acquire(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            self._lock.acquire(timeout=seconds)
+        return self._lock.is_locked
 
     def is_held(self) -> bool:
         """Whether the locked file is still where other runs look for it."""
@@ -69,27 +86,48 @@ class Lease:
 
     def __init__(self, folder: AnyPath) -> None:
         self._folder, self._file = folder, folder / LOCK
-        self._own = {"token": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
-        holder = self._holder()
-        if holder is not None and _is_alive(holder):
-            raise _taken(
-                folder,
-                f" (process {holder['pid']} on {holder['host']}; if that was killed, its hold lapses in "
-                f"{_LEASE_SECONDS} seconds)",
-            )
+        self._identity: dict[str, Any] = {
+            "token": uuid.uuid4().hex,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+        }
+        self._await_lapse()
         self._renew()
         self.confirm()
+        _held_tokens.add(self._identity["token"])
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
         self._renewer.start()
 
+    def _await_lapse(self) -> None:
+        """A launcher restarts a job at once, before a lost chief's lease has lapsed. Only a live one renews it."""
+        first = holder = self._holder()
+        if first is None or not _may_be_alive(first):
+            return
+        if first["token"] not in _held_tokens:
+            _announce_wait(self._folder, _LEASE_SECONDS)
+            # The holder's clock may be ahead.
+            deadline = time.monotonic() + _LEASE_SECONDS
+            while holder == first:
+                time.sleep(_POLL_SECONDS)
+                holder = self._holder()
+                if (
+                    holder is None
+                    or not _may_be_alive(holder)
+                    or (holder == first and time.monotonic() > deadline)
+                ):
+                    return
+        assert holder is not None
+        raise _taken(self._folder, f" (process {holder['pid']} on {holder['host']})")
+
     def confirm(self) -> None:
         """Of two runs that started at one moment, the one whose file was replaced stops here, before it writes."""
         holder = self._holder()
-        if holder is not None and holder["token"] != self._own["token"]:
+        if holder is not None and holder["token"] != self._identity["token"]:
             raise _taken(self._folder)
 
     def release(self) -> None:
+        _held_tokens.discard(self._identity["token"])
         self._released.set()
         self._renewer.join()
         with suppress(Exception):  # a lease that cannot be removed lapses
@@ -103,8 +141,7 @@ class Lease:
             return None
 
     def _renew(self) -> None:
-        with self._file.writing() as stream:
-            stream.write(json.dumps(self._own | {"renewed": time.time()}).encode())
+        self._file.replace(json.dumps(self._identity | {"renewed": time.time()}).encode())
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(_RENEW_SECONDS):
@@ -113,7 +150,7 @@ class Lease:
                 self._renew()
 
 
-def _is_alive(holder: dict[str, Any]) -> bool:
+def _may_be_alive(holder: dict[str, Any]) -> bool:
     if holder["host"] == socket.gethostname() and os.name == "posix":
         try:
             os.kill(holder["pid"], 0)

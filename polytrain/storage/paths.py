@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from polytrain.errors import PolytrainError
-
-_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
+from polytrain.storage import filesystems
 
 Location = str | os.PathLike[str]
 
@@ -27,21 +25,20 @@ class AnyPath:
         text = os.fspath(location).removeprefix("file://")
         if "://" not in text:
             return AnyPath(str(Path(text).expanduser()))
-        import fsspec
-
-        scheme = text.partition("://")[0]
-        try:
-            # Listings are not cached, as another process may be writing there.
-            return AnyPath(text.rstrip("/"), fsspec.filesystem(scheme, use_listings_cache=False))
-        except (ImportError, ValueError) as error:
-            advice = (
-                f'Run `pip install ".[{_EXTRAS[scheme]}]"` in polytrain\'s folder.' if scheme in _EXTRAS else ""
-            )
-            raise PolytrainError(f"Cannot open {text}: {error}. {advice}".strip()) from None
+        return AnyPath(text.rstrip("/"), filesystems.open_at(text))
 
     @property
     def is_local(self) -> bool:
         return self.remote is None
+
+    @property
+    def _is_in_folders(self) -> bool:
+        """Whether a store has folders and renames, as a file server does. fsspec's object stores are asynchronous."""
+        return not self.is_local and not self.remote.async_impl
+
+    @property
+    def _key(self) -> str:
+        return self.remote._strip_protocol(self.path)
 
     @property
     def name(self) -> str:
@@ -73,13 +70,15 @@ class AnyPath:
         try:
             if self.is_local:
                 return [entry.name for entry in Path(self.path).iterdir()]
-            return [name for name in map(self._below, self.remote.ls(self.path, detail=False)) if name]
+            # Without details, FTP lists names where the others list paths.
+            keys = (entry["name"] for entry in self.remote.ls(self.path, detail=True))
+            return [name for name in map(self._below, keys) if name]
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def _below(self, key: str) -> str:
         """A listed key's path within this folder: empty for the folder's own marker, which gcsfs lists."""
-        return key.strip("/")[len(self.remote._strip_protocol(self.path).strip("/")) + 1 :]
+        return key.strip("/")[len(self._key.strip("/")) + 1 :]
 
     def files(self) -> list[str]:
         """The paths of all files in and below a folder, relative to it."""
@@ -113,7 +112,7 @@ class AnyPath:
     def read(self, limit: int | None = None) -> bytes:
         try:
             if not self.is_local:
-                return self.remote.cat_file(self.path, end=limit)
+                return self.remote.cat_file(self._key, end=limit)
             with Path(self.path).open("rb") as stream:
                 return stream.read(limit)
         except FileNotFoundError:
@@ -123,6 +122,7 @@ class AnyPath:
     def writing(self) -> Iterator[IO[bytes]]:
         """A stream whose content is durable once it is closed."""
         if not self.is_local:
+            self._make_parent()
             with self.remote.open(self.path, "wb") as stream:
                 yield stream
             return
@@ -132,24 +132,35 @@ class AnyPath:
             stream.flush()
             os.fsync(stream.fileno())
 
+    def _make_parent(self) -> None:
+        if self._is_in_folders:
+            self.remote.makedirs(self._key.rpartition("/")[0], exist_ok=True)
+
     def replace(self, content: bytes) -> None:
         """Write a small file so that a kill leaves the old one or the new one."""
         if self.is_local:
-            replace_bytes(Path(self.path), content)
-        else:
-            with self.writing() as stream:
-                stream.write(content)
+            return replace_bytes(Path(self.path), content)
+        temporary = AnyPath(f"{self.path.rpartition('/')[0]}/.{self.name}.partial", self.remote)
+        with (temporary if self._is_in_folders else self).writing() as stream:
+            stream.write(content)
+        if self._is_in_folders:
+            temporary.move(self)
 
     def remove_if_empty(self) -> None:
-        """A store's folders go with their last file."""
+        """An object store's folders go with their last file."""
         if self.is_local:
             with suppress(OSError):
                 Path(self.path).rmdir()
+        elif self._is_in_folders and self.exists() and not self.names():
+            self.remote.rmdir(self._key)
 
     def move(self, target: AnyPath) -> AnyPath:
         """Rename a file or, on a disk, a folder."""
         if self.is_local:
             Path(self.path).replace(target.path)
+        elif self._is_in_folders:
+            target._make_parent()
+            self.remote.mv(self._key, target._key)
         else:
             self.remote.cp_file(self.path, target.path)
             self.remove()
@@ -160,7 +171,7 @@ class AnyPath:
         if self.is_local:
             Path(self.path).unlink(missing_ok=True)
         elif self.is_file():
-            self.remote.rm_file(self.path)
+            self.remote.rm_file(self._key)
 
 
 def replace_text(path: Path, text: str) -> None:

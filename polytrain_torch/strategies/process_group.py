@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from polytrain.distributed import cluster, loopback, ports
+from polytrain.distributed import cluster, interfaces, loopback, ports
 from polytrain.distributed.channel import Channel
 from polytrain.errors import PolytrainError
 
@@ -84,9 +84,10 @@ def _local_store(place: cluster.Cluster, timeout: timedelta) -> Any:
 @cache
 def _host_group(world: Any, timeout: timedelta) -> Any:
     """Values go over gloo, which keeps them off the GPU. A new group does not inherit the timeout."""
-    return (
-        world if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo", timeout=timeout)
-    )
+    if (backend := distributed.get_backend()) == "gloo":
+        return world
+    interfaces.choose_for_gloo(beside=backend)
+    return distributed.new_group(backend="gloo", timeout=timeout)
 
 
 def _leave() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from polytrain import Hook, hooks, optim
+from polytrain.distributed import cluster
 from tests.support.models import make, rows
 
 STEPS = 24
@@ -59,26 +60,36 @@ def starts(folder):
 
 def _under_ray(folder):
     import ray
+    from pyarrow import fs
     from ray import tune
     from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
+    from ray.train.torch import TorchConfig, TorchTrainer
 
     from tests.distributed import preemptible
 
-    ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**27)
+    ray.init(
+        num_cpus=3, num_gpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**27
+    )
     settings = RunConfig(
         name="train",
-        storage_path=folder,
+        storage_path=Path(folder).name,
+        storage_filesystem=fs.SubTreeFileSystem(str(Path(folder).parent), fs.LocalFileSystem()),
         failure_config=FailureConfig(max_failures=1),
         checkpoint_config=CheckpointConfig(num_to_keep=2),
     )
+
+    def worker():
+        # Each has half of the same GPU, which exists only in Ray's books.
+        assert cluster.local_device(2) == 0
+        preemptible.train(folder, {10: (1, signal.SIGKILL)}, strategy="fsdp")
+
+    halves = ScalingConfig(num_workers=2, use_gpu=True, resources_per_worker={"GPU": 0.5, "CPU": 1})
     result = TorchTrainer(
-        lambda: preemptible.train(folder, {10: (1, signal.SIGKILL)}, strategy="fsdp") and None,
-        scaling_config=ScalingConfig(num_workers=2),
-        run_config=settings,
+        worker, torch_config=TorchConfig("gloo"), scaling_config=halves, run_config=settings
     ).fit()
 
     def trial(config):
+        assert cluster.local_device(2) is None
         Path(own := f"{folder}/{config['lr']}").mkdir(exist_ok=True)
         preemptible.train(own, {10: (0, signal.SIGKILL)}, lr=config["lr"], more=[hooks.RayReport()])
 
@@ -88,7 +99,10 @@ def _under_ray(folder):
         tune_config=tune.TuneConfig(metric="val/loss", mode="min"),
         run_config=tune.RunConfig(name="tune", storage_path=folder, failure_config=tune.FailureConfig(1)),
     ).fit().get_best_result()  # fmt: skip
-    found = [{"metrics": own.metrics, "checkpoint": own.checkpoint.path} for own in (result, best)]
+    found = [
+        {"metrics": run.metrics, "checkpoint": str(Path(folder).parent / run.checkpoint.path)}
+        for run in (result, best)
+    ]
     Path(folder, "results.json").write_text(json.dumps(found, default=str))
 
 

@@ -74,6 +74,19 @@ def test_submitit_job_outlives_sigterm_and_is_requeued_after_preemption_and_afte
 
 
 @pytest.mark.launchers
+@pytest.mark.parametrize(
+    ("visible", "gpus", "expected"), [(None, None, None), ("2,3", None, "2,3"), ("2,3", 1, "2")]
+)
+def test_local_job_sees_the_gpus_of_its_submitter(visible, gpus, expected, tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    job = polytrain.submit(os.getenv, "CUDA_VISIBLE_DEVICES", logs=tmp_path, local=True, gpus_per_node=gpus)
+    assert job.result() == expected
+
+
+@pytest.mark.launchers
 def test_submit_command_trains_a_recipe(cli, tmp_path, monkeypatch):
     pytest.importorskip("submitit")
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))

@@ -124,10 +124,11 @@ def test_a_tracker_replaces_no_file_of_the_users(tmp_path):
 
 def test_a_stores_marker_for_a_folder_is_none_of_its_files():
     class LikeGcsfs:
-        def ls(self, path, detail=False):
+        def find(self, path):
             return ["bucket/run/", "bucket/run", "bucket/run/state.json"]
 
-        find = ls
+        def ls(self, path, detail):
+            return [{"name": key} for key in self.find(path)]
 
         def _strip_protocol(self, path):
             return path.removeprefix("gs://")
