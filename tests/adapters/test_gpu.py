@@ -15,6 +15,7 @@ from tests.support.recipes import SMALL_RECIPES, small_recipe
 
 pytestmark = pytest.mark.gpu
 EXACT = Device("cuda", tf32=False, tune=False)
+_PACKAGES = {"digits": [], "detection": ["cv2", "hotcoco"], "volume": ["scipy"]}
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +129,9 @@ def test_auto_accumulate_finishes_under_a_limit(gpu, torch):
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)
 def test_each_family_gives_the_cpus_numbers_eagerly_and_graphed(backend, name):
+    for package in _PACKAGES.get(name, ["cv2"]):
+        pytest.importorskip(package)
+
     def run(**options):
         training = Training(small_recipe(name, data__synthetic=8, batch_size=4, model__dropout=0, lr=1e-4))
         trainer = training.trainer(backend=backend, progress=False, **options)

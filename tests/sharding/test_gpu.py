@@ -1,5 +1,7 @@
 """FSDP over NCCL."""
 
+import pytest
+
 from polytrain import Device, Trainer, optim
 from tests.sharding.jobs import fsdp, net, torch
 from tests.support.models import assert_close, rows
@@ -22,6 +24,7 @@ def _sharded(folder, device):
 
 
 def test_fsdp_on_all_gpus_resumes_and_gives_the_cpus_numbers(gpu, tmp_path):
+    pytest.importorskip("google_crc32c")
     exact, half = launch_forked(
         _sharded, tmp_path, Device(gpu, tf32=False), nproc=min(torch.cuda.device_count(), 4)
     )

@@ -23,6 +23,7 @@ def test_auto_is_bf16_on_a_gpu_that_has_it():
 
 
 def test_tune_tries_cuda_graphs():
+    pytest.importorskip("cloudpickle")
     # On a real GPU, torch.compile would take the rest of a longer limit.
     limit = 280 if simulated_cuda.is_installed() else 45
     found = tune(make, DATA, backend="torch", precision="fp32", steps=5, time_limit=limit)

@@ -149,8 +149,6 @@ class Kernel:
             result = self.run(host_args, host_kwargs, random_state)
 
         def to_device(host):
-            if host.is_sparse:
-                return memory.with_parts(to_device, host)
             storage = memory.storage_over(host.untyped_storage(), index, capture and capture.pool)
             if capture is None and not self.name.startswith("empty"):
                 storage.block.written = stream, stream.times[stream]
@@ -164,7 +162,9 @@ class Kernel:
                 fits = storage.nbytes() == host.untyped_storage().nbytes()
                 tensor.data = memory.tensor_over(storage, host) if fits else to_device(host)
         given = {id(hosts.get(id(tensor), tensor)): tensor for tensor in tensors}
-        return map_tensors(lambda host: given[id(host)] if id(host) in given else to_device(host), result)
+        return map_tensors(
+            lambda host: given[id(host)] if id(host) in given else memory.with_parts(to_device, host), result
+        )
 
 
 def transfer(stream, destination, source, to_host):
