@@ -5,7 +5,6 @@ each says how many seconds it may need. On the simulated GPU they are tiny, and 
 """
 
 import copy
-from importlib.util import find_spec
 from itertools import product
 
 import pytest
@@ -27,7 +26,6 @@ STEPS, BATCH, SIDE, WIDTH, ROUNDS = (6, 2, 16, 4, 1) if IS_REHEARSAL else (100, 
 FAMILY_STEPS, FAMILY_ROUNDS = (6, 1) if IS_REHEARSAL else (30, 4)
 FAMILIES = ["classification", "segmentation", "detection", "weak-segmentation", "video", "volume"]
 MODES = {"eager": None, "graphed": "cuda-graphs", "compiled": True}
-compiles = pytest.mark.skipif(IS_REHEARSAL, reason="the simulated GPU cannot run Triton's kernels")
 # Without pretrained weights, a plan would take a ResNet.
 _BACKBONE = {
     name: {"model": {"backbone": "convnext_atto"}} for name in ("classification", "segmentation", "detection")
@@ -94,6 +92,8 @@ def hand_captured_rounds(data):
             graph.replay()
         torch.cuda.synchronize()
 
+    # A graph holds only the addresses of the weights and the optimizer's state.
+    epoch.step = step
     return timed(epoch, STEPS)
 
 
@@ -106,6 +106,7 @@ def hand_written_rounds(data, net):
     return peers.plain(net, loss, lambda: pinned_batches(data), STEPS, fused=True)
 
 
+@pytest.mark.skipif(not peers.LIGHTNING, reason="needs lightning")
 @pytest.mark.headline
 @pytest.mark.seconds(25)
 def test_graphed_beside_lightning(record, data):
@@ -123,13 +124,8 @@ def test_graphed_beside_a_hand_captured_loop(record, data):
 def record_in_turns(record, work, modes, others, rounds):
     """Each of polytrain's modes beside each peer. A first round of each is left out."""
     sides = modes | others
-    times = dict(
-        zip(
-            sides,
-            zip(*[[side() for side in sides.values()] for _ in range(rounds + 1)][1:], strict=True),
-            strict=True,
-        )
-    )
+    turns = [{name: side() for name, side in sides.items()} for _ in range(rounds + 1)][1:]
+    times = {name: [turn[name] for turn in turns] for name in sides}
     for mode, peer in product(modes, others):
         record(f"{work}, GPU, {mode}", peer, Comparison.of(times[mode], times[peer]))
 
@@ -137,7 +133,7 @@ def record_in_turns(record, work, modes, others, rounds):
 @pytest.mark.seconds(35)
 def test_eager(record, data):
     others = {"hand-written loop": hand_written_rounds(data, plain_resnet())}
-    others |= {"Lightning": lightning_rounds(data)} if find_spec("lightning") else {}
+    others |= {"Lightning": lightning_rounds(data)} if peers.LIGHTNING else {}
     record_in_turns(record, "ResNet-18 step", {"eager": ours(data, "eager")}, others, ROUNDS)
 
 
@@ -162,7 +158,7 @@ def time_family(record, name, modes):
             return sum(sums.values()) / len(inputs)
 
     others = {"hand-written loop": peers.plain(net, loss, pinned, FAMILY_STEPS, fused=True)}
-    if find_spec("lightning"):
+    if peers.LIGHTNING:
         # Lightning moves its network to the CPU when it ends.
         others["Lightning"] = peers.lightning(
             copy.deepcopy(net), loss, pinned, FAMILY_STEPS, DEVICE, "bf16-mixed", fused=True
@@ -183,6 +179,7 @@ def test_graphed_beside_torch_compile(record, data):
     record("ResNet-18 step, GPU, graphed", "torch.compile", interleave(ours(data, "graphed"), peer, ROUNDS))
 
 
+@pytest.mark.skipif(IS_REHEARSAL, reason="Dynamo would trace the simulator's kernels after a graph break")
 @pytest.mark.seconds(180)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_compiled_family(record, name):

@@ -16,7 +16,8 @@ from benchmarks.report import as_markdown
 from tests.support import simulated_cuda
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-NEEDED = ("torch", "numpy", "pytest", "pytest_timeout", "hypothesis", "pydantic", "PIL", "yaml", "safetensors")
+NEEDED = ("torch", "numpy", "pytest", "pytest_timeout", "hypothesis")
+NEEDED += ("pydantic", "PIL", "yaml", "safetensors", "hotcoco")
 # By when the tests must end, as a share of the time. The rest is enough for the first benchmarks.
 TESTS_END = 0.85
 _USES_A_GPU = re.compile(r"mark\.gpu\b|[(,]\s*(gpu|simulator|graph_device)[,)]")
@@ -44,7 +45,17 @@ class Check:
         options = [f"--stage={stage}", f"--deadline={deadline}", f"--results={self.results}"]
         plugins = ["-p", "benchmarks.gpu_check.plugin", "-p", "no:cacheprovider"]
         process = subprocess.Popen(
-            [sys.executable, "-m", "pytest", "-v", "-rN", "--tb=short", *plugins, *options, *arguments],
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-v",
+                "--no-summary",
+                "--tb=short",
+                *plugins,
+                *options,
+                *arguments,
+            ],
             cwd=REPOSITORY,
             env=self._environment,
             stdout=subprocess.PIPE,

@@ -3,12 +3,17 @@
 import json
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch  # noqa: F401  (in a rehearsal, this installs the simulator)
+
+from benchmarks.gpu_check import opencv
+from tests.support import simulated_cuda
 
 NO_TIME = "no time was left"
-# Without these, nothing can be checked.
+# A module that is missing from one of these is a fault.
 _OURS = ("polytrain", "tests", "benchmarks", "examples", "torch", "numpy")
 _TEST_SECONDS = 5
 
@@ -21,15 +26,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.register(_Stage(config.option))
-    if config.option.stage != "tensorflow":
-        # It is then as good as absent, and cannot take the GPU's memory.
-        sys.modules["tensorflow"] = None
+    if not find_spec("cv2"):
+        sys.modules["cv2"] = opencv
 
 
 def _needs_tensorflow(item):
+    """Those run in a process of their own, so that TensorFlow cannot take torch's memory."""
     cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
     is_tf = any(isinstance(case, str) and case in ("tf", "mirrored", "multi-worker") for case in cases)
-    return is_tf or "tensorflow" in item.nodeid or "keras" in item.nodeid
+    may_start_it = "keras" in item.nodeid and find_spec("tensorflow") and not simulated_cuda.is_requested()
+    return bool(is_tf or "tensorflow" in item.nodeid or may_start_it)
 
 
 def _missing_package(error):
@@ -73,7 +79,8 @@ class _Stage:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item, call):
         report = yield
-        if report.failed and (package := _missing_package(call.excinfo.value)):
+        may_skip = item.get_closest_marker("headline") is None
+        if report.failed and may_skip and (package := _missing_package(call.excinfo.value)):
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"needs {package}")
         if report.when == "call" or not report.passed:
             self._write_report(report)

@@ -6,11 +6,15 @@
 import logging
 import time
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from benchmarks.timing import timed
+
+LIGHTNING = next(filter(find_spec, ["lightning", "pytorch_lightning"]), None)
+"""The name of the package, which is published under two."""
 
 
 def plain(net, loss, batches, steps, **adam):
@@ -50,8 +54,9 @@ def accelerate(net, loss, batches, steps):
 
 def lightning(net, loss, batches, steps, device="cpu", precision="32-true", **adam):
     """Without its logger, checkpoints and bar, and timed from its first step to its last."""
-    package = pytest.importorskip("lightning")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    package = pytest.importorskip(LIGHTNING or "lightning")
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
     class Module(package.LightningModule):
         def training_step(self, batch):
