@@ -17,6 +17,8 @@ from polytrain.native.loss_weights import parts_of
 from polytrain.step.program import Program
 
 _MODULES_OWN = frozenset(vars(Module()))
+_MOST_ITEMS = 1000
+"""A longer list holds data."""
 _WRITING = (Tensor.__setitem__, Tensor.copy_)
 
 
@@ -76,6 +78,8 @@ def _parts(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
             continue
         seen.add(id(part))
         yield part, is_held
+        if isinstance(part, (list, tuple, dict)) and len(part) > _MOST_ITEMS:
+            continue
         if isinstance(part, FunctionType):
             # Helpers in its own file are followed, and a library's are not.
             referred += [
@@ -107,7 +111,7 @@ class _MovingOnUse(TorchFunctionMode):
         if sources and any(operand.device == self._device for operand in operands):
             move(sources, self._device)
             args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs))
-            for tensor in (*sources, *operands):
+            for tensor in sources:
                 self._waiting.pop(tensor, None)
             return func(*args, **kwargs)
         result = func(*args, **kwargs)

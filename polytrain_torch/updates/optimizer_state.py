@@ -63,7 +63,10 @@ def write(optimizer: Any, names: Sequence[str], saved: Mapping[str, Any]) -> Non
             whole["state"].setdefault(places[name], {})[slot] = _restored(marked, value)
         elif number.isdecimal() and int(number) < len(whole["param_groups"]):
             plain = marked == key and (tuple(value.tolist()) if value.ndim else value.item())
-            whole["param_groups"][int(number)][setting] = plain if marked == key else _restored(marked, value)
+            group = whole["param_groups"][int(number)]
+            now, group[setting] = group.get(setting), plain if marked == key else _restored(marked, value)
+            if isinstance(now, Tensor) and isinstance(group[setting], Tensor):
+                group[setting] = group[setting].to(now.device)
     optimizer.load_state_dict(whole)
 
 

@@ -6,11 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from polytrain_torch import accelerators, arrays
 from polytrain_torch.copies import Backup
 
-_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_FUSABLE = (
+    torch.optim.Adam,
+    torch.optim.AdamW,
+    torch.optim.SGD,
+    *[torch.optim.Adagrad] * (torch.__version__ >= (2, 14)),
+)
 _COUNTERS = ("step", "mu_product")
 """The slots that torch keeps on the host, unless an optimizer is fused or capturable."""
 # Undoing an update takes three copies of all that it writes. Beside a step of that size, a wait costs little.
@@ -125,7 +131,9 @@ class DeviceSkipping:
         is_on_device = all(
             isinstance(slot, Tensor) and slot.is_cuda and arrays.is_one_run(slot) for slot in written
         )
-        if not (is_on_device and self._stepped.issuperset(used)):
+        # A hook would see the update before it is undone.
+        has_hooks = self._optimizer._optimizer_step_post_hooks or _global_optimizer_post_hooks
+        if has_hooks or not is_on_device or not self._stepped.issuperset(used):
             return None
         is_small = sum(tensor.nbytes for tensor in written) <= _MOST_UNDONE_SHARE * self._accelerator.memory
         return written if is_small else None

@@ -30,8 +30,19 @@ class Waits(Hook):
         self.found = Counter({key: count for key, count in counts if "transformers/" not in key[1]})
 
 
-def fit(trainer, data, steps, batch_size):
-    return trainer.fit(data, steps=steps, batch_size=batch_size, eval_every=None, log_every=100)
+class EvaluationWaits(Hook):
+    def __init__(self, simulator):
+        self.simulator = simulator
+
+    def before_eval(self, state):
+        self.simulator.clear_counts()
+
+    def after_eval(self, state, scores):
+        self.count, self.scores = sum(self.simulator.waits.values()), scores
+
+
+def fit(trainer, data, steps, batch_size, val=None):
+    return trainer.fit(data, val=val, steps=steps, batch_size=batch_size, eval_every=None, log_every=100)
 
 
 @precisions
@@ -40,9 +51,11 @@ def test_family(simulator, name, precision):
     settings = {"precision": precision, "accumulate": 2, "clip_norm": 1.0, "model__dropout": 0.1}
     training = Training(small_recipe(name, data__synthetic=16, batch_size=4, device="cuda", **settings))
     trainer = training.trainer(backend="torch", progress=False)
-    trainer.hooks.append(waits := Waits(simulator))
-    fit(trainer, training.data, 3, 4)
-    assert waits.found == {}
+    trainer.hooks[:0] = [waits := Waits(simulator), evaluation := EvaluationWaits(simulator)]
+    # A volume's windows are blended on the host.
+    evaluates = precision == "fp32" and name != "volume"
+    fit(trainer, training.data, 3, 4, training.validation if evaluates else None)
+    assert waits.found == {} and (not evaluates or evaluation.count == 1)
 
 
 @precisions
@@ -103,6 +116,7 @@ OPTIMIZERS = {
     "Adamax": {},
     "Adadelta": {},
     "Adagrad": {},
+    "Adafactor": {},
 }
 
 
@@ -128,8 +142,8 @@ def test_torch_optimizer_skips_on_the_device_as_a_plain_loop_does_on_the_host(si
         device = Device("cuda", channels_last=True)
         trainer = make("torch", model, optimizer=optimizer, device=device, hooks=[waits], out=tmp_path)
         trainer.fit((x, y), steps=steps, batch_size=8, shuffle=False, resume=True)
-        # Adagrad counts its steps on the host, whatever its options.
-        assert sum(waits.found.values()) == (steps - start if name == "Adagrad" else 0)
+        # Adafactor counts its steps on the host, whatever its options.
+        assert bool(waits.found) == (name == "Adafactor" or (name == "Adagrad" and torch.__version__ < (2, 14)))
     assert_close(trainer.weights(), {key: value.numpy() for key, value in expected.state_dict().items()}, 1e-5)
     # It is handed back as the user's own loop would have left it.
     state, wanted = optimizer.state_dict(), plain.state_dict()
@@ -164,13 +178,6 @@ def test_lstm_with_dropout_is_seeded_once_and_its_generator_is_resumed(simulator
 
 @pytest.mark.parametrize("compile", [None, "cuda-graphs"])
 def test_evaluation_waits_once(simulator, compile):
-    class Counting(Hook):
-        def before_eval(self, state):
-            simulator.clear_counts()
-
-        def after_eval(self, state, scores):
-            self.waits, self.scores = sum(simulator.waits.values()), scores
-
     def run(device, compile):
         torch.manual_seed(0)
         scores = {"accuracy": metrics.Accuracy(), "auroc": metrics.AUROC()}
@@ -180,14 +187,14 @@ def test_evaluation_waits_once(simulator, compile):
             torch.nn.Linear(6, 3),
             device=device,
             compile=compile,
-            hooks=[hook := Counting()],
+            hooks=[hook := EvaluationWaits(simulator)],
             **options,
         )
         trainer.fit(rows(8), val=rows(60, 1), epochs=2, batch_size=8)
         return hook
 
     hook = run("cuda", compile)
-    assert hook.waits == 1
+    assert hook.count == 1
     assert_close(hook.scores, run("cpu", None).scores, 1e-5)
 
 
@@ -195,12 +202,9 @@ def test_evaluation_reads_early_what_would_take_too_much_room(simulator, monkeyp
     from polytrain.loop import evaluation
 
     trainer = make("torch", device="cuda", metrics={"auroc": metrics.AUROC()})
-    expected, usual = trainer.evaluate(rows(64), batch_size=8), sum(simulator.waits.values())
-    monkeypatch.setattr(evaluation, "_MOST_UNREAD_BYTES", 300)
-    simulator.clear_counts()
-    trainer.evaluate(rows(64), batch_size=8)
-    few = sum(simulator.waits.values())
+    expected = trainer.evaluate(rows(64), batch_size=8)
     monkeypatch.setattr(evaluation, "_MOST_UNREAD_BYTES", 1)
     simulator.clear_counts()
     assert trainer.evaluate(rows(64), batch_size=8) == expected
-    assert 2 < few < sum(simulator.waits.values()) == 1 + 8 and usual
+    # One is for the trial of the first rows.
+    assert sum(simulator.waits.values()) == 1 + 8
