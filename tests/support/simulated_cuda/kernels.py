@@ -89,7 +89,8 @@ class Kernel:
 
     def __call__(self, *args, **kwargs):
         with unobserved():
-            if self.name.startswith("_foreach") and len({tensor.get_device() for tensor in args[0]}) > 1:
+            is_foreach = self.name.startswith("_foreach") and isinstance(args[0], list)
+            if is_foreach and len({tensor.get_device() for tensor in args[0]}) > 1:
                 return self._one_by_one(args, kwargs)
             return self._launch(args, kwargs)
 

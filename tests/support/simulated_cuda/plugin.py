@@ -45,7 +45,7 @@ def simulator():
 
 
 @pytest.fixture(autouse=True)
-def _first_gpu_is_current():
+def _idle_gpus():
     yield
     if simulated_cuda.is_installed():
         from tests.support.simulated_cuda import streams

@@ -3,7 +3,6 @@
 import sys
 import threading
 import time
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -20,7 +19,8 @@ _finished = {}
 """For each stream, the time up to which the host has waited for it."""
 _downloads = []
 """Copies to pinned memory as (stream, time, destination, values). The values arrive when the host waits."""
-_numbers = count()
+_lock = threading.Lock()
+_streams = []
 
 
 def caller():
@@ -62,32 +62,34 @@ def _finish(times):
 
 
 def download(stream, destination, values):
-    _downloads.append((stream, stream.times[stream], destination, values))
+    with _lock:
+        _downloads.append((stream, stream.times[stream], destination, values))
 
 
 def deliver(times):
-    for entry in list(_downloads):
-        stream, moment, destination, values = entry
-        if moment <= times.get(stream, 0):
-            _downloads[:] = [other for other in _downloads if other is not entry]
+    with _lock:
+        pending, _downloads[:] = list(_downloads), []
+        for stream, moment, destination, values in pending:
+            if moment > times.get(stream, 0):
+                _downloads.append((stream, moment, destination, values))
+                continue
             with torch._C._DisableTorchDispatch(), torch.inference_mode():
                 destination.data.copy_(values)
 
 
 class Stream:
     device_type = 1
-    all = []  # noqa: RUF012
 
     def __init__(self, device=None, priority=0):
         self._start(devices.index_of(device))
 
     def _start(self, index):
         self.device_index, self.device = index, devices.GPUS[index]
-        self.cuda_stream = self.stream_id = next(_numbers)
+        self.cuda_stream = self.stream_id = len(_streams)
         self.times = {self: 0}
         """For each stream, the time up to which its work precedes what this one is given next."""
         self.capture = None
-        Stream.all.append(self)
+        _streams.append(self)
         return self
 
     def use(self, read, written, name):
@@ -199,13 +201,14 @@ def set_current(stream):
 
 def synchronize(device=None):
     index = devices.index_of(device)
-    wait("synchronize", {stream: stream.times[stream] for stream in Stream.all if stream.device_index == index})
+    wait("synchronize", {stream: stream.times[stream] for stream in _streams if stream.device_index == index})
 
 
 def reset():
-    """Between tests."""
+    """Between tests: all work has ended, and the first GPU's default stream is the current one."""
     global debug_mode
     debug_mode, _current.streams = 0, list(defaults)
     torch._C._accelerator_exchangeDevice(0)
-    _finish({stream: stream.times[stream] for stream in Stream.all})
-    Stream.all[:] = [stream for stream in Stream.all if stream.capture is None]
+    _finish({stream: stream.times[stream] for stream in _streams})
+    for stream in _streams:
+        stream.times = {stream: stream.times[stream]}
