@@ -79,9 +79,9 @@ def _outputs(layer: Any, x: Tensor) -> int:
         return 0
     if is_linear:
         return math.prod(sizes[:-1]) * layer.out_features
-    return (
-        math.prod(sizes[:-1]) // math.prod(layer.stride) * layer.out_channels * (len(sizes) == layer.dims + 2)
-    )
+    if len(sizes) != layer.dims + 2:
+        return 0
+    return math.prod(sizes[:-1]) // math.prod(layer.stride) * layer.out_channels
 
 
 def _may_fuse(layer: Any, x: Tensor) -> bool:
