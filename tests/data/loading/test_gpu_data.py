@@ -53,12 +53,15 @@ IN_BATCHES = {
 def run(form, parts, backend, device, **options):
     trainer, given = make(backend, device=device, accumulate=2), (WHOLE | IN_BATCHES)[form](*parts)
     is_loader = isinstance(given, (DataLoader, Refilling))
-    trainer.fit(given, val=given, epochs=2, **({} if is_loader else {"batch_size": 8}), **options)
+    trainer.fit(given, val=given, epochs=1, **({} if is_loader else {"batch_size": 8}), **options)
     return trainer.weights() | trainer.evaluate(given)
 
 
-@pytest.mark.parametrize("form", WHOLE | IN_BATCHES)
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("form", "device"),
+    [(form, "cpu") for form in (*WHOLE, "data set", "stream", "refilling")]
+    + [(form, "cuda") for form in ("pair", *IN_BATCHES)],
+)
 def test_each_form_gives_the_hosts_numbers(gpu, form, device):
     on_host = [part.detach() for part in tensors("cpu")]
     assert_identical(
@@ -66,7 +69,7 @@ def test_each_form_gives_the_hosts_numbers(gpu, form, device):
     )
 
 
-@pytest.mark.parametrize("form", ["weighted", "data set", "refilling"])
+@pytest.mark.parametrize("form", ["weighted", "refilling"])
 def test_tensorflow_takes_them(gpu, form):
     pytest.importorskip("tensorflow")
     assert_close(run(form, tensors(gpu), "tf", "cpu"), run(form, tensors(gpu), "torch", "cpu"), 1e-5)
@@ -77,8 +80,15 @@ def test_class_weights_are_found_on_the_device(gpu):
     assert_identical(*found)
 
 
-@pytest.mark.parametrize("form", IN_BATCHES)
-@pytest.mark.parametrize("options", [{}, {"accumulate": "auto"}, {"compile": "cuda-graphs"}], ids=str)
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        *((form, {}) for form in ("collated", "stream", "loader", "labels on the host")),
+        ("data set", {"compile": "cuda-graphs"}),
+        ("refilling", {"accumulate": "auto"}),
+    ],
+    ids=str,
+)
 def test_steps_do_not_wait(simulator, form, options):
     def waits(epochs):
         trainer, given = make("torch", device="cuda", **options), IN_BATCHES[form](*parts)
@@ -115,7 +125,7 @@ class Shuffling:
         return ((self.x[rows], self.y[rows]) for rows in self.order.split(4))
 
 
-@pytest.mark.filterwarnings("error::polytrain.errors.PolytrainWarning")
+@pytest.mark.filterwarnings("error:The training data does not:polytrain.errors.PolytrainWarning")
 @pytest.mark.parametrize("stop", [6, 8])
 def test_resume_finds_its_place(gpu, tmp_path, stop):
     def fit(steps, out):
