@@ -7,6 +7,7 @@ torch's own.
 
 import os
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 VARIABLE = "POLYTRAIN_SIMULATED_GPU"
@@ -34,6 +35,8 @@ def is_requested():
 def install():
     """For the whole process, and for good."""
     global _installed
+    # In a child process, this import calls `install` itself.
+    import_module("torch")
     if not _installed:
         from tests.support.simulated_cuda import api
 
