@@ -127,7 +127,7 @@ class Tracer(TorchDispatchMode):
     def _describe(self, operand: Any) -> Hashable:
         if not isinstance(operand, Tensor):
             # An object, such as the profiler's record, may be new in each call.
-            return type(operand) if isinstance(operand, torch.ScriptObject) else repr(operand)
+            return repr(type(operand) if isinstance(operand, torch.ScriptObject) else operand)
         self._is_complete &= _has_storage(operand)
         if not _has_storage(operand) or not operand.numel():
             return operand.shape

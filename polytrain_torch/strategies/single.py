@@ -239,7 +239,8 @@ class SingleDevice(BaseStrategy):
     def _captured_gradients(self, static: Any, arguments: Tree) -> Tree:
         pairs, totals = arguments
         terms = self._accumulate(
-            [Shard(*pair, valid) for pair, valid in zip(pairs, static[1], strict=True)], totals
+            [Shard(inputs, targets, valid) for (inputs, targets), valid in zip(pairs, static[1], strict=True)],
+            totals,
         )
         return terms, [parameter.grad for parameter in self._update.parameters.values()], self._statistics.saved
 

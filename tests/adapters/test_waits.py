@@ -55,7 +55,7 @@ def test_family(simulator, name, precision):
     # A volume's windows are blended on the host.
     evaluates = precision == "fp32" and name != "volume"
     fit(trainer, training.data, 3, 4, training.validation if evaluates else None)
-    assert waits.found == {} and (not evaluates or evaluation.count == 1)
+    assert waits.found == {} and (not evaluates or evaluation.count == len(training.validation))
 
 
 @precisions

@@ -52,7 +52,7 @@ def executed_code() -> Iterator[set[CodeType]]:
     """Collects the code that this thread runs inside."""
     found: set[CodeType] = set()
     debugger = sys.gettrace()
-    sys.settrace(lambda frame, event, argument: found.add(frame.f_code))  # type: ignore[func-returns-value]
+    sys.settrace(lambda frame, event, argument: found.add(frame.f_code))
     try:
         yield found
     finally:
