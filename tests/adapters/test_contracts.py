@@ -31,9 +31,9 @@ def accelerators(torch, monkeypatch):
 
 
 class _Overlaid:
-    def __init__(self, module, own):
+    def __init__(self, module, overlay):
         self._module = module
-        vars(self).update(vars(own))
+        vars(self).update(vars(overlay))
 
     def __getattr__(self, name):
         return getattr(self._module, name)

@@ -177,7 +177,7 @@ class SampleReader(Reader):
         indices = rows.indices.tolist()
         samples = self._read_all(indices, rows.epoch, count(rows.first_position), hasattr(self.data, "sample"))
         if self.collate is not None:
-            return self._shard(*samples[0], rows.valid)
+            return self._shard(*samples[0])._replace(valid=rows.valid)
         with self.advising():
             inputs, targets = stack(samples, indices)
         return self._shard(inputs, targets, rows.valid)

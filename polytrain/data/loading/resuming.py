@@ -82,8 +82,8 @@ class LoaderState:
         for key, value in saved.items():
             number, _, name = key.partition(".")
             if int(number) < len(self._holders) and hasattr(holder := self._holders[int(number)], "__dict__"):
-                old, new = vars(holder).get(name), _unpacked(value)
-                vars(holder)[name] = new.to(old.device) if hasattr(new, "to") and hasattr(old, "to") else new
+                device, value = getattr(vars(holder).get(name), "device", None), _unpacked(value)
+                vars(holder)[name] = value.to(device) if device and hasattr(value, "to") else value
 
     def changed(self, *standings: Saved) -> list[Saved]:
         """Without the attributes that reading has left alone. They are settings, which a resume may change."""
@@ -153,6 +153,7 @@ class Bookmark:
 
     def windows(self, epoch: int, position: int) -> Iterator[tuple[list[Shard], bool]]:
         """The shards of each step of an epoch from `position` on, and whether it is the last."""
+        first: Callable[[], int | None]
         if self._sought and position:
             origin, first = self._sought["origin"], partial(self._sought.get, "first")
             shards, window = self._within_epoch(self._sought, epoch, position)

@@ -22,7 +22,7 @@ def device_count():
 
 
 def set_device(device):
-    events.append(f"set_device {device}")
+    events.append("set_device")
 
 
 def get_device_name(device_name=None):
@@ -136,11 +136,14 @@ class _OneNPU(TorchFunctionMode):
             return pinned
         if func is torch.Tensor.to and (kwargs or {}).get("non_blocking") and args[0].is_cpu:
             assert hasattr(args[0], "was_pinned"), "a copy from unpinned memory waits for the stream"
-        return func("npu:0") if func is torch.device and args[:1] == ("npu",) else func(*args, **kwargs or {})
+        if func is torch.device and args[:1] == ("npu",) and args[1:]:
+            events.append(f"npu:{args[1]}")
+            return func("npu:0")
+        return func(*args, **kwargs or {})
 
 
 def _hccl(store, rank, size, timeout):
-    assert events[-1] == f"set_device {rank}", "the device is set before the process group is made"
+    assert events[-2:] == [f"npu:{rank}", "set_device"], "the device is set before the process group is made"
     events.append("hccl")
     return distributed.ProcessGroupGloo(store, rank, size, timeout)
 
