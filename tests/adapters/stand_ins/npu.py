@@ -143,7 +143,7 @@ class _OneNPU(TorchFunctionMode):
 
 
 def _hccl(store, rank, size, timeout):
-    assert events[-2:] == [f"npu:{rank}", "set_device"], "the device is set before the process group is made"
+    assert events[:2] == [f"npu:{rank}", "set_device"], f"the device is set before the group is made: {events}"
     events.append("hccl")
     return distributed.ProcessGroupGloo(store, rank, size, timeout)
 
