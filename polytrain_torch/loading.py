@@ -63,7 +63,7 @@ def converted(tensor: torch.Tensor, float_type: np.dtype) -> torch.Tensor:
 
 def start_download(tensor: torch.Tensor) -> tuple[np.ndarray, torch.cuda.Event]:
     """The array has the tensor's values once the event has passed."""
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").pin_memory()
     pinned.copy_(tensor, non_blocking=True)
     return pinned.numpy(), torch.cuda.current_stream(tensor.device).record_event()
 

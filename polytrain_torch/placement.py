@@ -1,9 +1,10 @@
-"""Puts on the device what the user gave beside the model: the modules and tensors of losses, steps and metrics."""
+"""Brings to the device what the user gave beside the model: the modules and tensors of losses, steps and metrics."""
 
-from collections.abc import Iterator
+import sys
+import zlib
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,46 +12,92 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from polytrain.native.loss_weights import parts_of
+from polytrain.errors import PolytrainError
+from polytrain.native.loss_weights import reachable
 from polytrain.step.program import Program
+from polytrain_torch import arrays
 
-_MODULES_OWN = frozenset(vars(Module()))
-_MOST_ITEMS = 1000
-"""A longer list holds data."""
-_WRITING = (Tensor.__setitem__, Tensor.copy_)
+_MOST_COPIES, _MOST_COPIED_BYTES = 64, 2**28
+_NO_SCOPE = nullcontext()
+_IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__", "__setitem__")
 
 
 class Placement:
-    """A module that they hold goes to the device, as the model does.
+    """A module that a loss holds goes to the device with the model.
 
-    Anything else may be meant to stay where it is, as the data is that a function refers to for its length. So a plain
-    tensor, or a module that only a function's body refers to, moves when an operation first mixes it with a tensor on
-    the device, where torch would raise.
+    Anything else may be meant to stay on the host, and may live anywhere. So nothing is searched for: where an operation
+    of the user's fails for mixing host tensors with the device's, they are brought over and it runs again.
     """
 
     def __init__(self, program: Program, device: torch.device) -> None:
         self._program, self._device = program, device
-        self._waiting = WeakTensorKeyDictionary()
-        """For each tensor that is elsewhere, those that move when it meets the device."""
+        self.copies: dict[Hashable, Tensor] = {}
+        """Of host tensors, by their content."""
+        parts = [
+            part
+            for _, part, _ in reachable([program.loss, program.step])
+            if callable(part) or hasattr(part, "sums")
+        ]
+        parts += [metric for metric in program.metrics.values() if hasattr(metric, "reduce")]
+        self._has_users_code = device.type != "cpu" and any(map(_is_users, parts))
 
     def apply(self) -> None:
-        program, self._waiting = self._program, WeakTensorKeyDictionary()
-        reducing = [metric for metric in program.metrics.values() if hasattr(metric, "reduce")]
-        for part, is_held in _parts([program.loss, program.step, *reducing]):
-            if not (elsewhere := [tensor for tensor in _tensors_of(part) if tensor.device != self._device]):
-                continue
-            if isinstance(part, Module) and is_held:
+        # A compiled step cannot try an operation again.
+        takes_all = self._program.compile is True
+        for _, part, is_referred in reachable(self._program.loss):
+            if isinstance(part, Module) and (takes_all or not is_referred) and not is_on(part, self._device):
                 part.to(self._device)
-            elif program.compile is True:
-                move(elsewhere, self._device)
-            else:
-                self._waiting.update((tensor, elsewhere) for tensor in elsewhere)
 
     def on_use(self) -> AbstractContextManager[Any]:
-        """Surrounds a pass."""
-        return _MovingOnUse(self._waiting, self._device) if self._waiting else nullcontext()
+        """Surrounds a call of a loss, a step or a metric."""
+        return _Retrying(self._run_again) if self._has_users_code else _NO_SCOPE
+
+    def _run_again(self, func: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError) -> Any:
+        operands = _tensors((args, kwargs))
+        on_host = [tensor for tensor in operands if tensor.is_cpu]
+        if not on_host or all(tensor.device != self._device for tensor in operands):
+            raise error
+        if (module := _running_holder(on_host)) is not None:
+            move(_tensors_of(module), self._device)
+        name = getattr(func, "__name__", "")
+        is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        for tensor in _tensors((args[0] if is_in_place else None, kwargs.get("out"))):
+            if tensor.is_cpu and _shares_memory(tensor):
+                raise PolytrainError(
+                    f"{name} writes values from {self._device} into a view of a tensor on the host. Put that tensor on "
+                    "the device, or make it a buffer of the model or the loss."
+                ) from error
+            move([tensor], self._device)
+        args, kwargs = tree_map_only(Tensor, self._copy, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """The user's tensor stays where it is, with whatever shares its memory."""
+        if not tensor.is_cpu or tensor.requires_grad or not arrays.is_dense(tensor):
+            return tensor.to(self._device)
+        key = tensor.shape, tensor.dtype, zlib.crc32(arrays.for_numpy(tensor).contiguous().numpy(force=True))
+        if key not in self.copies:
+            while (
+                len(self.copies) >= _MOST_COPIES
+                or sum(old.nbytes for old in self.copies.values()) > _MOST_COPIED_BYTES
+            ):
+                del self.copies[next(iter(self.copies))]
+            staged = tensor.contiguous().pin_memory() if self._device.type == "cuda" else tensor
+            self.copies[key] = staged.to(self._device, non_blocking=staged is not tensor)
+        return self.copies[key]
+
+
+class _Retrying(TorchFunctionMode):
+    def __init__(self, run_again: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run_again = run_again
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **kwargs or {})
+        except RuntimeError as error:
+            return self._run_again(func, args, kwargs or {}, error)
 
 
 def is_on(module: Module, device: torch.device) -> bool:
@@ -63,62 +110,31 @@ def move(tensors: list[Tensor], device: torch.device) -> None:
         tensor.data = tensor.data.to(device)
 
 
-def _tensors_of(part: Any) -> list[Tensor]:
-    if isinstance(part, Module):
-        return list(chain(part.parameters(), part.buffers()))
-    return [part] if isinstance(part, Tensor) else []
+def _is_users(part: Any) -> bool:
+    """A picked metric may hold one of theirs."""
+    return not str(getattr(part, "__module__", "")).startswith("polytrain.") or hasattr(part, "picked")
 
 
-def _parts(roots: list[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each with whether attributes alone lead to it. Those come first."""
-    held, referred, seen = list(roots), list[Any](), set[int]()
-    while held or referred:
-        is_held = bool(held)
-        if id(part := (held or referred).pop()) in seen:
-            continue
-        seen.add(id(part))
-        yield part, is_held
-        if isinstance(part, (list, tuple, dict)) and len(part) > _MOST_ITEMS:
-            continue
-        if isinstance(part, FunctionType):
-            # Helpers in its own file are followed, and a library's are not.
-            referred += [
-                value
-                for _, value in parts_of(part)
-                if not isinstance(value, FunctionType) or value.__globals__ is part.__globals__
-            ]
-        elif isinstance(part, Module):
-            (held if is_held else referred).extend(part.children())
-            referred += [value for name, value in vars(part).items() if name not in _MODULES_OWN]
-            referred.append(vars(type(part)).get("forward"))
-        else:
-            values = vars(part).values() if hasattr(part, "reduce") and hasattr(part, "merge") else ()
-            (held if is_held else referred).extend([*values, *(value for _, value in parts_of(part))])
-            referred += [getattr(type(part), name, None) for name in ("__call__", "sums", "weights", "reduce")]
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-class _MovingOnUse(TorchFunctionMode):
-    def __init__(self, waiting: WeakTensorKeyDictionary, device: torch.device) -> None:
-        super().__init__()
-        self._waiting, self._device = waiting, device
+def _tensors_of(module: Module) -> list[Tensor]:
+    return list(chain(module.parameters(), module.buffers()))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # A tensor on the host may be there to take values from the device.
-        operands = tree_leaves((args[1:] if func in _WRITING and args[0].is_cpu else args, kwargs))
-        operands = [leaf for leaf in operands if isinstance(leaf, Tensor)]
-        sources = [source for operand in operands for source in self._waiting.get(operand, ())]
-        if sources and any(operand.device == self._device for operand in operands):
-            move(sources, self._device)
-            args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs))
-            for tensor in sources:
-                self._waiting.pop(tensor, None)
-            return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        for leaf in tree_leaves(result) if sources else ():
-            if isinstance(leaf, Tensor) and leaf.device != self._device:
-                self._waiting.setdefault(leaf, sources)
-        return result
 
-    def _moved(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device) if tensor in self._waiting else tensor
+def _running_holder(tensors: list[Tensor]) -> Module | None:
+    """The outermost module that is being called and has one of them, such as a teacher."""
+    wanted, holder = set(map(id, tensors)), None
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(module, Module) and not wanted.isdisjoint(map(id, _tensors_of(module))):
+            holder = module
+    return holder
+
+
+def _shares_memory(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    # NumPy's memory cannot be resized. The tensor and `storage` itself are two users.
+    return not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > 2

@@ -78,7 +78,7 @@ class Loss:
     def check(self, outputs: Tree, targets: Tree) -> None:
         """Raises `PolytrainError` for targets that the loss cannot take. By default it accepts any.
 
-        It runs on the host, for all targets before their step.
+        It runs on the host, for all targets before their step. Those that are on a GPU already are checked soon after it.
 
         Args:
             outputs: What the model gave for the first batch, in NumPy. Only its shape beyond the rows says

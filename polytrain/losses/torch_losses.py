@@ -49,6 +49,13 @@ def options_of(function: Any) -> Mapping[str, Any]:
     return function.keywords if isinstance(function, partial) else getattr(function, "__dict__", {})
 
 
+def _beside(weight: Tensor, other: Tensor) -> Tensor:
+    """A function's class weights stay on the host, and are sent to the device once."""
+    if weight.is_cpu and not other.is_cpu and not weight.requires_grad:
+        return ops.asarray(weight, like=other, dtype=weight.dtype)
+    return weight.to(other.device)
+
+
 class _TorchLoss(Loss):
     def __init__(self, function: Any, name: str) -> None:
         self.function, self._name = function, name
@@ -69,7 +76,7 @@ class _OverLabels(_TorchLoss):
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
         options = self._options()
         if options["weight"] is not None:
-            options["weight"] = options["weight"].to(outputs)
+            options["weight"] = _beside(options["weight"], outputs).to(outputs.dtype)
         function = getattr(sys.modules["torch"].nn.functional, _OVER_LABELS[self._name])
         labels = targets if targets.is_floating_point() else targets.long()
         if sample_weight is not None:
@@ -87,7 +94,7 @@ class _OverLabels(_TorchLoss):
         counted = targets.long() != options.get("ignore_index", -100)
         if options["weight"] is None:
             return ops.sum(counted)
-        weights = options["weight"][targets.long() * counted] * counted
+        weights = _beside(options["weight"], targets)[targets.long() * counted] * counted
         return ops.sum(ops.astype(weights, "float64"))
 
     def check(self, outputs: Tree, targets: Tree) -> None:

@@ -31,13 +31,13 @@ def reachable(loss: Any) -> Iterator[Held]:
         seen.add(id(part))
         yield Held(name, part, is_referred)
         if not is_referred:
-            for key, value in parts_of(part):
+            for key, value in _parts_of(part):
                 yield from visit(f"{name}.{key}".strip("."), value, isinstance(part, FunctionType))
 
     return visit("", loss, False)
 
 
-def parts_of(part: Any) -> list[tuple[str, Any]]:
+def _parts_of(part: Any) -> list[tuple[str, Any]]:
     if isinstance(part, FunctionType):
         return list(referred_to(part))
     if isinstance(part, MethodType):

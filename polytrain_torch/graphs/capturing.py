@@ -2,7 +2,7 @@
 
 import gc
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,10 +11,10 @@ import torch
 
 from polytrain.errors import PolytrainError
 from polytrain.step.graphs.guard import Guard, Trace
-from polytrain.step.graphs.python_state import Named
+from polytrain.step.graphs.python_state import Roots
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_torch.graphs.tracing import FRAMEWORK, GLOBAL_HOOKS, Capturing, Tracer
+from polytrain_torch.graphs.tracing import FRAMEWORK, SHARED_BY_MODULES, Capturing, Tracer
 
 
 class _Graph:
@@ -96,9 +96,13 @@ class Graphed:
     """
 
     def __init__(
-        self, function: Callable[[Any, Tree], Tree], roots: Sequence[Named], device: torch.device, keep: int
+        self, function: Callable[[Any, Tree], Tree], roots: Roots, device: torch.device, keep: int
     ) -> None:
-        self._function, self._roots, self._keep = function, [*roots, ("a global hook", GLOBAL_HOOKS)], keep
+        self._function, self._roots, self._keep = (
+            function,
+            roots._replace(objects=[*roots.objects, *SHARED_BY_MODULES]),
+            keep,
+        )
         self.stream = torch.cuda.Stream(device)
         self._guards: dict[Hashable, Guard] = {}
         self._last_key: Hashable = None

@@ -32,13 +32,9 @@ def _summary(value: Tensor | torch.Generator) -> Hashable:
         return _content(value.get_state())
     if not _has_storage(value):
         return value.device, value.requires_grad
-    return (
-        value.data_ptr(),
-        value.shape,
-        value.requires_grad,
-        len(_hooks(value)),
-        value.is_cpu and _content(value),
-    )
+    # The version tells of a change to a tensor that is too large to compare.
+    content = value.is_cpu and (_content(value) or value.is_inference() or value._version)
+    return value.data_ptr(), value.shape, value.stride(), value.requires_grad, len(_hooks(value)), content
 
 
 def _hooks(value: Tensor | torch.Generator) -> list[Any]:
@@ -49,8 +45,10 @@ def _hooks(value: Tensor | torch.Generator) -> list[Any]:
 FRAMEWORK = Framework(
     ("torch", "keras", "polytrain", "polytrain_torch"), (Tensor, torch._C.Generator), _summary, _hooks
 )
-GLOBAL_HOOKS = [hooks for name, hooks in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
-"""Those that every module calls."""
+SHARED_BY_MODULES = [
+    ("torch.nn.functional", torch.nn.functional),
+    *((name, hooks) for name, hooks in vars(torch.nn.modules.module).items() if name.startswith("_global_")),
+]
 
 
 def _has_storage(tensor: Tensor) -> bool:

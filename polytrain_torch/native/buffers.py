@@ -98,7 +98,7 @@ class BufferBackup(Backup):
             now = slot.buffer
             if now is None or saved is None or (now.shape, now.dtype) != (saved.shape, saved.dtype):
                 continue
-            chosen = saved if unless is None else torch.where(unless, now, saved)
+            chosen = saved if unless is None else torch.where(unless.to(now.device), now, saved.to(now.device))
             if now is before:
                 # Through `data`, as a graph that the user keeps may have saved a buffer that is constant.
                 arrays.fill(now.data, chosen)
@@ -117,7 +117,7 @@ class BufferBackup(Backup):
 
 
 def _are_equal(now: Tensor | None, saved: Tensor | None) -> Tensor | bool:
-    if now is None or saved is None or now.shape != saved.shape:
+    if now is None or saved is None or (now.shape, now.device) != (saved.shape, saved.device):
         return now is saved
     now, saved = arrays.for_numpy(now), arrays.for_numpy(saved)
     return ((now == saved) | ((now != now) & (saved != saved))).all()

@@ -18,6 +18,7 @@ from polytrain.losses.own import ModelLoss
 from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.nn import statistics, twins
+from polytrain.step.graphs.python_state import Roots
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.values import Moments, Scored
@@ -134,9 +135,13 @@ class BaseStrategy:
             raise PolytrainError(
                 f'compile="{CUDA_GRAPHS}" needs a CUDA device and no apex, but {cause}. Leave it out.'
             )
-        return Graphed(
-            function, [("model", self._built.root), ("loss", self.program.loss), *others], self.device, keep
-        )
+        roots = [
+            ("model", self._built.root),
+            ("loss", self.program.loss),
+            ("a host tensor", self._placement.copies),
+        ]
+        # A step may refer to its Trainer, whose own records change at each step.
+        return Graphed(function, Roots([*roots, *others], ignored=[self, self._built]), self.device, keep)
 
     @property
     def built(self) -> twins.Built:
@@ -151,6 +156,12 @@ class BaseStrategy:
 
     def _run(self, model: Any, inputs: Tree) -> Tree:
         """The outputs, in the type of the weights."""
+        if type(inputs) is Whole and self.program.compile is not True:
+            with self._placement.on_use():
+                return self._run_in_precision(model, inputs)
+        return self._run_in_precision(model, inputs)
+
+    def _run_in_precision(self, model: Any, inputs: Tree) -> Tree:
         if self.program.precision.half_type is None and not self._built.has_half_weights:
             return model(inputs)
         try:
@@ -201,19 +212,15 @@ class BaseStrategy:
 
     @torch.no_grad()
     def _evaluate_eagerly(self, static: tuple[str | None, bool], pair: Tree) -> Tree:
+        with self._chosen_kernels():
+            outputs = self._run(self._model, pair[0])
         with self._placement.on_use():
-            with self._chosen_kernels():
-                outputs = self._run(self._model, pair[0])
             return self.program.score(outputs, pair[1]) if static[1] else outputs
 
     @torch.no_grad()
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
         self._set_mode(False, phase)
-        with (
-            twins.blaming_layers(self._built, inputs),
-            self.program.preserving_buffers(),
-            self._placement.on_use(),
-        ):
+        with twins.blaming_layers(self._built, inputs), self.program.preserving_buffers():
             return arrays.all_to_host(self._run(self._eager_model, tree.map_leaves(self._put, inputs)))
 
     @torch.no_grad()

@@ -146,10 +146,10 @@ class Replicated(SingleDevice):
                     )
                 bucket, size = [], 0
 
-    def _totals(self, shards: list[Shard], batch: Batch) -> Weights:
+    def _weight_totals(self, shards: list[Shard], batch: Batch | None) -> Weights:
         return self.program.total_weights(
             shards,
-            batch.rows if batch.rows_are_exact else None,
+            batch.rows if batch and batch.rows_are_exact else None,
             lambda weights: self._all_reduce_in_step(torch.stack(list(map(self._widened, weights)))).unbind(),
         )
 

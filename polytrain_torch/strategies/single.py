@@ -63,9 +63,7 @@ class SingleDevice(BaseStrategy):
         """Whether gradients may be sent while the backward pass goes on."""
         self._structure, self._constraints = program.structure(), program.constraints()
         self._is_random = self._built.is_random()
-        self._sums = program.loss_sums if program.loss else None
-        if program.compile is True and self._sums is not None:
-            self._sums = torch.compile(self._sums)
+        self._sums = torch.compile(program.loss_sums) if program.compile is True else self._placed_sums
         self._captures_update = self._can_capture_update()
         if self._is_graphed and not self._captures_update and program.step is not None:
             raise PolytrainError(
@@ -182,11 +180,7 @@ class SingleDevice(BaseStrategy):
             self._trained_phase = phase
             self._update.enter_phase()
         # A user's loader shuffles and augments with the generator that a step seeds.
-        with (
-            torch.random.fork_rng([]) if self._native else NO_SCOPE,
-            self._chosen_kernels(),
-            self._placement.on_use(),
-        ):
+        with torch.random.fork_rng([]) if self._native else NO_SCOPE, self._chosen_kernels():
             self._prepare(shards, batch)
             if self._is_random:
                 self._randomness.seed(batch.step)
@@ -220,10 +214,14 @@ class SingleDevice(BaseStrategy):
         arguments = [shard[:2] for shard in shards], self._put(np.array(rates, np.float32))
         return tree.map_leaves(torch.clone, self._training_graph(self._trained_phase, arguments))
 
+    def _totals(self, shards: list[Shard], batch: Batch | None) -> Weights:
+        with self._placement.on_use():
+            return self._weight_totals(shards, batch)
+
     def _captured_step(self, phase: str | None, arguments: Tree) -> Tree:
         pairs, rates = arguments
         shards = [Shard(*pair) for pair in pairs]
-        return self._whole_step(shards, self.program.total_weights(shards), rates)
+        return self._whole_step(shards, self._totals(shards, None), rates)
 
     def _replayed_gradient(self, shards: list[Shard], totals: Weights) -> Terms:
         """The collectives and a framework's own optimizer stay outside the graph."""
@@ -262,15 +260,16 @@ class SingleDevice(BaseStrategy):
         self._after_update(applied)
         return terms, norm, scale
 
-    def _manual_scope(self, shard: Shard) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _manual_scope(self, shard: Shard) -> Iterator[None]:
         self._valid = shard.valid
-        return self._half_precision()
+        with self._half_precision(), self._placement.on_use():
+            yield
 
     def _accumulate(
         self, shards: list[Shard], totals: Weights, backward: Callable[[Tensor, bool], None] | None = None
     ) -> dict[str, Tensor]:
         """Leaves the gradient in the parameters, and returns this replica's part of each term."""
-        assert self._sums is not None
         self._statistics.take()
         self._update.zero_grad()
         terms: dict[str, Tensor] = {}
@@ -303,6 +302,10 @@ class SingleDevice(BaseStrategy):
         # One row cannot show it.
         self._was_loss_checked = tree.count_rows(targets) > 1 or self.program.compile is not None
         with BroadcastCheck(targets):
+            return self._placed_sums(outputs, targets)
+
+    def _placed_sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
+        with self._placement.on_use():
             return self.program.loss_sums(outputs, targets)
 
     def _finish(self, terms: Terms, rates: Sequence[Any], again: Callable[[], Terms]) -> Unread:
@@ -342,9 +345,10 @@ class SingleDevice(BaseStrategy):
     # What a strategy with several replicas replaces, beside `_join`.
 
     def _can_capture_update(self) -> bool:
-        return self._update.on_device
+        # A fused kernel takes a rate that is a tensor only in float32.
+        return self._update.on_device and (self.program.dtype == np.float32 or self.program.step is not None)
 
-    def _totals(self, shards: list[Shard], batch: Batch) -> Weights:
+    def _weight_totals(self, shards: list[Shard], batch: Batch | None) -> Weights:
         return self.program.total_weights(shards)
 
     def _add_up(self, gradients: list[Tensor]) -> None:

@@ -65,6 +65,11 @@ def test_graphed_run_gives_eagers_numbers(graph_device, options):
     assert len(set(replays)) == 3 and replays.count(replays[0]) == 23
 
 
+def test_float64_keeps_its_rates_digits(graph_device):
+    eager, graphed = (fit(graph_device[0], compile, 8, precision="fp64") for compile in (None, "cuda-graphs"))
+    assert_close(graphed, eager, 1e-11)
+
+
 def test_resume_comes_before_capture(graph_device, tmp_path):
     device, replays = graph_device
     fit(device, "cuda-graphs", steps=13, out=tmp_path)

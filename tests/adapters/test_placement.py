@@ -1,11 +1,12 @@
 """Whatever the user gave reaches the GPU, and gives the CPU's numbers there."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from polytrain import Device, Trainer, losses, nn, optim, pick
+from polytrain import Device, PolytrainError, Trainer, losses, nn, optim, pick
 from tests.support.models import At, assert_close, make, rows
 from tests.support.processes import in_fresh_interpreter
 
@@ -53,6 +54,13 @@ def closure_with_weights():
     return lambda outputs, targets: functional.cross_entropy(outputs * (weights / weights.sum())[None], targets)
 
 
+def teacher_and_prior_in_an_object():
+    parts = SimpleNamespace(
+        teacher=teacher(), prior=torch.distributions.Normal(torch.zeros(3), class_weights(), False)
+    )
+    return lambda model, batch: -parts.prior.log_prob(model(batch[0]) - parts.teacher(batch[0])).mean()
+
+
 def one_hot(targets):
     return functional.one_hot(targets, 3).float()
 
@@ -64,6 +72,7 @@ LOSSES = {
     "teacher": Distillation,
     "closure with teachers": closure_with_teachers,
     "closure with weights": closure_with_weights,
+    "object": teacher_and_prior_in_an_object,
 }
 
 
@@ -98,6 +107,29 @@ def test_what_a_loss_keeps_on_the_host_stays_there(gpu):
 
     numbers(gpu, loss=loss)
     assert data.is_cpu and history.is_cpu and history > 0 and judge[0].weight.is_cpu
+
+
+@pytest.mark.parametrize("compile", [None, "cuda-graphs"])
+def test_host_tensor_stays_joined_to_what_shares_its_memory(gpu, compile):
+    def run(device, compile):
+        array, total = np.ones(3, np.float32), torch.zeros(3)
+        weights = torch.from_numpy(array)
+
+        def loss(outputs, targets):
+            total.lerp_(outputs.detach().mean(0), 0.1)
+            return functional.cross_entropy(outputs * weights - total, targets)
+
+        return numbers(device, steps=10, loss=loss, compile=compile, hooks=[At(5, lambda state: array.fill(3))])
+
+    assert_close(run(EXACT, compile), run("cpu", None), 1e-3)
+
+
+def test_write_into_a_view_on_the_host_is_refused(gpu):
+    table = torch.zeros(2, 3)
+    with pytest.raises(PolytrainError, match="add_ writes values from cuda:0 into a view"):
+        numbers(
+            gpu, loss=lambda outputs, targets: (outputs - table[0].add_(outputs[0].detach())).square().mean()
+        )
 
 
 def test_step_and_metric_with_tensors_of_their_own(gpu):

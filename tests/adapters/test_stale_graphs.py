@@ -107,6 +107,7 @@ CHANGES = {
     "smoothing": lambda model, loss: setattr(loss, "label_smoothing", 0.3),
     "forward hook": lambda model, loss: model[0].register_forward_hook(lambda layer, x, y: y.relu()),
     "gradient hook": lambda model, loss: model[3].weight.register_hook(lambda gradient: gradient * 0),
+    "patched torch": lambda model, loss: model.patch(torch.nn.functional, "dropout", lambda x, *rest: x),
     "new memory": lambda model, loss: setattr(model[3].weight, "data", model[3].weight.data * 0.5),
     "moved and back": lambda model, loss: model.cpu().cuda(),
     "moved": lambda model, loss: model.cpu(),
@@ -116,10 +117,12 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_hooks_change_holds_from_the_next_step_and_replays_go_on(compare, change, monkeypatch):
     def program(make_trainer):
-        monkeypatch.setenv("FACTOR", "1")
-        monkeypatch.setitem(globals(), "FACTOR", 1.0)
-        model, loss = Net(_scaled), torch.nn.CrossEntropyLoss()
-        train(make_trainer(model, loss=loss, hooks=[At(6, lambda state: CHANGES[change](model, loss))]), 12)
+        with monkeypatch.context() as patch:
+            patch.setenv("FACTOR", "1")
+            patch.setitem(globals(), "FACTOR", 1.0)
+            model, loss = Net(_scaled), torch.nn.CrossEntropyLoss()
+            model.patch = lambda *arguments: patch.setattr(*arguments)
+            train(make_trainer(model, loss=loss, hooks=[At(6, lambda state: CHANGES[change](model, loss))]), 12)
 
     replays, said = compare(program)
     assert len(set(replays)) == 2 and not said

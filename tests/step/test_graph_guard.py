@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 from collections import deque
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from polytrain.step.graphs.python_state import Framework, PythonState, executed_code
+from polytrain.step.graphs.python_state import Framework, PythonState, Roots, executed_code
 
 NO_FRAMEWORK = Framework((), (), id, list)
 settings = types.ModuleType("settings_of_a_test")
@@ -23,7 +24,7 @@ settings = types.ModuleType("settings_of_a_test")
 def state_of(function):
     with executed_code() as code:
         function()
-    return PythonState([("function", function)], code, NO_FRAMEWORK)
+    return PythonState(Roots([("function", function)], []), code, NO_FRAMEWORK)
 
 
 def in_closure():
@@ -93,6 +94,20 @@ def in_neighbouring_queues():
 def in_memory():
     values = array.array("d", [1])
     return lambda: values[0], lambda: values.__setitem__(0, 2)
+
+
+def in_weak_references():
+    class Owner:
+        pass
+
+    inner, outer = Owner(), Owner()
+    inner.value, outer.inner, reference = 1, weakref.proxy(inner), weakref.ref(outer)
+    return lambda: reference().inner.value, lambda: setattr(outer.inner, "value", 2 * inner.value)
+
+
+def in_computed_name():
+    settings.hidden, name = 1, "".join(["hid", "den"])
+    return lambda: getattr(settings, name), lambda: setattr(settings, name, 2)
 
 
 def in_thread():

@@ -4,12 +4,12 @@ A graph freezes what the function's Python did once. So a call is replayed only 
 Python changes nothing and gives this very graph, and nothing that it can read has changed since.
 """
 
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Set
 from types import CodeType
 from typing import NamedTuple, Protocol
 
 from polytrain.errors import warn
-from polytrain.step.graphs.python_state import Framework, Named, PythonState, executed_code
+from polytrain.step.graphs.python_state import Framework, PythonState, Roots, executed_code
 from polytrain.utils.tree import Tree
 
 _FREE_ATTEMPTS, _LONGEST_PAUSE = 4, 256
@@ -54,9 +54,9 @@ class Capturable(Protocol):
 
 
 class Guard:
-    """Calls `function` on inputs of one shape. `roots` are the user's objects that it calls, with their names."""
+    """Calls `function` on inputs of one shape."""
 
-    def __init__(self, function: Capturable, roots: Sequence[Named]) -> None:
+    def __init__(self, function: Capturable, roots: Roots) -> None:
         self._function, self._roots = function, roots
         self.graph: Graph | None = None
         self._verified: PythonState | None = None

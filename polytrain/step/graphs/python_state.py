@@ -10,6 +10,7 @@ import logging
 import pickle
 import random
 import sys
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
@@ -36,9 +37,15 @@ Summary = Callable[[], Hashable]
 Named = tuple[str, Any]
 
 
+class Roots(NamedTuple):
+    objects: list[Named]
+    """The user's, which a function calls."""
+    ignored: list[Any]
+
+
 class Framework(NamedTuple):
     packages: tuple[str, ...]
-    """Their own globals and classes are no part of the user's program."""
+    """The user may replace what their modules and classes hold, but their functions are not looked into."""
     types: tuple[type, ...]
     """Its tensors and generators, whose state the garbage collector does not see."""
     summary: Callable[[Any], Hashable]
@@ -62,7 +69,7 @@ def executed_code() -> Iterator[set[CodeType]]:
 class PythonState:
     """The state as it was when this was made. `code` is what the function runs."""
 
-    def __init__(self, roots: Iterable[Named], code: Set[CodeType], framework: Framework) -> None:
+    def __init__(self, roots: Roots, code: Set[CodeType], framework: Framework) -> None:
         self._code, self._framework = code, framework
         self._words = {word for part in code for word in (*part.co_names, *part.co_consts) if type(word) is str}
         self._holders: list[Any] = []
@@ -93,9 +100,9 @@ class PythonState:
         """Whether all was followed that a call which ran `code` can read."""
         return self._is_whole and self._skipped.isdisjoint(code)
 
-    def _search(self, roots: Iterable[Named]) -> None:
+    def _search(self, roots: Roots) -> None:
         # The objects are held, so that no id is used again.
-        waiting, seen = deque(roots), dict[int, Any]()
+        waiting, seen = deque(roots.objects), {id(part): part for part in roots.ignored}
         while waiting and len(seen) < _MOST_OBJECTS:
             name, value = waiting.popleft()
             if type(value) not in _VALUES and id(value) not in seen:
@@ -111,7 +118,9 @@ class PythonState:
         if issubclass(kind, ModuleType):
             return self._visit_module(vars(value))
         if issubclass(kind, type):
-            return self._visit_class(value) if self._is_users(value.__module__) else ()
+            return self._visit_class(value)
+        if issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
+            return [(name, _referent(value))]
         if kind is FunctionType:
             return self._visit_function(value)
         if issubclass(kind, self._framework.types):
@@ -136,16 +145,23 @@ class PythonState:
         return package not in self._framework.packages and package not in sys.stdlib_module_names
 
     def _visit_module(self, namespace: dict[str, Any]) -> list[Named]:
-        """The standard library holds state too, as `os.environ` is, but each of its modules leads to all others."""
         name = str(namespace.get("__name__"))
-        if name.partition(".")[0] in (*self._framework.packages, "sys"):
-            return []
-        parts = self._watch_variables(namespace, self._words & namespace.keys())
-        return [part for part in parts if self._is_users(name) or type(part[1]) is not ModuleType]
+        package = name.partition(".")[0]
+        parts = [] if package == "sys" else self._watch_variables(namespace, self._words & namespace.keys())
+        if package in self._framework.packages:
+            return [part for part in parts if type(part[1]) is ModuleType and part[1].__name__.startswith(name)]
+        if package in sys.stdlib_module_names:
+            # It holds state too, as `os.environ` is, but each of its modules leads to all others.
+            return [part for part in parts if type(part[1]) is not ModuleType]
+        # A name may be computed.
+        self._hold(name, namespace)
+        return parts
 
     def _visit_class(self, kind: type) -> Iterator[Named]:
+        if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
+            return
         self._hold(kind.__name__, *gc.get_referents(vars(kind)))
-        for key, part in vars(kind).items():
+        for key, part in vars(kind).items() if self._is_users(kind.__module__) else ():
             if key in self._words or hasattr(type(part), "__get__"):
                 yield f"{kind.__name__}.{key}", part
         yield from ((base.__name__, base) for base in kind.__bases__)
@@ -163,7 +179,10 @@ class PythonState:
         for part in (function.__defaults__, function.__kwdefaults__, vars(function)):
             yield function.__name__, part
         if self._is_users(namespace.get("__name__")):
-            yield from self._watch_variables(namespace, global_names(code))
+            names = global_names(code)
+            yield from self._watch_variables(namespace, names)
+            if "globals" in names or "eval" in names:
+                self._hold("a global", namespace)
             yield from ((name, sys.modules.get(name)) for name in imported_names(code))
 
     def _watch_variables(self, namespace: dict[str, Any], names: Collection[str]) -> list[Named]:
@@ -225,6 +244,13 @@ def _position(source: Any) -> Hashable:
     if isinstance(source, GeneratorType):
         return source.gi_frame and source.gi_frame.f_lasti
     return repr(source) if isinstance(source, count) else length_hint(source)
+
+
+def _referent(reference: Any) -> Any:
+    """None for a class, as abstract classes keep weak references to all that they were ever asked about."""
+    with suppress(ReferenceError, AttributeError):
+        target = reference() if issubclass(type(reference), weakref.ref) else reference.__repr__.__self__
+        return None if isinstance(target, type) else target
 
 
 def _has_memory(value: Any) -> bool:
