@@ -227,6 +227,20 @@ def test_npu_profiles_and_follows_phases(tmp_path):
     assert (tmp_path / "profile/ascend-trace").exists()
 
 
+def _phases_under_amp():
+    apex.install("ascend")
+    return [
+        phases_with_unused_parameters_and_a_function_as_loss(
+            "torch", "single", None, precision=Precision(**FIXED, engine=engine), optimizer=SGD
+        )
+        for engine in (None, "apex-O1")
+    ]
+
+
+def test_apex_amp_follows_phases():
+    assert_close(*in_new_process(_phases_under_amp), 2e-3)
+
+
 class _Shared(nn.Module):
     def __init__(self):
         super().__init__()
