@@ -5,7 +5,6 @@ from unittest import mock
 
 import numpy as np
 
-from examples import gan
 from polytrain import PolytrainError, hooks, losses, metrics, nn, ops, optim
 from polytrain.checkpoint import store
 from polytrain.distributed import cluster
@@ -114,6 +113,9 @@ def full_disk_reaches_every_replica(backend, strategy, folder):
 
 
 def step_of_the_users_own(backend, strategy, folder):
+    # It needs scikit-learn, which the GPU check does without.
+    from examples import gan
+
     trainer = gan.make_trainer(
         backend, strategy=strategy, precision="fp64", clip_norm=1.0, accumulate=2, progress=False, device="cpu"
     )
