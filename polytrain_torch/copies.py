@@ -21,7 +21,8 @@ class Backup:
     def _group(self, tensors: Iterable[Tensor]) -> None:
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
-            by_type.setdefault(tensor.dtype, []).append(arrays.flat_view(tensor.detach()))
+            flat = arrays.flat_view(tensor.detach()) if arrays.is_one_run(tensor) else tensor.detach().view(-1)
+            by_type.setdefault(tensor.dtype, []).append(flat)
         self._groups = [(group, [len(tensor) for tensor in group]) for group in by_type.values()]
 
     def take(self) -> None:

@@ -234,3 +234,11 @@ def test_model_with_nothing_to_train_is_refused_and_left_alone():
     with pytest.raises(PolytrainError, match="no parameter to train"):
         make(model, optimizer=optim.SGD(0.1, groups=[optim.Group("*", frozen=True)])).fit(loader(), epochs=1)
     assert all(own.requires_grad for own in model.parameters()) and model.training
+
+
+def test_skipped_step_restores_statistics_that_are_columns_of_one_table():
+    model, table = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.BatchNorm1d(3)), torch.ones(3, 2)
+    model[1].running_mean, model[1].running_var = table.unbind(1)
+    x, y = rows(8)
+    make(model, device="cpu").fit((x * np.nan, y), steps=1)
+    assert (table == 1).all()
