@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -45,6 +46,10 @@ def times(x: Tensor, factor: float) -> Tensor:
 @lru_cache(64)
 def _scalar(value: float, dtype: torch.dtype) -> Tensor:
     return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def is_dense(tensor: Tensor) -> bool:

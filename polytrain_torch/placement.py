@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from polytrain.errors import PolytrainError
 from polytrain.native.loss_weights import reachable
@@ -54,7 +54,7 @@ class Placement:
         return _Retrying(self._run_again) if self._has_users_code else _NO_SCOPE
 
     def _run_again(self, func: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError) -> Any:
-        operands = _tensors((args, kwargs))
+        operands = arrays.tensors_in((args, kwargs))
         on_host = [tensor for tensor in operands if tensor.is_cpu]
         if not on_host or all(tensor.device != self._device for tensor in operands):
             raise error
@@ -62,7 +62,7 @@ class Placement:
             move(_tensors_of(module), self._device)
         name = getattr(func, "__name__", "")
         is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        for tensor in _tensors((args[0] if is_in_place else None, kwargs.get("out"))):
+        for tensor in arrays.tensors_in((args[0] if is_in_place else None, kwargs.get("out"))):
             if tensor.is_cpu and _shares_memory(tensor):
                 raise PolytrainError(
                     f"{name} writes values from {self._device} into a view of a tensor on the host. Put that tensor on "
@@ -113,10 +113,6 @@ def move(tensors: list[Tensor], device: torch.device) -> None:
 def _is_users(part: Any) -> bool:
     """A picked metric may hold one of theirs."""
     return not str(getattr(part, "__module__", "")).startswith("polytrain.") or hasattr(part, "picked")
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _tensors_of(module: Module) -> list[Tensor]:

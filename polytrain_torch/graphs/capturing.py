@@ -98,11 +98,8 @@ class Graphed:
     def __init__(
         self, function: Callable[[Any, Tree], Tree], roots: Roots, device: torch.device, keep: int
     ) -> None:
-        self._function, self._roots, self._keep = (
-            function,
-            roots._replace(objects=[*roots.objects, *SHARED_BY_MODULES]),
-            keep,
-        )
+        self._function, self._keep = function, keep
+        self._roots = roots._replace(objects=[*roots.objects, *SHARED_BY_MODULES])
         self.stream = torch.cuda.Stream(device)
         self._guards: dict[Hashable, Guard] = {}
         self._last_key: Hashable = None

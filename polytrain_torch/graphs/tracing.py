@@ -59,10 +59,6 @@ def _content(tensor: Tensor) -> Hashable:
     return checksum(arrays.for_numpy(tensor.detach()).numpy(force=True))
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
 def _takes_number(func: Any, args: Any) -> bool:
     if func.overloadpacket not in _ARITHMETIC or len(args) != 2 or type(args[1]) not in (int, float):
         return False
@@ -71,7 +67,7 @@ def _takes_number(func: Any, args: Any) -> bool:
 
 def _wait_in(func: Any, args: Any, kwargs: Mapping[str, Any]) -> str | None:
     """Why this operation makes the host wait for the device, if it does."""
-    operands = _tensors(args)
+    operands = arrays.tensors_in(args)
     if func is _aten._to_copy.default or func is _aten.copy_.default:
         places = {tensor.device.type for tensor in operands} | {kwargs.get("device", operands[0].device).type}
         return "copies between the host and the device" if len(places) > 1 else None
@@ -80,7 +76,7 @@ def _wait_in(func: Any, args: Any, kwargs: Mapping[str, Any]) -> str | None:
     if func is _aten.lift_fresh.default:
         return "makes a tensor from host data, where ops.asarray would keep it on the device"
     if func.overloadpacket in _INDEXING:
-        indices = _tensors(args[1])
+        indices = arrays.tensors_in(args[1])
         if any(index.is_cpu for index in indices):
             return "copies its indices from the host"
         has_mask = func.overloadpacket is _aten.index and any(index.dtype == torch.bool for index in indices)
@@ -117,9 +113,9 @@ class Tracer(TorchDispatchMode):
         operands = tree_leaves((args[:1] if takes_number else args, kwargs))
         self._operations.append((func, *kwargs, *map(self._describe, operands)))
         result = func(*args, **kwargs)
-        outputs = _tensors(result)
+        outputs = arrays.tensors_in(result)
         self._draws_on_host |= torch.Tag.nondeterministic_seeded in func.tags and outputs[0].is_cpu
-        self._note_memory(func, _storages(_tensors(operands)), _storages(outputs), place)
+        self._note_memory(func, _storages(arrays.tensors_in(operands)), _storages(outputs), place)
         return result
 
     def _describe(self, operand: Any) -> Hashable:

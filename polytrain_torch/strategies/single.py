@@ -176,9 +176,7 @@ class SingleDevice(BaseStrategy):
     def _train(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         shards = self._repeated(batch) if batch.repeats else self._on_device(batch)
         self._set_mode(True, phase)
-        if phase != self._trained_phase:
-            self._trained_phase = phase
-            self._update.enter_phase()
+        self._trained_phase = phase
         # A user's loader shuffles and augments with the generator that a step seeds.
         with torch.random.fork_rng([]) if self._native else NO_SCOPE, self._chosen_kernels():
             self._prepare(shards, batch)

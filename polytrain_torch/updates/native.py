@@ -17,6 +17,7 @@ from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
 from polytrain_torch import accelerators, arrays, placement
+from polytrain_torch.native.models import TorchModel
 from polytrain_torch.updates import optimizer_state, skipping
 from polytrain_torch.updates.base import Update
 
@@ -42,7 +43,7 @@ class TorchUpdate(Update, NativeUpdate):
         self._takes_closure = False
         if self._requires_closure:
             self._require_reevaluation()
-        has_sparse = any(getattr(module, "sparse", False) is True for module in built.root.modules())
+        has_sparse = isinstance(built, TorchModel) and bool(built.sparse_parameters())
         self._skipping = (
             None if self._requires_closure else skipping.for_optimizer(self._optimizer, accelerator, has_sparse)
         )
