@@ -63,6 +63,10 @@ class Reader:
     def eval_shards(self, indices: np.ndarray) -> list[Shard]:
         raise NotImplementedError
 
+    def probe(self, index: int, seed: int) -> Tree:
+        """One sample, as evaluation reads it, with all generators seeded by `seed` meanwhile."""
+        raise NotImplementedError
+
     def train_step(self, step: PlannedStep) -> tuple[list[list[Shard]], int, bool]:
         return [[self.train_shard(rows) for rows in micro] for micro in step.rows], step.size, step.ends_epoch
 
@@ -201,6 +205,14 @@ class SampleReader(Reader):
         samples = zip(read, numbers, strict=True)
         runs = (zip(*run, strict=True) for _, run in groupby(samples, lambda pair: tree.signature(pair[0])))
         return [self._shard(*stack(*run)) for run in runs]
+
+    def probe(self, index: int, seed: int) -> Tree:
+        with generators.borrowed(self.data) as sources:
+            generators.seed_all(sources, seed)
+            sample = self._read(
+                index, None if hasattr(self.data, "__getitem__") else np.random.default_rng(seed)
+            )
+            return sample if self.collate is None else self._collated([sample], [index])
 
     def _read_all(self, indices: list[int], epoch: int, positions: Iterable[int], with_rng: bool) -> list[Tree]:
         """Each sample as a pair. With a collate function, their one batch."""

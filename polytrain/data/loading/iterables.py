@@ -27,6 +27,8 @@ class IterableSource:
     """Each of its batches is one replica's micro-batch. All processes open it together."""
 
     all_targets = windows = None
+    fingerprint = None
+    """A loader is not read for one. Its bookmark compares the batches themselves when a run is resumed."""
     example: Tree = None
     row_indices: np.ndarray | None = None
     """After `eval_shards`, where each row of all processes' shards stands in the data, if they are out of order."""

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, tee
 from typing import Any
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors, generators, lists
+from polytrain.data.loading import device_tensors, fingerprints, generators, lists
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.data.loading.collation import (
     PAIR,
@@ -93,6 +93,11 @@ class PlannedSource:
             "drop_last": self.reading.drop_last,
             "epoch_parts": self.plan.parts if self.plan.parts > 1 else None,
         }
+
+    @cached_property
+    def fingerprint(self) -> fingerprints.Fingerprint | None:
+        """Ask for it before `batches`, as hooks may change the data and threads then read it."""
+        return fingerprints.of(self.reader)
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
         steps = self.plan.steps(self.reading.layout, epoch, position)

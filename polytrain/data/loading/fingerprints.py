@@ -1,0 +1,80 @@
+"""A few numbers by which a resume knows its data again, on any machine and with any number of replicas."""
+
+import time
+from functools import cache
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.loading.collation import ArrayReader, Reader
+from polytrain.data.loading.sharing import arrays_of
+
+Digest = list[float]
+"""Two random projections of an array, and its norm."""
+Fingerprint = dict[str, Any]
+
+_CHUNK, _MOST_VALUES = 2**16, 2**26
+_MOST_SAMPLES, _SECONDS = 64, 0.5
+# Relative to the norm. Machines round differently, and their image decoders differ by more.
+_ARRAY_TOLERANCE, _SAMPLE_TOLERANCE = 1e-5, 1e-2
+
+
+def of(reader: Reader) -> Fingerprint | None:
+    """Of arrays, their content. Of a data set, those parts of a few samples that are not random."""
+    if isinstance(reader, ArrayReader):
+        return {"arrays": [_digest(array) for array in arrays_of((reader.inputs, reader.targets))]}
+    samples: list[list[Digest | None]] = []
+    random_parts, deadline = set(), time.monotonic() + _SECONDS
+    # Each beginning of this order is spread over the data, so a slow data set can stop early.
+    for index in dict.fromkeys((np.arange(_MOST_SAMPLES) * 0.618034 % 1 * reader.length).astype(int).tolist()):
+        try:
+            first, second = (list(map(_digest, arrays_of(reader.probe(index, seed)))) for seed in (0, 1))
+        except Exception:  # training reports the fault when it reads that sample
+            break
+        random_parts |= {at for at, (one, other) in enumerate(zip_longest(first, second)) if one != other}
+        samples.append([*first])
+        if len(samples) > 1 and time.monotonic() > deadline:
+            break
+    samples = [[None if at in random_parts else part for at, part in enumerate(parts)] for parts in samples]
+    return {"samples": samples} if samples else None
+
+
+def differ(saved: Fingerprint | None, now: Fingerprint | None) -> bool:
+    """Whether the two are sure to be of different data."""
+    if not saved or not now or saved.keys() != now.keys():
+        return False
+    if "arrays" in saved:
+        before, after = saved["arrays"], now["arrays"]
+        return len(before) != len(after) or _any_differs(before, after, _ARRAY_TOLERANCE)
+    pairs = zip(saved["samples"], now["samples"], strict=False)
+    differing = [_any_differs(before, after, _SAMPLE_TOLERANCE) for before, after in pairs]
+    # A rare augmentation that cannot be seeded may have gone unnoticed.
+    return sum(differing) > len(differing) / 8
+
+
+def _any_differs(before: list[Digest | None], after: list[Digest | None], tolerance: float) -> bool:
+    return any(
+        one and other and not np.allclose(one, other, rtol=0, atol=tolerance * one[-1])
+        for one, other in zip(before, after, strict=False)
+    )
+
+
+def _digest(array: np.ndarray) -> Digest | None:
+    if array.dtype.kind not in "biuf":
+        return None
+    rows = np.atleast_1d(array)[:: array.size // _MOST_VALUES + 1]
+    values = rows.reshape(-1) if rows.flags.c_contiguous else rows.flat
+    projections, squares = np.zeros(2), 0.0
+    for number, start in enumerate(range(0, rows.size, _CHUNK)):
+        chunk = values[start : start + _CHUNK].astype(np.float64)
+        chunk[~(np.abs(chunk) < 1e100)] = -1
+        projections += _directions()[:, number : number + len(chunk)] @ chunk
+        squares += chunk @ chunk
+    return [*projections.tolist(), float(squares**0.5)]
+
+
+@cache
+def _directions() -> np.ndarray:
+    # NumPy keeps the stream of RandomState the same in all its versions.
+    return np.random.RandomState(0).uniform(-1, 1, (2, 2 * _CHUNK))
