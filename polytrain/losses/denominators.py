@@ -37,10 +37,18 @@ class Denominator(NamedTuple):
     is_shifted: bool
     """Whether each position predicts the next, so that the first label does not count."""
     loss: Loss
+    start: int | None = None
+    """The position of the logits that scores the first label, if those of a learned prompt stand in front."""
 
     def labels(self, batch: Tree) -> Tensor:
         labels = tree.part(batch, self.part, "labels")
         return labels[..., 1:] if self.is_shifted else labels
+
+    def logits(self, logits: Tensor, batch: Tree) -> Tensor:
+        """The positions that the labels are scored against."""
+        if self.start is None:
+            return logits[..., :-1, :]
+        return logits[..., self.start : self.start + self.labels(batch).shape[-1], :]
 
     def __call__(self, batch: Tree) -> Weights:
         return self.loss.weights(self.labels(batch))
@@ -103,8 +111,17 @@ def of_call(call: Call, batch: Tree) -> Denominator | None:
     for candidate in candidates if has_labels else ():
         labels = candidate.labels(batch)
         if _is_equal(labels[labels != ignored], seen[seen != ignored]):
-            return candidate
+            return candidate._replace(start=_start_of(labels, seen))
     return None
+
+
+def _start_of(labels: Tensor, seen: Tensor) -> int | None:
+    """Where the labels stand in each row of those that the loss saw."""
+    if labels.ndim < 2 or len(seen) % labels[..., 0].numel():
+        return None
+    rows, length = seen.view(*labels.shape[:-1], -1), labels.shape[-1]
+    starts = range(rows.shape[-1] - length + 1)
+    return next((start for start in starts if _is_equal(labels, rows[..., start : start + length])), None)
 
 
 class _Summed(Loss):

@@ -171,17 +171,19 @@ class ModelLoss(Loss):
         """Unless other parts are picked, a model that gives logits is scored by those, beside their labels."""
         outputs, targets = computed.outputs, batch[1] if _is_pair(batch) else batch
         found = self.finding.by_term.get("") if self.finding else None
-        shifted = found if found and found.is_shifted else None
+        shifted = found if found and (found.is_shifted or found.start is not None) else None
         if hasattr(metric, "picked"):
             if shifted and metric.picked == ("logits", shifted.part) and isinstance(outputs, Mapping):
-                return {"logits": outputs["logits"][..., :-1, :]}, {shifted.part: shifted.labels(batch)}
+                return {"logits": shifted.logits(outputs["logits"], batch)}, {
+                    shifted.part: shifted.labels(batch)
+                }
             return outputs, targets
         logits: Any = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
         labels = targets.get("labels", targets.get("label")) if isinstance(targets, Mapping) else targets
         if not hasattr(logits, "shape") or labels is None:
             return outputs, targets
         if shifted:
-            logits, labels = logits[..., :-1, :], shifted.labels(batch)
+            logits, labels = shifted.logits(logits, batch), shifted.labels(batch)
         is_by_token = self._is_transformer and len(logits.shape) == 3 and len(labels.shape) == 2
         return ops.moveaxis(logits, -1, 1) if is_by_token and getattr(
             metric, "classes_second", False
