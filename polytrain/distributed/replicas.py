@@ -72,6 +72,8 @@ def share_buffers(strategy: FullStrategy, program: Program) -> None:
     """Give every replica the first one's buffers, as unsynchronised batch norm lets them drift apart."""
     if strategy.processes * strategy.local_replicas == 1:
         return
+    if hasattr(strategy, "share_buffers"):
+        strategy.share_buffers()
     if names := [name for name, entry in program.entries.items() if entry.is_buffer]:
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(names)))
 

@@ -25,6 +25,7 @@ from polytrain_tf import precision, variables
 from polytrain_tf.layers import Pass
 from polytrain_tf.native import KerasOnTensorFlow, ModuleModel
 from polytrain_tf.step.broadcasting import BroadcastCheck
+from polytrain_tf.step.shared_buffers import SharedBuffers
 from polytrain_tf.translation.losses import TranslatedLoss
 from polytrain_tf.translation.model import Translated
 from polytrain_tf.updates.base import KerasUpdate, Update
@@ -65,6 +66,7 @@ class ReplicaStep:
         self._program, self._built, self._pass, self._all_reduce = program, built, current_pass, all_reduce
         self.updates = {name: self._update_for(part) for name, part in program.parts.items()}
         self._statistics = [built.tensors[name] for name in built.changing_buffers()]
+        self._buffers = all_reduce and SharedBuffers(built, all_reduce)
         self._constraints = program.constraints()
         # A translated loss is checked in its own framework.
         self._sums = (
@@ -109,6 +111,8 @@ class ReplicaStep:
             with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
                 tape.watch([own for update in self.updates.values() for own in update.parameters.values()])
                 yield tape
+            if self._buffers:
+                self._buffers.note_writes()
         finally:
             self._pass.seed = self._pass.pool = None
 
@@ -223,6 +227,8 @@ class ReplicaStep:
 
         if self._statistics:
             tf.cond(outcome.applied, lambda: None, lambda: self.put_back(carry))
+        if self._buffers:
+            self._buffers.share()
         return carry.terms, outcome.norm, outcome.scale
 
     def put_back(self, carry: Carry) -> None:

@@ -219,6 +219,10 @@ class TorchModel(NativeModel):
     def _with_loss(self) -> torch.nn.Module:
         return torch.nn.ModuleList([self.root, *self._loss_modules.values()])
 
+    def with_loss_by_name(self) -> dict[str, torch.nn.Module]:
+        losses = self._loss_modules.items()
+        return {"": self.root} | {(LOSS_PREFIX + name).rstrip("."): module for name, module in losses}
+
     def has_rnn_dropout(self) -> bool:
         layers = (module for module in self._with_loss().modules() if isinstance(module, torch.nn.RNNBase))
         return any(layer.dropout and layer.num_layers > 1 for layer in layers)

@@ -16,7 +16,7 @@ from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch.strategies.replicated import InProcessGroup
 
 _OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
-# Buffers are shared before they are used, so a broadcast at each forward pass would be wasted. The option was renamed.
+# Buffers are shared before each step, so a broadcast at each forward pass would be wasted. The option was renamed.
 _NO_BUFFER_SYNC = {"forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers": False}
 
 
@@ -31,7 +31,8 @@ class DDP(InProcessGroup):
             on a CPU.
         timeout: The seconds that a collective may wait for the other processes.
         comm_hook: A pair `(state, hook)` for `register_comm_hook`, for instance to compress gradients.
-        **options: Further keywords for `DistributedDataParallel`, such as `bucket_cap_mb`.
+        **options: Further keywords for `DistributedDataParallel`, such as `bucket_cap_mb`. With
+            `broadcast_buffers=False`, each replica trains with buffers of its own.
     """
 
     def __init__(
@@ -45,6 +46,9 @@ class DDP(InProcessGroup):
         for name in options:
             require_choice("option of DDP", name, list(_OPTIONS)[2:])
         super().__init__(process_group_backend, timeout)
+        self._shares_buffers = all(
+            [options.pop(name, True) for name in ("broadcast_buffers", *_NO_BUFFER_SYNC)]
+        )
         self._comm_hook, self._options = comm_hook, options
         self._ddp: Any = None
         self._wrapped_phase: str | None = None

@@ -96,6 +96,9 @@ class Horovod(Replicated):
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         return self._hvd.allreduce_(tensor, op=self._hvd.Sum)
 
+    def _broadcast_bytes(self, row: Tensor) -> None:
+        self._hvd.broadcast_(row, 0)
+
     def gather(self, value: Any) -> list[Any]:
         return self._channel.gather(value)
 

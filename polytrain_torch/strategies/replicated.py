@@ -1,6 +1,6 @@
 """What the strategies with one replica in each of several processes share."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +13,9 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
 from polytrain.nn import statistics
 from polytrain.step.options import Device
+from polytrain.step.values import StepValues
 from polytrain_torch import accelerators, arrays
+from polytrain_torch.strategies import shared_buffers
 from polytrain_torch.strategies.process_group import ProcessGroup
 from polytrain_torch.strategies.single import SingleDevice
 
@@ -37,6 +39,8 @@ class Replicated(SingleDevice):
     """A subclass says how to join the other processes, and how to reduce, gather and broadcast."""
 
     _follows_branches = False
+    _shares_buffers = True
+    _buffers: shared_buffers.SharedBuffers | None = None
 
     def _build(self) -> None:
         super()._build()
@@ -50,12 +54,43 @@ class Replicated(SingleDevice):
 
     def _enter_fit(self, stack: ExitStack) -> None:
         super()._enter_fit(stack)
+        if hasattr(self._native, "with_loss_by_name"):
+            self._buffers = shared_buffers.SharedBuffers(
+                self._native.with_loss_by_name(),
+                self.gather,
+                self._broadcast_bytes,
+                is_chief=self.rank == 0,
+                sends_all=self._is_graphed,
+            )
         if self._may_branch():
             for parameter in self._update.parameters.values():
                 hook = parameter.register_post_accumulate_grad_hook(lambda own: self._reached.add(id(own)))
                 stack.callback(hook.remove)
             self._follows_branches = True
             stack.callback(setattr, self, "_follows_branches", False)
+
+    def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
+        if self._shares_buffers and self.processes > 1:
+            self._share_for_step()
+        super().train_step(batch, rates, phase)
+
+    def share_buffers(self) -> None:
+        """Also those that have grown, or are not saved."""
+        if self._buffers is not None:
+            self._buffers.share()
+
+    def _share_for_step(self) -> None:
+        if self._buffers is not None:
+            return self._buffers.before_step()
+        # Training does not read the running statistics of Keras's or polytrain's batch norm.
+        unread = set(self._built.running_statistics())
+        buffers = [self._built.tensors[name] for name in self._built.changing_buffers() if name not in unread]
+        return shared_buffers.send(buffers, self._broadcast_bytes, self.rank == 0)
+
+    def read_steps(self) -> list[StepValues]:
+        if self._buffers is not None and self._unread:
+            self._buffers.check()
+        return super().read_steps()
 
     def _may_branch(self) -> bool:
         """Whether the data may decide which parameters get a gradient, and so differ from replica to replica."""
@@ -161,6 +196,10 @@ class Replicated(SingleDevice):
         """Sum over the replicas, in place."""
         raise NotImplementedError
 
+    def _broadcast_bytes(self, row: Tensor) -> None:
+        """Overwrite it with the chief's."""
+        raise NotImplementedError
+
 
 class InProcessGroup(Replicated):
     """Communicates through `torch.distributed`."""
@@ -179,6 +218,9 @@ class InProcessGroup(Replicated):
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         distributed.all_reduce(tensor)
         return tensor
+
+    def _broadcast_bytes(self, row: Tensor) -> None:
+        distributed.broadcast(row, 0, self._group.host if row.is_cpu else None)
 
     def gather(self, value: Any) -> list[Any]:
         return self._group.gather(value)
