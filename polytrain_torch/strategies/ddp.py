@@ -46,9 +46,8 @@ class DDP(InProcessGroup):
         for name in options:
             require_choice("option of DDP", name, list(_OPTIONS)[2:])
         super().__init__(process_group_backend, timeout)
-        self._shares_buffers = all(
-            [options.pop(name, True) for name in ("broadcast_buffers", *_NO_BUFFER_SYNC)]
-        )
+        given = {options.pop(name, True) for name in ("broadcast_buffers", *_NO_BUFFER_SYNC)}
+        self._shares_buffers = False not in given
         self._comm_hook, self._options = comm_hook, options
         self._ddp: Any = None
         self._wrapped_phase: str | None = None
