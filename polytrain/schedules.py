@@ -61,6 +61,11 @@ def in_steps(schedule: LRSchedule, steps_per_epoch: int | None) -> LRSchedule:
     return resolved
 
 
+def counts_epochs(schedule: LRSchedule) -> bool:
+    """Whether any of its lengths is written in epochs."""
+    return isinstance(schedule, _Derived) and (schedule._steps is None or counts_epochs(schedule.base))
+
+
 class _Derived:
     """Changes the value of a base schedule."""
 

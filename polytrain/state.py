@@ -175,6 +175,8 @@ class RunState:
     """For the loop's own use: what all processes agreed on at the last sync point."""
     cancellation: Cancellation = field(default=NEVER, repr=False)
     """For the loop's own use: lets a signal cut an evaluation short."""
+    swept_iterator: Any = field(default=None, repr=False)
+    """For the loop's own use: an iterator that `find_lr` has taken batches from."""
     logger: Log = field(init=False, repr=False)
     """For the loop's own use. Hooks call `log` and `log_image`."""
 

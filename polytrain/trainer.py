@@ -203,6 +203,8 @@ class Trainer:
         )
         self._model_scope = ModelScope(self._strategy, self.program)
         self._last_fit: Fit | None = None
+        self._fingerprints: dict[str, Any] | None = None
+        """A recipe's, of its samples before any transform, in place of those of the data that `fit` is given."""
         self._example: Tree = None
         self._predicted: evaluation.Passed = set()
         self.describe_inputs: Callable[[], tuple[Tree, dict[str, Any]]] = lambda: (self._example, {})

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -75,6 +77,26 @@ class FolderStore:
                 f"Could not save {self.at(snapshot.step)}: {getattr(error, 'strerror', None) or error}. The earlier "
                 "checkpoints are whole. Free some space or mend the access to it, then resume."
             ) from error
+
+    def require_room(self, size: int) -> None:
+        """Refuse a disk that cannot take `size` bytes. An object store has shown its state by taking the lease."""
+        if not self.root.is_local:
+            return
+        folder = Path(self.root.path) if os.path.lexists(self.root.path) else Path(self.root.path).parent
+        try:
+            with tempfile.TemporaryFile(dir=folder, prefix=_TEMPORARY, buffering=0) as file:
+                file.write(b"0")
+            usage = shutil.disk_usage(folder)
+        except OSError as error:
+            raise PolytrainError(
+                f"No checkpoint could be saved in {self.root}: {error.strerror}. Mend that, or choose another folder."
+            ) from error
+        # Some mounts report no sizes at all.
+        if usage.total and usage.free < size:
+            raise PolytrainError(
+                f"A checkpoint needs at least {size / 1e6:.1f} MB, and {self.root} has {usage.free / 1e6:.1f} MB free. "
+                "Free some space, or choose another folder."
+            )
 
     def being_written(self, step: int) -> AnyPath:
         return self._partial(step) if self.root.is_local else self.at(step)

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 from polytrain.errors import PolytrainError, TrainingDiverged, require_count, require_number
 from polytrain.hooks.base import Hook
@@ -12,27 +12,58 @@ from polytrain.state import Report, RunState
 from polytrain.utils import durations
 
 
+class Skips(Protocol):
+    skipped: list[int]
+    """The steps that were skipped, counted from 0."""
+    counted_from: int
+
+
 class NaNGuard(Hook):
-    """Fails the run when the loss or the gradient is not finite for several steps in a row.
+    """Fails the run when its loss or gradient keeps being NaN or infinite, and names the samples.
+
+    That is so after ten such steps in a row, after ten skipped steps within a hundred, or when a run ends that has
+    skipped a third of its steps. The overflows by which fp16 finds its loss scale do not count.
 
     Every run has this hook. Pass your own to change its patience.
 
     Args:
-        patience: The number of such steps in a row that fails the run. With None, it never fails.
+        patience: The number of such steps in a row that fails the run. Above ten, it is also the number of skipped
+            steps that fails the run within ten times as many. With None, the run never fails.
     """
 
     def __init__(self, patience: int | None = 10) -> None:
         self.patience = None if patience is None else require_count("NaNGuard's patience", patience)
 
+    def _attach(self, skips: Skips, explain: Callable[[Sequence[int]], str]) -> None:
+        self._skips, self._explain = skips, explain
+        self._checked: list[int] = []
+
     def before_eval(self, state: RunState) -> None:
-        self.after_sync(state)
+        self._check(state, is_end=False)
 
     def after_sync(self, state: RunState) -> None:
-        if self.patience is not None and state.non_finite_streak >= self.patience:
-            raise TrainingDiverged(
-                f"The loss or its gradient was not finite for {state.non_finite_streak} steps in a row, by step "
-                f"{state.step}. Lower the LR, set clip_norm, or look for NaN or inf in the data."
+        self._check(state, is_end=state.due.finish or (state.due.stop is not None and not state.due.pause))
+
+    def _check(self, state: RunState, is_end: bool) -> None:
+        if self.patience is None:
+            return
+        skipped, steps = self._skips.skipped, state.step - self._skips.counted_from
+        if state.non_finite_streak >= self.patience:
+            self._fail(
+                state, f"for {state.non_finite_streak} steps in a row", skipped[-state.non_finite_streak :]
             )
+        if skipped is not self._checked:
+            self._checked, count = skipped, max(self.patience, 10)
+            for at, (first, last) in enumerate(zip(skipped, skipped[count - 1 :], strict=False)):
+                if last - first < 10 * count:
+                    self._fail(state, f"in {count} of {last - first + 1} steps", skipped[at:])
+        if is_end and 0 < min(steps, max(2, steps / 3)) <= len(skipped):
+            self._fail(state, f"in {len(skipped)} of {steps} steps", skipped)
+
+    def _fail(self, state: RunState, how_often: str, steps: Sequence[int]) -> NoReturn:
+        raise TrainingDiverged(
+            f"The loss or its gradient was not finite {how_often}, by step {state.step}. {self._explain(steps)}"
+        )
 
 
 class HangGuard(Hook):
@@ -62,6 +93,8 @@ class HangGuard(Hook):
 class EarlyStopping(Hook):
     """Stops the run when a metric no longer improves.
 
+    A run that saves checkpoints keeps the best one by this metric, which `trainer.load(out, best=True)` loads.
+
     Args:
         metric: The key of the metric to watch.
         patience: The number of evaluations in a row without an improvement that stops the run.
@@ -82,12 +115,21 @@ class EarlyStopping(Hook):
     def on_start(self, state: RunState) -> None:
         self._watch.require_evaluations(state)
         self._watch.start(state)
-        if self._counted_as != self._watch.mode and not math.isnan(self._best):
+        if self._was_counted_otherwise(state):
             self._best, self._stale = math.nan, 0
             for value in self._watch.logged(state).values():
                 self._count(value)
         self._counted_as = self._watch.mode
         self._stop_if_stale(state)
+
+    def _was_counted_otherwise(self, state: RunState) -> bool:
+        if math.isnan(self._best) or self._counted_as is not None:
+            return not math.isnan(self._best) and self._counted_as != self._watch.mode
+        # Release 0.1.0 did not record its direction, but its log shows it.
+        return any(map(self._improves, self._watch.logged(state).values()))
+
+    def _improves(self, value: float) -> bool:
+        return self._watch.merit(value) > self._watch.merit(self._best) + self.min_delta
 
     def _stop_if_stale(self, state: RunState) -> None:
         if self._stale >= self.patience:
@@ -100,7 +142,7 @@ class EarlyStopping(Hook):
         self._stop_if_stale(state)
 
     def _count(self, value: float) -> None:
-        if self._watch.merit(value) > self._watch.merit(self._best) + self.min_delta:
+        if self._improves(value):
             self._best, self._stale = value, 0
         else:
             self._stale += 1
@@ -116,7 +158,7 @@ class EarlyStopping(Hook):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["metric"] == self._watch.metric:
             self._best, self._stale = saved["best"], saved["stale"]
-            self._counted_as = saved.get("mode", self._watch.fallback)
+            self._counted_as = saved.get("mode")
 
 
 class StopAtTarget(Hook):

@@ -14,7 +14,7 @@ class Scheduling(Hook):
     waits = False
 
     def __init__(self, native: NativeOptimizer) -> None:
-        self.every, self._scheduler, self._watch = native.every, native.scheduler, native.watch
+        self.every, self._scheduler, self._watch = native.interval, native.scheduler, native.watch
 
     def after_step(self, state: RunState, report: Report) -> None:
         if hasattr(

@@ -3,18 +3,16 @@
 import math
 from collections.abc import Mapping
 
-from polytrain.errors import PolytrainError, require_choice, suggest, warn
+from polytrain.errors import PolytrainError, require_choice, suggest
 from polytrain.metrics.direction import is_higher_better
 from polytrain.state import RunState
 
 
 class Watch:
     def __init__(self, metric: str, mode: str | None) -> None:
-        self.metric, self._is_given = metric, bool(mode)
-        self.fallback = mode or ("min" if "loss" in metric or "error" in metric else "max")
-        """The mode where nothing tells, and that of a checkpoint that records none."""
-        require_choice("mode", self.fallback, ("min", "max"))
-        self.mode = self.fallback
+        self.metric, self.mode, self._is_given = metric, mode or None, bool(mode)
+        if mode:
+            require_choice("mode", mode, ("min", "max"))
 
     def start(self, state: RunState) -> None:
         """Find which way is better, from the run's metric or else from its name."""
@@ -23,12 +21,12 @@ class Watch:
         splits = [name for name in (*state.validation_names, "train") if self.metric.startswith(f"{name}/")]
         key = self.metric.removeprefix(f"{max(splits, key=len)}/") if splits else self.metric
         is_higher = is_higher_better(key, state.trainer.program.metrics)
-        self.mode = self.fallback if is_higher is None else "max" if is_higher else "min"
         if is_higher is None:
-            warn(
-                f"Nothing tells whether a higher or a lower {self.metric} is better, so the hook that watches it takes "
-                f'mode="{self.mode}". Give it a mode, or give the metric higher_is_better.'
+            raise PolytrainError(
+                f"Nothing tells whether a higher or a lower {self.metric} is better. Check the name, then give the hook "
+                'that watches it mode="min" or mode="max", or give the metric higher_is_better.'
             )
+        self.mode = "max" if is_higher else "min"
 
     def logged(self, state: RunState) -> dict[int, float]:
         """The metric's values so far, by step."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from polytrain.checkpoint.base import Checkpoint
@@ -18,10 +18,12 @@ from polytrain.loop.optimizer_settings import GivenSettings
 from polytrain.loop.schedule import Schedule
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.loop.triggers import Triggers
-from polytrain.runs.folder import RunFolder
+from polytrain.runs.folder import RunFolder, Start
 from polytrain.state import RunState, Trainer
 from polytrain.trackers.base import Tracker
 from polytrain.utils.durations import Duration
+
+_ENDLESS_CHECKPOINT_EVERY = "10min"
 
 
 class ConfiguredTrainer(Trainer, Protocol):
@@ -34,6 +36,7 @@ class ConfiguredTrainer(Trainer, Protocol):
     hooks: list[Hook]
     trackers: list[Tracker]
     config: dict[str, Any]
+    _fingerprints: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Run:
     logger: Logger
     statistics: StepStatistics
     given_settings: GivenSettings
+    starts: set[Start] = field(default_factory=set)
+    """Those that this Trainer made, or went on from."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,10 @@ class FitContext:
     """Set by `Fit`, as some hooks are made from this context."""
     takes_signals = False
     """Whether a signal ends the loop in order."""
+    is_provisional = False
+    """On the chief: whether this goes on with a stored run, and has not yet changed it."""
+    fingerprints: dict[str, Any]
+    """Of the training data under "", and of each validation set under its name. Set if the run is stored."""
 
     def __init__(
         self,
@@ -90,7 +99,7 @@ class FitContext:
         self.trainer, self.program, self.state = trainer, trainer.program, run.state
         self.strategy = run.state.strategy
         self.logger, self.statistics, self.given_settings = run.logger, run.statistics, run.given_settings
-        self.train, self.validation, self.options = train, validation, options
+        self.train, self.validation, self.options, self.starts = train, validation, options, run.starts
         self.folder = None if trainer.out is None else RunFolder(trainer.out)
         self.user_store = None if trainer.checkpoint is None else CheckedStore(trainer.checkpoint)
         self.store: Checkpoint | None = self.user_store or (self.folder.store if self.folder else None)
@@ -111,8 +120,13 @@ class FitContext:
             epochs=options.epochs,
             log_every=options.log_every,
             eval_every=options.eval_every if validation else None,
-            checkpoint_every=options.checkpoint_every if self.store else None,
+            checkpoint_every=self._checkpoint_every(),
         )
+
+    def _checkpoint_every(self) -> Duration | None:
+        every = self.options.checkpoint_every if self.store else None
+        is_endless = isinstance(self.train, IterableSource) and self.train.is_endless
+        return _ENDLESS_CHECKPOINT_EVERY if is_endless and str(every).endswith("ep") else every
 
     def _require_trainable(self) -> None:
         program = self.program
@@ -131,14 +145,14 @@ class FitContext:
         options = self.options
         if options.steps is None:
             train.require_end("Say where to stop with steps in place of epochs.")
-        periods = {
-            "eval_every": options.eval_every if self.validation else None,
-            "checkpoint_every": options.checkpoint_every if self.store else None,
-        }
-        idle = [name for name, every in periods.items() if str(every).endswith("ep")]
-        if train.is_endless and idle:
+            if train.loader is self.state.swept_iterator:
+                raise PolytrainError(
+                    f"{train.reading.name} is an iterator whose first batches find_lr has taken. Make it again."
+                )
+        if train.is_endless and self.validation and str(options.eval_every).endswith("ep"):
             warn(
-                f"The training data is endless, so no epoch ends. Give {' and '.join(idle)} a number of steps."
+                "The training data is endless, so no epoch ends, and only the last step is evaluated. Give eval_every a "
+                "number of steps."
             )
 
     def _require_agreement(self) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from polytrain import trackers
-from polytrain.checkpoint.snapshot import Snapshot
+from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import FolderStore
 from polytrain.data.loading import workers
 from polytrain.data.loading.batch import Batch
@@ -19,17 +20,25 @@ from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.sources import Source
 from polytrain.distributed import sharded_runs
-from polytrain.distributed.replicas import is_sharded, on_chief, own_weights, require_weights, share_buffers
+from polytrain.distributed.replicas import (
+    is_sharded,
+    on_all,
+    on_chief,
+    own_weights,
+    require_weights,
+    share_buffers,
+)
 from polytrain.errors import PolytrainError, require_choice, warn
 from polytrain.hooks import reuse
 from polytrain.hooks.base import Hook
 from polytrain.hooks.checkpoints import Checkpoints
-from polytrain.hooks.guards import NaNGuard
+from polytrain.hooks.guards import EarlyStopping, NaNGuard
 from polytrain.hooks.internal import LoaderPlace, Scheduling
 from polytrain.hooks.ray import RayReport
 from polytrain.hooks.runner import HookRunner, averaged_weights
-from polytrain.loop import evaluation, interrupts, resume, run_opening
+from polytrain.loop import bad_samples, evaluation, interrupts, resume, run_opening
 from polytrain.loop.context import ConfiguredTrainer, FitContext, FitOptions, Run
+from polytrain.loop.schedule_check import Length, ScheduleCheck
 from polytrain.loop.validation import Evaluations
 from polytrain.native.models import NativeModel
 from polytrain.native.optimizers import NativeOptimizer
@@ -43,6 +52,7 @@ H = TypeVar("H", bound=Hook)
 
 class Fit(FitContext):
     _checkpoints: Checkpoints | None
+    _was_cut_off = False
 
     def __init__(
         self,
@@ -92,7 +102,17 @@ class Fit(FitContext):
         given += [
             hook for hook in self.trainer.hooks if not isinstance(hook, (Checkpoints, NaNGuard, RayReport))
         ]
-        hooks = [_the_only(self.trainer.hooks, NaNGuard) or NaNGuard(), *given, self.evaluations]
+        # polytrain's other hooks hold only what a checkpoint can.
+        self._unknown_states = [hook for hook in given if isinstance(hook, Scheduling) or resume.is_users(hook)]
+        guard = _the_only(self.trainer.hooks, NaNGuard) or NaNGuard()
+        guard._attach(self.statistics, partial(bad_samples.explain, self.train, self.state))
+        hooks = [guard, *given, self.evaluations]
+        if self.state.step == 0:
+            check = ScheduleCheck(optimizers, self.options.epochs)
+            if (steps := self.triggers.last_step()) is None:
+                hooks.append(check)
+            else:
+                check.run(Length(steps, self.train.steps_per_epoch))
         if self._loader_place is not None:
             hooks.append(self._loader_place)
         ray = _the_only(self.trainer.hooks, RayReport)
@@ -106,7 +126,8 @@ class Fit(FitContext):
                 raise PolytrainError(
                     f"{self.user_store} gets whole checkpoints. Leave frozen_once out, or save to `out`."
                 )
-            self._checkpoints._attach(self, self.store, self.triggers.save_seconds)
+            stoppers = [hook._watch for hook in given if isinstance(hook, EarlyStopping)]
+            self._checkpoints._attach(self, self.store, self.triggers.save_seconds, stoppers)
             hooks.append(self._checkpoints)
         elif self._checkpoints is not None:
             raise PolytrainError(
@@ -137,7 +158,13 @@ class Fit(FitContext):
                 with closing(self.logger), closing(self.hooks), self._noting_status():
                     self._open_records()
                     yield
+                if self._was_cut_off:
+                    self._commit()
+                on_chief(self.strategy, self.logger.writer.require_written)
             except BaseException as error:
+                if state.step > self._first_step:
+                    with suppress(PolytrainError):  # the run's own error matters more
+                        self._commit()
                 self.write_summary(Status.FAILED, error=str(error) or type(error).__name__)
                 if self.strategy.is_out_of_memory(error):
                     raise self._out_of_memory() from error
@@ -196,6 +223,11 @@ class Fit(FitContext):
     def _begin(self, previous: Fit | None) -> None:
         state = self.state
         reuse.claim(self.trainer, self.trainer.hooks)
+        earlier = previous._checkpoints if previous else None
+        if earlier is not None and self._checkpoints is not None and earlier is not self._checkpoints:
+            self._checkpoints.load_state_dict(earlier.state_dict())
+        if previous is not None and (state.status is Status.FAILED or previous.identity != self.identity):
+            self.statistics.forget_skips(state)
         self.strategy.set_weights(self._trained)
         self._trained = {}
         if previous is not None and previous.identity != self.identity and state.position:
@@ -209,15 +241,36 @@ class Fit(FitContext):
         state.validation_names = tuple(self.validation)
         state.config = self.trainer.config or run_opening.settings(self)
         if self.store is not None or self.options.resume:
+            self.fingerprints = self._fingerprints()
             snapshot, history = run_opening.open_run(self, previous)
             if snapshot is not None:
                 self.evaluations.load_state_dict({})
                 resume.restore(self, snapshot, history)
+                self._note_idle_resume(snapshot)
                 if isinstance(self.train, IterableSource):
                     self._resume_loader(self.train)
         require_weights(self.strategy)
         state.out = self.folder.path if self.folder is not None and state.is_chief else None
-        state.last_step = self.triggers.last_step()
+        state.last_step, self._first_step = self.triggers.last_step(), state.step
+
+    def _fingerprints(self) -> dict[str, Any]:
+        if self.trainer._fingerprints is not None:
+            return self.trainer._fingerprints
+        return {name: source.fingerprint for name, source in {"": self.train, **self.validation}.items()}
+
+    def _note_idle_resume(self, snapshot: Snapshot) -> None:
+        """Settings that no step will use are not the run's. A run that was killed as it ended is still to be closed."""
+        if not self.is_provisional:
+            return
+        if self.triggers.is_finished():
+            self.state.config = decode(snapshot.state["config"], {})
+        if self.folder is not None and snapshot.state.get("is_closing"):
+            status = record.read_summary(self.folder.root).get("status")
+            self._was_cut_off = status not in (Status.FINISHED, Status.STOPPED)
+
+    def _commit(self) -> None:
+        if self.is_provisional:
+            run_opening.commit(self, self._first_step)
 
     def _resume_loader(self, train: IterableSource) -> None:
         state = self.state
@@ -237,12 +290,16 @@ class Fit(FitContext):
             state.run_id = record.write_start(
                 self.logger.folder, state.step, state.run_id, state.config, devices
             )
-            self.write_summary(Status.RUNNING)
+            self.write_summary(run_opening.UNFINISHED)
         if self.state.is_chief:
+            if not self.is_provisional:
+                run_opening.commit(self, self._first_step)
             self.logger.open(trackers.for_run(self.trainer.trackers, self.state, self.trainer.progress))
 
     def next_batch(self) -> Batch | None:
         """None if a signal has ended the loader's workers too. Several processes could not agree on that in time."""
+        if self.is_provisional and self.state.step > self._first_step:
+            self._commit()
         started = time.perf_counter()
         try:
             self._ctrl_c.is_loading = True
@@ -282,7 +339,25 @@ class Fit(FitContext):
         self.hooks.before_log(state)
         self.logger.write_line()
 
+    def require_savable(self) -> None:
+        hooks, is_first = self._unknown_states, self.state.step == self._first_step
+        if not is_first and self._loader_place is not None:
+            hooks = [*hooks, self._loader_place]
+            self._loader_place.gather()
+        if is_first and self.triggers.is_finished():
+            return
+        on_all(self.strategy, partial(resume.require_storable, self, hooks))
+        if is_first and isinstance(store := self.store, FolderStore):
+            # Half precision is the least that a weight takes.
+            size = 2 * sum(math.prod(self.program.entries[name].shape) for name in self.program.trained)
+            on_chief(self.strategy, partial(store.require_room, size))
+
+    def may_log_new_keys(self) -> bool:
+        return bool(self.trainer.phases) or resume.has_own_hooks(self)
+
     def prepare_snapshot(self) -> None:
+        self._commit()
+        self.write_summary(run_opening.UNFINISHED)
         if self._loader_place is not None:
             self._loader_place.gather()
 
@@ -315,8 +390,8 @@ class Fit(FitContext):
             return Status.INTERRUPTED
         return Status.FINISHED if due.finish else Status.STOPPED
 
-    def write_summary(self, status: Status, **details: Any) -> None:
-        if self.state.out is None:
+    def write_summary(self, status: str, **details: Any) -> None:
+        if self.state.out is None or self.folder is None or not self.folder.is_claimed:
             return
         if status is Status.STOPPED:
             details["reason"] = self.state.due.stop

@@ -83,4 +83,4 @@ class Logger:
         for relay in relays:
             relay.wait()
         if self._state.out is None:  # a folder has a summary still to write
-            self.writer.close(wait=True)
+            self.writer.close()

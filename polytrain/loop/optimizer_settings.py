@@ -84,11 +84,11 @@ def _reschedule(native: NativeOptimizer, saved: dict[str, Any], key: str, steps_
         seen = {name: then[name] for name in _PROGRESS if name in then} if "best" in then else {}
         saved["hooks"][key] = scheduler.state_dict() | seen
         return False
-    amount, unit = durations.parse(native.every, "every")
+    amount, unit = durations.parse(native.interval, "every")
     if unit and amount.is_integer():
         calls = saved["epoch"] // int(amount)
     else:
-        calls = saved["step"] // durations.to_steps(native.every, steps_per_epoch, "every")
+        calls = saved["step"] // durations.to_steps(native.interval, steps_per_epoch, "every")
     if "best" not in then:
         calls = then.get("last_epoch", calls)
     if getattr(scheduler, "last_epoch", 0) > calls:  # it cannot go back, and the saved state can

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from polytrain.checkpoint import format
 from polytrain.checkpoint.snapshot import Snapshot, decode, encode
+from polytrain.data.loading import fingerprints
 from polytrain.distributed.replicas import is_sharded, own_weights
 from polytrain.errors import PolytrainError, listing
-from polytrain.hooks.base import OLD_AVERAGE_KEY
+from polytrain.hooks.base import OLD_AVERAGE_KEY, Hook
 from polytrain.hooks.runner import averaged_weights
 from polytrain.loop.context import FitContext
 from polytrain.native.models import NativeModel, entries_of, type_name
@@ -48,6 +49,8 @@ def take(fit: FitContext, is_unscored: bool, frozen_once: bool | None) -> Snapsh
         **{name: getattr(state, name) for name in _COUNTERS},
         "unscored": is_unscored,
         "identity": _identity(fit),
+        "fingerprints": fit.fingerprints,
+        "is_closing": state.due.finish or state.due.stop is not None,
         "backend": strategy.backend,
         "config": plain(state.config),
         "ledger": fit.statistics.state_dict(),
@@ -79,6 +82,23 @@ def take(fit: FitContext, is_unscored: bool, frozen_once: bool | None) -> Snapsh
         if frozen and fit.folder
         else snapshot
     )
+
+
+def require_storable(fit: FitContext, hooks: Iterable[Hook]) -> None:
+    """Try the parts of a snapshot that come from the user's code, and so may hold anything."""
+    strategy, program = fit.strategy, fit.program
+    if not fit.state.is_chief and not is_sharded(strategy):
+        return
+    for hook in hooks:
+        try:
+            state = hook.state_dict()
+        except AttributeError:  # it may have no state until its first evaluation
+            continue
+        encode(state, f"hooks/{type(hook).__name__}", {})
+    if any(isinstance(part.optimizer, NativeOptimizer) for part in program.parts.values()):
+        encode(strategy.optimizer_state(), "optimizer", {})
+    if isinstance(program.model, NativeModel):
+        encode(program.model.extra_state(), "model_state", {})
 
 
 def _rows(strategy: Any, name: str) -> range | None:
@@ -117,6 +137,11 @@ def restore(fit: FitContext, snapshot: Snapshot, history: list[dict[str, float]]
     fit.state.non_finite_streak, fit.state.history = 0, saved.get("history", history)
     if fit.options.resume is True:
         fit.state.run_id = saved.get("run_id", fit.state.run_id)
+    has_new_validation = "fingerprints" in saved and not fit.validation.keys() <= saved["fingerprints"].keys()
+    if has_new_validation and fit.triggers.is_finished():
+        fit.state.evaluated_step = None
+    # The scores of a validation set that is left out now are still in the log.
+    fit.fingerprints = saved.get("fingerprints", {}) | fit.fingerprints
     if saved.get("unscored"):
         fit.state.evaluated_step = None
         fit.state.request_evaluation()
@@ -125,7 +150,11 @@ def restore(fit: FitContext, snapshot: Snapshot, history: list[dict[str, float]]
 
 
 def has_own_hooks(fit: FitContext) -> bool:
-    return any(not type(hook).__module__.startswith("polytrain.") for hook in fit.trainer.hooks)
+    return any(map(is_users, fit.trainer.hooks))
+
+
+def is_users(hook: Hook) -> bool:
+    return not type(hook).__module__.startswith("polytrain.")
 
 
 def _plain(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,6 +185,15 @@ def require_same_run(fit: FitContext, snapshot: Snapshot, location: str) -> None
             raise PolytrainError(
                 f"Cannot resume {location}: its {name} was {saved.get(name)}, and is now {now[name]}. {way_out}"
             )
+    for name, before in decode(snapshot.state.get("fingerprints", {}), {}).items():
+        if fingerprints.differ(before, fit.fingerprints.get(name)):
+            cause = (
+                f"the {name} data is not what it was scored on. Restore it, or give the new data another name, as in "
+                'val={"new": data}. For a new run, choose another folder.'
+                if name
+                else f"the training data is not what it was trained on. {way_out}"
+            )
+            raise PolytrainError(f"Cannot resume {location}: {cause}")
     report = matching.compare(_plain(snapshot.weights), of_model(entries := fit.program.entries))
     of_loss = decode(snapshot.state.get("loss_weights", {}), snapshot.training)
     reshaped = [name for name, own in of_loss.items() if name in entries and own.shape != entries[name].shape]

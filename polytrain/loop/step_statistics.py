@@ -13,6 +13,8 @@ from polytrain.step.keras_logs import EpochMeans
 from polytrain.step.options import LOWEST_SCALE
 from polytrain.step.program import Program
 
+_MOST_SKIPS = 1000
+
 
 class StepStatistics:
     def __init__(self, strategy: FullStrategy, program: Program) -> None:
@@ -21,6 +23,13 @@ class StepStatistics:
         self.report = Report()
         self._totals: dict[str, list[float]] = {}
         self._streak = 0
+        self.skipped: list[int] = []
+        """The latest steps that were skipped, other than in the search for a loss scale."""
+        self.counted_from = 0
+
+    def forget_skips(self, state: RunState) -> None:
+        """For a run that goes on with other data, or after its failure."""
+        self.skipped, self.counted_from, self._streak, state.non_finite_streak = [], state.step, 0, 0
 
     def read(self, state: RunState, lr: float) -> None:
         """Wait for the device. All processes call this at the same steps."""
@@ -39,6 +48,8 @@ class StepStatistics:
             # A dynamic scale finds its level by overflowing, which is no sign of divergence.
             is_searching = is_dynamic and math.isfinite(values["loss"]) and (scale or 0) > LOWEST_SCALE
             self._streak = 0 if finite else self._streak + (not is_searching)
+            if skipped and not is_searching:
+                self.skipped = [*self.skipped[-_MOST_SKIPS:], step]
             state.non_finite_streak = max(state.non_finite_streak, self._streak)
             if self._epoch is not None:
                 starts_epoch = step == state.step - state.position
@@ -66,11 +77,11 @@ class StepStatistics:
         return means | flat_values("train", self._epoch.values()) if means and self._epoch else means
 
     def state_dict(self) -> dict[str, Any]:
-        return {"totals": self._totals, "streak": self._streak} | (
-            {"epoch": self._epoch.state_dict()} if self._epoch else {}
-        )
+        skips = {"streak": self._streak, "skipped": self.skipped, "counted_from": self.counted_from}
+        return {"totals": self._totals, **skips} | ({"epoch": self._epoch.state_dict()} if self._epoch else {})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._totals, self._streak = saved["totals"], saved["streak"]
+        self.skipped, self.counted_from = saved.get("skipped", []), saved.get("counted_from", 0)
         if self._epoch is not None:
             self._epoch.load_state_dict(saved.get("epoch"))

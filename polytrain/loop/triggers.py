@@ -45,7 +45,7 @@ class Triggers:
         return max(min(ends), state.step) if ends else None
 
     def at_start(self) -> Due:
-        due = self.agree(Due(finish=self._is_finished()))
+        due = self.agree(Due(finish=self.is_finished()))
         due.evaluate &= self._state.evaluated_step != self._state.step
         due.log = False
         return due
@@ -57,7 +57,7 @@ class Triggers:
         log = self._log.is_due(*now)
         evaluate = self._evaluate is not None and self._evaluate.is_due(*now)
         save = self._save is not None and self._save.is_due(*now)
-        finish = self._is_finished()
+        finish = self.is_finished()
         if log or evaluate or save or finish or was_read or state.step % _MOST_UNREAD_STEPS == 0:
             return self.agree(Due(log=log, evaluate=evaluate, save=save, finish=finish))
         must_vote = (
@@ -81,7 +81,7 @@ class Triggers:
         state.should_stop = ends or due.signal is not None
         return due
 
-    def _is_finished(self) -> bool:
+    def is_finished(self) -> bool:
         return (self._steps is not None and self._state.step >= self._steps) or (
             self._epochs is not None and self._state.epoch >= self._epochs
         )

@@ -68,6 +68,7 @@ def find(
     if not program.groups:
         raise PolytrainError("The model has no parameter to train: it has none, or all are frozen.")
     if isinstance(train, IterableSource) and train.runs_once:
+        state.swept_iterator = train.loader
         warn(
             f"{train.reading.name} is an iterator, so a later fit will not see the batches that find_lr takes."
         )

@@ -18,6 +18,11 @@ _HIGHER = {
     "correlation", "pearson", "spearman", "similarity", "psnr", "ssim", "snr", "sdr", "pesq", "stoi", "bleu", "rouge",
     "meteor", "chrf", "cider", "ndcg", "mrr", "hit", "pck", "reward", "likelihood", "elbo",
 }  # fmt: skip
+# These may turn a metric round, as in "accuracy_drop" or "one_minus_dice".
+_REVERSING = {
+    "neg", "negative", "minus", "inverse", "inv", "reciprocal", "complement", "drop", "gap", "diff", "difference",
+    "delta", "change", "decrease", "reduction", "gain", "improvement", "degradation", "std", "variance", "ratio",
+}  # fmt: skip
 _SCORING = ("reduce", "update", "compute")
 
 
@@ -50,10 +55,14 @@ def _by_name(key: str) -> bool | None:
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part)
         found = re.findall(r"[a-z0-9]+", f"{part} {spaced}".lower())
         words = {form for word in found for form in (word, word.rstrip("0123456789"), word.removesuffix("s"))}
+        costs = {word for word in words - {"gloss"} if word.endswith(("loss", "losses", "error", "errors"))}
+        is_lower, is_higher = bool(costs or words & _LOWER), bool(words & _HIGHER)
         if found and found[0] in ("neg", "negative"):
             return False if "likelihood" in words else None
-        if words & _LOWER or any(word.endswith(("loss", "losses", "error")) for word in words - {"gloss"}):
+        # The last word says what the value is, as in "dice_loss".
+        if found and found[-1] in costs:
             return False
-        if words & _HIGHER:
-            return True
+        if is_lower or is_higher:
+            is_unclear = (is_lower and is_higher) or words & _REVERSING or re.search(r"\b1 ?-", part)
+            return None if is_unclear else is_higher
     return None

@@ -21,7 +21,8 @@ class NativeOptimizer:
     Args:
         optimizer: A `torch.optim.Optimizer` or a Keras optimizer.
         scheduler: A torch learning-rate scheduler that was made from `optimizer`.
-        every: The interval at which the scheduler is advanced, in steps or in epochs as in `"1ep"`.
+        every: The interval at which the scheduler is advanced, in steps or in epochs as in `"1ep"`. By default
+            it is advanced at every step, and one that was plainly written for epochs is refused.
         watch: The key of a metric, such as `"val/loss"`. The scheduler is then advanced after each evaluation
             and given that value, as `ReduceLROnPlateau` needs.
     """
@@ -29,8 +30,13 @@ class NativeOptimizer:
     optimizer: Any
     scheduler: Any = None
     _: KW_ONLY
-    every: Duration = 1
+    every: Duration | None = None
     watch: str | None = None
+
+    @property
+    def interval(self) -> Duration:
+        """How often the scheduler is advanced."""
+        return 1 if self.every is None else self.every
 
     def __post_init__(self) -> None:
         if not hasattr(self.optimizer, "param_groups") and not keras.is_a(self.optimizer, "Optimizer"):

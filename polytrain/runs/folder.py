@@ -1,5 +1,6 @@
 """The folder that a run writes to."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from polytrain.checkpoint.store import FolderStore
 from polytrain.errors import PolytrainError, RunFailed, warn
@@ -24,6 +26,13 @@ _USUAL_NAMES = (
     *_READ_BY_NAME, CHECKPOINTS, SCRIPT, "curves.png", "metrics.csv", "mlperf", "pictures", "profile", "results.csv",
     "tensorboard", "train.log",
 )  # fmt: skip
+
+
+class Start(NamedTuple):
+    """One call of `fit` that wrote to a folder."""
+
+    run_id: str
+    time: str
 
 
 class RunFolder:
@@ -66,6 +75,10 @@ class RunFolder:
             for name in _ALWAYS_WRITTEN:
                 self._require_own(name)
             self.store.recover()
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock is not None
 
     def _require_run_or_room(self) -> None:
         if contents.is_run(self.root):
@@ -112,6 +125,14 @@ class RunFolder:
                 "link, or choose another folder."
             )
 
+    def starts(self) -> list[Start]:
+        """Each start of the run that is in the folder, in order."""
+        folder = AnyPath(str(self.path)) if (self.path / ENVIRONMENT).exists() else self.root
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            listed = json.loads((folder / ENVIRONMENT).read())
+            return [Start(str(start.get("run_id")), str(start.get("started"))) for start in listed]
+        return []
+
     def take_over_records(self) -> None:
         """Fetch the files that an earlier start wrote, and that this one reads or adds to."""
         with self.reaching():
@@ -156,7 +177,7 @@ class RunFolder:
     def _find_again(self) -> None:
         """If the folder was moved or deleted, make it again: under another name, if something else is there now."""
         old = self._lock
-        if not isinstance(old, DiskLock) or old.is_held():
+        if not isinstance(old, DiskLock) or self.writer.withheld or old.is_held():
             return
         is_same = old.is_in_place() or self.writer.is_unchanged(self.path / ENVIRONMENT)
         is_taken = contents.is_run(self.root) or any(
@@ -180,7 +201,7 @@ class RunFolder:
             warn(f"{self.location} {fate} during the run, which goes on in a new folder, {self.root}.")
 
     def publish(self) -> None:
-        if not isinstance(self._lock, Lease):
+        if not isinstance(self._lock, Lease) or self.writer.withheld:
             return
         with self.reaching():
             self._lock.confirm()
@@ -195,8 +216,9 @@ class RunFolder:
 
     def finish(self, save_if_lost: Callable[[], None]) -> None:
         """After a run that did not fail, see that the folder is whole."""
-        self.writer.close(wait=True)
+        self._before_saving()
         save_if_lost()
+        self.writer.require_written()
         self.publish()
         if str(self.root) != self.location:
             raise RunFailed(
@@ -207,7 +229,7 @@ class RunFolder:
         if self._lock is None:
             return
         try:
-            self.writer.close(wait=False)
+            self.writer.close()
             with suppress(PolytrainError):  # a failed run's own error matters more
                 self.publish()
         finally:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from polytrain.errors import warn
+from polytrain.errors import RunFailed, warn
 from polytrain.storage.paths import replace_bytes
 
 T = TypeVar("T")
@@ -53,6 +53,8 @@ class Writer:
         self._copies: dict[Path, bytes | bytearray] = {}
         self._renamed: dict[Path, Path] = {}
         self._has_warned = False
+        self.withheld: Path | None = None
+        """While this is set, what is meant for this folder waits, and may never be written."""
 
     def write(self, path: Path, content: bytes, *, restorable: bool = True) -> None:
         """`restorable` content is also kept in memory, and written again if its file goes."""
@@ -97,13 +99,20 @@ class Writer:
             self.restore()
             self._flush()
 
-    def close(self, wait: bool) -> None:
+    def require_written(self) -> None:
         try:
-            patiently(self.catch_up) if wait else self.catch_up()
+            patiently(self.catch_up)
         except OSError as error:
             names = ", ".join(str(self._locate(path)) for path in list(self._backlogs)[:6])
-            warn(f"Could not write the last of {names or 'the logs'}: {error.strerror}.")
-            self._backlogs = {}
+            raise RunFailed(
+                f"Could not write the last of {names or 'the logs'}: {error.strerror}. The training and its checkpoints "
+                "are whole. Free some space, or mend the access."
+            ) from error
+
+    def close(self) -> None:
+        """One more try, whose failure is no news."""
+        with suppress(OSError):
+            self.catch_up()
 
     def _flush_or_warn(self) -> None:
         try:
@@ -120,6 +129,8 @@ class Writer:
     def _flush(self) -> None:
         errors = []
         for path in list(self._backlogs):
+            if self.withheld is not None and path.is_relative_to(self.withheld):
+                continue
             try:
                 self._restore(path)
                 _write(self._locate(path), self._backlogs[path])
