@@ -7,7 +7,7 @@ from typing import Any
 from polytrain.cli.messages import say
 from polytrain.data.io import account, downloads
 from polytrain.data.io.files import SHEET_ENDING
-from polytrain.errors import printable, require_choice
+from polytrain.errors import PolytrainError, printable, require_choice
 from polytrain.families.checking import DataCheck
 from polytrain.families.common.outputs import require_free_for_sheet
 from polytrain.families.common.settings import Settings
@@ -21,7 +21,14 @@ def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> in
     path = Path(sheet or chosen.name + SHEET_ENDING)
     require_free_for_sheet(path, "Give another path as --sheet.")
     report = (checking := DataCheck(chosen)).run()
-    report["sheet"] = str(path) if checking.save_sheet(path) else None
+    try:
+        report["sheet"] = str(path) if checking.save_sheet(path) else None
+    except PolytrainError as error:
+        if sheet is not None:
+            raise
+        # The working folder may be read-only, and the report needs no picture.
+        report["sheet"] = None
+        report["notes"].append(f"No samples are drawn. {error}".replace("another path", "a path with --sheet"))
     say(*([json.dumps(report)] if as_json else _as_lines(report)))
     return 2 if checking.problems else 0
 

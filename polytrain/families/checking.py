@@ -28,12 +28,14 @@ class DataCheck:
     problems: list[str] = field(default_factory=list)
     """What would stop a run."""
     shared: list[str] = field(default_factory=list)
-    """Samples in two splits, which only flatter a run's scores, and the faults of the test split."""
+    """What stops no run: samples in two splits, and the faults of the test split."""
     notes: list[str] = field(default_factory=list)
+    _copies: dict[str, str] = field(default_factory=dict)
     _pictures: list[np.ndarray] = field(default_factory=list)
     _seen: dict[bytes, tuple[str, str]] = field(default_factory=dict)
 
     def run(self) -> dict[str, Any]:
+        self.recipe.kept_split.copies = self._copies
         with faults.collecting(self.problems), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PolytrainWarning)
             faults.each(self._check_split, ("train", "val"))
@@ -42,6 +44,7 @@ class DataCheck:
                 faults.each(Recipe.check_training_data, [self.recipe])
         self.notes += [str(own.message) for own in caught if own.category is PolytrainWarning]
         self.notes += lettering.legend(self.classes)
+        self.shared += self._copies.values()
         problems, notes = list(dict.fromkeys(self.problems + self.shared)), list(dict.fromkeys(self.notes))
         files = opening.report(self.recipe.config.data, self.recipe.account)
         return {"splits": self.splits, "classes": self.classes, "problems": problems, "notes": notes} | files
@@ -70,7 +73,7 @@ class DataCheck:
         if split == "test" and samples.names() == self.recipe.open_all("val").names():
             self.splits[split] = self.splits["val"]
             self.notes.append(
-                "There is no validation split, so the test split stands in for it, and picks the best checkpoint."
+                "The test split serves as the validation split, so it gives no final score for the best checkpoint."
             )
             return
         self.classes = self.classes or list(getattr(samples, "classes", None) or self.recipe.classes)
@@ -83,7 +86,9 @@ class DataCheck:
                 continue
             other_split, other = self._seen.setdefault(found[0], (split, name))
             if other_split != split:
-                self.shared.append(f"{name} in {split} is the same as {other} in {other_split}. Take one out.")
+                self._copies.setdefault(
+                    name, f"{name} in {split} is the same as {other} in {other_split}. Take one out."
+                )
             for label, count in found[1]:
                 counts[label] += count
             good.append(index)

@@ -132,12 +132,6 @@ def test_a_faulty_table_is_not_passed_over(check, tmp_path, old, new, cause):
     assert cause in check("classification", status=2)["problems"][0]
 
 
-def test_a_label_in_two_spellings_is_noted(check, tmp_path):
-    layouts.labelme_polygons(tmp_path / "set")
-    put(path := tmp_path / "set/train/a1.json", path.read_text().replace('"cat"', '"Cat"'))
-    assert any("'cat' and 'Cat' are two classes" in own for own in check("segmentation")["notes"])
-
-
 def test_unknown_headings_are_asked_for(check, tmp_path):
     layouts.class_table(root := tmp_path / "set")
     for path in root.glob("*.csv"):
@@ -336,7 +330,7 @@ def test_a_second_start_reads_only_the_files_that_changed(tmp_path, monkeypatch)
         recipe.scan(recipe.split("train"))
         return set(opened) - {"a0"}
 
-    assert (start(), start()) == ({"a1", "a2", "a3"}, set())
+    assert (start(), start()) == ({"a1", "a2", "a3", "b0", "b1"}, set())
     put(root / "train/dog/a3.png", layouts.pixels("z9")[:9])
     assert start() == {"a3"}
 

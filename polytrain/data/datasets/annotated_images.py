@@ -23,7 +23,7 @@ class Chosen(NamedTuple):
 def choose(found: Parts, classes: Sequence[str], index: files.FileIndex, split: str, share: float) -> Chosen:
     """An image that is missing is a fault only in the split that is asked for."""
     known = []
-    is_test_apart = split != "test" and any(part == "val" for part, _ in found)
+    is_test_apart = split != "test" and _is_test_apart(found, share)
     for part, annotations in found:
         with faults.collecting([]) if part == "test" and is_test_apart else nullcontext():
             known += [(part, image) for image in _relabelled(annotations, classes)]
@@ -47,6 +47,11 @@ def choose(found: Parts, classes: Sequence[str], index: files.FileIndex, split: 
             faults.report(own)
     chosen = [at for at in chosen if isinstance(located[at], Path)]
     return Chosen([every[at] for at in chosen], [paths[at] for at in chosen], is_made)
+
+
+def _is_test_apart(found: Parts, share: float) -> bool:
+    parts = {part for part, _ in found}
+    return "val" in parts or (parts != {"test"} and not splits.does_test_validate(share))
 
 
 def label_digest(image: AnnotatedImage) -> str:
@@ -86,12 +91,12 @@ def renamed(found: Parts, remap: Mapping[str, str | None]) -> Parts:
     return [(part, rename(annotations)) for part, annotations in found] if remap else found
 
 
-def category_ids(found: Parts) -> dict[str, int]:
+def category_ids(found: Parts, share: float) -> dict[str, int]:
     """By class, with -1 where the format has none. Roboflow's unused category 0 names the project, and is left out."""
     ids: dict[str, int] = {}
-    has_val = any(part == "val" for part, _ in found)
+    is_test_apart = _is_test_apart(found, share)
     # The test split must not change the network, unless it stands in for validation.
-    for images, classes, own in (own for part, own in found if part != "test" or not has_val):
+    for images, classes, own in (own for part, own in found if part != "test" or not is_test_apart):
         used = {label for image in images for label in image.objects.labels.tolist()}
         is_roboflows = any(".rf." in image.name for image in images[:1])
         for label, (name, key) in enumerate(zip(classes, own or [-1] * len(classes), strict=True)):

@@ -8,11 +8,13 @@ import numpy as np
 from polytrain.data.datasets import annotated_images
 from polytrain.data.formats.annotations import AnnotatedImage, to_corners
 from polytrain.data.formats.finding import find_annotations
-from polytrain.data.io import files
+from polytrain.data.io import files, tables
 from polytrain.data.io.fingerprints import Fingerprint, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.storage.paths import Location
+
+_JOINING = "Mend the labels, or set 'data.remap={{{name}: {other}}}'"
 
 
 class BoxedImages(files.ImageReader):
@@ -51,8 +53,8 @@ class BoxedImages(files.ImageReader):
                 "labelme JSON or CVAT XML."
             )
         found = annotated_images.renamed(found, remap or {})
-        ids = annotated_images.category_ids(found)
-        self.classes = list(classes or sorted(ids))
+        ids = annotated_images.category_ids(found, val_share)
+        self.classes = list(classes or tables.require_distinct(sorted(ids), _JOINING))
         self.category_ids = [ids.get(name, -1) for name in self.classes]
         if -1 in self.category_ids:
             self.category_ids = list(range(1, len(self.classes) + 1))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.io import account, choices, duplicates, faults, files, splits
+from polytrain.data.io import account, choices, duplicates, faults, files, splits, tables
 from polytrain.data.io.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError
@@ -78,10 +78,12 @@ class ClassFolders(LabelledImages):
         train, val, test = given = [own and _unwrapped(own, classes) for own in _split_folders(top)]
         lists = {} if val or test else splits.split_lists(root)
         own = _subfolders(train) if train else _classes_at_the_top(top, given, classes)
-        self.classes, self.is_split_made = list(classes or own), not (val or test or lists)
+        self.classes = list(classes or tables.require_distinct(own, "Join their folders"))
+        stand_in = test if splits.does_test_validate(val_share) else None
+        self.is_split_made = not (val or stand_in or lists)
         account.layout("a folder for each class")
         account.use("images", [*filter(None, given), *(() if train else own.values())])
-        held_out_folder = {"train": None, "val": val or test, "test": test}[split]
+        held_out_folder = {"train": None, "val": val or stand_in, "test": test}[split]
         if held_out_folder:
             own = _subfolders(held_out_folder)
         elif split == "test" and not lists:
@@ -93,13 +95,14 @@ class ClassFolders(LabelledImages):
                 f"{held_out_folder or train or root} holds no images in class folders. Lay the data out as "
                 "CLASS/IMAGE.jpg, or as train/CLASS/IMAGE.jpg and val/CLASS/IMAGE.jpg."
             )
-        if not (val or test):
+        if not (val or stand_in or held_out_folder):
             paths = _Paths(root, names)
-            chosen = (
-                _listed_split(paths, lists, split)
-                if lists
-                else _made_split(paths, self.labels, split, val_share, keep_groups)
-            )
+            if lists:
+                chosen, self.is_split_made = _listed_split(
+                    paths, self.labels, lists, split, val_share, keep_groups
+                )
+            else:
+                chosen = _made_split(paths, self.labels, split, val_share, keep_groups)
             names, self.labels = [names[at] for at in chosen], [self.labels[at] for at in chosen]
         self.paths = _Paths(root, names) if len(names) > _MOST_PATH_OBJECTS else list(_Paths(root, names))
 
@@ -121,20 +124,24 @@ class _Paths(Sequence[Path]):
         )
 
 
-def _listed_split(paths: _Paths, lists: Mapping[str, Path], split: str) -> list[int]:
+def _listed_split(
+    paths: _Paths, labels: list[int], lists: Mapping[str, Path], split: str, share: float, keep_groups: bool
+) -> splits.Choice:
     known = {splits.class_and_name(name): at for at, name in enumerate(paths.names)}
     stems = Counter(own.partition("/")[2] for own in known)
     known |= {f"/{stem}": at for own, at in known.items() if stems[stem := own.partition("/")[2]] == 1}
     numbers, parts = zip(*splits.listed(lists, known, splits.class_and_name) or [(0, "train")], strict=True)
     account.leave_out((paths[at] for at in {*range(len(paths))} - {*numbers}), "no list names them")
     mentions = splits.Mentions([paths[at] for at in numbers], [lists[part] for part in parts])
-    return [numbers[at] for at in splits.pick(parts, parts, parts, split, 0, mentions).indices]
+    groups = [splits.source_of(paths.names[at]) if keep_groups else paths.names[at] for at in numbers]
+    chosen, is_made = splits.pick(parts, groups, [labels[at] for at in numbers], split, share, mentions)
+    return splits.Choice([numbers[at] for at in chosen], is_made)
 
 
 def _made_split(paths: _Paths, labels: list[int], split: str, share: float, keep_groups: bool) -> list[int]:
     groups: Sequence[str] = list(map(splits.source_of, paths.names)) if keep_groups else paths.names
     if share and not choices.current().keeps_repeats:
-        groups = duplicates.joined(groups, paths)
+        groups = duplicates.joined(groups, labels, paths)
     if len(set(groups)) < len(groups):
         return splits.pick([None] * len(paths), groups, labels, split, share).indices
     sizes = np.diff(np.flatnonzero(np.diff(labels, prepend=-1, append=-1))).tolist()

@@ -35,9 +35,28 @@ def _shrunk(height: int, width: int, side: int) -> tuple[int, int]:
 
 
 def frame_files(folder: Path) -> list[Path]:
-    """Numbers in names count by their value, so that 10 follows 9."""
-    found = files.find_files(folder)
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.as_posix()))
+    return sorted(files.find_files(folder), key=lambda path: files.by_numbers(path.as_posix()))
+
+
+def _require_room(path: Path, frames: int, size: tuple[int, ...]) -> None:
+    if 3 * frames * size[0] * size[1] > MOST_DECODED_BYTES:
+        raise PolytrainError(f"{path} decodes to over 2 GB, the limit for a video. Cut it into shorter ones.")
+
+
+def _stated_frames(path: Path) -> int:
+    """By the header, or 0 where that does not say. Of a video that `frames_of` has opened."""
+    if path.is_dir():
+        return len(files.find_files(path))
+    with _open(path) as video:
+        stream = video.streams.video[0]
+        return stream.frames or int((video.duration or 0) / 1e6 * (stream.average_rate or 0))
+
+
+def _open(path: Path) -> Any:
+    import av
+
+    # A playlist under a video's name would open other files and addresses.
+    return av.open(str(path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
 
 
 def _images(folder: Path, side: int) -> Iterator[np.ndarray]:
@@ -52,10 +71,7 @@ def frames_of(path: Path, side: int | None = None) -> Iterator[np.ndarray]:
     import av
 
     try:
-        # A playlist under a video's name would open other files and addresses.
-        with av.open(
-            str(path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-        ) as video:
+        with _open(path) as video:
             stream, size, count = video.streams.video[0], None, 0
             if stream.width * stream.height > files.MOST_PIXELS:
                 raise PolytrainError(f"{path} has over {files.MOST_PIXELS:,} pixels a frame. Shrink it.")
@@ -75,11 +91,7 @@ def frames_of(path: Path, side: int | None = None) -> Iterator[np.ndarray]:
 
 def frame_rate(path: Path) -> Fraction:
     """Of a video that `frames_of` has read."""
-    import av
-
-    with av.open(
-        str(path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-    ) as video:
+    with _open(path) as video:
         return Fraction(video.streams.video[0].average_rate or 25).limit_denominator(1001)
 
 
@@ -98,14 +110,15 @@ def decode(path: Path, side: int) -> np.ndarray:
     """All frames as uint8 RGB, with `side` as their shorter side."""
     frames = []
     for frame in (_images if path.is_dir() else frames_of)(path, side):
+        _require_room(path, len(frames) + 1 if frames else _stated_frames(path), frame.shape)
         frames.append(frame)
-        if len(frames) * frame.nbytes > MOST_DECODED_BYTES:
-            raise PolytrainError(
-                f"{path} decodes to over 2 GB, the limit for a video. Cut it into shorter ones."
-            )
     if not frames:
         raise DamagedFile(path, "it holds no frames")
     return np.stack(frames)
+
+
+def first_frame(path: Path, side: int) -> np.ndarray | None:
+    return next((_images if path.is_dir() else frames_of)(path, side), None)
 
 
 class FrameCache:
@@ -116,9 +129,10 @@ class FrameCache:
     def __init__(self, folder: str | os.PathLike[str] | None, limit: float) -> None:
         self.folder = Path(folder or cache_folder("videos")).expanduser()
         self._room = limit
-        for entry in self.folder.glob("*/*.npy"):
-            with suppress(OSError):
-                self._room -= entry.stat().st_size
+        with suppress(OSError):
+            for entry in self.folder.glob("*/*.npy"):
+                with suppress(OSError):
+                    self._room -= entry.stat().st_size
         self._entries: dict[tuple[Path, int], Path] = {}
 
     def read(self, path: Path, side: int) -> np.ndarray:

@@ -214,16 +214,18 @@ def _separator(rows: Sequence[tables.Row], is_certain: bool) -> str | None:
         are_tags = any(tags[cell] <= alone for cell in joined) or len(set().union(*tags.values())) < len(cells)
         if is_certain or (are_tags and separator in ";|") or all(cell.startswith("[") for cell in joined):
             return separator
-        if are_tags:
+        words = {frozenset(tags[cell]) for cell in joined}
+        # A name such as "great white shark" beside "white shark" is ordinary, where a comma in it is not.
+        are_nested = separator == "," and any(own - {tag} in words for own in words for tag in own)
+        if are_tags or are_nested or separator in ";|":
             row = cells[joined[0]]
             raise PolytrainError(
                 f"{row.file}, line {row.line}: {joined[0]!r} may be one class or several. Say which, with "
                 "data.multi_label=true or data.multi_label=false."
             )
-        words = {frozenset(tags[cell]) for cell in joined}
-        if separator in ";|" or any(own - {tag} in words for own in words for tag in own):
+        if any(own - {tag} in words for own in words for tag in own):
             warn(
-                f"A label such as {joined[0]!r} is taken for one class. If it is several, set data.multi_label=true."
+                f"A label such as {joined[0]!r} is one class. For a class for each word, set data.multi_label=true."
             )
     return None
 

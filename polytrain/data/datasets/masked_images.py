@@ -72,9 +72,8 @@ class MaskedImages(ImagesWithMasks):
             changes = {value: coding.remap.get(label, label) for value, label in values.items()}
             self.coding = MaskCoding(ignore_index, None, changes or coding.remap)
             self.classes = list(classes or cityscapes.CLASSES.values())
-        strata = (
-            splits.rarest_labels(list(map(self._labels, masks))) if splits.is_made(parts) else [0] * len(masks)
-        )
+        is_made = splits.is_made([part for part in parts if part != "test"])
+        strata = splits.rarest_labels(list(map(self._labels, masks))) if is_made else [0] * len(masks)
         chosen, self.is_split_made = splits.pick(
             parts, groups, strata, split, val_share, splits.Mentions(images, sources, masks.__getitem__)
         )

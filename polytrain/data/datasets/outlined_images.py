@@ -8,7 +8,7 @@ import numpy as np
 from polytrain.data.datasets import annotated_images
 from polytrain.data.formats import outlines
 from polytrain.data.formats.finding import Parts, find_annotations
-from polytrain.data.io import files
+from polytrain.data.io import files, tables
 from polytrain.data.io.fingerprints import Fingerprint, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing, warn
@@ -50,8 +50,11 @@ class OutlinedImages(files.ImageReader):
         index = files.FileIndex(root if images is None else files.require_folder(images))
         found = _with_plain_names(find_annotations(given, root, index, with_outlines=True))
         _require_outlines(root, found, warns=split == "train")
-        own = ["background", *sorted(annotated_images.category_ids(found).keys() - {"background", _IGNORED[0]})]
+        names = annotated_images.category_ids(found, val_share).keys() - {"background", _IGNORED[0]}
+        own = ["background", *sorted(names)]
         drawn = list(classes) if classes and not remap else own
+        if not classes and not remap:
+            tables.require_distinct(own, "Mend the labels")
         self.classes = list(classes or own)
         if ignore_index < len(self.classes) and len(self.classes) > 255:
             raise PolytrainError(

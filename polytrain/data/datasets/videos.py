@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from polytrain.data.datasets.decoding import VIDEO_SUFFIXES, FrameCache
-from polytrain.data.io import account, faults, files, splits
+from polytrain.data.datasets.decoding import VIDEO_SUFFIXES, FrameCache, first_frame
+from polytrain.data.io import account, faults, files, splits, tables
 from polytrain.data.io.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample, Transform
 from polytrain.data.transforms.images import resize
@@ -73,7 +73,9 @@ class Videos:
             )
             paths, parts = [paths[number] for number, _ in listed], [part for _, part in listed]
             sources = [lists[part] for _, part in listed]
-        self.classes = list(classes or found)
+        self.classes = list(
+            classes or (found if index else tables.require_distinct(found, "Join their folders"))
+        )
         label_of = {name: label for label, name in enumerate(self.classes)}
         for folder in dict.fromkeys(path.parent for path in paths if _class_of(path) not in label_of):
             faults.report_class(folder, self.classes)
@@ -83,7 +85,10 @@ class Videos:
         groups = [splits.source_of(path.relative_to(root).as_posix()) for path in paths]
         mentions = splits.Mentions(paths, [sources[at] for at in known] if sources else paths)
         account.use("videos", paths)
-        chosen, self.is_split_made = splits.pick(parts, groups, names, split, val_share, mentions)
+        # UCF101's protocol has one held-out list, and every published score is measured on it.
+        chosen, self.is_split_made = splits.pick(
+            parts, groups, names, split, val_share, mentions, test_validates=True if index else None
+        )
         self.paths, self.labels = [paths[n] for n in chosen], [label_of[names[n]] for n in chosen]
         self.names = [path.relative_to(root).as_posix() for path in self.paths]
         self.side, self.cache = side, cache or FrameCache(None, 0)
@@ -97,6 +102,13 @@ class Videos:
     def fingerprint(self, index: int) -> Fingerprint:
         """Returns digests of the sample at `index`, by which a run knows it after its file was renamed."""
         return Fingerprint(file_digest(self.paths[index]), digest(str(self.labels[index])))
+
+    def video_file(self, index: int) -> Path:
+        """Returns the file, or the folder of frames, of the video at `index`."""
+        return self.paths[index]
+
+    def _glance(self, index: int) -> bytes:
+        return b"" if (frame := first_frame(self.paths[index], 16)) is None else frame.tobytes()
 
 
 def _class_of(path: Path) -> str:

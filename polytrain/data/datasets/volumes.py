@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from polytrain.errors import DamagedFile, PolytrainError, listing, warn
 from polytrain.storage.paths import AnyPath
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped
 
+IGNORED = 255
+"""The label of voxels that count neither in the loss nor in the scores."""
 _MOST_CLASSES = 255
 _FOLDS = "splits_final.json"
 
@@ -29,6 +31,8 @@ class Preparation:
     spacing: Sequence[float] | None = None
     binary: bool = False
     remap: Mapping[int, int] = field(default_factory=dict)
+    ignored: int | None = None
+    """A label that `binary` leaves as it is."""
 
     def __call__(self, image: np.ndarray, mask: np.ndarray | None, spacing: np.ndarray | None) -> Sample:
         if self.window is None:
@@ -38,7 +42,7 @@ class Preparation:
             image, middle, spread = image.clip(*self.window), np.mean(self.window), np.ptp(self.window) / 2
         image = (image - np.float32(middle)) / np.where(spread > 0, spread, 1).astype(np.float32)
         if self.binary and mask is not None:
-            mask = (mask > 0).astype(np.uint8)
+            mask = np.where(mask == self.ignored, mask, mask > 0).astype(np.uint8)
         if self.spacing is not None:
             if spacing is None:
                 raise PolytrainError(
@@ -76,10 +80,14 @@ class _Scan(NamedTuple):
         return image.voxels, mask.voxels[..., 0].round(2), image.spacing
 
     def count_classes(self, remap: Mapping[int, int]) -> int:
-        return int(remapped(nifti.read_volume(self.file).voxels.round(), remap).max()) + 1
+        labels = remapped(nifti.read_volume(self.file).voxels.round(), remap)
+        return int(labels.max(initial=0, where=(labels != IGNORED) | (IGNORED not in remap.values()))) + 1
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(digest(*map(file_digest, self.images)), file_digest(self.file))
+
+    def glance(self) -> bytes:
+        return nifti.glance(self.images[0])
 
 
 class _Record(NamedTuple):
@@ -114,12 +122,16 @@ class _Record(NamedTuple):
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(tfrecords.record_digest(self.file, self.start))
 
+    def glance(self) -> bytes:
+        return self._arrays()[0].tobytes()
+
 
 class Volumes:
     """Reads volumes with their masks, as a sequence of `Sample`s with a `mask`.
 
     The attribute `classes` holds the names of the classes: those in `class_names.txt` or `dataset.json`, or
-    else the argument `classes`, or else numbers.
+    else the argument `classes`, or else numbers. If the last of those is called `ignore`, as in nnU-Net, it is no
+    class: the attribute `ignore_index` holds its label, and its voxels become 255.
 
     Args:
         root: A folder or an `s3://` or `gs://` address. It holds NIfTI files in `images/` and `labels/` or in a folder for
@@ -131,6 +143,7 @@ class Volumes:
         val_share: The share of the volumes that is held out if the files make no split.
         cache_bytes: The most memory in which prepared volumes are kept.
         fold: Which split of nnU-Net's `splits_final.json` is used, counted from 0.
+        ignore_index: The label of voxels that belong to no class, if the names of the classes do not say.
     """
 
     def __init__(
@@ -143,6 +156,7 @@ class Volumes:
         val_share: float = 0.2,
         cache_bytes: float = 2**31,
         fold: int = 0,
+        ignore_index: int | None = None,
     ) -> None:
         folder = AnyPath.of(root)
         if folder.is_local:
@@ -153,7 +167,7 @@ class Volumes:
         )
         groups = [splits.source_of(name) for name in names]
         # The Decathlon's test cases are for a final score, and validation is held out of the others.
-        test_validates = not any(map(is_decathlon_test, paths))
+        test_validates = False if any(map(is_decathlon_test, paths)) else None
         chosen, self.is_split_made = splits.pick(
             parts, groups, [0] * len(names), split, val_share, mentions, test_validates=test_validates
         )
@@ -161,11 +175,20 @@ class Volumes:
         self.preparation = preparation or Preparation()
         remap = self.preparation.remap
         named = None if remap and classes else _class_names(folder, paths)
+        self.ignore_index = ignore_index
+        if named and classes and len(named) == len(classes) and not self.preparation.binary:
+            # Runs before version 0.3.0 gave a part of a region the name of the whole.
+            named = [
+                old if new.startswith(f"{old} without ") else new
+                for old, new in zip(classes, named, strict=True)
+            ]
+        if named and named[-1].lower() == "ignore" and named[-1] not in (classes or ()):
+            named, self.ignore_index = named[:-1], len(named) - 1 if ignore_index is None else ignore_index
         self._label_count = len(named) if named else _MOST_CLASSES
         self.classes = (
             ["background", "foreground"]
             if self.preparation.binary
-            else named or list(classes or _numbers(entries, remap))
+            else named or list(classes or _numbers(entries, self._changes))
         )
         if classes is not None and self.classes != list(classes):
             raise PolytrainError(
@@ -174,6 +197,13 @@ class Volumes:
             )
         self._cache: dict[int, Sample] = {}
         self._room = self._cache_bytes = cache_bytes
+
+    @property
+    def _changes(self) -> dict[int, int]:
+        """What becomes of the files' labels. A label may be remapped to the ignored one."""
+        changes = {} if self.ignore_index is None else {self.ignore_index: self.ignore_index}
+        changes |= self.preparation.remap
+        return {old: IGNORED if new == self.ignore_index else new for old, new in changes.items()}
 
     def _prepare_by(self, preparation: Preparation) -> None:
         if preparation != self.preparation:
@@ -187,14 +217,16 @@ class Volumes:
             return self._cache[index]
         entry = self.entries[index]
         image, mask, spacing = entry.read()
-        mask = remapped(mask, self.preparation.remap)
+        mask, ignored = remapped(mask, self._changes), None if self.ignore_index is None else IGNORED
         classes = min(self._label_count if self.preparation.binary else len(self.classes), _MOST_CLASSES)
-        if (label := find_bad_label(mask, classes, None)) is not None:
+        if (label := find_bad_label(mask, classes, ignored)) is not None:
             raise PolytrainError(
-                f"{entry.file} holds the label {label:g}, but there are {describe_classes(classes, None)}. Add the "
-                "class to dataset.json or class_names.txt, or mend the labels."
+                f"{entry.file} holds the label {label:g}, but there are {describe_classes(classes, self.ignore_index)}. "
+                "Add the class to dataset.json or class_names.txt or, if it marks unlabelled voxels, set "
+                f"data.ignore_index={label:g}."
             )
-        sample = self.preparation(image, mask.astype(np.uint8), spacing)
+        preparation = self.preparation if ignored is None else replace(self.preparation, ignored=ignored)
+        sample = preparation(image, mask.astype(np.uint8), spacing)
         if (size := sample.image.nbytes + sample.image.size) <= self._room:
             self._cache[index], self._room = sample, self._room - size
         return sample
@@ -202,6 +234,18 @@ class Volumes:
     def fingerprint(self, index: int) -> Fingerprint:
         """Returns digests of the sample at `index`, by which a run knows it after its files were renamed."""
         return self.entries[index].fingerprint()
+
+    def unprepared(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Returns the voxels, the labels and the spacing at `index` as they are stored, but with 0 for what is ignored."""
+        image, mask, spacing = self.entries[index].read()
+        return (
+            image,
+            mask if self.ignore_index is None else np.where(mask == self.ignore_index, 0, mask),
+            spacing,
+        )
+
+    def _glance(self, index: int) -> bytes:
+        return self.entries[index].glance()
 
 
 _Found = tuple[
@@ -269,20 +313,21 @@ def _fold(file: AnyPath, fold: int, known: Mapping[str, int]) -> list[tuple[int,
 
 def _by_label(labels: Mapping[str, Any], file: AnyPath) -> Mapping[Any, str]:
     """nnU-Net maps names to numbers, or to lists of them for regions that overlap."""
-    if "ignore" in labels:
-        warn(f"{file} has a label to ignore, which is learnt as a class here. Remap it with data.remap.")
-    if any(isinstance(own, list) and len(own) > 1 for own in labels.values()):
-        warn(
-            f"{file} has regions that overlap. Each label is learnt as a class, under the name of its smallest region."
-        )
-    regions = sorted(
-        ((np.ravel(own).tolist(), name) for name, own in labels.items()), key=lambda own: -len(own[0])
-    )
-    names = {int(label): name for own, name in regions for label in own}
-    return {
-        label: name if [*names.values()].count(name) == 1 else f"{name} {label}"
-        for label, name in names.items()
+    regions = {name: set(map(int, np.ravel(members))) for name, members in labels.items()}
+    if any(len(members) > 1 for members in regions.values()):
+        warn(f"{file} has regions that overlap. Each label is learnt and scored as a class of its own.")
+    smallest = {
+        label: name for name in sorted(regions, key=lambda name: -len(regions[name])) for label in regions[name]
     }
+
+    def part_name(label: int, name: str) -> str:
+        if [*smallest.values()].count(name) > 1:
+            return f"{name} {label}"
+        inner = [other for other, members in regions.items() if members < regions[name]]
+        outermost = [other for other in inner if not any(regions[other] < regions[rest] for rest in inner)]
+        return f"{name} without {' or '.join(outermost)}" if inner else name
+
+    return {label: part_name(label, name) for label, name in smallest.items()}
 
 
 def _class_names(root: AnyPath, paths: Sequence[str]) -> list[str] | None:

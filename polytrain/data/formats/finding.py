@@ -13,8 +13,8 @@ from polytrain.data.formats.cvat import read_cvat
 from polytrain.data.formats.labelme import read_ade20k, read_labelme
 from polytrain.data.formats.voc_xml import read_voc_xml
 from polytrain.data.formats.yolo import read_yolo
-from polytrain.data.io import account, choices, faults, files, splits, tables
-from polytrain.errors import PolytrainError, require_choice, warn
+from polytrain.data.io import account, choices, faults, files, splits
+from polytrain.errors import PolytrainError, require_choice
 
 Parts = list[tuple[str | None, Annotations]]
 """What each annotation file or group of them holds, with the split that it is for."""
@@ -59,16 +59,8 @@ def find_annotations(given: Path, root: Path, images: files.FileIndex, with_outl
             account.use("labels", {image.source for _, own in found for image in own.images})
             if not chosen.format and not chosen.keeps_repeats:
                 _require_agreement(root, name, found, readers)
-            _warn_of_spellings(found)
             return found
     return []
-
-
-def _warn_of_spellings(found: Parts) -> None:
-    first: dict[str, str] = {}
-    for name in (name for _, own in found for name in own.classes):
-        if (other := first.setdefault(tables.plain_label(name), name)) != name:
-            warn(f"{other!r} and {name!r} are two classes. If they are one, mend the labels or use data.remap.")
 
 
 def has_ade20k_objects(root: Path) -> bool:
@@ -167,7 +159,7 @@ def _voc(root: Path, paths: Sequence[Path]) -> Parts:
     found: Parts = []
     for name in (name for name in ("train", "val", "test") if name in lists):
         # VOC's own test list names images whose labels are withheld.
-        with faults.collecting([]) if name == "test" and "val" in lists else nullcontext():
+        with faults.collecting([]) if name == "test" else nullcontext():
             own = faults.each(partial(index.find, named_in=lists[name]), files.read_lines(lists[name]))
         account.use("split", [lists[name]])
         found.append((name, read_voc_xml(own)))

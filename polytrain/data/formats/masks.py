@@ -1,20 +1,22 @@
 """Turns what a mask's file holds into labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from polytrain.data.formats.legends import ADE20K, find_legend, shifted_classes
-from polytrain.data.io import account, faults, files
+from polytrain.data.io import account, choices, faults, files, index
 from polytrain.data.io.fingerprints import Fingerprint, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped
 
 _WHITE = 255
-_MOST_COMPARED = 200
+_HAS_OBJECTS, _HAS_WHITE = 1, 2
 _MOST_SHOWN_VALUES = 8
 _MOST_NUMBERED_CLASSES = 255
 
@@ -29,7 +31,7 @@ class MaskCoding:
 
     def values(self, path: Path) -> np.ndarray:
         mask = files.read_mask(path, self.colours)
-        if path.suffix.lower() in (".jpg", ".jpeg"):
+        if path.suffix.lower() in files.JPEG_SUFFIXES:
             if ((mask > 64) & (mask < 192)).mean() > 0.1 or 0 < mask.max() < 192:
                 raise PolytrainError(
                     f"{path} is a JPEG file, whose rounding changes labels. Export the masks again, as PNG."
@@ -74,9 +76,12 @@ class MaskCoding:
         )
         if legend is not None and is_overruled and not self.remap:
             if moved := shifted_classes(expected or (), legend.classes):
-                warn(
-                    f"{legend.file} is not used, though it gives {listing(moved)} other labels than the run does."
-                )
+                cause = f"{legend.file} gives {listing(moved)} other labels than data.classes does"
+                if not choices.current().keeps_repeats:
+                    raise PolytrainError(
+                        f"{cause}. Leave data.classes out or, if it is right, write it to class_names.txt."
+                    )
+                warn(f"{cause}, and is not used.")
         elif legend is not None:
             values = {value: self.remap.get(label, label) for value, label in (legend.values or {}).items()}
             changes = {value: label for value, label in {**self.remap, **values}.items() if value != label}
@@ -95,17 +100,31 @@ class MaskCoding:
                 )
             return replace(coding, remap={_WHITE: 1}), list(classes or ("background", "foreground"))
         found = list(classes or default or coding._numbered(masks))
-        if len(found) == 2 and not coding.remap and coding.ignore_index == _WHITE:
-            coding._warn_of_two_codings(masks[:: len(masks) // _MOST_COMPARED + 1])
+        if not (coding.remap or self.remap or coding.colours) and coding.ignore_index == _WHITE:
+            coding._require_one_coding(masks)
         return coding, found
 
-    def _warn_of_two_codings(self, masks: Sequence[Path]) -> None:
-        kinds = {frozenset(labels - {0}) for labels in self._labels_in(masks)} - {frozenset()}
-        if kinds == {frozenset([1]), frozenset([_WHITE])}:
-            warn(
-                f"Some masks in {masks[0].parent} mark their objects with 1, and others hold only 0 and 255, which is "
-                "ignored. If 255 marks objects too, set data.remap={255: 1}."
+    def _require_one_coding(self, masks: Sequence[Path]) -> None:
+        """Where 255 marks pixels to ignore, some mask has it beside an object."""
+        examples: dict[int, Path] = {}
+        for path in masks:
+            examples.setdefault(index.remembered("marks", 1, path, partial(self._marks, path))[0], path)
+            if _HAS_OBJECTS | _HAS_WHITE in examples:
+                return
+        if {_HAS_OBJECTS, _HAS_WHITE} <= examples.keys():
+            raise PolytrainError(
+                f"{examples[_HAS_WHITE]} holds only 0 and 255, while masks such as {examples[_HAS_OBJECTS]} number their "
+                "objects from 1. If 255 marks objects too, set 'data.remap={255: 1}'. If it marks pixels to ignore, set "
+                "'data.remap={255: 255}'."
             )
+
+    def _marks(self, path: Path) -> bytes:
+        with suppress(PolytrainError):  # reported, or skipped, when it is read as a sample
+            is_white = (mask := self.values(path)) == _WHITE
+            # A mask of nothing but 255 is an image that was not labelled.
+            if not is_white.all():
+                return bytes([_HAS_OBJECTS * bool(mask[~is_white].any()) + _HAS_WHITE * bool(is_white.any())])
+        return b"\0"
 
     def _labels_in(self, masks: Sequence[Path]) -> Iterator[set[int]]:
         for path in masks:
@@ -122,11 +141,13 @@ class MaskCoding:
         return len(seen) == 2
 
     def _numbered(self, masks: Sequence[Path]) -> list[str]:
-        labels = sorted(set().union(*self._labels_in(masks)) - {self.ignore_index, 0}) or [1]
+        values = sorted(set().union(*self._labels_in(masks)) - {0})
+        labels = [value for value in values if value != self.ignore_index] or [1]
         if labels[-1] >= min(_MOST_NUMBERED_CLASSES, 32 + 2 * len(labels)):
-            remap = {value: label for label, value in enumerate(labels[:_MOST_SHOWN_VALUES], 1)}
+            # Among grey levels, white is one more class.
+            remap = {value: label for label, value in enumerate(values[:_MOST_SHOWN_VALUES], 1)}
             raise PolytrainError(
-                f"The masks in {masks[0].parent} hold the values {listing(map(str, labels), _MOST_SHOWN_VALUES)}, "
+                f"The masks in {masks[0].parent} hold the values {listing(map(str, values), _MOST_SHOWN_VALUES)}, "
                 "which are too far apart for classes. If each is a class, number them all, as with "
                 f"data.remap={remap}, or list the classes in class_names.txt. Export smoothed masks again."
             )

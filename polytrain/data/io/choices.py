@@ -15,6 +15,8 @@ class Choices:
     labels: Sequence[Path] = ()
     """The only files and folders that labels are read from."""
     columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    test_validates: bool = False
+    """Whether the test split stands in for a missing validation split, as it did for runs before version 0.3.0."""
 
     def allowed(self, label_files: Iterable[Path]) -> list[Path]:
         return [

@@ -1,15 +1,19 @@
 """Finds the files that show the same thing, which a split must keep on one side."""
 
+import filecmp
+import math
 import os
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from polytrain.data.io import files, index
 from polytrain.data.io.fingerprints import file_digest
-from polytrain.errors import PolytrainError, warn
+from polytrain.errors import PolytrainError
 from polytrain.storage.paths import AnyPath
 
 _SIDE, _CHUNK = 16, 256
@@ -17,43 +21,76 @@ _SIDE, _CHUNK = 16, 256
 _CORRELATION = 0.995
 # Such a pair shares all bits in at least one table 999 times in 1,000.
 _TABLES, _BITS = 8, 16
+_STRETCHES = 10
 
 
-def joined(groups: Sequence[str], paths: Sequence[Path | AnyPath]) -> Sequence[str]:
+def joined(groups: Sequence[str], strata: Sequence[Hashable], paths: Sequence[Path | AnyPath]) -> Sequence[str]:
     """`groups`, with those that hold identical or near-identical files under one name: the first of theirs."""
+    digests: list[str | None] = [None] * len(paths)
 
-    def read(start: int) -> tuple[list[str | None], bytes]:
-        own = paths[start : start + _CHUNK]
-        return list(map(file_digest, own)), b"".join(map(_thumbnail, own))
+    def digested(number: int) -> Path | AnyPath:
+        digests[number] = file_digest(path := paths[number])
+        return path
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        parts = list(pool.map(read, range(0, len(paths), _CHUNK)))
-    index.save()
-    digests = [own for part, _ in parts for own in part]
-    thumbnails = np.frombuffer(b"".join(part for _, part in parts), np.uint8).reshape(len(paths), _SIDE**2)
-    alike = _components(_similar_pairs(thumbnails), len(paths))
-    # A fixed camera makes all pictures alike, and nothing would be left to validate on.
-    if (is_crowd := np.bincount(alike)[alike] > max(10, len(paths) // 10)).any():
-        warn(
-            f"{is_crowd.sum():,} pictures, such as {paths[int(is_crowd.argmax())]}, look nearly the same, which is too "
-            "many to keep on one side of the split. If they are frames of a few videos, split the data yourself."
+    alike = look_alikes(thumbnails(len(paths), digested))
+    if len(set(groups)) > 1 == len(set(digests)) and _are_identical(paths):
+        raise PolytrainError(
+            f"All samples, such as {paths[0]}, are copies of one file, so none can be held out. Add others, or train "
+            "without validation: data.val_share=0 eval.enabled=false."
         )
-    pairs = [
-        *_equal_pairs(digests),
-        *_equal_pairs([None if many else own for own, many in zip(alike.tolist(), is_crowd, strict=True)]),
-    ]
+    pairs = [*_equal_pairs(digests), *_equal_pairs(_stretches(alike, strata, paths))]
     if not pairs:
         return groups
     components = _components([*pairs, *_equal_pairs(groups)], len(paths)).tolist()
     names: dict[int, str] = {}
     for component, group in zip(components, groups, strict=True):
         names[component] = min(group, names.get(component, group))
-    if len(names) == 1 < len(set(groups)):
-        warn(
-            f"All samples, such as {paths[0]}, are copies of each other, so validation says nothing about new data."
-        )
-        return groups
-    return [names[own] for own in components]
+    # One blank slice in each patient joins them all. A run then leaves the copies out of training.
+    return groups if len(names) == 1 else [names[component] for component in components]
+
+
+def _are_identical(paths: Sequence[Path | AnyPath]) -> bool:
+    """A digest has seen only pieces of its file."""
+    with suppress(OSError):
+        return all(filecmp.cmp(str(paths[0]), str(path), shallow=False) for path in paths[1:])
+    return False
+
+
+def _stretches(
+    alike: np.ndarray, strata: Sequence[Hashable], paths: Sequence[Path | AnyPath]
+) -> list[Hashable]:
+    """`alike`, but a fixed camera's pictures, which cannot all stay on one side, are cut into runs of neighbours."""
+    keys: list[Hashable] = alike.tolist()
+    sizes, crowds = Counter(strata), defaultdict(list)
+    most = max(10, len(paths) // 10) if alike.any() else 1
+    for number in np.flatnonzero(np.bincount(alike)[alike] > most).tolist():
+        crowds[keys[number], strata[number]].append(number)
+    too_many = {crowd for (crowd, stratum), numbers in crowds.items() if 2 * len(numbers) > sizes[stratum]}
+    for (crowd, stratum), numbers in crowds.items():
+        if crowd in too_many:
+            numbers.sort(key=lambda number: files.by_numbers(str(paths[number])))
+            for place, number in enumerate(numbers):
+                keys[number] = crowd, stratum, place // math.ceil(len(numbers) / _STRETCHES)
+    return keys
+
+
+def thumbnails(count: int, path_of: Callable[[int], Path | AnyPath]) -> np.ndarray:
+    """A row for each file. That of a file which is no image is black."""
+    rows = np.zeros((count, _SIDE**2), np.uint8)
+
+    def read(start: int) -> None:
+        for number in range(start, min(start + _CHUNK, count)):
+            rows[number] = np.frombuffer(_thumbnail(path_of(number)), np.uint8)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        list(pool.map(read, range(0, count, _CHUNK)))
+    index.save()
+    return rows
+
+
+def look_alikes(thumbnails: np.ndarray) -> np.ndarray:
+    """A number for each picture, which it shares with those that look nearly the same."""
+    return _components(_similar_pairs(thumbnails), len(thumbnails))
 
 
 def _thumbnail(path: Path | AnyPath) -> bytes:

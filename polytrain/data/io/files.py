@@ -1,6 +1,7 @@
 """Reads images, masks and lists as users' tools save them."""
 
 import os
+import re
 import struct
 import unicodedata
 from collections import Counter
@@ -20,13 +21,14 @@ from polytrain.runs.folder import CHECKPOINTS, ENVIRONMENT
 from polytrain.storage.contents import RUN, is_output, is_run
 from polytrain.storage.paths import AnyPath
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
+IMAGE_SUFFIXES = (*JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+UNREAD_SUFFIXES = (".jp2", ".jxl", ".avif", ".heic", ".heif", ".dcm", ".exr", ".tga", ".dng")
 LIST_SUFFIXES = (".csv", ".tsv", ".json", ".xml", ".yaml", ".yml")
 MOST_PIXELS = 80_000_000
 MOST_LIST_BYTES = 256 * 2**20
 SHEET_ENDING, SHEET_MAKER = "-samples.png", "polytrain sheet"
 
-_UNREAD_IMAGES = (".jfif", ".jpe", ".jp2", ".jxl", ".avif", ".heic", ".heif", ".dcm", ".exr", ".tga", ".dng")
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
@@ -100,6 +102,11 @@ def class_name(name: str) -> str:
     return same_spelling(name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
+def by_numbers(name: str) -> str:
+    """A key that sorts the numbers in names by their value, so that 10 follows 9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
@@ -156,19 +163,25 @@ def find_names(
 ) -> list[str]:
     """The paths within `folder` of the files in and below it, in an order that is the same on every system.
 
-    An unchanged copy such as `a (1).jpg` is left out, unless `with_copies` asks for it.
+    An unchanged copy such as `a (1).jpg` is left out, unless `with_copies` asks for it. An image that polytrain cannot
+    read counts too, so that it is refused if it is a sample, unless a converted one has its name.
     """
     found: list[str] = []
+    keeps_repeats = choices.current().keeps_repeats
+    # Version 0.1.0 passed over these without a word, and its runs must find the samples that they had.
+    doubtful = (".jfif", ".jpe", *UNREAD_SUFFIXES) if suffixes is IMAGE_SUFFIXES else ()
     for parent, names in walk(folder, with_predictions=with_predictions):
-        own = [name for name in names if name.lower().endswith(suffixes)]
-        if first_only and own:
-            return own[:1]
-        if not with_copies and not choices.current().keeps_repeats:
-            own = without_copies(parent, own)
+        wanted = [name for name in names if name.lower().endswith(suffixes + doubtful)]
+        if first_only and (readable := [name for name in wanted if name.lower().endswith(suffixes)]):
+            return readable[:1]
+        if not with_copies and not keeps_repeats:
+            wanted = without_copies(parent, wanted)
         inner = Path(parent).relative_to(folder).as_posix()
-        found += own if inner == "." else [f"{inner}/{name}" for name in own]
-        if suffixes is IMAGE_SUFFIXES:
-            _warn_of_unread_images(names)
+        found += wanted if inner == "." else [f"{inner}/{name}" for name in wanted]
+    if odd := {name for name in found if name.lower().endswith(doubtful)}:
+        stems = {PurePosixPath(name).stem for name in found if name not in odd}
+        passed = {name for name in odd if keeps_repeats or first_only or PurePosixPath(name).stem in stems}
+        found = [name for name in found if name not in passed]
     return sorted(found, key=same_spelling)
 
 
@@ -181,14 +194,6 @@ def without_copies(folder: str, names: list[str]) -> list[str]:
 
 def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, **options: bool) -> list[Path]:
     return [folder / name for name in find_names(folder, suffixes, **options)]
-
-
-def _warn_of_unread_images(names: list[str]) -> None:
-    """Without a path, so that a thousand class folders give one warning."""
-    unread = (name for name in names if name.lower().endswith(_UNREAD_IMAGES) and not is_hidden(name))
-    for suffix in sorted({Path(name).suffix.lower() for name in unread}):
-        way_out = "Rename them to .jpg" if suffix in (".jfif", ".jpe") else "Convert them to PNG or JPEG"
-        warn(f"The images that end in {suffix} are left out, as polytrain does not read those. {way_out}.")
 
 
 def read_bytes(path: Path | AnyPath, limit: int, kind: str) -> bytes:
@@ -246,6 +251,8 @@ def _opened(path: Path) -> Iterator[Any]:
         raise _too_large(path) from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or is not an image"
+        if path.name.lower().endswith(UNREAD_SUFFIXES):
+            cause = f"polytrain does not read {path.suffix} files, which need converting to PNG or JPEG"
         raise DamagedFile(path, cause) from None
 
 
@@ -258,15 +265,11 @@ def _upright(image: Any) -> Any:
 
 def _deep_tiff(path: Path) -> tiffs.Header | None:
     """Pillow reads few of those, and cuts the others down to 8 bits."""
-    if (
-        not path.name.lower().endswith(tiffs.SUFFIXES)
-        or not tiffs.is_tiff(path)
-        or (found := tiffs.header(path)).is_ordinary
-    ):
+    if not path.name.lower().endswith(tiffs.SUFFIXES) or not tiffs.is_tiff(path):
         return None
-    if found.height * found.width > MOST_PIXELS:
+    if (found := tiffs.header(path)).height * found.width > MOST_PIXELS:
         raise _too_large(path)
-    return found
+    return None if found.is_ordinary else found
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -297,6 +300,22 @@ def is_deep(path: Path) -> bool:
         return True
     with _opened(path) as image:
         return image.mode.startswith(("I", "F"))
+
+
+def require_visible(path: Path) -> None:
+    """Refuse a 16-bit image that is almost black in its highest 8 bits, which are all that RGB keeps."""
+
+    def is_dark() -> bytes:
+        with suppress(PolytrainError):  # reported when it is read as a sample
+            if is_deep(path) and (pixels := read_bands(path)).dtype.kind != "f" and pixels.itemsize > 1:
+                return bytes([bool(0 < pixels.max() < 2**12)])
+        return b"\0"
+
+    if not path.name.lower().endswith(JPEG_SUFFIXES) and index.remembered("dark", 1, path, is_dark)[0]:
+        raise PolytrainError(
+            f"{path} uses at most 12 of its 16 bits, and the run reads images as 8-bit RGB, in which it is almost black. "
+            "Save it with 8 bits, or stretch its values to the whole range."
+        )
 
 
 def read_bands(path: Path) -> np.ndarray:

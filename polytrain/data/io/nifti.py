@@ -1,10 +1,10 @@
 """NIfTI volumes, read in one orientation whatever their files' own, and written back in that."""
 
 import gzip
-import io
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,31 +29,27 @@ class Volume(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _opened(file: AnyPath) -> Any:
+@contextmanager
+def _opened(file: AnyPath) -> Iterator[Any]:
+    """Only the header is read, until the voxels are asked for."""
     import nibabel
-
-    content = file.read()
-    stream = gzip.GzipFile(fileobj=io.BytesIO(content)) if content[:2] == b"\x1f\x8b" else io.BytesIO(content)
-    is_second_version = stream.read(8)[4:7] == b"n+2"
-    stream.seek(0)
-    return (nibabel.Nifti2Image if is_second_version else nibabel.Nifti1Image).from_stream(stream)
-
-
-def read_volume(file: AnyPath) -> Volume:
     from nibabel import imageglobals, orientations, spatialimages, wrapstruct
 
     faults = (spatialimages.HeaderDataError, wrapstruct.WrapStructError, zlib.error, np.linalg.LinAlgError)
     imageglobals.logger.setLevel("CRITICAL")
     try:
-        image = _opened(file)
-        if math.prod(image.shape) > MOST_VOXELS:
-            raise PolytrainError(
-                f"{file} has over {MOST_VOXELS:,} voxels, the limit for a volume. Crop or resample it."
-            )
-        shape, orientation = (*image.shape, 1, 1)[:3], orientations.io_orientation(image.affine)
-        voxels = orientations.apply_orientation(
-            image.get_fdata(dtype=np.float32).reshape(*shape, -1), orientation
-        )
+        with file.streaming() as stored:
+            is_packed = stored.read(2) == b"\x1f\x8b"
+            stored.seek(0)
+            stream = gzip.GzipFile(fileobj=stored) if is_packed else stored
+            kind = nibabel.Nifti2Image if stream.read(8)[4:7] == b"n+2" else nibabel.Nifti1Image
+            stream.seek(0)
+            image = kind.from_file_map(kind.make_file_map({"image": stream}), mmap=False)
+            if math.prod(image.shape) > MOST_VOXELS:
+                raise PolytrainError(
+                    f"{file} has over {MOST_VOXELS:,} voxels, the limit for a volume. Crop or resample it."
+                )
+            yield image
     except (
         OSError,
         EOFError,
@@ -65,6 +61,22 @@ def read_volume(file: AnyPath) -> Volume:
     ) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or is not NIfTI"
         raise DamagedFile(file, cause) from None
+
+
+def glance(file: AnyPath) -> bytes:
+    """The first slice that the file stores, in which most volumes differ already."""
+    with _opened(file) as image:
+        return np.asarray(image.dataobj[:, :, :1] if image.ndim > 2 else image.dataobj, np.float32).tobytes()
+
+
+def read_volume(file: AnyPath) -> Volume:
+    from nibabel import orientations
+
+    with _opened(file) as image:
+        shape, orientation = (*image.shape, 1, 1)[:3], orientations.io_orientation(image.affine)
+        voxels = orientations.apply_orientation(
+            image.get_fdata(dtype=np.float32).reshape(*shape, -1), orientation
+        )
     spacing = np.linalg.norm(image.affine[:3, :3], axis=0)[np.argsort(orientation[:, 0])]
     return Volume(np.nan_to_num(np.ascontiguousarray(voxels), posinf=0, neginf=0), spacing, image.affine, shape)
 
@@ -100,6 +112,7 @@ def write_volume(path: Path, voxels: np.ndarray, affine: np.ndarray, description
 
 def is_prediction(path: Path) -> bool:
     try:
-        return _opened(AnyPath.of(path)).header["descrip"] == _DESCRIPTION
+        with _opened(AnyPath.of(path)) as image:
+            return image.header["descrip"] == _DESCRIPTION
     except Exception:  # whatever it is, it is not ours
         return False

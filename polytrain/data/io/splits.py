@@ -84,6 +84,11 @@ class Mentions(NamedTuple):
     label: Callable[[int], Any] = bool
 
 
+def does_test_validate(share: float) -> bool:
+    """Whether the test split stands in for a missing validation split: only where nothing may be held out."""
+    return not share or choices.current().test_validates
+
+
 def pick(
     parts: Sequence[str | None],
     groups: Sequence[str],
@@ -92,11 +97,11 @@ def pick(
     share: float,
     mentions: Mentions | None = None,
     *,
-    test_validates: bool = True,
+    test_validates: bool | None = None,
 ) -> Choice:
     """The samples of `split`, where `parts` is the split that the files give each sample, if any.
 
-    Test samples validate where there are no others. Without both sides, `share` is held out of all that is there.
+    Without both sides, `share` is held out of the training samples, or else of all that is there.
     """
     require_split(split)
     if choices.current().keeps_repeats:
@@ -105,15 +110,18 @@ def pick(
     train, val, test = (
         [at for at in counted if (parts[at] or "train") == name] for name in ("train", "val", "test")
     )
+    if test_validates is None:
+        test_validates = does_test_validate(share)
     if train and (val or (test and test_validates)):
         return Choice({"train": train, "val": val or test, "test": test}[split], False)
     pool = train or val or test
     if split == "test":
         return Choice([] if pool is test else test, False)
-    own: Sequence[str] = [groups[at] for at in pool]
+    sources: Sequence[str] = [groups[at] for at in pool]
+    strata = [strata[at] for at in pool]
     if mentions is not None and 0 < share < 1:
-        own = duplicates.joined(own, [mentions.paths[at] for at in pool])
-    is_held = hold_out(own, [strata[at] for at in pool], share)
+        sources = duplicates.joined(sources, strata, [mentions.paths[at] for at in pool])
+    is_held = hold_out(sources, strata, share)
     return Choice([at for at, held in zip(pool, is_held, strict=True) if held == (split == "val")], True)
 
 

@@ -164,6 +164,18 @@ def require_one_spelling(labels: Iterable[tuple[Row, str]]) -> None:
             raise row.fault(f"its label {label!r} is spelled {other!r} earlier")
 
 
+def require_distinct(classes: Iterable[str], way_out: str) -> list[str]:
+    """The classes, unless two are one name in two spellings. `way_out` may mention `{name}` and `{other}`."""
+    first: dict[str, str] = {}
+    for name in classes:
+        if (other := first.setdefault(plain_label(name), name)) != name:
+            raise PolytrainError(
+                f"{other!r} and {name!r} may be one class in two spellings. {way_out.format(name=name, other=other)}. "
+                "If they are two, list all classes in data.classes."
+            )
+    return list(first.values())
+
+
 def plain_label(label: str) -> str:
     # A single letter may be the very thing to tell apart, as in a set of characters.
     return label if len(label) == 1 else unicodedata.normalize("NFKC", label).casefold().rstrip(".")

@@ -32,7 +32,7 @@ class RandomBlock:
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
         assert sample.mask is not None
-        corner = random_corner(sample, self.size, rng, self.foreground, [0])
+        corner = random_corner(sample, self.size, rng, self.foreground, [0, 255])
         corner += rng.integers(-self.shift, self.shift, 3, endpoint=True)
         cut = self._warped if rng.random() < self.warp else self._straight
         return cut(sample, np.asarray(corner), rng)

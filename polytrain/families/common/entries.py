@@ -1,11 +1,12 @@
 """The samples of a run's splits, by their names and digests."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from polytrain.data.io import index
+from polytrain.data.io import files, index
 from polytrain.data.io.splits import source_of
 from polytrain.data.loading.prefetch import prefetch
 from polytrain.families.common.split_record import Entry
@@ -51,15 +52,20 @@ class Entries:
                 group = self._groups.get((side, at)) or source_of(name)
                 yield Entry(name, side, content.decode() or None, label.decode() or None, group)
 
-    def in_both_splits(self) -> list[str]:
-        """The names of the validation samples that have a training sample's content."""
-        train, val = (self._digests[side][:, 0] for side in ("train", "val"))
-        is_shared = np.isin(val, train) & (val != b"")
-        return (
-            [name for name, own in zip(self.names("val"), is_shared, strict=True) if own]
-            if is_shared.any()
-            else []
+
+def folders_of(data: Mapping[str, Any]) -> list[str]:
+    """Those that names are relative to, so that the data can be moved."""
+    given = [Path(data[key]) for key in ("root", "images", "sbd") if data.get(key)]
+    return [
+        str(
+            files.data_folder(path)
+            if path.is_file()
+            else path.parent
+            if path.suffix.lower() in files.LIST_SUFFIXES
+            else path
         )
+        for path in given
+    ]
 
 
 def relative(name: str, folders: Sequence[str]) -> str:

@@ -3,32 +3,21 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
-from polytrain.data.io import faults, files
-from polytrain.data.io.fingerprints import file_digest
-from polytrain.data.samples import Sample
+from polytrain.data.io import choices, faults, files
 from polytrain.errors import PolytrainError, listing, warn
-from polytrain.families.common.entries import Entries, relative
+from polytrain.families.common.copies import CopyFinder
+from polytrain.families.common.earlier_run import EarlierRun
+from polytrain.families.common.entries import Entries, folders_of
+from polytrain.families.common.samples import Picked, name_of
 from polytrain.families.common.split_changes import Comparison, Sides
-from polytrain.families.common.split_record import SIDES, Entry, SplitRecord
+from polytrain.families.common.split_record import SIDES, Entry, SplitRecord, match
 from polytrain.runs.folder import SPLIT
-from polytrain.storage.paths import AnyPath
 
 _SPLITTING_KEYS = ("val_share", "keep_groups", "fold", "train_split", "val_split")
-
-
-@dataclass(frozen=True)
-class EarlierRun:
-    """The run whose weights are used: to go on with it, to score it, or to start a new one."""
-
-    path: AnyPath
-    data: Mapping[str, Any]
-    """Its `data` settings."""
-    use: Literal["resume", "score", "start"]
 
 
 class _Recipe(Protocol):
@@ -41,83 +30,177 @@ class _Recipe(Protocol):
 
 
 class KeptSplit:
-    """The data sets of both splits. Only those that name their files can be recorded."""
+    """The data sets of the splits, of which no held-out one shares a sample with training.
+
+    Only those that name their files can be recorded and compared.
+    """
 
     def __init__(self, recipe: _Recipe) -> None:
         self._recipe = recipe
         self.earlier: EarlierRun | None = None
         self.epoch_length: int | None = None
         """That of a resumed run, once its data is open."""
+        self.copies: dict[str, str] | None = None
+        """A check of the data sets this. Copies then stay in, and it gets a sentence for each, by its held-out name."""
         self._opened: dict[str, Any] = {}
         self._is_opening = False
         self._absent: list[Entry] = []
         self._skipped: list[PolytrainError] = []
 
     def dataset(self, side: str) -> Any:
-        if side == "test":
-            return self._untrained(self._open(side))
         # A recipe's own `dataset` may ask for the other split, or for its classes.
-        return self._open(side) if self._is_opening or self._kept is None else self._kept[0][side]
+        if self._is_opening:
+            return self._open(side)
+        if side == "test":
+            return self._unseen(self._open(side))
+        return self._fresh(side) if self._kept is None else self._kept[0][side]
 
     def readers(self, kind: type = files.ImageReader) -> list[Any]:
         """Those of polytrain's readers of this kind that are open."""
         return [own for own in self._opened.values() if isinstance(own, kind)]
 
-    def _untrained(self, test: Any) -> Any:
-        """The test samples, without those that the earlier run was trained on."""
-        run = self.earlier
-        if run is None or not (run.path / SPLIT).is_file() or not hasattr(test, "fingerprint"):
-            return test
-        sides = {
-            entry.content: entry.side
-            for entry in reversed(SplitRecord.read(run.path / SPLIT).entries)
-            if entry.content
-        }
-        entries = list(self._entries({"test": test}))
-        trained, validated = (
-            [own.name for own in entries if sides.get(own.content or "") == side] for side in SIDES
-        )
-        if validated:
-            warn(
-                f"{run.path} was validated on {len(validated)} of the {len(entries)} test samples, so its best checkpoint "
-                "was chosen on them. Give the data a validation split of its own."
-            )
-        if not trained:
-            return test
-        warn(
-            f"Test samples are left out, as {run.path} was trained on them: {len(trained)} ({listing(trained, 3)})."
-        )
-        kept = [at for at, own in enumerate(entries) if sides.get(own.content or "") != "train"]
-        return _Picked([(test, at) for at in kept], [entries[at].name for at in kept], test)
-
     def record(self, epoch_length: int) -> SplitRecord | None:
+        is_test_apart = not self._does_test_validate
         if self._kept is not None:
-            return SplitRecord(self._kept[1], self._absent, epoch_length)
+            return SplitRecord(self._kept[1], self._absent, epoch_length, is_test_apart)
         if not _names_its_files(self._open("train")):
             return None
-        entries = self._entries(self._open_both("train"))
-        if shared := entries.in_both_splits():
-            warn(
-                f"{len(shared)} validation samples are the same as training samples, which flatters the scores: "
-                f"{listing(shared, 3)}. Take them out of one split."
+        entries = self._entries(self._apart)
+        return SplitRecord(entries, [], epoch_length, is_test_apart)  # type: ignore[arg-type]
+
+    def summary(self) -> Mapping[str, Any] | None:
+        """What an export keeps of the earlier run's split."""
+        if self.earlier is None or not self._is_scored:
+            return None
+        with suppress(PolytrainError):  # an export needs no split
+            if self._record:
+                return self._record.summary() | {"is_selected": self.earlier.is_selected}
+        return self.earlier.summary
+
+    @cached_property
+    def _record(self) -> SplitRecord | None:
+        return self.earlier and self.earlier.read_record(self._recipe.config.data.root)
+
+    @property
+    def _is_trained(self) -> bool:
+        return self.earlier is not None and self.earlier.use != "start"
+
+    @property
+    def _is_scored(self) -> bool:
+        return self.earlier is not None and self.earlier.use == "score"
+
+    @property
+    def _does_test_validate(self) -> bool:
+        """An older run has trained on all that would be held out today."""
+        if self.earlier and self.earlier.summary:
+            return not self.earlier.summary.get("test_is_apart")
+        return self._is_trained and not (self._record and self._record.is_test_apart)
+
+    def _fresh(self, side: str) -> Any:
+        samples = self._open(side)
+        if not hasattr(samples, "fingerprint") or self._keeps_copies:
+            return samples
+        if side == "train" and self._recipe.config.data.classes is None:
+            # Validation is opened next, and must have the same.
+            self._recipe.config.data.classes = list(getattr(samples, "classes", ())) or None
+        return self._apart[side]
+
+    @property
+    def _keeps_copies(self) -> bool:
+        """With `data.repeats=keep`, a run trains on its files as they are listed."""
+        return choices.current().keeps_repeats and not self._is_scored
+
+    @cached_property
+    def _apart(self) -> dict[str, Any]:
+        """Both splits, where none is recorded. Training gives up its copies, unless it may have seen them already."""
+        datasets = self._open_both("val" if self._is_scored else "train", is_strict=False)
+        finder, count = self._finder(datasets), len(datasets["train"])
+        sides = {"train": range(count), "val": range(count, count + len(datasets["val"]))}
+        has_left_them_out = not self._is_trained or bool(self.earlier and self.earlier.summary)
+        side, other = SIDES if has_left_them_out else SIDES[::-1]
+        if (kept := self._without_copies(finder, sides[side], sides[other], side, other)) is not sides[side]:
+            datasets[side] = _picked(finder, kept)
+        data, is_made = self._recipe.config.data, getattr(datasets["val"], "is_split_made", False)
+        if self.earlier and self._is_scored and is_made and data.split == "recorded":
+            self.earlier.require_same_split(list(self._entries(datasets)), data.root)
+        return datasets
+
+    def _finder(self, datasets: Mapping[str, Any]) -> CopyFinder:
+        return CopyFinder(list(datasets.values()), 2 * self._recipe.workers)
+
+    def _without_copies(
+        self, finder: CopyFinder, numbers: Sequence[int], others: Sequence[int], side: str, other: str
+    ) -> Sequence[int]:
+        """`numbers` itself, if none of them has a copy among `others`."""
+        if not (found := finder.among(numbers, others)):
+            return numbers
+        pairs = [(name_of(*finder.locate(a)), name_of(*finder.locate(b))) for a, b in found.items()]
+        example = f"{pairs[0][0]} is the same as {pairs[0][1]}"
+        if self._keeps_copies and side != "test":
+            warn(f"With data.repeats=keep, {len(pairs)} training samples are validated on too: {example}.")
+            return numbers
+        if len(found) == len(numbers):
+            if not (self._is_scored or self._recipe.config.eval.enabled or side == "test"):
+                return numbers
+            ways_out = {
+                "train": "Take the validation split out of the data, and polytrain holds out a share of the rest",
+                "val": "Give other data as --data, or go on training with eval.enabled=false",
+            }
+            raise PolytrainError(
+                f"Every sample of the {side} split is in the {other} split too: {example}. "
+                f"{ways_out.get(side, 'Give other data as --data')}."
             )
-        return SplitRecord(entries, [], epoch_length)  # type: ignore[arg-type]
+        if self.copies is not None:
+            for pair in pairs:
+                held, trained = pair[::-1] if side == "train" else pair
+                self.copies[held] = (
+                    f"{held} in {other if side == 'train' else side} is the same as {trained} in train. A run leaves "
+                    f"out the one in {side}."
+                )
+            return numbers
+        warn(
+            f"{len(pairs)} samples of the {side} split are left out, as the {other} split has them too: {example}."
+        )
+        return [number for number in numbers if number not in found]
+
+    def _unseen(self, test: Any) -> Any:
+        """The test samples, without those that the weights were trained on or chosen by."""
+        if not hasattr(test, "fingerprint") or not len(test):
+            return test
+        if self.earlier and self._record:
+            # The record also knows the samples whose files are gone.
+            entries = list(self._entries({"test": test}))
+            if len(kept := self.earlier.unseen(entries, self._record)) < len(test):
+                test = Picked([(test, at) for at in kept], [entries[at].name for at in kept], test)
+        for side in self.earlier.seen_sides if self.earlier else ["train"]:
+            others: Any = ()
+            # Scoring needs no other files.
+            with suppress(PolytrainError), warnings.catch_warnings(action="ignore"):
+                others = self.dataset(side)
+            finder = self._finder({"test": test, side: others})
+            numbers, rest = range(len(test)), range(len(test), len(test) + len(others))
+            if (unseen := self._without_copies(finder, numbers, rest, "test", side)) is not numbers:
+                test = _picked(finder, unseen)
+        return test
 
     def _open(self, side: str) -> Any:
         if side not in self._opened:
             was_opening, self._is_opening = self._is_opening, True
             try:
-                self._opened[side] = self._recipe.dataset(side)
+                with choices.using(replace(choices.current(), test_validates=self._does_test_validate)):
+                    self._opened[side] = self._recipe.dataset(side)
             finally:
                 self._is_opening = was_opening
         return self._opened[side]
 
-    def _open_both(self, needed: str) -> dict[str, Any]:
+    def _open_both(self, needed: str, is_strict: bool = True) -> dict[str, Any]:
         """Scoring needs no training files, and a run without evaluation no others."""
         both = {needed: self._open(needed)}
         other = "val" if needed == "train" else "train"
         if other == "val" and self._recipe.config.eval.enabled:
-            both[other] = self._open(other)
+            # Unless it is needed now, its fault is raised when it is asked for.
+            with suppress(*() if is_strict else (PolytrainError,)):
+                both[other] = self._open(other)
         else:
             # A recipe's own `dataset` may fail in any way for a split that it does not expect to open.
             with suppress(Exception), faults.collecting([]), warnings.catch_warnings(action="ignore"):
@@ -125,38 +208,38 @@ class KeptSplit:
         return {side: both.get(side, ()) for side in SIDES}
 
     def _entries(self, datasets: Mapping[str, Any]) -> Entries:
-        return Entries(datasets, _folders(self._recipe.config.data.model_dump()), 2 * self._recipe.workers)
+        return Entries(datasets, folders_of(self._recipe.config.data.model_dump()), 2 * self._recipe.workers)
 
     @cached_property
     def _kept(self) -> tuple[dict[str, Any], list[Entry]] | None:
         """The data sets and their entries, where there is an earlier split to keep."""
-        run = self.earlier
-        if run is None:
+        run, record = self.earlier, self._record
+        if run is None or record is None:
             return None
-        if not (run.path / SPLIT).is_file():
-            if run.use == "score" and getattr(self._open("val"), "is_split_made", False):
-                warn(
-                    f"{run.path} records no split, so one is made. Unless these are the very files that it was trained "
-                    "with, training samples may be scored. Score the run's folder where you can."
-                )
-            return None
-        record = _read_record(run, self._recipe.config.data.root)
         with faults.handling(self._skip):
             datasets = self._open_both("val" if run.use == "score" else "train")
         if not any(map(_names_its_files, datasets.values())):
             self._require_no_fault()
             return None
-        now = list(self._entries(datasets))
+        every, finder = list(self._entries(datasets)), self._finder(datasets)
+        opened = {side: [at for at, entry in enumerate(every) if entry.side == side] for side in SIDES}
+        # A copy that the run has not trained on stays out of training, as it does in a new run.
+        known = match(record, every)
+        new = [at for at in opened["train"] if at not in known]
+        copies = {} if choices.current().keeps_repeats else finder.among(new, opened["val"])
+        numbers = [at for at in range(len(every)) if at not in copies]
         is_made = any(getattr(samples, "is_split_made", False) for samples in datasets.values())
-        sides = self._choose(run, Comparison(record, now, is_made))
+        chosen = self._choose(run, Comparison(record, [every[at] for at in numbers], is_made))
+        sides = {side: [numbers[at] for at in chosen[side]] for side in SIDES}
+        entries = [every[at]._replace(side=side) for side in SIDES for at in sides[side]]
+        sides["val"] = list(self._without_copies(finder, sides["val"], sides["train"], "val", "train"))
         self.epoch_length = record.epoch_length if run.use == "resume" else None
-        pool = [(samples, index) for samples in datasets.values() for index in range(len(samples))]
-        kept = {}
-        for side, numbers in sides.items():
-            is_as_opened = numbers == [number for number, entry in enumerate(now) if entry.side == side]
-            picks, names = [pool[number] for number in numbers], [now[number].name for number in numbers]
-            kept[side] = datasets[side] if is_as_opened else _Picked(picks, names, pool[0][0])
-        return kept, [now[number]._replace(side=side) for side in SIDES for number in sides[side]]
+        return {
+            side: datasets[side]
+            if kept == opened[side]
+            else _picked(finder, kept, [every[at].name for at in kept])
+            for side, kept in sides.items()
+        }, entries
 
     def _skip(self, error: PolytrainError) -> None:
         if not isinstance(error, (faults.MissingFile, faults.UnknownClass)):
@@ -234,11 +317,14 @@ class KeptSplit:
                     f"{root} holds only samples that {run.path} was trained on, and none of its validation samples. "
                     "Put those back, or give other data as --data."
                 )
-            warn(
-                f"{run.path} was trained on all {len(trained)} validation samples of {root}, so their scores say "
-                "nothing about new data."
-            )
-            return own
+            if run.use == "score" or self._recipe.config.eval.enabled:
+                way_out = "give other data as --data" if run.use == "score" else "set eval.enabled=false"
+                if run.use == "start" and comparison.is_made:
+                    way_out += ". If the data has a test split, data.val_share=0 validates on that"
+                raise PolytrainError(
+                    f"{run.path} was trained on all {len(trained)} validation samples of {root}, so their scores would "
+                    f"say nothing about new data. Add a validation split of new samples, or {way_out}."
+                )
         if run.use != "score" and comparison.is_same_data(SIDES, has_same_root=True):
             self._absent = [entry for entry in comparison.absent(sides) if entry.side == "train"]
         notes = []
@@ -258,27 +344,10 @@ class KeptSplit:
         return sides
 
 
-@dataclass
-class _Picked:
-    """Samples of several data sets as one. Methods that take an index are passed on, and all else is `first`'s."""
-
-    picks: Sequence[tuple[Any, int]]
-    names: Sequence[str]
-    first: Any
-
-    def __len__(self) -> int:
-        return len(self.picks)
-
-    def __getitem__(self, index: int) -> Sample:
-        samples, own = self.picks[index]
-        return samples[own]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "first":
-            raise AttributeError(name)
-        if not callable(found := getattr(self.first, name)):
-            return found
-        return lambda index: getattr(self.picks[index][0], name)(self.picks[index][1])
+def _picked(finder: CopyFinder, numbers: Sequence[int], names: Sequence[str] | None = None) -> Picked:
+    picks = list(map(finder.locate, numbers))
+    first = (picks[0] if picks else finder.locate(0))[0]
+    return Picked(picks, names or [name_of(*pick) for pick in picks], first)
 
 
 def _names_its_files(samples: Any) -> bool:
@@ -288,30 +357,3 @@ def _names_its_files(samples: Any) -> bool:
 def _differs(saved: Any, value: Any) -> bool:
     """A run's settings are read with their numbers as text."""
     return str(saved) != str(value) and not (isinstance(value, float) and float(saved) == value)
-
-
-def _folders(data: Mapping[str, Any]) -> list[str]:
-    """Those that names are relative to, so that the data can be moved."""
-    given = [Path(data[key]) for key in ("root", "images", "sbd") if data.get(key)]
-    return [
-        str(
-            files.data_folder(path)
-            if path.is_file()
-            else path.parent
-            if path.suffix.lower() in files.LIST_SUFFIXES
-            else path
-        )
-        for path in given
-    ]
-
-
-def _read_record(run: EarlierRun, root: str | None) -> SplitRecord:
-    """A record of 0.1.0 has names alone. Where its data is still there, that tells it from other data of such names."""
-    record, folders = SplitRecord.read(run.path / SPLIT), _folders(run.data)
-    if folders and not any(entry.content for entry in record.entries):
-        record.entries = [entry._replace(name=relative(entry.name, folders)) for entry in record.entries]
-        if root != run.data["root"]:
-            record.entries = [
-                entry._replace(content=file_digest(Path(folders[0], entry.name))) for entry in record.entries
-            ]
-    return record

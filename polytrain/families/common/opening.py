@@ -1,6 +1,6 @@
 """Opens a recipe's files under its keys, and keeps an account of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from polytrain.data.io import account, choices, files, index, nifti
 from polytrain.data.io.bands import Bands
 from polytrain.errors import PolytrainError, warn
 
-_MEDIA = (*files.IMAGE_SUFFIXES, *VIDEO_SUFFIXES, *nifti.SUFFIXES)
+_MEDIA = (*files.IMAGE_SUFFIXES, *files.UNREAD_SUFFIXES, *VIDEO_SUFFIXES, *nifti.SUFFIXES)
 _LABELS = (*files.LIST_SUFFIXES, ".txt", ".mat", ".names")
 _MOST_MEASURED = 200
 
@@ -69,7 +69,7 @@ def settle_pixels(config: Any, samples: Any, may_change: bool) -> None:
     if data.mean is None or data.std is None or data.dtype is None:
         paths = [samples.image_file(at) for at in range(0, len(samples), len(samples) // _MOST_MEASURED + 1)]
         if data.pixels == "auto" and not _are_deep(paths):
-            data.pixels = "rgb"
+            data.pixels, data.dtype = "rgb", "uint8"
             return
         measured = Bands.measured(paths)
         data.dtype, data.mean, data.std = measured.dtype, data.mean or measured.mean, data.std or measured.std
@@ -83,6 +83,13 @@ def settle_pixels(config: Any, samples: Any, may_change: bool) -> None:
             "data.mean and data.std differ in length. Give a number for each band, or leave both out."
         )
     data.pixels, config.model.bands = "bands", len(data.mean)
+
+
+def require_visible(data: Any, paths: Iterable[Path]) -> None:
+    """For a run that has chosen RGB by itself. One that was given `data.pixels=rgb` has no `data.dtype`."""
+    if getattr(data, "pixels", None) == "rgb" and data.dtype == "uint8":
+        for path in paths:
+            files.require_visible(path)
 
 
 def _are_deep(paths: list[Path]) -> bool:

@@ -218,6 +218,7 @@ class Recipe:
             raise PolytrainError(
                 f"{video} is a video in RGB, and the run was trained on other bands. Give images like those."
             )
+        opening.require_visible(self.config.data, paths)
         predict = partial(self.predict_images, trainer)
         return predicting.in_images(paths, self.bands or read_image, predict, self.config.batch_size)
 
@@ -256,6 +257,7 @@ class Recipe:
             ignore_index=self.ignore_index,
             class_weights=self.class_weights,
             label_smoothing=self.config.loss.label_smoothing,
+            class_axis=-1,
         )
 
     def schedule(self, length: int) -> LRSchedule:
@@ -352,6 +354,8 @@ class Recipe:
             samples = self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
         if getattr(self.config.data, "pixels", "rgb") != "rgb":
             self._keep_bands(samples if name == "train" else None)
+        if hasattr(samples, "image_file"):
+            opening.require_visible(self.config.data, map(samples.image_file, range(len(samples))))
         return View(samples, range(len(samples)), name == "train", self.bands is not None)
 
     def _keep_bands(self, training: Any) -> None:

@@ -10,6 +10,15 @@ from polytrain.data.transforms.images import resize
 from polytrain.errors import DamagedFile, listing, warn
 
 
+def name_of(samples: Any, index: int) -> str:
+    if known := getattr(samples, "names", None):
+        return str(known[index])
+    # Some readers make their list of paths anew each time.
+    if hasattr(samples, "image_file"):
+        return str(samples.image_file(index))
+    return str(paths[index]) if (paths := getattr(samples, "paths", None)) else f"sample {index}"
+
+
 @dataclass
 class View:
     """The samples at `indices`, each with its `origin`. Methods that take an index are passed on.
@@ -31,14 +40,36 @@ class View:
         return sample._replace(origin=origin, is_standardised=self.is_standardised)
 
     def names(self) -> list[str]:
-        known = getattr(self.samples, "names", None) or getattr(self.samples, "paths", None)
-        return [str(known[index]) if known else f"sample {index}" for index in self.indices]
+        return [name_of(self.samples, index) for index in self.indices]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "samples":
             raise AttributeError(name)
         found = getattr(self.samples, name)
         return (lambda index: found(self.indices[index])) if callable(found) else found
+
+
+@dataclass
+class Picked:
+    """Samples of several data sets as one. Methods that take an index are passed on, and all else is `first`'s."""
+
+    picks: Sequence[tuple[Any, int]]
+    names: Sequence[str]
+    first: Any
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def __getitem__(self, index: int) -> Sample:
+        samples, inner = self.picks[index]
+        return samples[inner]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("first", "picks") or name.startswith("__"):
+            raise AttributeError(name)
+        if not callable(found := getattr(self.first, name)):
+            return found
+        return lambda index: getattr(self.picks[index][0], name)(self.picks[index][1])
 
 
 class Shrunk:

@@ -7,13 +7,15 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from polytrain.data.io.files import same_spelling
+from polytrain.data.io.fingerprints import digest
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import AnyPath
 
 SIDES = ("train", "val")
+_SUMMARISED = 16
 _SUFFIX = re.compile(r"\.[a-zA-Z]\w{1,3}$")
 
 
@@ -32,6 +34,19 @@ class SplitRecord:
     absent: list[Entry] = field(default_factory=list)
     """Samples that were once in the split. One that comes back takes its old side."""
     epoch_length: int = 0
+    is_test_apart: bool = True
+    """Before version 0.3.0, a test split stood in for a missing validation split."""
+
+    def summary(self) -> dict[str, Any]:
+        """For an export: a digest of the validation split, and those of a few training samples."""
+        train, val = (
+            sorted({entry.content or "" for entry in self.entries if entry.side == side}) for side in SIDES
+        )
+        return {
+            "train": list(filter(None, train[:_SUMMARISED])),
+            "val": digest(*val),
+            "test_is_apart": self.is_test_apart,
+        }
 
     def to_bytes(self) -> bytes:
         """In one pass over the entries, and with no object kept for each."""
@@ -50,7 +65,8 @@ class SplitRecord:
             for key, own in lists.items()
             for part in (b'"%b": [' % key.encode(), own.getbuffer(), b"\n],\n")
         ]
-        return b"".join([b"{\n", *parts, b'"epoch_length": %d\n}\n' % self.epoch_length])
+        apart = b'"test_is_apart": true,\n' * self.is_test_apart
+        return b"".join([b"{\n", *parts, apart, b'"epoch_length": %d\n}\n' % self.epoch_length])
 
     @staticmethod
     def read(file: AnyPath) -> "SplitRecord":
@@ -65,7 +81,8 @@ class SplitRecord:
                 for name in saved[side]
             ]
             absent = [Entry(*row) for row in saved.get("absent", ())]
-            return SplitRecord(entries, absent, int(saved.get("epoch_length", len(saved["train"]))))
+            length = int(saved.get("epoch_length", len(saved["train"])))
+            return SplitRecord(entries, absent, length, bool(saved.get("test_is_apart")))
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             raise PolytrainError(
                 f"{file} is damaged, so the run's split is not known. Restore it. Only if no file of the data has "

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.errors import warn
+from polytrain.errors import PolytrainError
 from polytrain.families.common import image_planning, planning
 from polytrain.families.common.planning import Plan, multiple
 
@@ -22,8 +22,9 @@ def _fill(plan: Plan, recipe: Any) -> None:
     sizes = image_planning.image_sizes(plan, samples)
     plan.describe_classes(recipe.label_counts.by_class(), "pixel")
     if np.count_nonzero(recipe.label_counts.by_class()) == 1:
-        warn(
-            "All training masks hold one and the same class, so there is nothing to tell apart. Check the masks."
+        raise PolytrainError(
+            "All training masks hold one and the same class, so there is nothing to tell apart. Check the masks, and "
+            "whether data.ignore_index or data.remap takes a class away."
         )
     thin = min(_thin_parts(recipe), float(sizes.min(1).max()))
     plan.facts.append(f"regions whose thinner classes are about {thin:.0f} pixels wide")

@@ -26,9 +26,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
     recipe._require_labels()
     measured = planning.spread(len(samples), _MOST_MEASURED)
     short, usual = np.quantile([len(samples[at].image) for at in measured], [0.25, 0.5])
-    paths = (
-        [samples.paths[samples.indices[at]] for at in measured] if isinstance(samples.samples, Videos) else []
-    )
+    paths = list(map(samples.video_file, measured)) if hasattr(samples, "video_file") else []
     rate = float(np.median([float(frame_rate(path)) for path in paths if path.is_file()] or [_USUAL_RATE]))
     plan.facts.append(
         f"{planning.counted(len(samples), 'training video')}, typically of {usual:.0f} frames at {rate:.3g} a second"

@@ -24,6 +24,10 @@ class _Data(config.Data):
     """Whether all labels above 0 are joined into one foreground class."""
     remap: dict[config.Natural, config.Natural] | None = None
     """Labels to change as masks are read, such as `{100: 1, 200: 2}`."""
+    ignore_index: config.Natural | None = None
+    """The label of voxels that count neither in the loss nor in the scores. With `null`, it is the data's last label
+    if that is called `ignore`, as in nnU-Net.
+    """
     window: Annotated[tuple[float, float], AfterValidator(config.ascending)] | None = None
     """The lowest and the highest intensity to keep, as in a CT window, which become -1 and 1. With `null`, each
     channel of each volume is standardised.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polytrain.data import Volumes
-from polytrain.errors import warn
+from polytrain.errors import PolytrainError
 from polytrain.families.common import planning
 from polytrain.families.common.planning import Plan
 
@@ -38,7 +38,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
         f"{planning.counted(len(samples), 'training volume')}, typically of {_sides(shape)} voxels"
     )
     # A recipe's own data set is prepared already.
-    if isinstance(samples.samples, Volumes):
+    if hasattr(samples, "unprepared"):
         shape = _choose_spacing(plan, cases) if cases[0].spacing is not None else shape
         _choose_window(plan, cases)
         for reader in recipe.kept_split.readers(Volumes):
@@ -50,7 +50,9 @@ def _fill(plan: Plan, recipe: Any) -> None:
     share = counts[1:].sum() / counts.sum()
     plan.facts.append(f"{planning.counted(len(counts) - 1, 'labelled class')}, in {share:.2%} of the voxels")
     if not share:
-        warn("All training masks hold only background, so there is nothing to learn. Check the masks.")
+        raise PolytrainError(
+            "All training masks hold only background, so there is nothing to learn. Check the masks and data.remap."
+        )
     if crop.prod() < shape.prod() / 8 or share < 0.01:
         chance = 0.33 if share > 0.02 else 0.66
         plan.choose("augment.foreground", chance, "A block that is placed at random would often hold no label.")
@@ -76,8 +78,8 @@ def _fill(plan: Plan, recipe: Any) -> None:
 def _measure(samples: Any) -> list[_Case]:
     cases = []
     for at in planning.spread(len(samples), _MOST_MEASURED):
-        if isinstance(samples.samples, Volumes):
-            image, mask, spacing = samples.entries[samples.indices[at]].read()
+        if hasattr(samples, "unprepared"):
+            image, mask, spacing = samples.unprepared(at)
         else:
             image, mask, spacing = (own := samples[at]).image, own.mask, None
         values, labels = image[mask > 0], mask[mask > 0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from polytrain import losses, metrics, nn
 from polytrain.data import Loader, Volumes, Windows, transforms
-from polytrain.data.datasets.volumes import Preparation, resampled
+from polytrain.data.datasets.volumes import IGNORED, Preparation, resampled
 from polytrain.data.formats import cases
 from polytrain.data.io import files, nifti, tfrecords
 from polytrain.data.samples import Sample, Samples, Transform
@@ -57,12 +57,20 @@ class Volume(Recipe):
         return Preparation(data.window, data.spacing, data.binary, data.remap or {})
 
     @property
+    def ignore_index(self) -> int | None:  # type: ignore[override]
+        return None if self.config.data.ignore_index is None else IGNORED
+
+    @property
     def _slice_axis(self) -> int | None:
         return self.config.model.slice_axis if self.config.model.predict_slice else None
 
     def dataset(self, split: str) -> Any:
         data = self.config.data
-        options = {"val_share": data.val_share, "cache_bytes": data.cache_gb * 2**30}
+        options = {
+            "val_share": data.val_share,
+            "cache_bytes": data.cache_gb * 2**30,
+            "ignore_index": data.ignore_index,
+        }
         found = Volumes(
             self.root, split, classes=data.classes, preparation=self._preparation, fold=data.fold, **options
         )
@@ -72,7 +80,7 @@ class Volume(Recipe):
                 f"{listing(data.modalities, 8)}. "
                 "Give the same ones."
             )
-        data.modalities = data.modalities or found.modalities
+        data.modalities, data.ignore_index = data.modalities or found.modalities, found.ignore_index
         return found
 
     def synthetic(self, size: int, seed: int) -> Samples:
@@ -166,6 +174,7 @@ class Volume(Recipe):
         if options.overlap == "weighted_dice" and options.class_weights is None:
             options.balance = options.balance or 0.5
         shared: dict[str, Any] = {"background": False, "class_weights": self.class_weights}
+        shared |= {"ignore_index": self.ignore_index, "class_axis": -1}
         overlap = {
             "tversky": losses.Tversky(options.alpha, options.beta, **shared),
             "focal_tversky": losses.Tversky(options.alpha, options.beta, gamma=options.gamma, **shared),
@@ -177,7 +186,7 @@ class Volume(Recipe):
         return losses.Sum(**parts)
 
     def metrics(self) -> dict[str, Metric]:
-        return {"": metrics.SampleOverlap(self.classes)}
+        return {"": metrics.SampleOverlap(self.classes, ignore_index=self.ignore_index, class_axis=-1)}
 
     def finish(self, trainer: Any, result: Result, out: str) -> None:
         if self.config.eval.enabled:
@@ -221,7 +230,7 @@ class Volume(Recipe):
         return files.find_files(folder, nifti.SUFFIXES)
 
     def judge(self, targets: np.ndarray, outputs: np.ndarray) -> Judgement:
-        return mistakes.of_mask(targets, outputs.argmax(-1), None)
+        return mistakes.of_mask(targets, outputs.argmax(-1), self.ignore_index)
 
     def _cases(self, paths: Sequence[Path]) -> list[tuple[str, list[int]]]:
         # A run of version 0.1.0 did not record them, and read only nnU-Net's.

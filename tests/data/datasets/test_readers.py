@@ -124,23 +124,3 @@ def test_class_folders_use_their_splits_or_hold_out_a_share_of_each_class(tmp_pa
     (tmp_path / "val/red").rename(tmp_path / "val/rot")
     with pytest.raises(PolytrainError, match="rot is not one of the classes"):
         ClassFolders(tmp_path, "val")
-
-
-def test_what_would_be_left_out_or_misread_is_warned_of(tmp_path):
-    from PIL import Image
-
-    from polytrain import data
-
-    for number in range(6):
-        for folder, pixels in (("images", 9), ("masks", 255 if number % 2 else 1)):
-            (tmp_path / folder).mkdir(exist_ok=True)
-            Image.fromarray(np.eye(4, dtype=np.uint8) * pixels).save(tmp_path / folder / f"{number}.png")
-    Image.new("RGB", (4, 4)).save(tmp_path / "images/6.jfif", "JPEG")
-    with (
-        pytest.warns(UserWarning, match="end in .jfif"),
-        pytest.warns(UserWarning, match="hold only 0 and 255"),
-    ):
-        data.MaskedImages(tmp_path)
-    Image.fromarray(np.full((4, 4), 4000, np.uint16)).save(tmp_path / "deep.png")
-    with pytest.warns(UserWarning, match="lowest 12 bits"):
-        data.read_image(tmp_path / "deep.png")
