@@ -15,15 +15,15 @@ from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.checked import CheckedStore
 from polytrain.data.loading.collation import as_pair
 from polytrain.data.loading.sources import Source
-from polytrain.distributed import ray_session, sharded_runs, watchdog
+from polytrain.distributed import ray_session, watchdog
 from polytrain.distributed.progress import tick
-from polytrain.distributed.replicas import as_sharded, is_sharded, on_chief, require_weights, share_start
+from polytrain.distributed.replicas import on_chief, require_weights, share_start
 from polytrain.errors import PolytrainError
 from polytrain.export.writing import Export
 from polytrain.hooks.base import Hook
 from polytrain.hooks.guards import HangGuard
 from polytrain.hooks.ray import RayReport, Start
-from polytrain.loop import evaluation
+from polytrain.loop import evaluation, weight_loading
 from polytrain.loop.context import FitOptions, Run
 from polytrain.loop.data_opening import open_data
 from polytrain.loop.fit import Fit
@@ -38,7 +38,8 @@ from polytrain.lr_finder import sweep
 from polytrain.lr_finder.curve import LRCurve
 from polytrain.metrics.adoption import as_metrics
 from polytrain.metrics.base import Metric
-from polytrain.native.models import NativeModel, adopt
+from polytrain.native.loading import LoadReport
+from polytrain.native.models import NativeModel, adopt, saved_weights
 from polytrain.native.optimizers import as_optimizer
 from polytrain.runs.record import plain
 from polytrain.state import Due, Result, RunState, Status
@@ -55,9 +56,6 @@ from polytrain.storage.paths import Location
 from polytrain.trackers.base import Tracker
 from polytrain.utils.durations import Duration
 from polytrain.utils.tree import Tree
-from polytrain.utils.weight_names import of_model
-from polytrain.weights import matching, reading
-from polytrain.weights.matching import LoadReport
 
 
 def _train(fit: Fit, strategy: FullStrategy, state: RunState) -> None:
@@ -430,7 +428,8 @@ class Trainer:
         """
         with self._model_scope.call():
             require_weights(self._strategy)
-            return self._strategy.weights(list(of_model(self.program.entries)))
+            self.program.entries  # noqa: B018  (refuses a model that has no weights yet)
+            return saved_weights(self.program.model, self._strategy.weights)
 
     def load(
         self,
@@ -441,11 +440,11 @@ class Trainer:
         add_prefix: str = "",
         best: bool = False,
     ) -> LoadReport:
-        """Load weights alone. The optimizer and the step stay as they are.
+        """Load weights alone, in the model's own way if it has one. The optimizer and the step stay as they are.
 
         Args:
             source: A run's folder, one checkpoint, a checkpoint store, a safetensors or torch file, a name on the
-                Hugging Face hub, a folder that `save_pretrained` wrote, or a dict of arrays.
+                Hugging Face hub, a folder that Transformers' or PEFT's `save_pretrained` wrote, or a dict of arrays.
             strict: Whether it is an error if a weight is missing, unexpected or of another shape. Otherwise such
                 weights are left out.
             strip_prefix: Removed from the start of each name in the source.
@@ -459,16 +458,11 @@ class Trainer:
             PolytrainError: If no weight fits, or under `strict` if any does not. The model is then unchanged.
         """
         with self._watching(), self._model_scope.call():
-            strategy, entries = self._strategy, of_model(self.program.entries)
-            if is_sharded(strategy):
-                select = matching.selection(entries, as_sharded(strategy).shard_rows, strip_prefix, add_prefix)
-                found = sharded_runs.read_weights(strategy, source, best, select)
-            else:
-                found = on_chief(strategy, lambda: reading.read(source, best))
-            matched, report = matching.match(found, entries, strict, strip_prefix, add_prefix)
-            self._strategy.set_weights(matched)
-        if found.phase in self.phases:
-            self._state.phase = found.phase
+            matched, report, phase = weight_loading.load(
+                self._strategy, self.program, source, strict, best, strip_prefix, add_prefix
+            )
+        if phase in self.phases:
+            self._state.phase = phase
         if self._last_fit is not None:
             self._last_fit.note_loaded(matched)
         return report

@@ -134,6 +134,13 @@ def fill(tensor: Tensor, values: Tensor) -> None:
     tensor.copy_(values)
 
 
+def resize_buffers(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> None:
+    """A buffer may have grown since its array was copied."""
+    for name, array in arrays.items():
+        if type(tensors[name]) is Tensor and tensors[name].shape != array.shape:
+            tensors[name].data = tensors[name].new_empty(array.shape)
+
+
 def copy_into(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> None:
     """In place, as the optimizer, the collectives and captured graphs hold these very tensors."""
     for name, array in arrays.items():

@@ -7,13 +7,15 @@ from typing import IO, Any
 import numpy as np
 
 from polytrain.errors import PolytrainError
+from polytrain.native.loading import plain_values
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 # Where training scripts keep the model beside the optimizer.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 
-def read(stream: IO[bytes], name: str) -> dict[str, np.ndarray] | None:
+def read(stream: IO[bytes], name: str) -> dict[str, Any] | None:
+    """The arrays, and the other values that a module's own loading may need."""
     if not stream.read(len(_ZIP)).startswith((_ZIP, _PICKLE)):
         return None
     if find_spec("torch") is None:
@@ -33,7 +35,7 @@ def read(stream: IO[bytes], name: str) -> dict[str, np.ndarray] | None:
     if not isinstance(saved, Mapping):
         raise PolytrainError(f"{name} holds a {type(saved).__name__}, not named weights. {advice}")
     saved = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), saved)
-    return {str(key): _to_array(tensor) for key, tensor in saved.items() if isinstance(tensor, torch.Tensor)}
+    return plain_values(saved, lambda value: _to_array(value) if isinstance(value, torch.Tensor) else value)
 
 
 def _to_array(tensor: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from polytrain.errors import PolytrainError
+from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.step.abilities import FullStrategy, Sharded
 from polytrain.step.program import Program
@@ -82,3 +83,6 @@ def share_start(strategy: FullStrategy, program: Program) -> None:
     """Each process has drawn a native model's weights for itself. A strategy that shards them has seen to that."""
     if strategy.processes > 1 and isinstance(program.model, NativeModel) and not is_sharded(strategy):
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(list(program.entries))))
+        if isinstance(program.model, KerasModel):
+            # Each process may have adapted a layer to its own data.
+            program.model.set_extra_state(on_chief(strategy, program.model.extra_state))

@@ -237,4 +237,5 @@ def read_weights(
         ],
     )
     assert snapshot is not None
-    return Found(name, snapshot.weights, phase)
+    model_state = on_chief(strategy, lambda: reading.model_state_of(name, best, snapshot))
+    return Found(name, snapshot.weights, phase, model_state)

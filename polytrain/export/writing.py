@@ -20,7 +20,7 @@ from polytrain.errors import PolytrainError, require_choice, warn
 from polytrain.export import checking, files
 from polytrain.export.files import FACTS_KEY as FACTS_KEY
 from polytrain.export.pipeline import Pipeline
-from polytrain.native.models import NativeModel, adopt
+from polytrain.native.models import NativeModel, adopt, saved_weights
 from polytrain.step.abilities import FullStrategy
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
@@ -75,7 +75,7 @@ class Export:
             ]
             facts = {**facts, "inputs": dict(zip(tree.names(example, "input"), shapes, strict=True))}
         if backend is None:
-            return partial(_write_weights, self.strategy.weights(), facts)
+            return partial(_write_weights, saved_weights(self.program.model, self.strategy.weights), facts)
         if example is None:
             raise PolytrainError(f"{self.format} needs to see a batch of inputs. Pass one as example.")
         model, runner = _built_on(backend, self.format, self.strategy, self.program, self.phase, example)

@@ -13,7 +13,8 @@ import numpy as np
 
 from polytrain import backends
 from polytrain.errors import PolytrainError, warn
-from polytrain.native import loss_weights
+from polytrain.native import keras_state, loss_weights
+from polytrain.native.loading import RECURRENT_STATE
 from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
 from polytrain.utils import tree
@@ -21,6 +22,7 @@ from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 
 NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that hook out."
+_LAYERS = "layers"
 
 
 def is_a(thing: Any, kind: str) -> bool:
@@ -56,6 +58,8 @@ class Pass(NamedTuple):
 class KerasModel(NativeModel):
     records_metrics = False
     """Whether the metrics that layers update are logged. Their updates are then noted, and not made."""
+    revision = 0
+    """Counts the loads after which layers have derived new constants, and so outdated any graph."""
 
     def __init__(self, model: Any) -> None:
         self.keras = sys.modules["keras"]
@@ -112,8 +116,10 @@ class KerasModel(NativeModel):
         loss_weights.warn_of_untrained(held, names.values(), "a Layer")
 
     def _named(self) -> dict[str, tuple[Any, tuple[str, ...]]]:
-        own = (_walk(LOSS_PREFIX + (name and f"{name}."), layer) for name, layer in self._losses.items())
-        return by_first_name(chain(_walk("", self.root), *own))
+        losses = (_walk(LOSS_PREFIX + (name and f"{name}."), layer) for name, layer in self._losses.items())
+        return by_first_name(
+            part for part in chain(_walk("", self.root), *losses) if not is_a(part[1], "Layer")
+        )
 
     def variables(self) -> dict[str, Any]:
         return {name: variable for name, (variable, _) in self._named().items()}
@@ -149,12 +155,27 @@ class KerasModel(NativeModel):
         return [state for states in found for state in states if is_a(state, "Variable")]
 
     def extra_state(self) -> dict[str, Any]:
-        return {f"state {number}": np.array(own.numpy()) for number, own in enumerate(self.recurrent_states())}
+        states = enumerate(self.recurrent_states())
+        saved: dict[str, Any] = {
+            f"{RECURRENT_STATE}{number}": np.array(state.numpy()) for number, state in states
+        }
+        return saved | {_LAYERS: keras_state.read(self.keras, self._layers_by_path())}
 
-    def set_extra_state(self, saved: Mapping[str, Any]) -> None:
-        for number, own in enumerate(self.recurrent_states()):
-            if f"state {number}" in saved:
-                own.assign(saved[f"state {number}"])
+    def set_extra_state(self, saved: Mapping[str, Any]) -> bool:
+        for number, state in enumerate(self.recurrent_states()):
+            if (key := f"{RECURRENT_STATE}{number}") in saved:
+                state.assign(saved[key])
+        layers = self._layers_by_path()
+        if not keras_state.write(self.keras, layers, saved.get(_LAYERS, {})):
+            return False
+        self.revision += 1
+        for model in (layer for layer in layers.values() if is_a(layer, "Model")):
+            model.train_function = model.test_function = model.predict_function = None
+        return True
+
+    def _layers_by_path(self) -> dict[str, Any]:
+        found = by_first_name(part for part in _walk("", self.root) if is_a(part[1], "Layer"))
+        return {"": self.root} | {path: layer for path, (layer, _) in found.items()}
 
     def running_statistics(self) -> list[str]:
         return [name for name in self.tensors if name.endswith(("moving_mean", "moving_variance"))]
@@ -274,7 +295,7 @@ class KerasModel(NativeModel):
 
 
 def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any]]:
-    """Keras numbers its automatic names through the whole process, so they are counted afresh in each layer."""
+    """Variables and layers. Keras numbers its automatic names through the process, so they are counted afresh."""
     held = vars(layer) | getattr(layer, "_modules", {})
     attributes = {id(value): key for key, value in held.items() if not key.startswith("_")}
     seen: Counter[str] = Counter()
@@ -289,4 +310,5 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any]]:
     for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
         yield name_of(variable), variable
     for child in layer._flatten_layers(include_self=False, recursive=False):
-        yield from _walk(f"{name_of(child)}.", child)
+        yield (path := name_of(child)), child
+        yield from _walk(f"{path}.", child)

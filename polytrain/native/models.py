@@ -8,13 +8,14 @@ import numpy as np
 
 from polytrain import backends
 from polytrain.errors import PolytrainError
+from polytrain.native.loading import Adapter
 from polytrain.native.loss_weights import Held
 from polytrain.nn import ModuleDict
 from polytrain.nn.graph import Capturer
 from polytrain.nn.module import Module, Parameter, weight_paths
 from polytrain.nn.twins import Built
 from polytrain.utils.tree import Tree
-from polytrain.utils.weight_names import by_first_name
+from polytrain.utils.weight_names import by_first_name, of_model
 
 
 class Entry(NamedTuple):
@@ -96,7 +97,19 @@ class NativeModel(Built):
         """What a checkpoint must hold of the model beside its entries."""
         return {}
 
-    def set_extra_state(self, saved: Mapping[str, Any]) -> None: ...
+    def set_extra_state(self, saved: Mapping[str, Any]) -> bool:
+        """After the weights are set. Tells whether the model has then loaded them again, in its own way."""
+        return False
+
+    def loads_itself(self, names: Collection[str], saved: Mapping[str, Any]) -> bool:
+        """Whether weights of these names, with this extra state, must go through its method `load`."""
+        return False
+
+    def saved_weights(self, read: Callable[[list[str]], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """As the model itself saves them. `read` gives entries by their names."""
+        return read(list(of_model(self.entries())))
+
+    def adapter(self) -> Adapter | None: ...
 
     def preserved(self) -> AbstractContextManager[Any]:
         """Whatever a forward pass inside changes in the model is put back."""
@@ -164,6 +177,12 @@ def entries_of(model: Module | NativeModel) -> dict[str, Entry]:
         for name, (weight, aliases) in by_first_name(weight_paths(model)).items()
         if weight.persistent
     }
+
+
+def saved_weights(
+    model: Module | NativeModel, read: Callable[[list[str]], dict[str, np.ndarray]]
+) -> dict[str, np.ndarray]:
+    return model.saved_weights(read) if isinstance(model, NativeModel) else read(list(entries_of(model)))
 
 
 def type_name(value: object) -> str:

@@ -1,39 +1,21 @@
 """Matches stored weights to a model by name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from polytrain.checkpoint.tensors import Selection
-from polytrain.errors import PolytrainError, listing, warn
+from polytrain.errors import PolytrainError
+from polytrain.native.loading import LoadReport
 from polytrain.native.models import Entry
 from polytrain.utils.sharding import local_values
 from polytrain.utils.weight_names import plain_name
-from polytrain.weights.reading import Found
-
-
-@dataclass(frozen=True)
-class LoadReport:
-    loaded: list[str]
-    missing: list[str]
-    """In the model, and not in the source."""
-    unexpected: list[str]
-    """In the source, and not in the model."""
-    mismatched: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
-    """The source's shape and the model's."""
-
-    def __str__(self) -> str:
-        shapes = [f"{name} ({found} for {wanted})" for name, (found, wanted) in self.mismatched.items()]
-        problems = {"missing": self.missing, "unexpected": self.unexpected, "of another shape": shapes}
-        parts = [f"{len(names)} {kind}: {listing(names)}" for kind, names in problems.items() if names]
-        return "; ".join([f"{len(self.loaded)} loaded", *parts])
 
 
 def compare(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> LoadReport:
     """A shared tensor may stand under any one of its names."""
-    found = _by_entry(arrays, entries)
-    known = {own for name, entry in entries.items() for own in (name, *entry.aliases)}
+    found = by_entry(arrays, entries)
+    known = {alias for name, entry in entries.items() for alias in (name, *entry.aliases)}
     return LoadReport(
         loaded=[name for name, array in found.items() if array.shape == entries[name].shape],
         # Many published files lack this counter, which no result depends on.
@@ -47,52 +29,53 @@ def compare(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> L
     )
 
 
-def _by_entry(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> dict[str, np.ndarray]:
-    names = {name: [own for own in (name, *entry.aliases) if own in arrays] for name, entry in entries.items()}
-    return {name: arrays[own[0]] for name, own in names.items() if own}
+def by_entry(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> dict[str, np.ndarray]:
+    names = {name: [key for key in (name, *entry.aliases) if key in arrays] for name, entry in entries.items()}
+    return {name: arrays[keys[0]] for name, keys in names.items() if keys}
 
 
-def _renamed(name: str, entries: Mapping[str, Entry], strip_prefix: str, add_prefix: str) -> str:
+def renamed(name: str, entries: Mapping[str, Entry], of_adapter: Mapping[str, str | None]) -> str:
     """PEFT moves the weights of a layer that it adapts into the part `base_layer`."""
-    name = plain_name(add_prefix + name.removeprefix(strip_prefix))
-    adapted = "{}.base_layer.{}".format(*name.rpartition(".")[::2])
+    name = plain_name(name)
+    adapted = of_adapter.get(name) or "{}.base_layer.{}".format(*name.rpartition(".")[::2])
     return adapted if name not in entries and adapted in entries else name
 
 
 def selection(
-    entries: Mapping[str, Entry], rows: Callable[[str], range | None], strip_prefix: str, add_prefix: str
+    entries: Mapping[str, Entry], rows: Callable[[str], range | None], rename: Callable[[str], str]
 ) -> Selection:
     """What a sharded strategy reads of each stored weight: its `rows`, or none at all if the weight does not fit."""
     firsts = {alias: name for name, entry in entries.items() for alias in (*entry.aliases, name)}
 
     def select(stored: str, shape: tuple[int, ...]) -> range | None:
-        name = firsts.get(_renamed(stored, entries, strip_prefix, add_prefix))
+        name = firsts.get(rename(stored))
+        if name is not None and entries[name].is_buffer:
+            return None
         return rows(name) if name is not None and entries[name].shape == shape else range(0)
 
     return select
 
 
-def match(
-    found: Found, entries: Mapping[str, Entry], strict: bool, strip_prefix: str, add_prefix: str
-) -> tuple[dict[str, np.ndarray], LoadReport]:
-    arrays = {_renamed(name, entries, strip_prefix, add_prefix): array for name, array in found.arrays.items()}
-    report = compare(arrays, entries)
+def require_fit(report: LoadReport, source: str, strict: bool) -> None:
     if all(name.endswith("num_batches_tracked") for name in report.loaded):
         raise PolytrainError(
-            f"No weight of {found.source} fits the model: {report}. If the names differ by a prefix, pass "
+            f"No weight of {source} fits the model: {report}. If the names differ by a prefix, pass "
             "strip_prefix or add_prefix."
         )
     if strict and (report.missing or report.unexpected or report.mismatched):
         raise PolytrainError(
-            f"The weights of {found.source} do not fit the model, so none were changed. They would give "
+            f"The weights of {source} do not fit the model, so none were changed. They would give "
             f"{report}. Pass strict=False to load those that fit."
         )
-    for name in report.loaded:
-        for other in (own for own in entries[name].aliases if name in arrays and own in arrays and own > name):
-            if not np.array_equal(local_values(arrays[name]), local_values(arrays[other]), equal_nan=True):
-                warn(
-                    f"{name} and {other} are one tensor in the model, and differ in {found.source}, so only one of "
-                    "them is loaded. Untie them in the model to keep both."
+
+
+def require_equal_ties(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry], source: str) -> None:
+    for name in entries.keys() & arrays.keys():
+        for other in (alias for alias in entries[name].aliases if alias in arrays and alias > name):
+            first, second = local_values(arrays[name]), local_values(arrays[other])
+            is_loaded = arrays[name].shape == arrays[other].shape == entries[name].shape
+            if is_loaded and not np.array_equal(first, second, equal_nan=True):
+                raise PolytrainError(
+                    f"{name} and {other} are one tensor in the model, and differ in {source}, so one of them would "
+                    "be lost. Untie them in the model, or load a dict without one of them."
                 )
-    matched = _by_entry(arrays, entries)
-    return {name: matched[name] for name in report.loaded}, report

@@ -14,10 +14,11 @@ from polytrain import backends
 from polytrain.checkpoint import tensors
 from polytrain.checkpoint.base import Checkpoint, latest
 from polytrain.checkpoint.checked import CheckedStore
-from polytrain.checkpoint.format import MANIFEST
+from polytrain.checkpoint.format import MANIFEST, TRAINING
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
 from polytrain.errors import PolytrainError
+from polytrain.native.loading import plain_values
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.storage.paths import AnyPath, Location
 from polytrain.utils.arrays import as_numpy
@@ -26,14 +27,18 @@ _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER_FILES, ADAPTER_CONFIG = ("adapter_model.safetensors", "adapter_model.bin"), "adapter_config.json"
 
 Source = Location | Mapping[str, Any] | Checkpoint
 
 
 class Found(NamedTuple):
     source: str
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]
+    """A state dict may hold other values too."""
     phase: str | None = None
+    model_state: Mapping[str, Any] | None = None
+    """What a run's native model kept beside its weights. None for any other source."""
 
 
 def find_checkpoint(
@@ -46,11 +51,15 @@ def find_checkpoint(
     if not (steps := store.steps()):
         cause = "holds no checkpoint" if path.exists() else "does not exist"
         raise PolytrainError(f"{path} {cause}. Give a run's folder, or one of the folders in its checkpoints/.")
-    return _last_or_best(str(path), steps, lambda step: read(store.at(step), with_training), best)
+    return _last_or_best(
+        str(path), steps, lambda step: read(store.at(step), with_training), best, with_training
+    )
 
 
-def _last_or_best(name: str, steps: Sequence[int], load: Callable[[int], Snapshot], best: bool) -> Snapshot:
-    if (last := latest(steps, load)) is None:
+def _last_or_best(
+    name: str, steps: Sequence[int], load: Callable[[int], Snapshot], best: bool, resumes: bool = False
+) -> Snapshot:
+    if (last := latest(steps, load, resumes=resumes)) is None:
         raise PolytrainError(f"{name} holds no checkpoint. Train with Trainer(checkpoint=...) first.")
     if not best:
         return last
@@ -74,7 +83,8 @@ def _last_or_best(name: str, steps: Sequence[int], load: Callable[[int], Snapsho
 def read(source: Source, best: bool = False) -> Found:
     # A store may derive from dict.
     if isinstance(source, Mapping) and not hasattr(source, "set_aside"):
-        return Found("the dict", {name: as_numpy(value) for name, value in source.items()})
+        values = plain_values(source, lambda value: as_numpy(value) if hasattr(value, "shape") else value)
+        return Found("the dict", {name: _as_weight(name, value) for name, value in values.items()})
     if not isinstance(source, (str, os.PathLike)):
         if not hasattr(source, "steps"):
             raise PolytrainError(
@@ -83,12 +93,36 @@ def read(source: Source, best: bool = False) -> Found:
             )
         store = CheckedStore(source)
         snapshot = _last_or_best(str(store), store.steps(), store.load, best)
-        return Found(store.name, snapshot.weights, snapshot.state["phase"])
+        model_state = decode(snapshot.state.get("model_state", {}), snapshot.training)
+        return Found(store.name, snapshot.weights, snapshot.state["phase"], model_state)
     name = os.fspath(source)
     if files := files_of(source):
         return Found(name, read_files(files, None))
     snapshot = find_checkpoint(AnyPath.of(name), with_training=False, best=best)
-    return Found(name, snapshot.weights, snapshot.state["phase"])
+    return Found(name, snapshot.weights, snapshot.state["phase"], model_state_of(name, best, snapshot))
+
+
+def _as_weight(name: str, value: Any) -> Any:
+    """A dict may give a weight as plain numbers."""
+    is_numbers = isinstance(value, (list, tuple, int, float)) and not name.endswith("_extra_state")
+    with suppress(ValueError):
+        if is_numbers and (array := np.asarray(value)).dtype.kind in "biufc":
+            return array
+    return value
+
+
+def model_state_of(name: str, best: bool, snapshot: Snapshot) -> dict[str, Any]:
+    """Its arrays lie among the optimizer's, which `snapshot` was read without."""
+
+    def select(part: str, path: str, shape: tuple[int, ...]) -> range | None:
+        return None if part == TRAINING and path.startswith("model_state/") else range(0)
+
+    with suppress(KeyError):
+        return decode(snapshot.state.get("model_state", {}), {})
+    again = find_checkpoint(
+        AnyPath.of(name), best=best, read=lambda folder, _: read_checkpoint(folder, True, select)
+    )
+    return decode(again.state["model_state"], again.training)
 
 
 def files_of(source: Location) -> list[AnyPath]:
@@ -103,9 +137,9 @@ def files_of(source: Location) -> list[AnyPath]:
         raise PolytrainError(f"{name} does not exist. Give a run's folder, a weights file or a hub name.")
     if (path / MANIFEST).exists() or FolderStore(path / CHECKPOINTS).steps():
         return []
-    if (path / _SINGLE_FILE).is_file():
-        return [path / _SINGLE_FILE]
-    return [path / own for own in _indexed(path / _INDEX)] if (path / _INDEX).is_file() else []
+    if (path / _INDEX).is_file() and not (path / _SINGLE_FILE).is_file():
+        return [path / file for file in _indexed(path / _INDEX)]
+    return [path / file for file in (_SINGLE_FILE, *_ADAPTER_FILES) if (path / file).is_file()][:1]
 
 
 def _indexed(index: AnyPath) -> list[str]:
@@ -141,11 +175,18 @@ def _download(name: str) -> list[AnyPath]:
     def fetched(file: str) -> AnyPath:
         return AnyPath(cached(file) or hf_hub_download(name, file))
 
+    def all_of(kind: str) -> list[AnyPath]:
+        if kind in _ADAPTER_FILES:
+            fetched(ADAPTER_CONFIG)
+        return list(map(fetched, _indexed(fetched(kind)) if kind == _INDEX else [kind]))
+
     try:
-        if cached(_SINGLE_FILE) or not cached(_INDEX):
-            with suppress(EntryNotFoundError):  # a large model comes in several files
-                return [fetched(_SINGLE_FILE)]
-        return list(map(fetched, _indexed(fetched(_INDEX))))
+        # A large model comes in several files. What is in the cache is tried first, as that needs no connection.
+        kinds = sorted((_SINGLE_FILE, _INDEX, _ADAPTER_FILES[0]), key=lambda file: not cached(file))
+        for kind in kinds[:-1]:
+            with suppress(EntryNotFoundError):
+                return all_of(kind)
+        return all_of(kinds[-1])
     except PolytrainError:
         raise
     except Exception as error:

@@ -39,6 +39,7 @@ class BaseStrategy:
     rank, processes, local_replicas, static_shapes = 0, 1, 1, False
     _all_reduce: AllReduce | None = None
     _translated: Translated | None = None
+    _revision = 0
     _capturer: Capturer | None = None
     """Of a loss or metrics that are written for torch."""
 
@@ -259,6 +260,9 @@ class BaseStrategy:
         self._flush()
         if self._translated is not None:
             return self._translated.set_weights(arrays)
+        if isinstance(self._built, keras.KerasModel) and self._built.revision != self._revision:
+            self._revision = self._built.revision
+            self._forget_graphs()
         return variables.write(self._built.tensors, arrays)
 
     def optimizer_state(self) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from torch.nn import Module
 from polytrain.utils import tree
 from polytrain.utils.weight_names import plain_name
 from polytrain_torch import arrays
+from polytrain_torch.native.saving import EXTRA_STATE
 
 # In a run on an accelerator, each tensor of a module's extra state stands under one of these keys.
 _ON_HOST, _ON_DEVICE = "torch.host", "torch.device"
@@ -30,11 +31,30 @@ def read(root: Module, prefix: str, device: torch.device, dense: bool = False) -
     return arrays.nested_to_host(found)
 
 
+def as_state_dict(root: Module, saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """What `get_extra_state` gave, under the keys that `load_state_dict` looks for."""
+    return {
+        name.lstrip(".") + EXTRA_STATE: _restored(module, saved[name], device)
+        for name, module in _modules(root, "")
+        if name in saved and type(module).set_extra_state is not Module.set_extra_state
+    }
+
+
+def _restored(module: Module, saved: Any, device: torch.device) -> Any:
+    return _placed(
+        arrays.nested_from_host(saved), None if device.type == "cpu" else _state_so_far(module), device
+    )
+
+
 def write(root: Module, prefix: str, saved: Mapping[str, Any], device: torch.device) -> None:
     for name, module in _modules(root, prefix):
         if name in saved:
-            now = None if device.type == "cpu" else _state_so_far(module)
-            module.set_extra_state(_placed(arrays.nested_from_host(saved[name]), now, device))
+            module.set_extra_state(_restored(module, saved[name], device))
+    write_buffers(root, prefix, saved, device)
+
+
+def write_buffers(root: Module, prefix: str, saved: Mapping[str, Any], device: torch.device) -> None:
+    for name, module in _modules(root, prefix):
         for key, like in list(module._buffers.items()):
             if name + key in saved:
                 value = arrays.nested_from_host(saved[name + key])

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.native import keras, loss_weights
+from polytrain.native.loading import Adapter, LoadReport
 from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
 from polytrain.step.program import Program
@@ -24,8 +25,9 @@ from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name, plain_name
 from polytrain_torch import arrays, layers
 from polytrain_torch.calling import taking_inputs
 from polytrain_torch.copies import Backup
-from polytrain_torch.native import buffers, detectors, extra_state
+from polytrain_torch.native import adapters, buffers, detectors, extra_state
 from polytrain_torch.native.modes import Modes
+from polytrain_torch.native.state import ModuleState
 
 
 def adopt(model: Any) -> NativeModel | None:
@@ -52,6 +54,7 @@ class TorchModel(NativeModel):
         super().__init__(model)
         self.wrapper, self.is_detector = taking_inputs(model), detectors.is_detector(model)
         self._modes = Modes(model, list(model.values()) if isinstance(model, Models) else [model])
+        self._state = ModuleState(model)
         self._loss_modules: dict[str, torch.nn.Module] = {}
         self._loss_parameters: dict[str, Tensor] = {}
         self._loss_parts: list[Any] = []
@@ -96,6 +99,7 @@ class TorchModel(NativeModel):
         with self._modes.scope(()), buffers.preserved(self.root, attributes=False):
             self._modes.set(False)
             self.network(tree.map_leaves(lambda array: torch.tensor(array, device=device), inputs))
+        self._state.note_shapes()
 
     def take_loss(self, held: list[Held], functions: list[Held], optimizer: Any) -> None:
         """A torch optimizer trains those that it was given. Any other trains those of modules in training mode."""
@@ -121,13 +125,11 @@ class TorchModel(NativeModel):
             )
 
     def current_tensors(self) -> dict[str, Tensor]:
-        state = self.root.state_dict(keep_vars=True).items()
-        own = {plain_name(name): own for name, own in state if isinstance(own, Tensor) and arrays.is_dense(own)}
-        return own | self._loss_parameters
+        return self._state.tensors() | self._loss_parameters
 
     def entries(self) -> dict[str, Entry]:
         # A shared tensor is saved under each of its names.
-        parameters, entries = self.identities(), {}
+        parameters, entries = self._parameters(), {}
         for first, (tensor, others) in by_first_name(self.current_tensors().items()).items():
             for name in (first, *others):
                 aliases = tuple(other for other in (first, *others) if other != name)
@@ -138,11 +140,14 @@ class TorchModel(NativeModel):
         return {name: entries[name] for name in self.current_tensors()}
 
     def identities(self) -> dict[str, int]:
-        found = self.current_tensors().items()
+        # Loading may give a parameter another shape.
+        return {name: hash((id(parameter), parameter.shape)) for name, parameter in self._parameters().items()}
+
+    def _parameters(self) -> dict[str, Tensor]:
         return {
-            name: id(own)
-            for name, own in found
-            if isinstance(own, torch.nn.Parameter) or name in self._loss_parameters
+            name: tensor
+            for name, tensor in self.current_tensors().items()
+            if isinstance(tensor, torch.nn.Parameter) or name in self._loss_parameters
         }
 
     def held_by(self, optimizer: Any) -> Collection[str] | None:
@@ -150,7 +155,7 @@ class TorchModel(NativeModel):
             return None
         given = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
         held = {self.stand_ins.get(own, own) for own in given}
-        return {name for name, own in self.identities().items() if own in held}
+        return {name for name, parameter in self._parameters().items() if id(parameter) in held}
 
     def place(self, program: Program, device: torch.device | None) -> None:
         """Without a device, the weights stay where they are."""
@@ -239,7 +244,7 @@ class TorchModel(NativeModel):
         self.tensors.update(current)
 
     def extra_state(self) -> dict[str, Any]:
-        return extra_state.read(self.root, "", self.device) | {
+        return self._state.read(self.device) | {
             name: value
             for name, value in self._loss_state().items()
             # One that training never changed is an option, such as class weights, which a resume may change.
@@ -253,10 +258,40 @@ class TorchModel(NativeModel):
         )
         return {name: value for own in found for name, value in own.items()}
 
-    def set_extra_state(self, saved: Mapping[str, Any]) -> None:
+    def set_extra_state(self, saved: Mapping[str, Any]) -> bool:
         extra_state.write(self.root, "", saved, self.device)
+        self._set_loss_state(saved)
+        return False
+
+    def _set_loss_state(self, saved: Mapping[str, Any]) -> None:
         for name, module in self._loss_modules.items():
             extra_state.write(module, LOSS_PREFIX + name, saved, self.device)
+
+    def loads_itself(self, names: Collection[str], saved: Mapping[str, Any]) -> bool:
+        return self._state.loads_itself(names, saved)
+
+    def load(
+        self,
+        values: Mapping[str, np.ndarray],
+        saved: Mapping[str, Any],
+        check: Callable[[LoadReport], None],
+        set_already: Collection[str] = (),
+    ) -> LoadReport:
+        """Through `load_state_dict`. It is given copies of the weights that are `set_already`, as shards are."""
+        current = self.current_tensors()
+        copies = {name: current[name].detach().clone() for name in set_already}
+        report = self._state.load({**values, **copies}, saved, self.device, check)
+        self._set_loss_state(saved)
+        return report
+
+    def current_weights(self) -> dict[str, np.ndarray]:
+        return arrays.copy_to_host(self._state.tensors())
+
+    def saved_weights(self, read: Callable[[list[str]], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        return self._state.weights(read)
+
+    def adapter(self) -> Adapter | None:
+        return adapters.active(self.root, self._state.tensors())
 
     def _norms(self, kind: type) -> dict[str, Any]:
         found = self.root.named_modules()

@@ -15,6 +15,7 @@ from polytrain.step.update import Gradients
 from polytrain.utils.sharding import ArrayShard, take_rows
 from polytrain.utils.weight_names import plain_name
 from polytrain_torch.copies import Average
+from polytrain_torch.updates import optimizer_state
 from polytrain_torch.updates.kernels import Kernels
 
 _ELEMENTWISE = (
@@ -71,6 +72,10 @@ class Layout:
 
     def as_shards(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """`arrays` are weights, or slots that are named after them."""
+        if optimizer_state.WHOLE in arrays:
+            raise PolytrainError(
+                'The optimizer saves its state in a layout of its own, which cannot be sharded. Use strategy="ddp".'
+            )
         shards = dict(arrays)
         for key, array in arrays.items():
             if (name := self._weight_of(key)) and isinstance(array, np.ndarray) and array.ndim:

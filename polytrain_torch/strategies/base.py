@@ -263,6 +263,7 @@ class BaseStrategy:
         if values:
             self._settle()
             self._update.forget(values)
+            arrays.resize_buffers(self._built.tensors, values)
             self._update.set_weights(values)
 
     def _settle(self) -> None:

@@ -31,11 +31,12 @@ class TorchUpdate(Update, NativeUpdate):
         super().__init__(program, built, accelerator)
         assert isinstance(program.optimizer, NativeOptimizer)
         self._optimizer = program.optimizer.optimizer
-        self._held_names()
+        self._device = accelerator.device
+        self._named()
         self._attributes_at_start = optimizer_state.attributes(self._optimizer)
         self._last_rates = self._rates()
         # An optimizer that has stepped before holds its state where the model was.
-        if self._optimizer.state:
+        if getattr(self._optimizer, "state", None):
             self._optimizer.load_state_dict(self._optimizer.state_dict())
         closure = inspect.signature(self._optimizer.step).parameters.get("closure")
         self._requires_closure = closure is not None and closure.default is closure.empty
@@ -54,14 +55,14 @@ class TorchUpdate(Update, NativeUpdate):
     def _held(self) -> list[Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
-    def _held_names(self) -> list[str]:
+    def _named(self) -> optimizer_state.Held:
         names, held = {id(tensor): name for name, tensor in reversed([*self.tensors.items()])}, self._held()
         if strangers := [parameter for parameter in held if id(parameter) not in names]:
             raise PolytrainError(
                 f"{len(strangers)} of the optimizer's {len(held)} parameters are not the model's or the loss's, so they "
                 "would not be saved. Make the optimizer from this model's parameters, after any change to its layers."
             )
-        return [names[id(parameter)] for parameter in held]
+        return [(names[id(parameter)], parameter) for parameter in held]
 
     def _require_reevaluation(self) -> None:
         if self.program.prefix or self.program.precision.is_dynamic:
@@ -150,18 +151,18 @@ class TorchUpdate(Update, NativeUpdate):
         return closure
 
     def state(self) -> dict[str, Any]:
-        own = optimizer_state.read(self._optimizer, self._held_names())
+        state = optimizer_state.read(self._optimizer, self._named(), self._device)
         exact = (
             {_TRAINING_WEIGHTS: arrays.copy_to_host(self._training_weights)} if self._training_weights else {}
         )
         # One that training never changed is an option, which a resume may change.
         now = optimizer_state.attributes(self._optimizer).items()
         counters = {name: value for name, value in now if value != self._attributes_at_start.get(name)}
-        return self.carried_state() | own | exact | ({_COUNTERS: counters} if counters else {})
+        return self.carried_state() | state | exact | ({_COUNTERS: counters} if counters else {})
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
         self.set_carried_state(saved)
-        optimizer_state.write(self._optimizer, self._held_names(), saved)
+        optimizer_state.write(self._optimizer, self._named(), saved, self._device)
         vars(self._optimizer).update(self._attributes_at_start | saved.get(_COUNTERS, {}))
         exact = arrays.nested_from_host(saved.get(_TRAINING_WEIGHTS, {}))
         self._training_weights = {name: own for name, own in exact.items() if name in self.parameters}
