@@ -35,6 +35,7 @@ def _source(generator: torch.Generator) -> RandomSource:
         lambda state: generator.set_state(torch.tensor(state)),
         generator.manual_seed,
         _RefusingDraws,
+        generator=generator,
     )
 
 
@@ -43,7 +44,7 @@ def random_sources() -> dict[str, RandomSource]:
 
 
 def as_source(value: Any) -> RandomSource | None:
-    return _source(value) if isinstance(value, torch.Generator) else None
+    return _source(value) if issubclass(type(value), torch.Generator) else None
 
 
 def as_tensor(array: Any) -> torch.Tensor:
@@ -66,6 +67,17 @@ def start_download(tensor: torch.Tensor) -> tuple[np.ndarray, torch.cuda.Event]:
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").pin_memory()
     pinned.copy_(tensor, non_blocking=True)
     return pinned.numpy(), torch.cuda.current_stream(tensor.device).record_event()
+
+
+def worker_data() -> tuple[Any, int] | None:
+    """In a worker of a DataLoader, its copy of the data set and its seed.
+
+    Not for a stream, whose workers may shuffle alike on purpose, and each take a part.
+    """
+    worker = torch.utils.data.get_worker_info()
+    return (
+        None if worker is None or isinstance(worker.dataset, IterableDataset) else (worker.dataset, worker.seed)
+    )
 
 
 def is_pipeline(loader: Any) -> bool:

@@ -29,11 +29,11 @@ class HookRunner:
         ]
         self._report = Report()
 
-    def after_step(self, state: RunState, read_device: Callable[[], Report]) -> bool:
+    def after_step(self, state: RunState, read_device: Callable[[], Report], epochs_only: bool = False) -> bool:
         """Run the hooks that are due, and tell whether one of them made the host wait for the device."""
         was_read = False
         for hook, interval in self._stepping:
-            if interval.is_due(state.step, state.epoch, state.position):
+            if interval.is_due(None if epochs_only else state.step, state.epoch, state.position):
                 if hook.waits and not was_read:
                     self._report, was_read = read_device(), True
                 hook.after_step(state, self._report)

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Shard, to_array
 from polytrain.data.loading.collation import Parts
+from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.plan import Layout
 from polytrain.data.loading.sample_weights import Absent, Weighted
@@ -32,7 +34,7 @@ def open_data(
     batch_size: int | None,
     **options: Any,
 ) -> Source:
-    needs_build = not program.is_built
+    needs_build, given = not program.is_built, data
 
     def build(inputs: Tree) -> None:
         nonlocal needs_build
@@ -56,6 +58,8 @@ def open_data(
         options["collate"] = program.model.collate()
     # A prediction's outputs go to the host anyway, and are told apart by trials on its inputs.
     options["keeps_tensors"] = getattr(strategy, "takes_tensors", False) and options.get("needs_targets", True)
+    code = getattr(program.model, "root", program.model), getattr(program.loss, "__dict__", None), program.step
+    options["step_generators"] = lambda: generators.held_by(code)
     reading = Reading(
         name, layout, program.seed, program.dtype, batch_size, trial=trial, gather=strategy.gather, **options
     )
@@ -68,6 +72,8 @@ def open_data(
         # Three parts are three inputs, unless the model takes only the first.
         if type(parts) is tuple and len(parts) == 3 and trial(parts) is None and trial(parts[0]) is not None:
             source = open_source(Loader(data, inputs=0), reading)
+    if isinstance(source, IterableSource):
+        source.opened_from = given
     if needs_build and (shard := source.first_shard(training=False)):
         build(model_inputs(shard))
     return source

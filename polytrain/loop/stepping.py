@@ -2,30 +2,34 @@
 
 import gc
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Batch, Shard
+from polytrain.data.loading.global_draws import SeededStep
 from polytrain.distributed import progress
 from polytrain.errors import PolytrainError, warn
 from polytrain.step import splitting
 from polytrain.step.abilities import FullStrategy
 from polytrain.step.program import Program
-from polytrain.utils import tree
+from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree
 
 
 def take_step(
     strategy: FullStrategy, program: Program, batch: Batch, rates: Sequence[float], phase: str | None
 ) -> None:
-    if program.auto_accumulate is not None:
-        _step_in_parts(strategy, program, batch, rates, phase)
-    elif strategy.processes == 1:
-        strategy.train_step(batch, rates, phase)
-    else:
-        _watched_step(strategy, program, batch, rates, phase)
+    """The strategy seeds its framework's generators. Those of Python and NumPy matter only if Python runs."""
+    is_seeded = phase is not None or getattr(strategy, "runs_python", True)
+    with SeededStep(seeding.step_seed(program.seed, batch.step, strategy.rank)) if is_seeded else nullcontext():
+        if program.auto_accumulate is not None:
+            _step_in_parts(strategy, program, batch, rates, phase)
+        elif strategy.processes == 1:
+            strategy.train_step(batch, rates, phase)
+        else:
+            _watched_step(strategy, program, batch, rates, phase)
 
 
 def _watched_step(

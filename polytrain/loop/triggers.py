@@ -65,6 +65,17 @@ class Triggers:
         )
         return due if must_vote and (due := self.agree(Due())) != _NOTHING else None
 
+    def after_epoch(self, due: Due) -> Due:
+        """`due`, with what an epoch makes due whose end was found only after its last step had been dealt with."""
+        now = None, self._state.epoch, 0
+        log, evaluate, save = (
+            every is not None and every.is_due(*now) for every in (self._log, self._evaluate, self._save)
+        )
+        due = self.agree(due | Due(log=log, evaluate=evaluate, save=save, finish=self.is_finished()))
+        if not evaluate and self._state.evaluated_step == self._state.step:
+            due.evaluate = due.log = False
+        return due
+
     def agree(self, due: Due) -> Due:
         """`due`, with what any replica has requested. All processes call this at the same steps."""
         state = self._state

@@ -49,7 +49,8 @@ class Interval:
         self._epochs = int(amount) if unit == "ep" and amount.is_integer() else 0
         self._steps = 0 if self._epochs else to_steps(every, steps_per_epoch, name)
 
-    def is_due(self, step: int, epoch: int, position: int) -> bool:
+    def is_due(self, step: int | None, epoch: int, position: int) -> bool:
+        """Without `step`, only an interval of whole epochs can be due."""
         if self._steps:
-            return step % self._steps == 0
+            return step is not None and step % self._steps == 0
         return position == 0 and epoch % self._epochs == 0

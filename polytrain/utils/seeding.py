@@ -4,7 +4,9 @@ import zlib
 
 import numpy as np
 
-_WEIGHTS, _ORDER, _SAMPLE, _GLOBALS = range(4)
+_WEIGHTS, _ORDER, _SAMPLE, _GLOBALS, _STEP = range(5)
+EVALUATION = 2**32 - 1
+"""In place of an epoch, so that data that is made of random numbers is not evaluated on its training samples."""
 _MASK = 2**64 - 1
 
 
@@ -23,6 +25,11 @@ def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
 def globals_seed(seed: int, epoch: int, position: int) -> int:
     """For the global generators, while one sample is read."""
     return _mixed(seed, epoch, position, _GLOBALS, _SAMPLE)
+
+
+def step_seed(seed: int, step: int, rank: int) -> int:
+    """For the global generators of Python and NumPy, while one step is taken."""
+    return _mixed(seed, step, rank, _GLOBALS, _STEP)
 
 
 def model_seed(seed: int, step: int, micro_batch: int, replica: int) -> int:

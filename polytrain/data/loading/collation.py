@@ -1,7 +1,8 @@
 """Turns planned rows into shards, from arrays or from a data set."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, groupby
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors, generators
+from polytrain.data.loading import device_tensors, generators, holdings
 from polytrain.data.loading.batch import Opaque, Shard, copy_of, stack, to_array
+from polytrain.data.loading.loader import Subset
 from polytrain.data.loading.plan import PlannedStep, Rows
 from polytrain.data.loading.sample_weights import Absent, Weighted
 from polytrain.errors import PolytrainError, listing, printable
@@ -39,16 +41,30 @@ class Parts(NamedTuple):
 
 
 PAIR = Parts()
+# Training and validation data may share a transform, and are read at the same time.
+_held_lock = threading.RLock()
 
 
 class Reader:
     length: int
     draws = False
     """Whether samples were seen to draw from a global generator. Each is then read with those seeded."""
+    draws_held = False
+    """The same for the generators that the data set holds, which one thread may use."""
     may_draw = False
-    """Whether to keep watch for that."""
+    """Whether to keep watch for those."""
     is_on_device = False
     """Whether samples were seen to be on a GPU."""
+
+    def refresh(self) -> None:
+        """The data may have been changed."""
+
+    def watching_held(self, work: Callable[[Any], Any], job: Any) -> Any:
+        """Raises `HeldDraw` if the job has drawn from a generator of the data set that is not seeded."""
+        return work(job)
+
+    def seed_held(self) -> None:
+        """From now on."""
 
     def looking_for_draws(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -142,15 +158,42 @@ class SampleReader(Reader):
     parts: Parts = PAIR
     collate: Callable[[list[Any]], Any] | None = None
     keeps_tensors: bool = False
+    step_generators: Callable[[], generators.Sources] = dict
+    """Those that the model and the loss hold."""
 
     def __post_init__(self) -> None:
-        self.length = len(self.data)
-        kind = type(self.data)
+        self._is_looking = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.length, inner = len(self.data), self.data
+        while isinstance(inner, Subset):
+            inner = inner.data
+        kind = type(inner)
+        is_list = kind is list and self.collate is None
+        self._held = {} if is_list else generators.held_by((self.data, self.collate))
         only_holds = (
             kind is list or kind.__name__ == "TensorDataset" or kind.__module__.startswith("polytrain.")
         )
-        self.may_draw = self.collate is not None or (not only_holds and not hasattr(self.data, "sample"))
-        self._is_looking = False
+        is_unknown = self.collate is not None or (not only_holds and not hasattr(self.data, "sample"))
+        self.may_draw = is_unknown or bool(self._held)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = self.seed, self.float_type, self.name, self.needs_targets, self.parts, self.collate
+        return _in_worker, (holdings.variables((self.data, self.collate)), self.data, *fields)
+
+    def watching_held(self, work: Callable[[Any], Any], job: Any) -> Any:
+        if self.draws_held or not self._held:
+            return work(job)
+        before, result = generators.fingerprint(self._held), work(job)
+        if generators.fingerprint(self._held) != before:
+            raise generators.HeldDraw
+        return result
+
+    def seed_held(self) -> None:
+        of_step = {id(source.generator) for source in self.step_generators().values()}
+        self.draws_held = True
+        self.draws |= any(id(source.generator) in of_step for source in self._held.values())
 
     @contextmanager
     def looking_for_draws(self) -> Iterator[None]:
@@ -199,7 +242,7 @@ class SampleReader(Reader):
     def eval_shards(self, indices: np.ndarray) -> list[Shard]:
         """Neighbours of one shape share a shard, so that no sample is padded for the sake of another."""
         numbers = indices.tolist()
-        read = self._read_all(numbers, 0, numbers, not hasattr(self.data, "__getitem__"))
+        read = self._read_all(numbers, seeding.EVALUATION, numbers, not hasattr(self.data, "__getitem__"))
         if self.collate is not None:
             return [self._shard(*read[0])]
         samples = zip(read, numbers, strict=True)
@@ -207,7 +250,7 @@ class SampleReader(Reader):
         return [self._shard(*stack(*run)) for run in runs]
 
     def probe(self, index: int, seed: int) -> Tree:
-        with generators.borrowed(self.data) as sources:
+        with generators.preserved({**generators.in_use(), **self._held}) as sources:
             generators.seed_all(sources, seed)
             sample = self._read(
                 index, None if hasattr(self.data, "__getitem__") else np.random.default_rng(seed)
@@ -216,20 +259,24 @@ class SampleReader(Reader):
 
     def _read_all(self, indices: list[int], epoch: int, positions: Iterable[int], with_rng: bool) -> list[Tree]:
         """Each sample as a pair. With a collate function, their one batch."""
-        samples = []
-        with ExitStack() as stack:
-            sources = stack.enter_context(generators.borrowed()) if self.draws or self._is_looking else {}
+        samples, seeds_all = [], self.draws or self._is_looking
+        shared = generators.in_use() if seeds_all else {}
+        held = self._held if seeds_all or self.draws_held else {}
+        sources = {**shared, **held}
+        with _held_lock if held else nullcontext(), generators.preserved(sources):
             for index, position in zip(indices, positions, strict=False):
                 if sources:
                     generators.seed_all(sources, seeding.globals_seed(self.seed, epoch, position))
-                before = generators.fingerprint(sources) if sources and not self.draws else None
+                before = [generators.fingerprint(kind) for kind in (shared, held) if self._is_looking]
                 samples.append(
                     self._read(index, seeding.sample_rng(self.seed, epoch, position) if with_rng else None)
                 )
                 if self.collate is not None and len(samples) == len(indices):
                     samples = [self._collated(samples, indices)]
-                if before is not None and generators.fingerprint(sources) != before:
-                    self.draws = True
+                if before:
+                    self.draws |= generators.fingerprint(shared) != before[0]
+                    if not self.draws_held and generators.fingerprint(held) != before[1]:
+                        self.seed_held()
         return samples
 
     def _collated(self, samples: list[Any], indices: list[int]) -> tuple[Tree, Tree]:
@@ -257,6 +304,14 @@ class SampleReader(Reader):
                 ) from error
             note_origin(error, f"sample {index} of {self.name.lower()}{_file_of(self.data, index)}")
             raise
+
+
+def _in_worker(variables: list[holdings.Variable], *fields: Any) -> SampleReader:
+    """A worker process has the generators to itself, so it seeds them all."""
+    holdings.set_variables(variables)
+    reader = SampleReader(*fields)
+    reader.draws = True
+    return reader
 
 
 def _file_of(data: Any, index: int) -> str:

@@ -1,14 +1,23 @@
 """A few numbers by which a resume knows its data again, on any machine and with any number of replicas."""
 
+from __future__ import annotations
+
 import time
+from collections.abc import Sequence
 from functools import cache
 from itertools import zip_longest
-from typing import Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polytrain.data.loading.collation import ArrayReader, Reader
+from polytrain.data.loading import generators, holdings
+from polytrain.data.loading.collation import ArrayReader, Reader, SampleReader
 from polytrain.data.loading.sharing import arrays_of
+from polytrain.utils.arrays import as_numpy
+
+if TYPE_CHECKING:
+    from polytrain.data.loading.sources import Reading
 
 Digest = list[float]
 """Two random projections of an array, and its norm."""
@@ -20,16 +29,19 @@ _MOST_SAMPLES, _SECONDS = 64, 0.5
 _ARRAY_TOLERANCE, _SAMPLE_TOLERANCE = 1e-5, 1e-2
 
 
-def of(reader: Reader) -> Fingerprint | None:
+def of(reader: Reader, indices: Sequence[int] | None = None) -> Fingerprint | None:
     """Of arrays, their content. Of a data set, those parts of a few samples that are not random."""
     if isinstance(reader, ArrayReader):
         return {"arrays": [_digest(array) for array in arrays_of((reader.inputs, reader.targets))]}
     samples: list[list[Digest | None]] = []
     random_parts, deadline = set(), time.monotonic() + _SECONDS
+    indices = range(reader.length) if indices is None else indices
     # Each beginning of this order is spread over the data, so a slow data set can stop early.
-    for index in dict.fromkeys((np.arange(_MOST_SAMPLES) * 0.618034 % 1 * reader.length).astype(int).tolist()):
+    for place in dict.fromkeys((np.arange(_MOST_SAMPLES) * 0.618034 % 1 * len(indices)).astype(int).tolist()):
         try:
-            first, second = (list(map(_digest, arrays_of(reader.probe(index, seed)))) for seed in (0, 1))
+            first, second = (
+                list(map(_digest, arrays_of(reader.probe(indices[place], seed)))) for seed in (0, 1)
+            )
         except Exception:  # training reports the fault when it reads that sample
             break
         random_parts |= {at for at, (one, other) in enumerate(zip_longest(first, second)) if one != other}
@@ -38,6 +50,35 @@ def of(reader: Reader) -> Fingerprint | None:
             break
     samples = [[None if at in random_parts else part for at, part in enumerate(parts)] for parts in samples]
     return {"samples": samples} if samples else None
+
+
+def of_loader(loader: Any, reading: Reading) -> Fingerprint | None:
+    """Of a list of batches, or of the data set that a loader reads by index."""
+    if type(loader) in (list, tuple):
+        data, collate = loader, itemgetter(0)
+    elif any(adapter.batch_sampler(loader) is not None for adapter in generators.loading_modules()):
+        data, collate = loader.dataset, loader.collate_fn
+    else:
+        return None
+    # What a data set counts or opens as it is read is put back, so the loader goes on as it would have.
+    found = (
+        value for _, value in holdings.walk(data, through_code=False) if hasattr(type(value), "__getitem__")
+    )
+    attributes = [
+        (vars(value), dict(vars(value)))
+        for value in found
+        if hasattr(value, "__dict__") and not isinstance(value, type)
+    ]
+    try:
+        reader = SampleReader(data, 0, reading.float_type, "", reading.needs_targets, reading.parts, collate)
+        chosen = getattr(getattr(loader, "sampler", None), "indices", None)
+        return of(reader, None if chosen is None else np.sort(as_numpy(chosen)).tolist())
+    except (TypeError, NotImplementedError):  # it has no length
+        return None
+    finally:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
 
 
 def differ(saved: Fingerprint | None, now: Fingerprint | None) -> bool:

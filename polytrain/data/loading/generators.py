@@ -2,23 +2,24 @@
 
 import pickle
 import random
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polytrain import backends
-
-# The search for a loader's own generators stops after this many objects, and passes over longer lists, which hold data.
-_MOST_SEARCHED, _LONGEST_SEARCHED = 2000, 64
+from polytrain.data.loading import holdings
 
 
 class UnseededDraw(BaseException):
     """No Exception, so that a data set that skips its own errors lets it pass."""
+
+
+class HeldDraw(UnseededDraw):
+    """From a generator that the data holds."""
 
 
 class RandomSource(NamedTuple):
@@ -28,27 +29,19 @@ class RandomSource(NamedTuple):
     refusing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Inside, a draw by this thread raises `UnseededDraw`."""
     is_storable: bool = True
+    generator: Any = None
+    """The object itself, where data may hold it."""
 
 
 Sources = Mapping[str, RandomSource]
 
 
-def _watched(
-    state: Callable[[], Any], set_state: Callable[[Any], Any], seed: Callable[[int], Any]
-) -> RandomSource:
-    @contextmanager
-    def refusing() -> Iterator[None]:
-        before = state()
-        yield
-        if not are_equal(state(), before):
-            raise UnseededDraw
-
-    return RandomSource(state, set_state, seed, refusing)
-
-
-_PYTHON = _watched(random.getstate, random.setstate, random.seed)
-_NUMPY = _watched(
-    lambda: np.random.get_state(legacy=False), np.random.set_state, lambda seed: np.random.seed(seed % 2**32)
+_PYTHON = RandomSource(random.getstate, random.setstate, random.seed, generator=random.seed.__self__)  # type: ignore[attr-defined]
+_NUMPY = RandomSource(
+    lambda: np.random.get_state(legacy=False),
+    np.random.set_state,
+    lambda seed: np.random.seed(seed % 2**32),
+    generator=np.random.mtrand._rand,
 )
 
 
@@ -62,46 +55,31 @@ def in_use(loader: Any = None) -> Sources:
     found = {"python": _PYTHON, "numpy": _NUMPY}
     for adapter in loading_modules():
         found |= adapter.random_sources()
-    return found if loader is None else found | _held_by(loader)
+    return found if loader is None else found | held_by(loader)
 
 
-def _held_by(loader: Any) -> dict[str, RandomSource]:
-    """Those among the attributes of a loader, its samplers, its data set and their transforms, by their paths."""
+def held_by(loader: Any, but: Any = None) -> dict[str, RandomSource]:
+    """Those of a loader, its samplers, its data set and their transforms, by their paths. `but` is not searched."""
     found, adapters = {}, loading_modules()
-    seen: set[int] = set()
-    waiting = deque([("loader", loader)])
-    while waiting and len(seen) < _MOST_SEARCHED:
-        path, value = waiting.popleft()
-        if isinstance(value, (int, float, str, type, ModuleType)) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if source := _as_source(value) or next(filter(None, (own.as_source(value) for own in adapters)), None):
-            found[path] = source
-        else:
-            waiting += [(f"{path}.{key}", part) for key, part in _parts(value)]
+    shared = {id(source.generator) for source in in_use().values()}
+    for path, value in holdings.walk(loader, but=but):
+        if id(value) not in shared:
+            sources = _as_source(value), *(adapter.as_source(value) for adapter in adapters)
+            if source := next(filter(None, sources), None):
+                found[path] = source._replace(generator=value)
     return found
 
 
-def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, (list, tuple, dict)):
-        parts = value.items() if isinstance(value, dict) else enumerate(value)
-        return parts if len(value) <= _LONGEST_SEARCHED else ()
-    if isinstance(value, (MethodType, BuiltinMethodType)):
-        return [("self", value.__self__)]
-    if isinstance(value, partial):
-        return enumerate((value.func, value.args, value.keywords))
-    with suppress(TypeError):
-        # A DataLoader's running pass is made anew from the rest.
-        return [pair for pair in vars(value).items() if pair[0] != "_iterator"]
-    return ()
-
-
 def _as_source(value: Any) -> RandomSource | None:
-    if type(value) is random.Random:
+    kind = type(value)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return RandomSource(value.getstate, value.setstate, value.seed)
-    if isinstance(value, np.random.RandomState):
-        return RandomSource(partial(value.get_state, legacy=False), value.set_state, value.seed)
-    if isinstance(value, np.random.Generator):
+    if issubclass(kind, np.random.RandomState):
+        get_state = partial(value.get_state, legacy=False)
+        if type(bits := value._bit_generator) is np.random.MT19937:
+            return RandomSource(get_state, value.set_state, lambda seed: value.seed(seed % 2**32))
+        return RandomSource(get_state, value.set_state, lambda seed: value.set_state(type(bits)(seed).state))
+    if issubclass(kind, np.random.Generator):
         bits = value.bit_generator
         set_state = partial(setattr, bits, "state")
         return RandomSource(lambda: bits.state, set_state, lambda seed: set_state(type(bits)(seed).state))
@@ -127,23 +105,26 @@ def set_states(sources: Sources, saved: Mapping[str, Any]) -> None:
 
 
 def seed_all(sources: Sources, seed: int) -> None:
-    for number, source in enumerate(sources.values()):
+    for number, (name, source) in enumerate(sources.items()):
         # Most of them are the same algorithm, and would repeat each other.
-        source.seed(seed ^ number)
+        source.seed(seed ^ (zlib.crc32(name.encode()) if name.startswith("loader") else number))
+
+
+def set_apart(sources: Sources, salt: Any) -> None:
+    """For copies of the same generators in several processes. What they were seeded with still counts."""
+    for source in sources.values():
+        source.seed(zlib.crc32(pickle.dumps((source.state(), salt))))
 
 
 @contextmanager
-def borrowed(loader: Any = None) -> Iterator[Sources]:
-    """The generators, which are left as they were found."""
-    before = states(sources := in_use(loader))
+def preserved(sources: Sources) -> Iterator[Sources]:
+    before = states(sources)
     try:
         yield sources
     finally:
         set_states(sources, before)
 
 
-def without_draws(work: Callable[[Any], Any], job: Any) -> Any:
-    with ExitStack() as stack:
-        for source in in_use().values():
-            stack.enter_context(source.refusing())
-        return work(job)
+def borrowed(loader: Any = None) -> AbstractContextManager[Sources]:
+    """The generators, which are left as they were found."""
+    return preserved(in_use(loader))

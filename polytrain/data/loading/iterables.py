@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from polytrain.data.loading import fingerprints, holdings
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.data.loading.collation import add_note, empty_error
+from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.passes import Passes
 from polytrain.data.loading.resuming import Bookmark
 from polytrain.data.loading.sharing import Contents, IndexedLoader, checksum
@@ -27,8 +30,8 @@ class IterableSource:
     """Each of its batches is one replica's micro-batch. All processes open it together."""
 
     all_targets = windows = None
-    fingerprint = None
-    """A loader is not read for one. Its bookmark compares the batches themselves when a run is resumed."""
+    opened_from: Any = None
+    """What the user gave as data."""
     example: Tree = None
     row_indices: np.ndarray | None = None
     """After `eval_shards`, where each row of all processes' shards stands in the data, if they are out of order."""
@@ -44,6 +47,8 @@ class IterableSource:
         self.is_dealt = False
         """Whether each process has all of the loader, and trains on every n-th batch."""
         self._contents: Contents | None = None
+        self._has_agreed = False
+        self.mark = passes.mark
 
     def _set_own_length(self, length: int | None) -> None:
         self._own_length = length
@@ -52,6 +57,21 @@ class IterableSource:
     def identity(self) -> dict[str, Any]:
         layout = self.reading.layout
         return {"data length": self.length, "accumulate": layout.accumulate, "replicas": layout.replicas}
+
+    @cached_property
+    def fingerprint(self) -> fingerprints.Fingerprint | None:
+        """Only where that takes no pass. The bookmark compares the batches themselves."""
+        is_by_epoch = self.reading.epoch and holdings.with_set_epoch(self._passes.given)
+        return (
+            None
+            if is_by_epoch or not self.reading.repeatable
+            else fingerprints.of_loader(self.loader, self.reading)
+        )
+
+    def goes_on(self, data: Any, epoch: int, position: int) -> bool:
+        """Whether another `fit` on `data` can take up the pass where the last has left it."""
+        is_same = data is self.opened_from or (isinstance(data, Loader) and data._is_like(self.opened_from))
+        return all(self.reading.gather(is_same and self.bookmark.is_paused_at(epoch, position)))
 
     @contextmanager
     def advising(self) -> Iterator[None]:
@@ -76,11 +96,14 @@ class IterableSource:
 
     def agree_on_epochs(self) -> None:
         """Deal out a loader that each process has whole, and make all take as many steps as the longest needs."""
-        reading = self.reading
+        if self._has_agreed:
+            return
+        reading, self._has_agreed = self.reading, True
         first = self.first_shard(training=True)
         marks = reading.gather((self.length, self.is_endless, first and checksum(first[:2])))
         if self._indexed is not None:
             self.is_dealt = self._indexed.is_whole
+            self._indexed.set_draws_apart()
         elif reading.sharded is None:
             self.is_dealt, self._contents = all(own == marks[0] for own in marks), Contents()
         else:
@@ -98,22 +121,34 @@ class IterableSource:
             self._contents = None
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
-        layout, steps = self.reading.layout, count(step)
+        with closing(self.epochs(step, epoch, position)) as batches:
+            yield from filter(None, batches)
+
+    def epochs(self, step: int, epoch: int, position: int) -> Generator[Batch | None, None, None]:
+        """The batches, and None after each pass. Nothing is read ahead, so `ends_epoch` is only what is expected."""
+        layout, steps, start = self.reading.layout, count(step), position
         for current in count(epoch):
-            window = None
-            for window, is_last in self.bookmark.windows(current, position if current == epoch else 0):
-                if is_last:
+            for window in self.bookmark.windows(current, position):
+                position += 1
+                is_last = position == self.steps_per_epoch or len(window) < self._window
+                if self.is_dealt and position.bit_count() == 1:
                     self._check_dealing()
                 rows = sum(tree.count_rows(shard.inputs) for shard in window if shard.valid) * layout.processes
                 window += [window[0]._replace(valid=False)] * (-len(window) % layout.local_replicas)
                 starts = range(0, len(window), layout.local_replicas)
                 micro_batches = [window[start : start + layout.local_replicas] for start in starts]
                 yield Batch(next(steps), micro_batches, rows, is_last, layout.processes == 1)
-            if window is None:
+            if not position:
                 raise PolytrainError(
                     f"{self.reading.name} gave no batches in epoch {current + 1}. A generator runs only once: pass "
                     "an object whose __iter__ starts afresh."
                 )
+            # After a resume, a loader with a state of its own has given only the rest of the pass.
+            if current > epoch or not start:
+                self._check_dealing()
+                self._contents = None
+            position = 0
+            yield None
 
     def _training_shards(self, epoch: int, given: int) -> Iterator[Shard]:
         """This process's, padded to the length that all have agreed on. The loader leaves out the first `given`."""
@@ -140,24 +175,25 @@ class IterableSource:
             yield turn[layout.rank] if layout.rank < len(turn) else turn[0]._replace(valid=False)
 
     def _check_dealing(self) -> None:
-        """The first batch is all that was known when the loader was dealt out or not. A whole pass tells more."""
-        contents, self._contents = self._contents, None
-        if contents is None or contents.is_same_everywhere(self.reading, self.is_dealt) == self.is_dealt:
+        """The first batch is all that was known when the loader was dealt out or not. Later ones tell more."""
+        contents, reading = self._contents, self.reading
+        if contents is None or contents.is_same_everywhere(reading, self.is_dealt) == self.is_dealt:
             return
         if self.is_dealt:
-            warn(
-                f"{self.reading.name} starts alike on all processes, so its batches were dealt out among them, but it "
-                "goes on differently and rows are missed. If it is split already, pass data.Loader(loader, "
-                "sharded=True). Else give its shuffling and augmentation a seed."
+            raise PolytrainError(
+                f"{reading.name} starts alike on all processes and then differs, so it is not known whether each has "
+                "all of it. If it is split among them, pass data.Loader(loader, sharded=True). Otherwise give its "
+                "shuffling the same seed on each, and pass sharded=False."
             )
-        else:
-            warn(
-                f"Each process reads all rows of {self.reading.name.lower()}, in an order of its own, so an epoch sees "
-                f"each row {self.reading.layout.processes} times. Give its shuffling a seed, or split it among them."
-            )
+        raise PolytrainError(
+            f"Each process reads all rows of {reading.name.lower()}, in an order of its own, so an epoch would see each "
+            f"row {reading.layout.processes} times. Give its shuffling the same seed on each, or split it among them. If "
+            "that is meant, pass data.Loader(loader, sharded=True)."
+        )
 
     def first_shard(self, training: bool) -> Shard | None:
-        first = self._passes.peek()
+        is_under_way = self._passes.first is not None and bool(self._passes.origin)
+        first = self._passes.first if is_under_way else self._passes.peek()
         if first is None and (training or self.reading.layout.processes == 1):
             raise empty_error(self.reading.name)
         return first

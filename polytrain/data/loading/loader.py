@@ -48,6 +48,8 @@ class Loader:
     """Whether the items of `data` are ready batches. By default they are if it can only be iterated over."""
     sharded: bool | None = None
     """Whether a loader of your own already gives each process its own part. By default polytrain finds out."""
+    repeatable: bool = True
+    """False lets a run resume although a loader of your own cannot give its earlier batches again."""
 
     def __post_init__(self) -> None:
         require_count("workers", self.workers, minimum=0)
@@ -56,6 +58,11 @@ class Loader:
         require_count("epoch_parts", self.epoch_parts)
         if self.batch_size is not None:
             require_count("The Loader's batch_size", self.batch_size)
+
+    def _is_like(self, other: Any) -> bool:
+        """Whether `other` wraps the same object in the same way."""
+        is_same_data = isinstance(other, Loader) and other.data is self.data
+        return is_same_data and vars(self) | {"data": None} == vars(other) | {"data": None}
 
 
 class Subset:

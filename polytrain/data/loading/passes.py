@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, cycle, islice, repeat
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from polytrain.data.loading import device_tensors, generators, workers
+from polytrain.data.loading import device_tensors, generators, holdings, workers
 from polytrain.data.loading.batch import Shard, copy_of
 from polytrain.data.loading.collation import as_pair, note_origin
-from polytrain.data.loading.resuming import LoaderState, Saved, samplers_of
+from polytrain.data.loading.loader_state import LoaderState, Saved, samplers_of
 from polytrain.errors import warn
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ _LONG_PASS = 200
 _END = object()
 # A tf.data pipeline shuffles by the number of passes that were started on it, which it does not tell.
 _started: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_open: WeakSet[Passes] = WeakSet()
 
 
 @dataclass
@@ -94,12 +95,18 @@ class Passes:
         """How things stood when the latest training pass began."""
         self.on_next_start: Callable[[], None] | None = None
         """Called once, between the start of a pass and its first batch."""
+        self.is_disturbed = False
+        """Whether another pass over the loader has begun since the latest training pass, and may have moved it."""
         self._peeked: _Peeked | None = None
+        self._marked: list[Hashable] | None = None
+        self._in_workers: list[Hashable] | None = None
+        _open.add(self)
 
     def peek(self) -> Shard | None:
         """Looking costs no batch, and leaves the generators as they were, so that later passes shuffle as they would."""
         if self._peeked is None:
-            before, shards = self.standing(), self._begun()
+            before = self._prepared(self.reading.epoch)
+            shards = self._begun()
             first = next(shards, None)
             self.first = device_tensors.on_host(first)
             self._peeked = _Peeked(chain([first] if first else [], shards), before, self.state.random())
@@ -107,26 +114,63 @@ class Passes:
                 self.state.set_random(before["random"])
         return self.first
 
+    def mark(self) -> None:
+        """Before the user's code runs, which may change the loader."""
+        self._marked = None if self.runs_once else holdings.summary(self.given)
+
+    def has_changed(self) -> bool:
+        return self._marked is not None and self._marked != holdings.summary(self.given)
+
     def start(self, epoch: int | None, part: Callable[[], Iterable[Any]] | None = None) -> Iterator[Shard]:
         """A pass over the loader, or over what `part` gives of it. Evaluation has no `epoch`.
 
         It is the pass that was looked at, if a new one would start in the same way. Starting one may take long.
         """
         peeked, self._peeked = self._peeked, None
+        if peeked is not None and part is None and self._goes_on(peeked, epoch):
+            origin, shards = peeked.before, peeked.shards
+        else:
+            origin = self._prepared(epoch)
+            shards = self._begun() if part is None else self._converted(part())
+        self._marked = None
         if epoch is not None:
-            self.origin = self.standing()
-        orders_by_epoch = epoch is not None and self._set_epoch(epoch)
-        if part is not None:
-            return self._converted(part())
-        if peeked is None or (orders_by_epoch and not self.runs_once):
-            return self._begun()
-        now = self.state.random()
-        if not (self.runs_once or generators.are_equal(peeked.before["random"], peeked.after)):
-            if not generators.are_equal(peeked.before["random"], now):
-                return self._begun()
-            self.state.set_random(peeked.after)
-        self.origin = peeked.before | {"random": now}
-        return peeked.shards
+            self.origin, self.is_disturbed = origin, False
+        return shards
+
+    def _goes_on(self, peeked: _Peeked, epoch: int | None) -> bool:
+        is_other_epoch = epoch is not None and epoch != self.reading.epoch
+        if self.runs_once:
+            if is_other_epoch:
+                self._prepared(epoch)
+            return True
+        if self.has_changed() or (is_other_epoch and holdings.with_set_epoch(self.given)):
+            return False
+        now, before = self.state.random(), peeked.before["random"]
+        drawn = [name for name in before if not generators.are_equal(before[name], peeked.after[name])]
+        if is_same := all(generators.are_equal(before[name], now[name]) for name in drawn):
+            self.state.set_random({name: peeked.after[name] for name in drawn})
+            peeked.before["random"] = now
+        return is_same
+
+    def _prepared(self, epoch: int | None) -> Saved:
+        """Returns how things stood before the loader was told its epoch."""
+        standing = self.standing()
+        if epoch is not None:
+            holdings.set_epoch(self.given, epoch)
+        if self.has_persistent_workers:
+            # They keep their copy of the data set.
+            copied = holdings.summary(
+                (getattr(self.loader, "dataset", None), getattr(self.loader, "collate_fn", None))
+            )
+            if self._in_workers not in (None, copied):
+                vars(self.loader)["_iterator"], standing["starts_workers"] = None, True
+            self._in_workers = copied
+        return standing
+
+    def drop_first(self) -> None:
+        """The batch that was looked at is out of date."""
+        if self._peeked is not None:
+            next(self._peeked.shards, None)
 
     def standing(self) -> Saved:
         """All that is known to decide what the next pass gives."""
@@ -156,19 +200,9 @@ class Passes:
         self.state.set_attributes(standing["attributes"])
         self.state.set_random(standing["random"])
 
-    def _set_epoch(self, epoch: int) -> bool:
-        """Whether the order may have changed."""
-        if able := [sampler for sampler in samplers_of(self.loader) if hasattr(sampler, "set_epoch")]:
-            able[0].set_epoch(epoch)
-            return True
-        stream = self.given if isinstance(self.loader, GroupedSamples) else self.state.hub_stream
-        if stream is None or not hasattr(stream, "set_epoch"):
-            return False
-        is_there = stream is self.state.hub_stream and stream.epoch == epoch
-        stream.set_epoch(epoch)
-        return not is_there
-
     def _begun(self) -> Iterator[Shard]:
+        for passes in list(_open):
+            passes.is_disturbed |= passes.given is self.given and not self.is_pipeline
         if self.is_pipeline:
             _started[self.given] = _started.get(self.given, 0) + 1
         return self._converted(self.loader)
@@ -177,7 +211,8 @@ class Passes:
         reading, number = self.reading, 0
         name = f"A batch of {reading.name.lower()}"
         try:
-            started, then, self.on_next_start = workers.start_pass(batches), self.on_next_start, None
+            started = workers.start_pass(batches, reading.layout.rank)
+            then, self.on_next_start = self.on_next_start, None
             if then is not None:
                 then()
             # A for loop would call __iter__ again, which restarts a loader that is its own iterator.

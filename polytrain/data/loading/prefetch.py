@@ -1,14 +1,21 @@
 """Runs jobs ahead of their consumer, and keeps their order."""
 
+from __future__ import annotations
+
 import os
 import pickle
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from polytrain.errors import PolytrainError
 from polytrain.utils.signals import SIGNALS
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -22,27 +29,98 @@ def prefetch(
     if not workers:
         yield from (work(job) for job in jobs)
         return
-    from concurrent import futures
-    from multiprocessing import get_context
+    with closing((Processes if processes else Threads)(work, workers)) as pool:
+        yield from pool.map(jobs)
 
-    pool: futures.Executor
-    if processes:
-        # Forking a process that has started a framework's threads can deadlock.
-        pool = futures.ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
-        work = _work_in_process
-    else:
-        pool = futures.ThreadPoolExecutor(workers, "polytrain-loader")
-    pending: deque[futures.Future[Result]] = deque()
-    try:
+
+class Threads:
+    def __init__(self, work: Callable[[Any], Any], workers: int) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        self._pool: Any = ThreadPoolExecutor(workers, "polytrain-loader")
+        self._work, self._workers = work, workers
+
+    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        pending: deque[Future[Any]] = deque()
         for job in jobs:
-            pending.append(pool.submit(work, job))
+            pending.append(self._pool.submit(self._work, job))
             # A few more than the workers, so that one slow job does not hold the consumer up.
-            if len(pending) > workers + 3:
-                yield pending.popleft().result()
+            if len(pending) > self._workers + 3:
+                yield self._result(pending.popleft())
         while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+            yield self._result(pending.popleft())
+
+    def _result(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+class Processes(Threads):
+    """Each has a copy of `work`, as it was when the process started."""
+
+    def __init__(self, work: Callable[[Any], Any], workers: int) -> None:
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+
+        # Forking a process that has started a framework's threads can deadlock.
+        self._pool = ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
+        self._work, self._workers = _work_in_process, workers
+        self._children, self._results = self._pool._processes, self._pool._result_queue
+
+    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        from concurrent.futures import BrokenExecutor
+
+        try:
+            yield from super().map(jobs)
+        except (BrokenExecutor, BrokenPipeError) as error:
+            for child in list(self._children.values()):
+                if self._exit_code() is None:
+                    child.join(0.2)
+            if (code := self._exit_code()) is None and isinstance(error, BrokenPipeError):
+                raise
+            raise _death_error(code) from error
+
+    def _result(self, future: Future[Any]) -> Any:
+        from concurrent.futures import wait
+
+        # The pool itself would wait for ever for the rest of a result whose sender has died.
+        while not future.done() and not wait([future], timeout=1).done:
+            if code := self._exit_code():
+                raise _death_error(code)
+        return future.result()
+
+    def _exit_code(self) -> int | None:
+        return next(
+            (code for child in list(self._children.values()) if (code := child.exitcode) is not None), None
+        )
+
+    def close(self) -> None:
+        if self._exit_code() is not None:
+            # The others ignore the pool's SIGTERM, and may be waiting for a lock that the dead one held.
+            for child in list(self._children.values()):
+                child.kill()
+            self._results._writer.close()
+        super().close()
+
+
+def _death_error(code: int | None) -> PolytrainError:
+    if code == -9:
+        cause = (
+            "was killed by SIGKILL, as the system does when memory runs out. Each worker has its own copy of the "
+            "data set, so use fewer workers or give the job more memory"
+        )
+    elif code is not None and code < 0:
+        cause = f"was ended by signal {-code} ({signal.strsignal(-code)}), as when a library crashes on a damaged file"
+    else:
+        cause = (
+            f"exited with status {code}. If that was as it started, see its error above: the data set's class must "
+            'be in a file that can be imported, and the script must train under `if __name__ == "__main__":`'
+        )
+    return PolytrainError(
+        f"A worker process that reads data {cause}. To read in this process, set processes=False."
+    )
 
 
 def usable_cores() -> int:
@@ -73,6 +151,8 @@ def _start_process(work: Callable[[Any], Any]) -> None:
 def _work_in_process(job: Any) -> Any:
     try:
         return _work_of_this_process(job)
+    except SystemExit as error:
+        raise PolytrainError(f"A worker process that reads data called exit({error.code!r}).") from error
     except Exception as error:
         try:
             pickle.loads(pickle.dumps(error))

@@ -1,139 +1,40 @@
 """Notes where training stands in a loader of the user's own, and finds that place again."""
 
-from __future__ import annotations
-
-import pickle
-import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors, generators
+from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Shard
+from polytrain.data.loading.loader_state import Saved, packed, packed_standing, unpacked, unpacked_standing
+from polytrain.data.loading.passes import Passes
 from polytrain.data.loading.sharing import arrays_of
-from polytrain.errors import warn
-from polytrain.utils.arrays import as_numpy
+from polytrain.errors import PolytrainError
+from polytrain.utils import tree
 
-if TYPE_CHECKING:
-    from polytrain.data.loading.passes import Passes
+_EXCERPT_VALUES = 256
 
-Saved = dict[str, Any]
-
-# Other attributes of a loader may be its data, of which a part must not be put back without the rest.
-_ORDERING = re.compile("epoch|seed|index|indices|idx|order|perm")
-_KIND = "stored as"
-
-
-def samplers_of(loader: Any) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    found = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
-    return [own for own in found if own is not None]
-
-
-class LoaderState:
-    """What can be read and set of a loader: generators, counters and orders, and what its `state_dict` gives."""
-
-    def __init__(self, loader: Any, reads_in_order: bool) -> None:
-        self._loader, self._sources = loader, generators.in_use(loader)
-        holders = [loader, getattr(loader, "dataset", None)]
-        self.hub_stream: Any = next(filter(_is_hub_stream, holders), None)
-        """The streaming data set of Hugging Face that the loader is or reads, if any."""
-        self.has_epoch_calls = hasattr(loader, "on_epoch_end")
-        self._holders = [*holders, *samplers_of(loader)]
-        self.at_first = self.attributes()
-        self.has_own = (
-            reads_in_order
-            and all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
-            and not _has_shuffle_buffer(getattr(self.hub_stream, "_ex_iterable", None))
-        )
-        """Whether the loader can tell its own place."""
-        self.workers = getattr(loader, "num_workers", 0)
-
-    def random(self) -> Saved:
-        return {name: own.state() for name, own in self._sources.items() if own.is_storable}
-
-    def set_random(self, saved: Saved) -> None:
-        generators.set_states(self._sources, saved)
-
-    def attributes(self) -> Saved:
-        """Copies of the whole numbers and lists of them that a sampler has, or that order a loader's data."""
-        return {
-            f"{number}.{name}": _packed(value)
-            for number, holder in enumerate(self._holders)
-            if not type(holder).__module__.startswith(("torch.", "tensorflow.", "datasets."))
-            for name, value in getattr(holder, "__dict__", {}).items()
-            if (number > 1 or _ORDERING.search(name) or self._is_epochal(value)) and _is_order(value)
-        }
-
-    def _is_epochal(self, value: Any) -> bool:
-        """A counter or a permutation, by whatever name, of a loader that is told of each epoch's end."""
-        if not self.has_epoch_calls or not _is_order(value):
-            return False
-        is_flat = (type(value) is list and set(map(type, value)) == {int}) or getattr(value, "ndim", 0) == 1
-        return type(value) is int or (is_flat and np.array_equal(np.sort(value), np.arange(len(value))))
-
-    def set_attributes(self, saved: Saved) -> None:
-        for key, value in saved.items():
-            number, _, name = key.partition(".")
-            if int(number) < len(self._holders) and hasattr(holder := self._holders[int(number)], "__dict__"):
-                device, value = getattr(vars(holder).get(name), "device", None), _unpacked(value)
-                vars(holder)[name] = value.to(device) if device and hasattr(value, "to") else value
-
-    def changed(self, *standings: Saved) -> list[Saved]:
-        """Without the attributes that reading has left alone. They are settings, which a resume may change."""
-        names = {
-            name
-            for own in standings
-            for name, value in own["attributes"].items()
-            if not generators.are_equal(value, self.at_first.get(name))
-        }
-        return [
-            own | {"attributes": {name: value for name, value in own["attributes"].items() if name in names}}
-            for own in standings
-        ]
-
-    def own(self) -> bytes | None:
-        """A copy that is quick to take at each step. These bytes stay in memory, and `stored_own` makes data of them."""
-        try:
-            return pickle.dumps(self._loader.state_dict()) if self.has_own else None
-        except Exception:  # the loader is then resumed as one that has no state
-            self.has_own = False
-            return None
-
-    def stored_own(self, copy: bytes | None) -> Saved | None:
-        with suppress(TypeError):
-            return None if copy is None else {"workers": self.workers, "state": _packed(pickle.loads(copy))}
-        return None
-
-    def can_take(self, own: Saved | None) -> bool:
-        return own is not None and self.has_own and own["workers"] == self.workers
-
-    def set_own(self, own: Saved) -> None:
-        self._loader.load_state_dict(_unpacked(own["state"]))
-
-    def settle_own(self) -> None:
-        """torchdata applies a state only when it is next asked, and Hugging Face again at each pass of that epoch."""
-        self._loader.state_dict()
-        if self.hub_stream is not None:
-            self.hub_stream.load_state_dict({})
+Window = list[Shard]
+"""This process's shards of one step."""
 
 
 class _Place(NamedTuple):
-    """Training reads one step ahead, so the place is where the loader stood before it gave `ahead`."""
+    """The latest window that was read, and where the loader stood before it gave that."""
 
-    ahead: list[Shard]
+    epoch: int
+    number: int
+    excerpt: list[Any]
     random: Saved | None
-    own: bytes | None
+    state: bytes | None
 
 
 class Bookmark:
-    """All processes make the same calls.
+    """A resume reads the latest window again, and so confirms its place. All processes make the same calls.
 
     Args:
         passes: The loader's.
@@ -145,117 +46,168 @@ class Bookmark:
         layout = passes.reading.layout
         self._size = layout.accumulate * layout.local_replicas
         self.is_saved = False
-        """Whether checkpoints are written. If not, nothing is noted at each step."""
+        """Whether checkpoints are written. If not, the loader's state is not noted at each step."""
         self._origin: Saved = {}
         self._first: Callable[[], int | None] = lambda: None
         self._place: _Place | None = None
-        self._sought: Saved | None = None
+        self._pass: Iterator[Shard] | None = None
+        """The rest of the pass that `_place` is in."""
+        self._state_after_pass: bytes | None = None
+        self._loaded: Saved = {}
+        self._must_seek = self._was_changed = self._keeps_its_place = False
 
-    def windows(self, epoch: int, position: int) -> Iterator[tuple[list[Shard], bool]]:
-        """The shards of each step of an epoch from `position` on, and whether it is the last."""
-        first: Callable[[], int | None]
-        if self._sought and position:
-            origin, first = self._sought["origin"], partial(self._sought.get, "first")
-            shards, window = self._within_epoch(self._sought, epoch, position)
-        else:
-            if self._sought:
-                self._after_epoch(self._sought, epoch - 1)
-            shards = self._shards(epoch, 0)
-            window = self._take(shards)
-            origin, first = self._passes.origin, _deferred_checksum(window)
-            if position:
-                window = self._take(shards, position - 1)
-        while window:
-            marks = (self._state.random(), self._state.own()) if self.is_saved else (None, None)
-            ahead = self._take(shards)
-            self._origin, self._first, self._place, self._sought = origin, first, _Place(ahead, *marks), None
-            yield window, not ahead
-            window = ahead
+    def windows(self, epoch: int, position: int) -> Iterator[Window]:
+        """Those of an epoch from `position` on. Each is read only when it is asked for."""
+        shards, window = self._opened(epoch, position)
+        for number in count(position):
+            marks: tuple[Saved | None, bytes | None] = None, self._state_after_pass
+            if self.is_saved and number:
+                marks = self._state.random(), self._state.own()
+            self._pass = None
+            if window is None:
+                window = self._take(shards)
+            elif number:
+                marks = None, None
+            if not window:
+                self._state_after_pass = self._state.own() if self.is_saved else None
+                return
+            if not number:
+                self._origin, self._first = self._passes.origin, _deferred_checksum(window)
+            self._place = _Place(epoch, number, _excerpt(window), *marks)
+            # Worker processes would stay for as long as the Trainer.
+            self._pass = None if self._state.workers else shards
+            yield window
+            window = None
 
-    def _take(self, shards: Iterator[Shard], skipped_steps: int = 0) -> list[Shard]:
+    def is_paused_at(self, epoch: int, position: int) -> bool:
+        """Whether the pass that an earlier `fit` left can simply go on."""
+        place = self._place
+        is_there = place is not None and (place.epoch, place.number + 1) == (epoch, position)
+        return is_there and self._pass is not None and not self._passes.is_disturbed
+
+    def _opened(self, epoch: int, position: int) -> tuple[Iterator[Shard], Window | None]:
+        """The pass, at `position`. If the window there had to be read already, that too."""
+        must_seek, self._must_seek = self._must_seek, False
+        if not must_seek and self._pass is not None and self.is_paused_at(epoch, position):
+            return self._pass, None
+        passes, saved = self._passes, self._loaded
+        if must_seek:
+            self._was_changed = any(passes.reading.gather(self._was_changed or passes.has_changed()))
+            self._origin, self._first = unpacked_standing(saved["origin"]), partial(saved.get, "first")
+        if not passes.reading.repeatable and (passes.runs_once or passes.length is None):
+            if must_seek and passes.runs_once:
+                passes.drop_first()
+            self._take_state(saved if must_seek else {})
+            return self._shards(epoch, 0), None
+        if must_seek and position:
+            return self._within_epoch(saved, epoch, position)
+        if must_seek:
+            self._after_epoch(saved, epoch - 1)
+        shards = self._shards(epoch, 0)
+        if position and not self._keeps_its_place:
+            self._take(shards, position - 1)
+        self._origin = passes.origin
+        return shards, None
+
+    def _take(self, shards: Iterator[Shard], skipped_steps: int = 0) -> Window:
         return list(islice(shards, skipped_steps * self._size, (skipped_steps + 1) * self._size))
 
     def state_dict(self) -> Saved:
-        now, place = self._passes.standing(), self._place
+        state, place = self._state, self._place
+        now = self._passes.standing()
         if place is None:
-            return (self._sought or {}) | {"now": _packed_standing(*self._state.changed(now))}
-        now, origin = map(_packed_standing, self._state.changed(now, self._origin))
+            return self._loaded | {"now": packed_standing(*state.changed(now))}
+        now, origin = map(packed_standing, state.changed(now, self._origin or now))
         return {
             "now": now,
             "origin": origin,
             "first": self._first(),
-            "ahead": _checksum(place.ahead),
-            "random": _packed(place.random),
-            "own": self._state.stored_own(place.own if place.ahead else self._state.own()),
+            "number": place.number,
+            "excerpt": _checksum(place.excerpt),
+            "random": packed(place.random),
+            "own": state.stored_own(place.state),
+            "state": state.stored_own(state.own()),
         }
 
     def load_state_dict(self, saved: Saved) -> None:
         """The place is sought when the first batch is asked for, which a run that has ended never does."""
-        self._sought = None
-        if "origin" in saved:
-            attributes = self._state.at_first | saved["origin"]["attributes"]
-            self._sought = saved | {"origin": saved["origin"] | {"attributes": attributes}}
+        place, passes = self._place, self._passes
+        if place is not None and self._pass is not None and saved.get("excerpt") == _checksum(place.excerpt):
+            return
+        self._was_changed, self._place, self._pass = passes.has_changed(), None, None
+        self._seek(saved)
         self._state.set_attributes(saved["now"]["attributes"])
-        self._state.set_random(_unpacked(saved["now"]["random"]))
+        self._state.set_random(unpacked(saved["now"]["random"]))
+        passes.mark()
 
-    def follow(self, earlier: Bookmark, position: int) -> None:
+    def _seek(self, saved: Saved) -> None:
+        self._must_seek = "origin" in saved and not self._keeps_its_place
+        if self._must_seek:
+            attributes = self._state.at_first | saved["origin"]["attributes"]
+            self._loaded = saved | {"origin": saved["origin"] | {"attributes": attributes}}
+
+    def follow(self, earlier: "Bookmark", position: int) -> None:
         """Go on where an earlier `fit` left the same loader."""
-        if earlier._passes.given is self._passes.given and not self._passes.runs_once:
-            self._state.at_first = earlier._state.at_first
-            saved = earlier.state_dict() if position else {}
-            self._sought = saved if "origin" in saved else None
+        if earlier is not self and earlier._passes.given is self._passes.given:
+            self._state.at_first, self._keeps_its_place = earlier._state.at_first, self._passes.runs_once
+            self._was_changed = True
+            self._seek(earlier.state_dict() if position else {})
 
-    def _within_epoch(self, saved: Saved, epoch: int, position: int) -> tuple[Iterator[Shard], list[Shard]]:
-        """By the loader's own state if that gives the batch that was to come next, and else by reading the pass again."""
-        state, now = self._state, self._state.random()
-        has_own = self._everywhere(state.can_take(saved["own"]) and not self._passes.runs_once)
+    def _within_epoch(self, saved: Saved, epoch: int, position: int) -> tuple[Iterator[Shard], Window | None]:
+        """By the loader's own state if that gives the latest window again, and else by reading the pass again."""
+        state, passes, now = self._state, self._passes, self._state.random()
+        # Release 0.2.0 noted the window that was to come next.
+        number = saved.get("number", position)
+        has_state = self._everywhere(state.can_take(saved["own"]) and not passes.runs_once)
         # A worker that has given no batch yet would give the right one, whatever the others have lost.
-        ways = [self._by_own_state] if has_own and position * self._size >= state.workers else []
-        for way in [*ways, self._by_replay, *([self._by_own_state] if has_own else [])]:
-            self._passes.rewind(_unpacked_standing(saved["origin"]))
-            shards, window = way(saved, epoch, position)
-            if self._everywhere(bool(window) and _checksum(window) == saved["ahead"]):
+        ways = [self._by_state] if has_state and number and number * self._size >= state.workers else []
+        window: Window | None
+        for way in [*ways, self._by_replay, *([self._by_state] if has_state else [])]:
+            shards, window = way(saved, epoch, number)
+            if self._everywhere(_is_noted(window, saved)):
                 break
         else:
-            self._warn(
-                f"does not give the batches that it gave before the run stopped, {position} steps into an epoch. So "
-                "the run will differ from an unbroken one, and if the order has changed, this epoch sees some samples "
-                "twice and others not at all."
-            )
+            if self._is_own_word_enough(saved):
+                self._take_state(saved)
+                passes.on_next_start = partial(state.set_random, now)
+                return self._shards(epoch, position * self._size), None
+            if passes.reading.repeatable and not (self._was_changed and self._is_repeatable(saved, epoch)):
+                raise self._refusal(
+                    f"the batches that it gave before the run stopped, {position} steps into an epoch"
+                )
+            shards, window = self._by_replay(saved, epoch, number)
         state.set_random(now)
-        return shards, window
+        return shards, window if number == position else None
 
-    def _by_own_state(self, saved: Saved, epoch: int, position: int) -> tuple[Iterator[Shard], list[Shard]]:
+    def _by_state(self, saved: Saved, epoch: int, number: int) -> tuple[Iterator[Shard], Window]:
+        self._passes.rewind(unpacked_standing(saved["origin"]))
         self._state.set_own(saved["own"])
         # Starting a pass draws numbers that the unbroken run did not draw at this place.
-        self._passes.on_next_start = partial(self._state.set_random, _unpacked(saved["random"]))
-        shards = self._shards(epoch, position * self._size)
+        self._passes.on_next_start = partial(self._state.set_random, unpacked(saved["random"]) or {})
+        shards = self._shards(epoch, number * self._size)
         window = self._take(shards)
         self._state.settle_own()
         return shards, window
 
-    def _by_replay(self, saved: Saved, epoch: int, position: int) -> tuple[Iterator[Shard], list[Shard]]:
+    def _by_replay(self, saved: Saved, epoch: int, number: int) -> tuple[Iterator[Shard], Window]:
+        self._passes.rewind(unpacked_standing(saved["origin"]))
         shards = self._shards(epoch, 0)
-        self._take(shards, position - 1)
-        # An evaluation or a hook may have drawn numbers between two batches.
-        self._state.set_random(_unpacked(saved["random"]) or {})
+        if number:
+            self._take(shards, number - 1)
+            # An evaluation or a hook may have drawn numbers between two batches.
+            self._state.set_random(unpacked(saved["random"]) or {})
         return shards, self._take(shards)
 
     def _after_epoch(self, saved: Saved, ended: int) -> None:
         """A loader that can begin its last pass again as it did, will begin the next as it would have."""
-        passes, state = self._passes, self._state
+        passes = self._passes
         now = passes.standing() | {"passes": saved["now"]["passes"], "starts_workers": False}
-        if not passes.runs_once and not self._everywhere(passes.is_at(now)):
-            is_exact = self._repeats(saved, ended)
-            if not is_exact and self._everywhere(state.can_take(saved["own"])):
-                state.set_own(saved["own"])
-                state.settle_own()
-                is_exact = not passes.has_persistent_workers
-            if not is_exact:
-                self._warn(
-                    "does not repeat the batches that it gave before the run stopped, so the coming epochs will differ "
-                    "from those of an unbroken run."
-                )
+        if not passes.runs_once and not self._everywhere(passes.is_at(now)) and not self._repeats(saved, ended):
+            is_exact = self._follows_its_state(saved, ended) or (
+                self._was_changed and self._is_repeatable(saved, ended)
+            )
+            if passes.reading.repeatable and not is_exact:
+                raise self._refusal("the batches that it gave before the run stopped")
         passes.rewind(now)
 
     def _repeats(self, saved: Saved, epoch: int) -> bool:
@@ -265,108 +217,101 @@ class Bookmark:
             self._passes.is_pipeline or self._passes.has_persistent_workers or self._state.has_epoch_calls
         )
         for _ in range(1 if epoch or carries_over else 2):
-            self._passes.rewind(_unpacked_standing(saved["origin"]))
-            shards = self._shards(epoch, 0)
-            if not self._everywhere(_checksum(self._take(shards)) == saved["first"]):
+            shards, window = self._by_replay(saved, epoch, 0)
+            if not self._everywhere(_checksum(_pairs(window)) == saved["first"]):
                 return False
         if carries_over and not epoch:
             deque(shards, maxlen=0)
         return True
 
+    def _follows_its_state(self, saved: Saved, ended: int) -> bool:
+        """Whether the loader could be given the state that it had after the pass."""
+        if self._passes.has_persistent_workers:
+            return False
+        if "number" not in saved:
+            return self._take_state({"state": saved["own"]}, settles=True)
+        if self._everywhere(self._state.can_take(saved["own"])):
+            window = self._by_state(saved, ended, saved["number"])[1]
+            if not self._everywhere(_is_noted(window, saved)) and not self._is_own_word_enough(saved):
+                return False
+        return self._take_state(saved, settles=True)
+
+    def _is_own_word_enough(self, saved: Saved) -> bool:
+        """A loader that reads the model, or what a hook has changed, cannot give an earlier batch again."""
+        is_excused = self._was_changed or not self._passes.reading.repeatable
+        return self._everywhere(
+            is_excused and not self._state.workers and self._state.can_take(saved.get("state"))
+        )
+
+    def _take_state(self, saved: Saved, settles: bool = False) -> bool:
+        if can_take := self._everywhere(self._state.can_take(saved.get("state"))):
+            self._state.set_own(saved["state"])
+            if settles:
+                self._state.settle_own()
+        return can_take
+
+    def _is_repeatable(self, saved: Saved, epoch: int) -> bool:
+        """Whether the order follows from what a checkpoint holds, which then holds for changed data too."""
+        if self._passes.runs_once or self._passes.is_pipeline:
+            return False
+        first, second = (_checksum(_pairs(self._by_replay(saved, epoch, 0)[1])) for _ in range(2))
+        return self._everywhere(first == second)
+
     def _everywhere(self, holds: bool) -> bool:
         return all(self._passes.reading.gather(holds))
 
-    def _warn(self, what: str) -> None:
+    def _refusal(self, what: str) -> PolytrainError:
         passes = self._passes
         if passes.is_pipeline:
-            way_out = "Give each of its shuffles a seed, and augment with tf.random's stateless functions."
+            way_out = "give each of its shuffles a seed, and augment with tf.random's stateless functions"
         elif passes.has_persistent_workers:
-            way_out = "Persistent workers keep their generators to themselves, so set persistent_workers=False."
+            way_out = "set persistent_workers=False, as such workers keep their generators to themselves"
         else:
-            way_out = "Seed it, give it state_dict and load_state_dict, or pass the data set itself."
-        if not passes.reading.layout.rank:
-            warn(f"{passes.reading.name} {what} {way_out}")
+            way_out = "seed it, give it state_dict and load_state_dict, or pass the data set itself"
+        return PolytrainError(
+            f"{passes.reading.name} does not repeat {what}. Either it is other data, or its order and its random "
+            "draws cannot be restored. To go on with the batches that it gives now, pass data.Loader(loader, "
+            f"repeatable=False). For a run that resumes exactly, {way_out}."
+        )
 
 
-def _checksum(window: Iterable[Shard]) -> int:
+def _pairs(window: Iterable[Shard]) -> list[Any]:
+    return [shard[:2] for shard in window if shard.valid]
+
+
+def _excerpt(window: Window) -> list[Any]:
+    """Copies of a few values, which are quick to take at each step. The model may change the rest in place."""
+    found = []
+    for leaf in tree.leaves(_pairs(window)):
+        if device_tensors.is_on_device(leaf):
+            found.append(leaf.reshape(-1)[:: leaf.numel() // _EXCERPT_VALUES | 1].clone())
+        else:
+            arrays = [leaf] if type(leaf) is np.ndarray else arrays_of(leaf)
+            found += [array.flat[:: array.size // _EXCERPT_VALUES | 1] for array in arrays]
+    return found
+
+
+def _is_noted(window: Window, saved: Saved) -> bool:
+    if "excerpt" in saved:
+        return bool(window) and _checksum(_excerpt(window)) == saved["excerpt"]
+    return bool(window) and _checksum(_pairs(window)) == saved["ahead"]
+
+
+def _checksum(arrays: list[Any]) -> int:
     total = 0
-    for array in arrays_of([shard[:2] for shard in window if shard.valid]):
+    for array in arrays_of(arrays):
         total = zlib.crc32(array.tobytes(), total)
     return total
 
 
-def _deferred_checksum(window: list[Shard]) -> Callable[[], int]:
+def _deferred_checksum(window: Window) -> Callable[[], int]:
     """Of the window as it is now. Only the call that gives it waits for a device."""
     found: list[int] = []
-    downloads = device_tensors.Downloads(lambda shards: found.append(_checksum(shards)))
-    downloads(window)
+    downloads = device_tensors.Downloads(lambda pairs: found.append(_checksum(pairs)))
+    downloads(_pairs(window))
 
     def result() -> int:
         downloads.finish()
         return found[0]
 
     return result
-
-
-def _is_hub_stream(data: Any) -> bool:
-    return any(
-        kind.__name__ == "IterableDataset" and kind.__module__.startswith("datasets.")
-        for kind in type(data).__mro__
-    )
-
-
-def _has_shuffle_buffer(stage: Any) -> bool:
-    """The state of Hugging Face's streams leaves out the samples that wait in such a buffer."""
-    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return hasattr(stage, "buffer_size") or any(_has_shuffle_buffer(own) for own in inner if own is not None)
-
-
-def _is_order(value: Any) -> bool:
-    if type(value) is list:
-        return all(map(_is_order, value))
-    return type(value) is int or (
-        hasattr(value, "__array__")
-        and str(getattr(value, "dtype", "")).removeprefix("torch.").startswith("int")
-    )
-
-
-def _packed_standing(standing: Saved) -> Saved:
-    return standing | {"random": _packed(standing["random"])}
-
-
-def _unpacked_standing(standing: Saved) -> Saved:
-    return standing | {"random": _unpacked(standing["random"])}
-
-
-def _packed(value: Any) -> Any:
-    """A copy that a checkpoint can hold, with long lists as arrays. Raises TypeError if there is none."""
-    if value is None or isinstance(value, (bool, int, float, str, np.number, np.bool_)):
-        return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.copy()
-    if isinstance(value, bytes):
-        return {_KIND: "bytes", "values": np.frombuffer(value, np.uint8)}
-    if hasattr(value, "detach"):
-        return {_KIND: "tensor", "values": as_numpy(value).copy()}
-    if type(value) in (list, tuple):
-        if len(value) > 16 and set(map(type, value)) == {int}:
-            with suppress(OverflowError):
-                return {_KIND: type(value).__name__, "values": np.array(value, np.int64)}
-        return type(value)(map(_packed, value))
-    if isinstance(value, dict) and all(isinstance(key, (str, int)) for key in value):
-        return {key: _packed(item) for key, item in value.items()}
-    raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}")
-
-
-def _unpacked(value: Any) -> Any:
-    if isinstance(value, dict) and _KIND in value:
-        kind, values = value[_KIND], value["values"]
-        if kind == "tensor":
-            able = [own for own in generators.loading_modules() if hasattr(own, "as_tensor")]
-            return able[0].as_tensor(values) if able else values.copy()
-        return values.tobytes() if kind == "bytes" else (tuple if kind == "tuple" else list)(values.tolist())
-    if isinstance(value, dict):
-        return {key: _unpacked(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(map(_unpacked, value))
-    return value.copy() if isinstance(value, np.ndarray) else value

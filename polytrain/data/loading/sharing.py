@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors, generators
+from polytrain.data.loading import device_tensors, generators, holdings
 from polytrain.data.loading.batch import Opaque, Shard
 from polytrain.data.loading.collation import ArrayReader, Reader, as_pair
-from polytrain.errors import PolytrainError, warn
+from polytrain.errors import PolytrainError
 from polytrain.utils import tree
 from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # How many samples are compared between the processes, of arrays and of a data set, which may be slow to read.
 _COMPARED_ROWS, _COMPARED_SAMPLES = 64, 4
+# If a part of each sample is random, the rest may be only a label.
+_COMPARED_RANDOM_SAMPLES = 24
 
 
 def checksum(pair: Any) -> int:
@@ -54,16 +56,18 @@ def require_same_samples(reader: Reader, reading: Reading) -> None:
         )
     is_arrays = isinstance(reader, ArrayReader)
 
-    def read() -> list[Tree]:
-        indices = _spread(reader.length, _COMPARED_ROWS if is_arrays else _COMPARED_SAMPLES)
-        with generators.borrowed() as sources:
-            generators.seed_all(sources, 0)
-            return [reader.eval_shards(own)[0][:2] for own in ([indices] if is_arrays else indices[:, None])]
+    def read(samples: int) -> list[Tree]:
+        indices = _spread(reader.length, _COMPARED_ROWS if is_arrays else samples)
+        return (
+            [reader.eval_shards(indices)[0][:2]]
+            if is_arrays
+            else [reader.probe(at, 0) for at in indices.tolist()]
+        )
 
     lengths = reading.gather(reader.length)
     if not _is_same(lengths):
         cause = f"has {min(lengths)} samples on one process and {max(lengths)} on another"
-    elif reading.sharded is None and _are_same_samples(read, reading) is False:
+    elif reading.sharded is None and not _are_same_samples(read, reading):
         cause = "differs between the processes"
         way_out += " If it may differ, as random data does, pass data.Loader(data, sharded=False)."
     else:
@@ -77,27 +81,30 @@ def _spread(length: int, number: int) -> np.ndarray:
     return np.unique(np.linspace(0, length - 1, number).astype(int))
 
 
-def _are_same_samples(read: Callable[[], list[Tree]], reading: Reading) -> bool | None:
-    """Whether `read` gives the same samples on all processes. None if they differ only where they are random.
+def _are_same_samples(read: Callable[[int], list[Tree]], reading: Reading) -> bool | None:
+    """Whether `read` gives the same samples on all processes. None if all that would tell is random.
 
     A fault is left to be reported when training or evaluation reads that sample.
     """
 
-    def digests() -> list[list[list[float]]] | None:
+    def digests(samples: int) -> list[list[list[float]]] | None:
         try:
-            return [list(map(_digest, arrays_of(sample))) for sample in read()]
+            return [list(map(_digest, arrays_of(sample))) for sample in read(samples)]
         except Exception:
             return None
 
-    firsts = reading.gather(first := digests())
-    if None in firsts:
-        return None
-    differing = set().union(*(_differing(firsts[0], own) for own in firsts[1:]))
-    if not differing:
-        return True
+    for samples in (_COMPARED_SAMPLES, _COMPARED_RANDOM_SAMPLES):
+        firsts = reading.gather(first := digests(samples))
+        if None in firsts or not (
+            differing := set().union(*(_differing(firsts[0], other) for other in firsts[1:]))
+        ):
+            return True
     # A data set may augment with a generator that cannot be found. Then it does not repeat itself either.
-    random = set().union(*(_differing(first, digests() or []) for _ in range(2)))
-    return None if differing <= set().union(*reading.gather(sorted(random))) else False
+    random = set().union(*(_differing(first, digests(samples) or []) for _ in range(2)))
+    if not differing <= (random := set().union(*reading.gather(sorted(random)))):
+        return False
+    varying = _differing(firsts[0][1:], firsts[0][:-1])
+    return True if varying - random else None
 
 
 def _digest(array: np.ndarray) -> list[float]:
@@ -160,11 +167,11 @@ class IndexedLoader:
             are_same = _are_same_samples(found._samples, reading)
             if are_same is False:
                 return None
-            if are_same is None and not is_split and not reading.layout.rank:
-                warn(
-                    f"{reading.name} does not repeat its samples, so the processes cannot compare all of them. Each is "
-                    "taken to have all of the data, and reads its share. To confirm that, pass data.Loader(loader, "
-                    "sharded=False). If each has a part of its own, pass sharded=True."
+            if are_same is None and not is_split:
+                raise PolytrainError(
+                    f"{reading.name} does not repeat its samples, so the processes cannot tell whether they have the "
+                    "same. If each has all of the data, pass data.Loader(loader, sharded=False). If each has a part of "
+                    "its own, pass sharded=True."
                 )
         found.is_whole = not (is_split if reading.sharded is None else reading.sharded)
         return found
@@ -184,11 +191,23 @@ class IndexedLoader:
         except Exception:  # it is then read as any other loader is, which reports a fault in its place
             return None
 
-    def _samples(self) -> list[Tree]:
+    def set_draws_apart(self) -> None:
+        """Each process has a copy of the data set's generators. Those that may choose the epoch's samples stay alike."""
+        data, rank = self._loader.dataset, self._reading.layout.rank
+        ordering = {
+            id(source.generator) for source in generators.held_by(self._batch_sampler, but=data).values()
+        }
+        held = generators.held_by((data, self._loader.collate_fn))
+        if rank and not holdings.with_set_epoch(data):
+            generators.set_apart(
+                {path: source for path, source in held.items() if id(source.generator) not in ordering}, rank
+            )
+
+    def _samples(self, samples: int) -> list[Tree]:
         loader, reading = self._loader, self._reading
         with generators.borrowed(loader) as sources:
             generators.seed_all(sources, 0)
-            indices = _spread(len(loader.dataset), _COMPARED_SAMPLES).tolist()
+            indices = _spread(len(loader.dataset), samples).tolist()
             batches = (loader.collate_fn([loader.dataset[index]]) for index in indices)
             return [
                 as_pair(own, reading.float_type, reading.needs_targets, "", reading.parts) for own in batches

@@ -5,12 +5,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice, tee
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors, fingerprints, generators, lists
+from polytrain.data.loading import device_tensors, fingerprints, generators, holdings, lists
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.data.loading.collation import (
     PAIR,
@@ -27,10 +27,10 @@ from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.passes import GroupedSamples, IndexedBatches
 from polytrain.data.loading.plan import BatchPlan, Layout
-from polytrain.data.loading.prefetch import prefetch
+from polytrain.data.loading.read_ahead import ReadAhead
 from polytrain.data.loading.sample_weights import Weighted
 from polytrain.data.loading.sharing import require_same_samples
-from polytrain.errors import PolytrainError, require_count, warn
+from polytrain.errors import PolytrainError, require_count
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
@@ -52,11 +52,16 @@ class Reading:
     parts: Parts = PAIR
     collate: Callable[[list[Any]], Any] | None = None
     sharded: bool | None = None
+    repeatable: bool = True
     keeps_tensors: bool = False
     """Whether data that is on a GPU stays there. A source's first shard, for trials, is always on the host."""
     trial: lists.Trial = lambda inputs: None
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     """The strategy's."""
+    epoch: int | None = None
+    """For training data, the epoch that the run is in."""
+    step_generators: Callable[[], generators.Sources] = dict
+    """Those that the model and the loss hold."""
 
 
 class PlannedSource:
@@ -71,24 +76,30 @@ class PlannedSource:
         size = DEFAULT_BATCH_SIZE if reading.batch_size is None else reading.batch_size
         self.batch_size = require_count("batch_size", size)
         self.all_targets: Tree = reader.targets if isinstance(reader, ArrayReader) else None
-        order = getattr(loader.data, "order", None)
-        self.plan = BatchPlan(
-            reader.length,
+        self.plan = self._plan()
+        self.steps_per_epoch: int | None = self.plan.steps_per_epoch
+        self.windows = loader.windows
+        self.is_watched = False
+        """Whether hooks of the user's run, which may change the data."""
+        self._epoch: int | None = None
+
+    def _plan(self) -> BatchPlan:
+        reading, order = self.reading, getattr(self.loader.data, "order", None)
+        return BatchPlan(
+            self.reader.length,
             self.batch_size,
             reading.seed,
             reading.shuffle,
             reading.drop_last,
             order if callable(order) else None,
-            loader.epoch_parts,
+            self.loader.epoch_parts,
         )
-        self.steps_per_epoch: int | None = self.plan.steps_per_epoch
-        self.windows = loader.windows
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a position in the data to keep its meaning."""
         return {
             "batch_size": self.batch_size,
-            "data length": self.reader.length,
+            "data length": self.plan.length,
             "shuffle": self.reading.shuffle,
             "drop_last": self.reading.drop_last,
             "epoch_parts": self.plan.parts if self.plan.parts > 1 else None,
@@ -97,20 +108,51 @@ class PlannedSource:
     @cached_property
     def fingerprint(self) -> fingerprints.Fingerprint | None:
         """Ask for it before `batches`, as hooks may change the data and threads then read it."""
-        return fingerprints.of(self.reader)
+        is_by_epoch = self.reading.epoch and holdings.with_set_epoch(self.loader)
+        return None if is_by_epoch else fingerprints.of(self.reader)
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
-        steps = self.plan.steps(self.reading.layout, epoch, position)
+        layout = self.reading.layout
         if self.loader.on_device:
-            shards, rows, _ = self.reader.train_step(next(self.plan.steps(self.reading.layout, 0, 0)))
-            for number, planned in enumerate(steps, step):
+            shards, rows, _ = self.reader.train_step(next(self.plan.steps(layout, 0, 0)))
+            for number, planned in enumerate(self.plan.steps(layout, epoch, position), step):
                 yield Batch(number, shards, rows, planned.ends_epoch, repeats=True)
-        with closing(self._read(self.reader.train_step, steps)) as read:
-            for number, (shards, rows, ends_epoch) in enumerate(read, step):
-                # A collate function may make any number of rows.
-                yield Batch(number, shards, rows, ends_epoch, self.reading.collate is None)
+        is_fixed, numbers = self._is_fixed(), count(step)
+        with closing(self._read_ahead(self.reader.train_step)) as ahead:
+            for current in count(epoch):
+                self._set_epoch(current)
+                self.reader.refresh()
+                plan = self._plan()
+                if position >= plan.steps_per_epoch:
+                    raise PolytrainError(
+                        f"The run stopped {position} steps into an epoch, but {self.reading.name.lower()} now has only "
+                        f"{plan.steps_per_epoch}. If a hook changes its length, let the hook's on_start do so again."
+                    )
+                # The next epoch is not read before this one has ended, as the data may be changed then.
+                steps = islice(
+                    plan.steps(layout, current, position), None if is_fixed else plan.steps_per_epoch - position
+                )
+                with closing(ahead.read(steps, is_last=is_fixed)) as read:
+                    for shards, rows, ends_epoch in read:
+                        # A collate function may make any number of rows.
+                        yield Batch(next(numbers), shards, rows, ends_epoch, self.reading.collate is None)
+                position = 0
+
+    def _is_fixed(self) -> bool:
+        """Whether nothing but polytrain's own code has the data in hand."""
+        data = self.loader.data
+        is_plain = isinstance(self.reader, ArrayReader) or type(data).__module__.startswith("polytrain.")
+        is_lazy = isinstance(self.reader, ArrayReader) and not self.loader.workers
+        return is_lazy or (is_plain and not (self.is_watched or holdings.with_set_epoch(self.loader)))
+
+    def _set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch and not isinstance(self.reader, ArrayReader):
+            holdings.set_epoch(self.loader, epoch)
+        self._epoch = epoch
 
     def first_shard(self, training: bool) -> Shard | None:
+        if self.reading.epoch is not None and self._epoch is None:
+            self._set_epoch(self.reading.epoch)
         with self.reader.looking_for_draws():
             if training:
                 shard = self.reader.train_shard(next(self.plan.steps(self.reading.layout, 0, 0)).rows[0][0])
@@ -120,6 +162,7 @@ class PlannedSource:
 
     def eval_shards(self) -> Generator[tuple[int, Shard], None, None]:
         """This process's shards, each with a number that sorts all processes' shards into the data's order."""
+        self.reader.refresh()
         layout, rows, length = self.reading.layout, self._eval_rows(), self.reader.length
         starts = range(layout.rank * rows, length, layout.processes * rows)
         jobs = (np.arange(start, min(start + rows, length)) for start in starts)
@@ -142,32 +185,11 @@ class PlannedSource:
         return self._read(self.reader.train_shard, rows)
 
     def _read(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Generator[Any, None, None]:
-        """Threads share the global generators with each other and with the step, so none of them may draw from those."""
-        reader, workers, processes = self.reader, self.loader.workers, self.loader.processes
-        if reader.is_on_device and not processes:
-            workers = 0  # another thread's kernels would break the capture of a CUDA graph
-        while reader.may_draw and not reader.draws:
-            (ahead, jobs), given = tee(jobs), 0
-            try:
-                with closing(
-                    prefetch(partial(generators.without_draws, work), ahead, workers, processes)
-                ) as read:
-                    for result in read:
-                        next(jobs)
-                        given += 1
-                        yield result
-                return
-            except generators.UnseededDraw:
-                # The draw may have been a hook's, in the loop's thread. A data set's comes again at once.
-                reader.draws = not given
-        if reader.draws and not processes:
-            if workers > 1:
-                warn(
-                    f"{self.reading.name} draws from a global random generator, so threads cannot read it repeatably, and "
-                    "none are used. Set processes=True, or augment with the rng of a sample(index, rng) method."
-                )
-            workers = 0
-        yield from prefetch(work, jobs, workers, processes)
+        with closing(self._read_ahead(work)) as ahead:
+            yield from ahead.read(jobs)
+
+    def _read_ahead(self, work: Callable[[Any], Any]) -> ReadAhead:
+        return ReadAhead(self.reader, work, self.loader, self.reading.name)
 
     def _eval_rows(self) -> int:
         layout = self.reading.layout
@@ -192,7 +214,11 @@ def open_source(data: Any, reading: Reading) -> Source:
         )
     parts = reading.parts._replace(inputs=loader.inputs, targets=loader.targets)
     reading = replace(
-        reading, parts=parts, sharded=loader.sharded, collate=for_samples(loader.collate) or reading.collate
+        reading,
+        parts=parts,
+        sharded=loader.sharded,
+        repeatable=loader.repeatable,
+        collate=for_samples(loader.collate) or reading.collate,
     )
     is_indexed = hasattr(data, "__len__") and (hasattr(data, "__getitem__") or hasattr(data, "sample"))
     if _is_stream_of_samples(loader, reading, is_indexed):
@@ -227,7 +253,15 @@ def open_source(data: Any, reading: Reading) -> Source:
     elif is_indexed:
         keeps = reading.keeps_tensors and not loader.processes and loader.windows is None
         reader = SampleReader(
-            data, reading.seed, reading.float_type, name, reading.needs_targets, parts, reading.collate, keeps
+            data,
+            reading.seed,
+            reading.float_type,
+            name,
+            reading.needs_targets,
+            parts,
+            reading.collate,
+            keeps,
+            reading.step_generators,
         )
     elif isinstance(data, Iterable):
         return IterableSource(data, reading)

@@ -1,4 +1,4 @@
-"""Keeps the worker processes of a user's loader alive while a run that was told to end still needs its batches.
+"""Prepares the worker processes of a user's loader: each gets its own random draws, and outlives a signal.
 
 Schedulers and torchrun signal a whole process group. A replica whose loader died could not reach the step at which all
 agree to stop, and nothing would be saved.
@@ -13,6 +13,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from polytrain.data.loading import generators
 from polytrain.utils.signals import SIGNALS
 
 
@@ -39,7 +40,7 @@ def sheltering() -> Iterator[None]:
         _Runs.add(-1)
 
 
-def start_pass(loader: Any) -> Iterator[Any]:
+def start_pass(loader: Any, rank: int) -> Iterator[Any]:
     """Starts the workers of a loader like torch's. It sets their handlers itself, and only then calls `worker_init_fn`."""
     if not getattr(loader, "num_workers", 0) or "worker_init_fn" not in getattr(loader, "__dict__", ()):
         return iter(loader)
@@ -47,15 +48,15 @@ def start_pass(loader: Any) -> Iterator[Any]:
         from multiprocessing.sharedctypes import RawValue
 
         _Runs.shared = RawValue("i", _Runs.count)
-    own = loader.worker_init_fn
-    loader.worker_init_fn = partial(_start_worker, _Runs.shared, own)
+    given = loader.worker_init_fn
+    loader.worker_init_fn = partial(_start_worker, _Runs.shared, rank, given)
     try:
         return iter(loader)
     finally:
-        loader.worker_init_fn = own
+        loader.worker_init_fn = given
 
 
-def _start_worker(runs: Any, own: Callable[[int], None] | None, worker: int) -> None:
+def _start_worker(runs: Any, rank: int, given: Callable[[int], None] | None, worker: int) -> None:
     def handle(number: int, frame: FrameType | None) -> None:
         if runs.value:
             return
@@ -68,5 +69,8 @@ def _start_worker(runs: Any, own: Callable[[int], None] | None, worker: int) -> 
     for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
         if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler) or number == signal.SIGTERM:
             signal.signal(number, handle)
-    if own is not None:
-        own(worker)
+    for adapter in generators.loading_modules():
+        if found := getattr(adapter, "worker_data", lambda: None)():
+            generators.set_apart(generators.held_by(found[0]), (found[1], rank))
+    if given is not None:
+        given(worker)

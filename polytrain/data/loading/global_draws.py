@@ -1,0 +1,111 @@
+"""Shares the global generators of Python and NumPy among steps, which seed them, and threads that read data."""
+
+import ctypes
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.loading import generators
+
+_lock = threading.Lock()
+_watchers = 0
+_step: "SeededStep | None" = None
+_drawing_steps = 0
+
+
+@lru_cache(1)
+def _memory(bits: Any) -> Any:
+    """The Mersenne Twister's 624 words and its position. NumPy's own accessors take as long as a small step."""
+    if type(bits) is np.random.MT19937:
+        return (ctypes.c_char * (625 * 4)).from_address(bits.ctypes.state_address)  # type: ignore[arg-type]
+    return None
+
+
+def _numpy_position() -> Any:
+    memory = _memory(bits := np.random.get_bit_generator())
+    return repr(bits.state) if memory is None else memory.raw
+
+
+def _saved_numpy() -> tuple[Any, Callable[[], None]]:
+    """Its position, and what brings it back there. It may be moved meanwhile."""
+    position, memory = _numpy_position(), _memory(bits := np.random.get_bit_generator())
+    if memory is None:
+        state = np.random.get_state(legacy=False)
+        return position, lambda: np.random.set_state(state)
+    # Normal numbers are made in pairs. If one is left over, drawing it does not move the generator.
+    normal = np.random.standard_normal()
+    is_left_over = memory.raw == position
+
+    def restore() -> None:
+        np.random.set_bit_generator(bits)
+        memory.raw = position
+        if is_left_over:
+            np.random.set_state(bits.state | {"has_gauss": 1, "gauss": normal})
+
+    return position, restore
+
+
+def position() -> tuple[Any, Any]:
+    """Differs after any draw."""
+    return random.getstate(), _numpy_position()
+
+
+class SeededStep:
+    """Inside, the generators start from `seed`. Afterwards they go on as if nothing had been drawn."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> None:
+        global _step
+        with _lock:
+            numpy, self._restore_numpy = _saved_numpy()
+            self.outside = random.getstate(), numpy
+            random.seed(self._seed)
+            np.random.seed(self._seed % 2**32)
+            self.start, _step = position() if _watchers else None, self
+
+    def __exit__(self, *error: object) -> None:
+        global _step, _drawing_steps
+        with _lock:
+            _drawing_steps += self.has_drawn()
+            random.setstate(self.outside[0])
+            self._restore_numpy()
+            _step = None
+
+    def has_drawn(self) -> bool:
+        return self.start is not None and position() != self.start
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    """Surrounds the life of threads that call `without_draws`."""
+    global _watchers
+    _watchers += 1
+    try:
+        yield
+    finally:
+        _watchers -= 1
+
+
+def _mark() -> Any:
+    """The same for as long as nothing is drawn, however many steps have seeded the generators meanwhile."""
+    with _lock:
+        return (_drawing_steps + _step.has_drawn(), _step.outside) if _step else (_drawing_steps, position())
+
+
+def without_draws(work: Callable[[Any], Any], job: Any) -> Any:
+    """Raises `UnseededDraw` if the job may have drawn from a global generator."""
+    before = _mark()
+    with ExitStack() as stack:
+        for source in generators.in_use().values():
+            stack.enter_context(source.refusing())
+        result = work(job)
+    if _mark() != before:
+        raise generators.UnseededDraw
+    return result
