@@ -90,7 +90,7 @@ def test_peak_memory_of_the_command(record, folders, tmp_path):
 def _search(root, step):
     paths = ClassFolders(root).paths[::step]
     start = time.perf_counter()
-    duplicates.joined(list(map(str, paths)), paths)
+    duplicates.joined(list(map(str, paths)), [0] * len(paths), paths)
     return [time.perf_counter() - start]
 
 

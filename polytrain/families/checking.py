@@ -44,7 +44,7 @@ class DataCheck:
                 faults.each(Recipe.check_training_data, [self.recipe])
         self.notes += [str(own.message) for own in caught if own.category is PolytrainWarning]
         self.notes += lettering.legend(self.classes)
-        self.shared += self._copies.values()
+        self.notes += [sentence for sentence in self._copies.values() if sentence not in self.shared]
         problems, notes = list(dict.fromkeys(self.problems + self.shared)), list(dict.fromkeys(self.notes))
         files = opening.report(self.recipe.config.data, self.recipe.account)
         return {"splits": self.splits, "classes": self.classes, "problems": problems, "notes": notes} | files
@@ -86,9 +86,8 @@ class DataCheck:
                 continue
             other_split, other = self._seen.setdefault(found[0], (split, name))
             if other_split != split:
-                self._copies.setdefault(
-                    name, f"{name} in {split} is the same as {other} in {other_split}. Take one out."
-                )
+                advice = f"{name} in {split} is the same as {other} in {other_split}. Take one out."
+                self.shared.append(self._copies.get(name, advice))
             for label, count in found[1]:
                 counts[label] += count
             good.append(index)

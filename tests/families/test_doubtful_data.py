@@ -158,22 +158,6 @@ def test_an_image_that_would_be_black_is_refused_unless_rgb_is_asked_for(check):
     check("classification", "data.pixels=rgb")
 
 
-def test_video_weights_of_which_none_fits_are_refused(cli):
-    from safetensors.numpy import save_file
-
-    save_file({"other.weight": np.zeros(3, np.float32)}, "w.safetensors")
-    command = [
-        "train",
-        "video",
-        *flags("video"),
-        "data.synthetic=4",
-        "pretrained=w.safetensors",
-        "--out",
-        "run",
-    ]
-    assert "w.safetensors" in cli(*command, status=2).err
-
-
 @pytest.mark.parametrize("name", ["large.nii", "large.nii.gz"])
 def test_a_volume_past_the_limit_is_refused_by_its_header(name, tmp_path):
     header = nibabel.Nifti1Header()

@@ -29,6 +29,7 @@ MOST_PIXELS = 80_000_000
 MOST_LIST_BYTES = 256 * 2**20
 SHEET_ENDING, SHEET_MAKER = "-samples.png", "polytrain sheet"
 
+_DEEP_SUFFIXES = (".png", ".ppm", ".pgm", *tiffs.SUFFIXES)
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
@@ -311,7 +312,7 @@ def require_visible(path: Path) -> None:
                 return bytes([bool(0 < pixels.max() < 2**12)])
         return b"\0"
 
-    if not path.name.lower().endswith(JPEG_SUFFIXES) and index.remembered("dark", 1, path, is_dark)[0]:
+    if path.name.lower().endswith(_DEEP_SUFFIXES) and index.remembered("dark", 1, path, is_dark)[0]:
         raise PolytrainError(
             f"{path} uses at most 12 of its 16 bits, and the run reads images as 8-bit RGB, in which it is almost black. "
             "Save it with 8 bits, or stretch its values to the whole range."

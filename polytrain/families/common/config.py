@@ -107,8 +107,9 @@ class Data(Section):
     and 1, `label` is a list of them.
     """
     repeats: Literal["check", "keep"] = "check"
-    """With `check`, a sample that is named twice counts once, one in two splits is an error, and duplicates stay on one
-    side of a split that polytrain makes. `keep` takes every file as it is listed, as version 0.1.0 did.
+    """With `check`, a sample that is named twice counts once, copies of validation samples are left out of training, and
+    duplicates stay on one side of a split that polytrain makes. `keep` trains on every file as it is listed, as version
+    0.1.0 did.
     """
 
 

@@ -153,10 +153,8 @@ class KeptSplit:
         if self.copies is not None:
             for pair in pairs:
                 held, trained = pair[::-1] if side == "train" else pair
-                self.copies[held] = (
-                    f"{held} in {other if side == 'train' else side} is the same as {trained} in train. A run leaves "
-                    f"out the one in {side}."
-                )
+                cause = f"{held} in {other if side == 'train' else side} is the same as {trained} in train"
+                self.copies.setdefault(held, f"{cause}. A run leaves out the one in {side}.")
             return numbers
         warn(
             f"{len(pairs)} samples of the {side} split are left out, as the {other} split has them too: {example}."

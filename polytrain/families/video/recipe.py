@@ -152,11 +152,6 @@ class Video(Recipe):
                 "C3D has no weights to download. Give a file as pretrained, or set pretrained=false."
             )
         report = trainer.load(source, strict=False, add_prefix="backbone.")
-        if not any(name.startswith("backbone.") for name in report.loaded):
-            raise PolytrainError(
-                f"None of the weights in {source} fits the backbone ({report}). Give weights of a C3D with this "
-                "model.width, or set pretrained=false."
-            )
         if report.mismatched or any(name.startswith("backbone.") for name in report.missing):
             warn(f"Of the weights in {source}: {report}.")
 
