@@ -59,8 +59,8 @@ class Checkpoint(Protocol):
         """
 
 
-def latest(steps: Sequence[int], load: Callable[[int], Snapshot]) -> Snapshot | None:
-    """The newest checkpoint that is whole, with a warning for each newer one that is not."""
+def latest(steps: Sequence[int], load: Callable[[int], Snapshot], *, resumes: bool = True) -> Snapshot | None:
+    """The newest checkpoint. A resume may take an older one in place of a damaged one, as it makes up the steps."""
     damage = []
     for step in reversed(steps):
         try:
@@ -68,6 +68,11 @@ def latest(steps: Sequence[int], load: Callable[[int], Snapshot]) -> Snapshot | 
         except DamagedCheckpoint as error:
             damage.append(str(error))
             continue
+        if damage and not resumes:
+            raise DamagedCheckpoint(
+                f"{' '.join(damage)} The checkpoint of step {step} is whole. Load that one by its own path, or resume "
+                "the run, which takes the lost steps again."
+            )
         for message in damage:
             warn(f"{message} Using the checkpoint of step {step}.")
         return snapshot

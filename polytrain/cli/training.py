@@ -121,7 +121,10 @@ def run(request: Request, built: Recipe | None, out: str) -> None:
         training.save_sheet(sheet)
         say(f"The dry run passed, and left no run. Augmented samples: {sheet}")
         return
-    say(*advice(recipe, result, _command(request)))
+    if training.was_idle:
+        say("No step was left to take, so the run and its settings are unchanged. Raise epochs to go on.")
+    else:
+        say(*advice(recipe, result, _command(request)))
     key = recipe.headline if recipe.headline in result.metrics else "train/loss"
     score = f": {key} {result.metrics[key]:.4f}" if key in result.metrics else ""
     say(f"{result.status.capitalize()} at step {result.step}{score}. The run is in {out}")

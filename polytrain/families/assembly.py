@@ -13,6 +13,8 @@ import numpy as np
 from polytrain import backends, hooks, nn, trackers
 from polytrain.data import Loader, Sample, Subset, Transformed
 from polytrain.data.io import files
+from polytrain.data.loading import fingerprints
+from polytrain.data.loading.collation import Reader
 from polytrain.data.loading.plan import BatchPlan
 from polytrain.data.transforms.images import resize
 from polytrain.distributed import cluster
@@ -31,6 +33,7 @@ from polytrain.state import Result, RunState
 from polytrain.step.options import Device, Precision
 from polytrain.trackers.base import Tracker
 from polytrain.trainer import Trainer
+from polytrain.utils.tree import Tree
 
 _SHEET_SAMPLES = 12
 _NETWORK_KEYS = (
@@ -70,6 +73,16 @@ class _RecordSplit(Hook):
     def on_start(self, state: RunState) -> None:
         if state.out is not None:
             state.logger.folder.write(SPLIT, self.content)
+
+
+class _Unchanged(Reader):
+    def __init__(self, samples: Any) -> None:
+        self._samples, self.length = samples, len(samples)
+
+    def probe(self, index: int, seed: int) -> Tree:
+        sample = self._samples[index]
+        parts = sample.image, sample.label, sample.mask, sample.boxes, sample.box_labels
+        return tuple(np.asarray(part) for part in parts if part is not None)
 
 
 def make_trainer(recipe: Recipe, network: nn.Module, **options: Any) -> Trainer:
@@ -114,6 +127,8 @@ def deployment(recipe: Recipe, size: Sequence[int] | None = None) -> tuple[np.nd
     if recipe.config.effort is not None:
         # Without its run, a file of weights says nothing else of the network that a plan chose.
         facts["settings"] = network_settings(settings.flat(recipe.config.model_dump(mode="json")))
+    if summary := recipe.kept_split.summary():
+        facts["split"] = summary
     return recipe.example(size)[None], facts
 
 
@@ -179,6 +194,9 @@ def score_best(recipe: Recipe, trainer: Trainer, result: Result, out: str) -> tu
 class Training:
     """All that one run of a recipe needs. Making it checks the data, and loads no framework."""
 
+    was_idle = False
+    """Whether `run` resumed a run, took no step, and so left it as it was."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, config = recipe, recipe.config
         recipe._make_plan()
@@ -242,6 +260,8 @@ class Training:
         if not (resume and on_chief(trainer.strategy, lambda: RunFolder(out).store.steps())):
             self._load_start(trainer)
             self.recipe._start_head(trainer, partial(_scored, self.recipe))
+        # A run with a record of its split knows its files by that.
+        trainer._fingerprints = {} if record is not None or config.data.synthetic else self._fingerprints()
         result = trainer.fit(
             self.data,
             val=self.validation,
@@ -255,8 +275,16 @@ class Training:
             resume=resume,
             overwrite=overwrite,
         )
-        self.recipe.finish(trainer, result, out)
+        fit = trainer._last_fit
+        self.was_idle = on_chief(trainer.strategy, lambda: bool(fit and fit.is_provisional))
+        if not self.was_idle:
+            self.recipe.finish(trainer, result, out)
         return result
+
+    def _fingerprints(self) -> dict[str, Any]:
+        """Of the samples as they are read, since a resume may change their size and augmentation."""
+        splits = {"": "train"} | ({"val": "val"} if self.validation else {})
+        return {name: fingerprints.of(_Unchanged(self.recipe.split(split))) for name, split in splits.items()}
 
     def _record(self) -> tuple[bytes | None, str]:
         """The run's `split.json`, and a digest of its samples."""
@@ -277,6 +305,12 @@ class Training:
         config = self.recipe.config
         if config.weights is not None:
             report = trainer.load(config.weights, strict=False)
+            # A new head, or a backbone alone, is usual.
+            if len(report.loaded) < len(report.mismatched) + min(len(report.missing), len(report.unexpected)):
+                raise PolytrainError(
+                    f"Most of the weights in {config.weights} do not fit this network ({report}). Give the model keys "
+                    "that they were trained with, or leave weights out."
+                )
             if report.missing or report.unexpected or report.mismatched:
                 warn(f"Of the weights in {config.weights}: {report}.")
         elif config.pretrained:

@@ -57,6 +57,11 @@ class Retention:
             earlier = self._stoppers_best.get(watch.metric, [])
             self._stoppers_best[watch.metric] = _ranked(watch, earlier, step, metrics)[:1]
 
+    def forget_scores(self) -> None:
+        """Later scores cannot be compared with these. The best checkpoints so far are not thrown away."""
+        self._permanent += self.best_steps()
+        self.best, self._stoppers_best = [], {}
+
     def best_steps(self) -> list[int]:
         return [step for ranked in (self.best, *self._stoppers_best.values()) for step, _ in ranked]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from difflib import get_close_matches
 
 from polytrain.errors import PolytrainError, require_choice, suggest
 from polytrain.metrics.direction import is_higher_better
@@ -22,9 +23,12 @@ class Watch:
         key = self.metric.removeprefix(f"{max(splits, key=len)}/") if splits else self.metric
         is_higher = is_higher_better(key, state.trainer.program.metrics)
         if is_higher is None:
+            known = ["loss", *state.trainer.program.metrics]
+            close = [] if key in known else get_close_matches(key, known, n=1)
             raise PolytrainError(
-                f"Nothing tells whether a higher or a lower {self.metric} is better. Check the name, then give the hook "
-                'that watches it mode="min" or mode="max", or give the metric higher_is_better.'
+                f"Nothing tells whether a higher or a lower {self.metric} is better. Give the hook that watches it "
+                'mode="min" or mode="max", or give the metric higher_is_better.'
+                + "".join(f" Or did you mean {self.metric.removesuffix(key) + name!r}?" for name in close)
             )
         self.mode = "max" if is_higher else "min"
 

@@ -84,8 +84,6 @@ class FitContext:
     """Whether a signal ends the loop in order."""
     is_provisional = False
     """On the chief: whether this goes on with a stored run, and has not yet changed it."""
-    fingerprints: dict[str, Any]
-    """Of the training data under "", and of each validation set under its name. Set if the run is stored."""
 
     def __init__(
         self,
@@ -103,6 +101,8 @@ class FitContext:
         self.folder = None if trainer.out is None else RunFolder(trainer.out)
         self.user_store = None if trainer.checkpoint is None else CheckedStore(trainer.checkpoint)
         self.store: Checkpoint | None = self.user_store or (self.folder.store if self.folder else None)
+        self.fingerprints: dict[str, Any] = {}
+        """Of the training data under "", and of each validation set under its name. Taken if the run is stored."""
         self._require_trainable()
         if isinstance(train, IterableSource):
             self._check_epochs_end(train)

@@ -7,9 +7,9 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +86,10 @@ def _checks(optimizer: Any) -> list[Check]:
     ]
     defaults = getattr(optimizer.optimizer, "defaults", {})
     stand_in = SimpleNamespace(param_groups=groups, defaults=defaults, step=lambda: None)
-    scheduler = _detached(optimizer.scheduler, optimizer.optimizer, stand_in)
+    try:
+        scheduler = _detached(optimizer.scheduler, optimizer.optimizer, stand_in)
+    except (TypeError, ValueError, RecursionError):  # what cannot be copied is not run ahead
+        return []
     return [lambda length: _check_scheduler(scheduler, length)]
 
 
@@ -102,9 +105,25 @@ def _detached(value: Any, optimizer: Any, stand_in: Any) -> Any:
         twin = copy.copy(value)
         twin.__dict__ = _detached(vars(value), optimizer, stand_in)
         return twin
+    if isinstance(value, FunctionType):
+        return _with_copied_variables(value)
     if callable(value) and not inspect.isroutine(value):  # LambdaLR takes objects that have a state
         return copy.copy(value)
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _with_copied_variables(function: FunctionType) -> FunctionType:
+    """A function may count its calls, or take its values from an iterator."""
+
+    def copied(value: Any) -> Any:
+        return copy.copy(value) if isinstance(value, (Iterator, list, dict, set)) else value
+
+    code, names = function.__code__, function.__globals__
+    names = names | {name: copied(names[name]) for name in code.co_names if name in names}
+    cells = tuple(CellType(copied(cell.cell_contents)) for cell in function.__closure__ or ())
+    twin = FunctionType(code, names, None, tuple(map(copied, function.__defaults__ or ())), cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _check_scheduler(scheduler: Any, length: Length) -> None:

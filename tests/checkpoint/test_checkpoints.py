@@ -26,7 +26,7 @@ class Scripted(Hook):
         self.scores = scores
 
     def after_eval(self, state, metrics):
-        state.log({"val/score": self.scores[state.epoch - 1]})
+        state.log({"val/reward": self.scores[state.epoch - 1]})
 
 
 def fit(backend, out, *chosen, epochs, **options):
@@ -37,7 +37,7 @@ def fit(backend, out, *chosen, epochs, **options):
 def test_last_best_and_every_nth_are_kept(backend, tmp_path):
     scores = Scripted(0.1, 0.9, 0.2, 0.3, float("nan"), 0.8, 0.1, 0.1, 0.1, 0.1, 0.1)
     for epochs in (5, 11):
-        kept = hooks.Checkpoints(keep=2, best="val/score", keep_best=2, keep_every=4)
+        kept = hooks.Checkpoints(keep=2, best="val/reward", keep_best=2, keep_every=4)
         fit(backend, tmp_path, scores, kept, epochs=epochs)
     assert saved_steps(tmp_path) == [2, 4, 6, 8, 10, 11]
     assert read_summary(tmp_path)["best_step"] == 2
@@ -45,8 +45,8 @@ def test_last_best_and_every_nth_are_kept(backend, tmp_path):
 
 def test_best_and_patience_survive_a_resume(backend, tmp_path):
     def chosen():
-        best = hooks.Checkpoints(keep=1, best="val/score")
-        return Scripted(0.6, 0.5, 0.5, 0.5, 0.7), hooks.EarlyStopping("val/score", patience=3), best
+        best = hooks.Checkpoints(keep=1, best="val/reward")
+        return Scripted(0.6, 0.5, 0.5, 0.5, 0.7), hooks.EarlyStopping("val/reward", patience=3), best
 
     best, _ = fit(backend, tmp_path, *chosen(), epochs=1)
     fit(backend, tmp_path, *chosen(), epochs=2, checkpoint_every=None)
@@ -60,8 +60,9 @@ def test_best_and_patience_survive_a_resume(backend, tmp_path):
 def test_second_checkpoints_hook_is_refused_and_a_misspelt_metric_loses_nothing(backend, tmp_path):
     with pytest.raises(PolytrainError, match="2 Checkpoints hooks"):
         fit(backend, tmp_path, hooks.Checkpoints(), hooks.Checkpoints(best="val/loss"), epochs=1)
-    with pytest.warns(PolytrainWarning, match="Did you mean 'val/accuracy'"):
-        fit(backend, tmp_path, hooks.Checkpoints(best="val/acuracy"), epochs=1)
+    for mode in (None, "max"):
+        with pytest.raises(PolytrainError, match="id you mean 'val/accuracy'"):
+            fit(backend, tmp_path, hooks.Checkpoints(best="val/acuracy", mode=mode), epochs=9)
     assert saved_steps(tmp_path) == [1]
 
 
@@ -127,6 +128,9 @@ def _flip_a_bit(path):
 def test_damaged_checkpoint_is_named_and_the_one_before_is_used(backend, tmp_path, name, damage):
     expected, _ = fit(backend, tmp_path, epochs=3)
     damage(tmp_path / "checkpoints/step-00000003" / name)
+    if name != "training.safetensors":
+        with pytest.raises(PolytrainError, match=r"step-00000003 is damaged.*step 2 is whole"):
+            make(backend).load(tmp_path)
     with pytest.warns(PolytrainWarning) as caught:
         trainer, _ = fit(backend, tmp_path, epochs=3)
     assert "step-00000003 is damaged" in str(caught[0].message) and "Using" in str(caught[0].message)

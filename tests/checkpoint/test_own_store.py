@@ -148,6 +148,15 @@ def test_store_that_holds_a_run_needs_resume_or_overwrite(store, tmp_path):
     assert store.steps() == [1]
 
 
+def test_trainer_leaves_alone_a_run_that_has_replaced_its_own_in_the_store(store):
+    first = fit(store, 2)
+    first.fit(rows(8), epochs=3)
+    fit(store, 3, overwrite=True)
+    with pytest.raises(PolytrainError, match="holds another run"):
+        first.fit(rows(8), epochs=9)
+    assert store.steps() == [2, 3]
+
+
 def test_run_moves_from_its_folder_to_a_store_and_is_never_resumed_from_the_wrong_one(store, tmp_path):
     fit(None, 2, out=(out := tmp_path / "run"))
     with pytest.raises(PolytrainError, match="keeps its checkpoints in its own folder"):

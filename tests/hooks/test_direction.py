@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from polytrain import hooks, losses, metrics, nn, ops, optim, pick
-from polytrain.errors import PolytrainWarning
+from polytrain.errors import PolytrainError, PolytrainWarning
 from polytrain.metrics.direction import is_higher_better
-from tests.support.models import make, saved_steps
+from tests.support.models import make, read_summary, saved_steps
 
 X = np.random.default_rng(0).normal(size=(16, 3))
 DATA = X, X @ [[1.0], [2.0], [3.0]]
@@ -34,7 +34,10 @@ class ErrorRate(metrics.Accuracy):
         ),
         (False, "negative_log_likelihood mae/accuracy pair/a"),
         (True, "map50 mIoU f1 top5 own/iou/error own/recall/loss loss_free picked pair/b/road"),
-        (None, "soccer grapes neg_mae own wrong pair/c"),
+        (
+            None,
+            "soccer grapes neg_mae own wrong pair/c accuracy_drop one_minus_dice 1-iou error_reduction ssim_distance",
+        ),
     ],
 )
 def test_direction_comes_from_the_metric_and_else_from_the_words_of_its_name(expected, keys):
@@ -61,12 +64,14 @@ def test_falling_error_is_progress_whatever_the_data_set_is_called(backend, tmp_
     assert (result.step, chosen[-1].best_step) == (4, 4)
 
 
-def test_unknown_metric_is_maximised_with_a_warning(backend):
-    with pytest.warns(PolytrainWarning, match='val/gap is better.*mode="max"'):
-        result = regression(backend, "gap", [hooks.EarlyStopping("val/gap", patience=1)]).fit(
-            DATA, val=DATA, epochs=9
-        )
-    assert result.step == 2
+@pytest.mark.parametrize(
+    "hook",
+    [hooks.EarlyStopping("val/gap"), hooks.StopAtTarget("val/gap", 0), hooks.Checkpoints(best="val/gap")],
+)
+def test_metric_of_unknown_direction_is_refused_before_training(tmp_path, hook):
+    with pytest.raises(PolytrainError, match=r'val/gap is better.*mode="max"'):
+        regression(None, "gap", [hook], tmp_path).fit(DATA, val=DATA, epochs=9)
+    assert read_summary(tmp_path)["step"] == 0
 
 
 def test_resumed_run_that_ranked_the_wrong_way_is_ranked_again(backend, tmp_path, monkeypatch):

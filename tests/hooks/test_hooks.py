@@ -89,7 +89,7 @@ def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, op
         optimizer=optimizer,
         accumulate=accumulate,
         clip_norm=1.0,
-        hooks=[reports := Reports()],
+        hooks=[reports := Reports(), hooks.NaNGuard(None)],
     )
 
     def after(steps):
@@ -105,9 +105,7 @@ def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, op
 
 def test_non_finite_steps_in_a_row_fail_the_run_even_between_two_logs(backend):
     options = {"steps": 20, "batch_size": 8, "shuffle": False}
-    assert np.isfinite(
-        make(backend, convnet()).fit(poisoned([*range(9), *range(10, 19)]), **options).metrics["train/loss"]
-    )
+    assert np.isfinite(make(backend, convnet()).fit(poisoned(range(3, 9)), **options).metrics["train/loss"])
     with pytest.raises(TrainingDiverged, match="10 steps in a row"):
         make(backend, convnet()).fit(poisoned(range(3, 13)), **options)
 

@@ -116,7 +116,7 @@ def test_distilgpt2_that_is_killed_in_mid_epoch_ends_bit_for_bit_as_an_unbroken_
         while process.poll() is None and not list(broken.glob("checkpoints/step-*")):
             time.sleep(0.05)
         process.kill()
-    assert json.loads((broken / "summary.json").read_text())["status"] == "running"
+    assert json.loads((broken / "summary.json").read_text())["status"] == "unfinished"
     assert float(python(script, broken, 16).stdout.split()[-1]) == perplexity
     for name in ("adapter/adapter_model.safetensors", "checkpoints/step-00000016/training.safetensors"):
         # The loader's place holds Python's and NumPy's generators, which the script does not seed or use.

@@ -179,7 +179,8 @@ def test_step_that_is_not_finite_changes_nothing_under_a_native_optimizer():
     model, (x, y) = small(), rows(8)
     before = state(model)
     trainer = make(model, optimizer=torch.optim.Adam(model.parameters()))
-    assert trainer.fit((x * np.nan, y), steps=1).metrics["train/skipped_steps"] == 1
+    with pytest.raises(PolytrainError, match="not finite in 1 of 1 steps"):
+        trainer.fit((x * np.nan, y), steps=1)
     assert_identical(state(model), before)
 
 

@@ -240,5 +240,5 @@ def test_skipped_step_restores_statistics_that_are_columns_of_one_table():
     model, table = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.BatchNorm1d(3)), torch.ones(3, 2)
     model[1].running_mean, model[1].running_var = table.unbind(1)
     x, y = rows(8)
-    make(model, device="cpu").fit((x * np.nan, y), steps=1)
+    make(model, device="cpu", hooks=[hooks.NaNGuard(None)]).fit((x * np.nan, y), steps=1)
     assert (table == 1).all()

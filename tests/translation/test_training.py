@@ -224,6 +224,7 @@ def test_mixed_precision_and_xla_stay_near_float32(options):
 def test_a_step_that_is_not_finite_changes_nothing_under_xla(name):
     def ends(batches):
         trainer = trainer_of(model := small(), optimizer=OPTIMIZERS[name](model), compile=True)
+        trainer.hooks = [hooks.NaNGuard(None)]
         trainer.fit(iter(batches), epochs=1)
         return state(model)
 
