@@ -8,6 +8,11 @@ from numbers import Integral, Real
 
 # C0, DEL and C1; the marks, overrides and isolates of text direction; line and paragraph separators; surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# An address's user and password, which may hold a slash. In these stores, a user alone is part of the address.
+_CREDENTIALS = re.compile(
+    r"(?<=://)(?:[^\s/:@]*:\S*@|(?<!ftp://)(?<!ssh://)(?<!smb://)(?<!fs://)(?<!fss://)(?<!az://)(?<!asbs://)[^\s/]*@)"
+)
+_QUERY = re.compile(r"(://[^\s?#]*)[?#][^\s=]*=[^\s'\"]*")
 TRACEBACK = "\nTraceback (most recent call last):"
 
 
@@ -62,9 +67,14 @@ def printable(text: str) -> str:
     """`text` as one line that a terminal only shows, and that UTF-8 can encode.
 
     Control characters, newlines too, are written as Python escapes them, and so are the bytes of a file's name
-    that are not UTF-8. A second pass changes nothing.
+    that are not UTF-8. Addresses lose their credentials. A second pass changes nothing.
     """
-    return _UNPRINTABLE.sub(lambda found: _escaped(found[0]), text)
+    return _UNPRINTABLE.sub(lambda found: _escaped(found[0]), without_credentials(text))
+
+
+def without_credentials(text: str) -> str:
+    """Each address in `text` without its user, its password and its query, which may be a signature."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text)) if "://" in text else text
 
 
 def _escaped(character: str) -> str:

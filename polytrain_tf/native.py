@@ -136,7 +136,7 @@ class ModuleModel(NativeModel):
         modules = {name: own for name, own, _ in functions if isinstance(own, tf.Module)}
         loss_weights.refuse_trainable([own for own in functions if own.name not in modules], "a tf.Module")
         self._roots |= {LOSS_PREFIX + (name and f"{name}."): own for name, own in modules.items()}
-        loss_weights.warn_of_untrained(held, self._variables().values(), "a tf.Module")
+        loss_weights.refuse_untrained(held, self._variables().values(), "a tf.Module")
 
     def _paths(self) -> list[tuple[str, tuple[Any, ...], tf.Variable]]:
         """Each variable as often as it is held: the key of its root, and its path from there."""

@@ -30,6 +30,9 @@ class _Flat(torch.nn.Module):
         return tree.leaves(self.network(tree.with_leaves(self._form, inputs)))
 
 
+Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+
+
 def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any], pipeline: Pipeline | None) -> None:
     if not find_spec("onnxscript"):
         raise PolytrainError('ONNX needs onnxscript. Run `pip install ".[onnx]"` in polytrain\'s folder.')
@@ -65,16 +68,31 @@ def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any], pip
     return onnx.save(whole, path)
 
 
-def opened(path: Path) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
-    import onnxruntime
-
+def opened(path: Path) -> Runner:
+    try:
+        import onnxruntime
+    except ImportError:
+        return _by_reference(path)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     try:
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
-        raise NotImplementedError(error) from None
-    inputs, outputs = ([own.name for own in part] for part in (session.get_inputs(), session.get_outputs()))
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+        return _by_reference(path)
+    inputs, outputs = ([value.name for value in part] for part in (session.get_inputs(), session.get_outputs()))
+    return _running(session, inputs, outputs)
+
+
+def _by_reference(path: Path) -> Runner:
+    """ONNX's own evaluator is slow, and has what onnxruntime lacks, such as convolutions in float64."""
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(onnx.load(path))
+    return _running(evaluator, evaluator.input_names, evaluator.output_names)
+
+
+def _running(session: Any, inputs: list[str], outputs: list[str]) -> Runner:
     return lambda given: dict(
         zip(outputs, session.run(None, {name: given[name] for name in inputs}), strict=True)
     )

@@ -9,6 +9,7 @@ from polytrain.cli.messages import say
 from polytrain.cli.using import as_replica
 from polytrain.distributed.submission import submit as submit_function
 from polytrain.errors import PolytrainError, RunFailed
+from polytrain.runs.redaction import redacted
 from polytrain.storage import contents
 from polytrain.storage.paths import AnyPath
 
@@ -27,7 +28,9 @@ def submit(request: training.Request, options: dict[str, Any], sbatch: list[str]
             raise PolytrainError(f"--sbatch is {option!r}. Write it as NAME=VALUE, such as account=vision.")
     pairs = (option.partition("=") for option in sbatch)
     options["slurm_additional_parameters"] = {name: value or True for name, _, value in pairs} or None
-    logs = Path(out.path, "slurm") if out.is_local else Path("slurm")
+    # submitit keeps the request beside its logs.
+    is_shareable = redacted(text := repr(request)) == text
+    logs = Path(out.path, "slurm") if out.is_local and is_shareable else Path("slurm")
     arguments = request._replace(resume=True), None, request.out
     job = submit_function(as_replica, training.run, arguments, logs=logs, **options)
     say(f"Submitted job {job.job_id}. Its output goes to {logs}, and the run to {out}")

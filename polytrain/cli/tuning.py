@@ -8,6 +8,7 @@ from polytrain.cli.messages import say
 from polytrain.errors import PolytrainError
 from polytrain.families.assembly import Training
 from polytrain.families.common import settings
+from polytrain.families.common.planning import AUTO
 from polytrain.families.common.settings import Settings
 from polytrain.families.loading import follow_earlier_run, load_recipe, read_settings
 from polytrain.runs.record import config_text
@@ -43,7 +44,13 @@ def tune(name: str, config: str | None, values: Settings, out: str | None, time_
     if file is not None:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(_HEADING + config_text(settings.nested(choice)), encoding="utf-8")
+            # A fraction is text until the recipe has read it.
+            given, read = settings.flat(values), settings.flat(recipe.config.model_dump())
+            numbers = {
+                key: read[key] for key in given if isinstance(read.get(key), float) and given[key] != AUTO
+            }
+            tuned = settings.merged(values, settings.nested(numbers | choice))
+            file.write_text(_HEADING + config_text(tuned), encoding="utf-8")
             say(f"The choice is saved. Train with --config {shlex.quote(str(file))}, or with its flags.")
         except OSError as error:
             say(f"Cannot write {file}: {error.strerror}. Use the flags.")

@@ -16,7 +16,7 @@ from polytrain.checkpoint import tensors
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import to_array
 from polytrain.distributed.replicas import as_sharded, is_sharded
-from polytrain.errors import PolytrainError, require_choice, warn
+from polytrain.errors import PolytrainError, require_choice
 from polytrain.export import checking, files
 from polytrain.export.files import FACTS_KEY as FACTS_KEY
 from polytrain.export.pipeline import Pipeline
@@ -96,15 +96,16 @@ class Export:
         """`runner` is the strategy that holds the model which was written."""
         try:
             cause = self._difference(adapter.open_export(self.format, path), runner, example)
-        except (ImportError, NotImplementedError) as error:  # another runtime may have what this one lacks
-            return warn(f"The export is not checked, as it cannot be run here: {_brief(error)}")
+        except ImportError as error:
+            raise PolytrainError(
+                f"The export is not written, as it cannot be checked here: {_brief(error)}. Install that package."
+            ) from None
         except Exception as error:  # each runtime has errors of its own
             cause = f"it does not run ({_brief(error)})"
         if cause is not None:
             raise PolytrainError(
                 f"The export is not written, as {cause}. Export another format, or its safetensors."
             )
-        return None
 
     def _difference(self, run: Callable[[Any], Any], runner: Any, example: Tree) -> str | None:
         if self.pipeline is not None:

@@ -26,6 +26,7 @@ from polytrain.losses.base import divided, loss_values, weight_of
 from polytrain.losses.keras_compiled import CompiledLoss
 from polytrain.metrics.adoption import packed
 from polytrain.metrics.figures import Curves, Matrix
+from polytrain.metrics.readings import require_clear_class_axis
 from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.step import loss_study
@@ -178,6 +179,7 @@ def _try_shard(
     if hasattr(strategy, "verify"):
         strategy.verify(inputs, outputs if training else None, targets, phase)
     loss = program.loss
+    require_clear_class_axis(program.model, loss, {} if training else program.metrics, outputs, targets)
     if loss is None or shard.targets is None or outputs is None:
         return _no_check
     if source.all_targets is not None:

@@ -1,7 +1,7 @@
 """The area under the ROC curve."""
 
 import math
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from polytrain.metrics.confusion import mean_of_seen
 from polytrain.ops import Tensor
 from polytrain.utils.labels import LAST_AXIS, check_label_shape, check_labels
 
-Batches = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
-"""A table of scores, and the labels and their weights: one for each row, or one for each score."""
+Batches = list[tuple[np.ndarray, ...]]
+"""A table of scores, the labels and any sample weights: one for each row, or one for each score. -1 is ignored."""
+
+# Columns are ranked in this many blocks, so that no step holds a second copy of all scores.
+_BLOCKS = 32
 
 
 class AUROC:
@@ -60,12 +63,14 @@ class AUROC:
                 f"AUROC got scores and labels of shape {tuple(ours)}, which does not tell where the classes are. Give it "
                 "class_axis, and for two classes give the scores an axis of length 1."
             )
-        weights = weighed(ops.ones_like(ops.astype(targets, "float64")), sample_weight, "AUROC")
+        parts = [targets]
+        if sample_weight is not None:
+            parts.append(weighed(ops.ones_like(ops.astype(targets, "float64")), sample_weight, "AUROC"))
         if not has_flags:
-            return self._table(outputs), ops.reshape(targets, [-1]), ops.reshape(weights, [-1])
+            return self._table(outputs), *(ops.reshape(part, [-1]) for part in parts)
         if ours == theirs and len(ours) > 1:
-            return self._table(outputs), self._table(targets), self._table(weights)
-        return tuple(ops.reshape(own, [-1, 1]) for own in (outputs, targets, weights))
+            return tuple(self._table(part) for part in (outputs, *parts))
+        return tuple(ops.reshape(part, [-1, 1]) for part in (outputs, *parts))
 
     def _table(self, x: Tensor) -> Tensor:
         return ops.reshape(ops.moveaxis(x, self.class_axis, -1), [-1, x.shape[self.class_axis]])
@@ -74,54 +79,81 @@ class AUROC:
         return []
 
     def update(self, state: Batches, reduced: tuple[np.ndarray, ...]) -> Batches:
-        scores, labels, weights = reduced
+        scores, labels, *weights = reduced
         check_labels(labels, scores.shape[1] if labels.ndim == 1 else 2, self.ignore_index, "AUROC")
         if state and state[0][0].shape[1] != scores.shape[1]:
             raise PolytrainError(
                 f"AUROC took the scores of one batch for {state[0][0].shape[1]} classes, and those of another for "
                 f"{scores.shape[1]}. For two classes, give the scores a last axis of length 1."
             )
-        weights = weights * (labels != self.ignore_index)
-        counted = weights.reshape(len(weights), -1).any(1)
-        state.append((scores[counted], labels[counted], weights[counted]))
+        is_counted = (labels != self.ignore_index) & (weights[0] != 0 if weights else True)
+        rows = is_counted.reshape(len(labels), -1).any(1) if len(labels) else slice(0)
+        labels = np.where(is_counted, labels.astype(np.int32 if labels.ndim == 1 else np.int8), -1)
+        state.append(tuple(part[rows] for part in (scores, labels, *weights)))
         return state
 
     def merge(self, a: Batches, b: Batches) -> Batches:
         return a + b
 
     def compute(self, state: Batches) -> float:
-        if not state:
+        state = [batch for batch in state if len(batch[0])]
+        tables = [batch[0] for batch in state]
+        if not tables or any(np.isnan(table).any() for table in tables):
             return math.nan
-        scores, labels, weights = map(np.concatenate, zip(*state, strict=True))
-        if not len(scores) or np.isnan(scores).any():
-            return math.nan
-        each: Any = zip(scores.T, labels.T == 1, weights.T, strict=True)
-        if labels.ndim == 1:
-            is_logit = not _are_probabilities(scores) if self.from_logits is None else self.from_logits
-            columns = (_log_odds(scores) if is_logit else scores).T
-            each = ((column, labels == label, weights) for label, column in enumerate(columns))
-        return mean_of_seen(np.array([_area(*own) for own in each]))
+        has_indices, classes = state[0][1].ndim == 1, tables[0].shape[1]
+        is_logit = not all(map(_are_probabilities, tables)) if self.from_logits is None else self.from_logits
+        odds = _LogOdds(tables) if has_indices and is_logit else None
+        is_weighted, width, areas = any(len(batch) > 2 for batch in state), -(-classes // _BLOCKS), []
+        for start in range(0, classes, width):
+            block = partial(_columns, slice(start, start + width))
+            scores, labels = block(tables), block([batch[1] for batch in state])
+            weights = block([_weights_of(*batch) for batch in state]) if is_weighted else None
+            for offset, column in enumerate(scores.T):
+                label, at = start + offset, 0 if has_indices else offset
+                is_positive = labels[:, at] == (label if has_indices else 1)
+                counted = (labels[:, at] >= 0) * (1 if weights is None else weights[:, at])
+                areas.append(_area(column if odds is None else odds.of(label, column), is_positive, counted))
+        return mean_of_seen(np.array(areas))
+
+
+def _columns(columns: slice, parts: list[np.ndarray]) -> np.ndarray:
+    """What has one value for each row becomes one column."""
+    return np.concatenate([part[:, columns] if part.ndim > 1 else part[:, None] for part in parts])
+
+
+def _weights_of(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    return np.broadcast_to(1.0, labels.shape) if weights is None else weights
 
 
 def _are_probabilities(scores: np.ndarray) -> bool:
     return bool(scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=0.02))
 
 
-def _log_odds(logits: np.ndarray) -> np.ndarray:
+class _LogOdds:
     """Ranks as a softmax would, which rounds all confident scores to 1 and so ties them."""
-    from scipy.special import logsumexp
 
-    logits = logits.astype(np.float64)
-    logits -= logits.max(1, keepdims=True)
-    is_top = np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
-    shares = np.exp(logits)
-    others = np.where(is_top, 0, shares)
-    rest = np.log1p(np.maximum(others.sum(1, keepdims=True) - others, 0))
-    return logits - np.where(is_top, logsumexp(np.where(is_top, -np.inf, logits), 1, keepdims=True), rest)
+    def __init__(self, tables: list[np.ndarray]) -> None:
+        rows = max(256, sum(map(len, tables)) // _BLOCKS)
+        pieces = (table[start : start + rows] for table in tables for start in range(0, len(table), rows))
+        summaries = zip(*map(self._summary, pieces), strict=True)
+        self._winners, self._largest, self._others, self._log_others = map(np.concatenate, summaries)
+
+    @staticmethod
+    def _summary(logits: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each row's best class and its logit, and what the other classes add up to beside it."""
+        logits, winners = logits.astype(np.float64), logits.argmax(1)
+        logits -= (largest := logits.max(1))[:, None]
+        logits[np.arange(len(logits)), winners] = -np.inf
+        return winners, largest, np.exp(logits).sum(1), np.logaddexp.reduce(logits, 1)
+
+    def of(self, label: int, logits: np.ndarray) -> np.ndarray:
+        logits = logits - self._largest
+        rest = np.log1p(np.maximum(self._others - np.exp(logits), 0))
+        return logits - np.where(self._winners == label, self._log_others, rest)
 
 
 def _area(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:
     ranks = np.unique(scores, return_inverse=True)[1]
-    positives, negatives = (np.bincount(ranks, weights * own) for own in (is_positive, ~is_positive))
+    positives, negatives = (np.bincount(ranks, weights * side) for side in (is_positive, ~is_positive))
     pairs = positives.sum() * negatives.sum()
     return float(positives @ (np.cumsum(negatives) - negatives / 2) / pairs) if pairs else math.nan

@@ -65,6 +65,11 @@ class OverClasses:
         return self._reduce(outputs, targets, self.class_axis)
 
     def _reduce_binary(self, scores: Tensor, labels: Tensor) -> dict[str, Any]:
+        if self.ignore_index in (0, 1):
+            raise PolytrainError(
+                f"{type(self).__name__} ignores the label {self.ignore_index}, and so would score only one of two "
+                "classes. Leave ignore_index out."
+            )
         scores, counts = ops.astype(scores, "float64"), ops.astype(labels, "int64")
         axes = {1, self.class_axis % len(labels.shape)} if len(labels.shape) > 2 else ()
         return {
@@ -100,10 +105,6 @@ class OverClasses:
         if not isinstance(state, dict):
             return self._compute(state)
         name = type(self).__name__
-        if self.ignore_index in (0, 1):
-            warn(
-                f"{name} ignores the label {self.ignore_index}, and so scores one of two classes. Leave that out."
-            )
         if self.from_logits is None and not state["unbounded"]:
             warn(
                 f"The model's single scores all lie between 0 and 1, so {name} takes them for probabilities and splits "

@@ -110,10 +110,10 @@ class KerasModel(NativeModel):
                     f"The loss {type(layer).__name__} has not made its weights yet. Call it once, or call its build."
                 )
         names = self.variables()
-        loss_weights.warn_of_network(
+        loss_weights.refuse_network(
             [name for name, own in names.items() if name.startswith(LOSS_PREFIX) and own.trainable]
         )
-        loss_weights.warn_of_untrained(held, names.values(), "a Layer")
+        loss_weights.refuse_untrained(held, names.values(), "a Layer")
 
     def _named(self) -> dict[str, tuple[Any, tuple[str, ...]]]:
         losses = (_walk(LOSS_PREFIX + (name and f"{name}."), layer) for name, layer in self._losses.items())

@@ -5,7 +5,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from polytrain.errors import PolytrainError, listing, warn
+from polytrain.errors import PolytrainError, listing
 from polytrain.utils.references import referred_to
 
 # The attributes by which polytrain's wrappers hold a loss, which would only lengthen those names.
@@ -72,21 +72,21 @@ def refuse_trainable(functions: list[Held], model_kind: str) -> None:
             )
 
 
-def warn_of_untrained(held: list[Held], trained: Iterable[Any], holder_kind: str) -> None:
+def refuse_untrained(held: list[Held], trained: Iterable[Any], holder_kind: str) -> None:
     """For variables of TensorFlow and Keras, whose optimizers do not say which ones they are meant for."""
     known = set(map(id, trained))
-    for name, own, _ in held:
-        if hasattr(own, "assign") and getattr(own, "trainable", False) and id(own) not in known:
-            warn(
-                f"The loss's variable {name!r} is not trained, as it is not one of the model's. To train it, make the "
-                f"loss {holder_kind} that holds it. Else make it with trainable=False."
+    for name, value, _ in held:
+        if hasattr(value, "assign") and getattr(value, "trainable", False) and id(value) not in known:
+            raise PolytrainError(
+                f"The loss's variable {name!r} would be neither trained nor saved, as it is not one of the model's. "
+                f"To train it, make the loss {holder_kind} that holds it. Else make it with trainable=False."
             )
 
 
-def warn_of_network(trained: list[str]) -> None:
+def refuse_network(trained: list[str]) -> None:
     """A network inside a loss is more often a fixed judge, which training would ruin."""
     if len({name.rpartition(".")[0] for name in trained if name.rpartition(".")[0]}) > 2:
-        warn(
-            f"The loss holds a network whose weights are trained too: {listing(trained)}. Freeze it if it is meant "
-            "to stay as it is."
+        raise PolytrainError(
+            f"The loss holds a network whose weights would be trained too: {listing(trained)}. Freeze it if it is meant "
+            "to stay as it is. To train it, move it into the model, or list it in a torch optimizer."
         )

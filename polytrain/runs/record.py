@@ -1,9 +1,9 @@
 """The files that say what a run is: its configuration, its environment and its summary."""
 
+import hashlib
 import json
 import math
 import platform
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.runs.folder import CONFIG, ENVIRONMENT, SCRIPT, SUMMARY, RunFolder
+from polytrain.runs import redaction
+from polytrain.runs.folder import CONFIG, ENVIRONMENT, SUMMARY, RunFolder
 from polytrain.storage.paths import AnyPath
 from polytrain.storage.writing import patiently
 from polytrain.version import __version__
@@ -32,6 +33,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, (bool, int, str)) else str(value)
+
+
+def recorded(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run's folder, its exports and its trackers may hold of the user's values."""
+    return redaction.redacted(plain(config))
 
 
 def config_text(config: Mapping[str, Any]) -> str:
@@ -70,8 +76,8 @@ def write_start(
         "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "run_id": run_id,
         "step": step,
-        "command": shlex.join(sys.orig_argv),
-        "script": program,
+        "command": redaction.command(),
+        "program": program and {"path": program, "sha256": hashlib.sha256(program.read_bytes()).hexdigest()},
         "git": _git_state(program.parent if program else Path.cwd()),
         "platform": platform.platform(),
         "python": platform.python_version(),
@@ -82,8 +88,6 @@ def write_start(
     with folder.reaching():
         write(folder, ENVIRONMENT, json.dumps(plain([*starts, start]), indent=1))
         write(folder, CONFIG, config_text(config))
-        if program is not None and program != (folder.path / SCRIPT).resolve():
-            folder.write(SCRIPT, program.read_bytes())
         patiently(folder.writer.catch_up)
     return run_id
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from polytrain.errors import PolytrainError, warn
+from polytrain.errors import PolytrainError
 from polytrain.losses.keras_compiled import CompiledLoss, OverriddenLoss
 from polytrain.metrics.keras_metrics import CompiledMetrics
 from polytrain.native.keras import KerasModel, is_a
@@ -65,7 +65,6 @@ class Compiled:
         if self._model is None:
             return
         name = type(self._model.root).__name__
-        step, *outer = _METHODS[call]
         if shards > 1 and self._model.recurrent_states():
             raise PolytrainError(
                 f"{name} has a stateful layer, which carries each row's state to the next batch, so its batch cannot be "
@@ -73,18 +72,20 @@ class Compiled:
             )
         if call != "predict" and self._mark not in (None, self._model.root._loss_tracker):
             raise PolytrainError(f"{name} was compiled again since this Trainer was made. Make a new Trainer.")
-        is_told = self._has_loss or call == "predict" or (call == "evaluate" and self._has_metrics)
-        if self._overrides(step) and not is_told:
+        overridden = [method for method in _METHODS[call] if self._overrides(method)]
+        if overridden and call == "predict":
             raise PolytrainError(
-                f"{name} overrides {step}, which the Trainer cannot run inside its own step. Move the loss into "
+                f"{name} overrides {overridden[0]}, which the Trainer does not call, so its predictions would differ. "
+                "Move that work into call, or use the model's own predict."
+            )
+        # A loss of the model and the batch says in full what a step computes.
+        if overridden and not (self._has_loss and hasattr(self.loss, "mean_over")):
+            raise PolytrainError(
+                f"{name} overrides {overridden[0]}, which the Trainer cannot run inside its own step. Move the loss into "
                 "compute_loss, or give the Trainer loss=function(model, batch). For several optimizers, give it a step."
             )
-        unused = [step, *outer]
         if call != "predict":
             self._require_scoring(name, shards)
-            unused += ["compute_loss"] * self._has_loss
-        if unused := [method for method in unused if self._overrides(method)]:
-            warn(f"{name} overrides {' and '.join(unused)}, which the Trainer's {call} does not call.")
 
     def _require_scoring(self, name: str, shards: int) -> None:
         if isinstance(self.loss, OverriddenLoss) and shards > 1:

@@ -1,7 +1,6 @@
 """Opens the fsspec file system that an address belongs to."""
 
 import os
-import re
 import threading
 import time
 from typing import Any
@@ -40,8 +39,7 @@ def open_at(address: str) -> Any:
             advice = (
                 f'Run `pip install ".[{_EXTRAS[scheme]}]"` in polytrain\'s folder.' if scheme in _EXTRAS else ""
             )
-        shown = re.sub(r"(://[^/:]*):[^/]*@", r"\1:***@", address)
-        raise PolytrainError(f"Cannot open {shown}: {error}. {advice}".strip()) from None
+        raise PolytrainError(f"Cannot open {address}: {error}. {advice}".strip()) from None
 
 
 class _Connections:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.errors import printable
+from polytrain.errors import printable, without_credentials
 from polytrain.metrics import Matrix
 from polytrain.runs.record import plain
+from polytrain.runs.redaction import redacted_error
 from polytrain.state import RunState
 from polytrain.trackers.services import ServiceTracker
 
@@ -97,7 +98,7 @@ class ClearML(ServiceTracker):
     def log_checkpoint(self, step: int, location: str) -> None:
         if self.checkpoints:
             # One on an object store is linked.
-            artifact = Path(location) if os.path.lexists(location) else location
+            artifact = Path(location) if os.path.lexists(location) else without_credentials(location)
             self.task.upload_artifact("checkpoint", artifact, metadata={"step": step}, wait_on_upload=True)
 
     def close(self) -> None:
@@ -110,6 +111,7 @@ class ClearML(ServiceTracker):
         # Closing marks a task as completed, and ClearML ends a process whose open task changes its status.
         self.task.close()
         if self._state.status == "failed":
-            self.task.mark_failed(status_message=printable(str(self._failure or "")), force=True)
+            cause = redacted_error(str(self._failure or ""), plain(self._state.trainer.config))
+            self.task.mark_failed(status_message=printable(cause), force=True)
         elif self._state.status not in ("finished", "stopped"):
             self.task.mark_stopped(force=True)

@@ -1,11 +1,9 @@
 """Trackers that write the log as text."""
 
-import csv
-import io
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from polytrain.state import RunState
 from polytrain.storage import legacy
 from polytrain.storage.paths import AnyPath
 from polytrain.trackers.base import Tracker
+from polytrain.utils.csv_rows import csv_text
 
 
 class FileTracker(Tracker):
@@ -106,24 +105,17 @@ class CSV(FileTracker):
 
     def _rewrite(self) -> None:
         self._columns = dict.fromkeys(["step", "epoch", *(key for line in self._history for key in line)])
-        header = {key: as_cell(key) for key in self._columns}
-        self._replace(self._text([header, *self._history]))
+        self._replace(csv_text([self._columns]) + self._text(self._history))
 
-    def _text(self, rows: list[Mapping[str, object]]) -> str:
-        buffer = io.StringIO()
-        csv.DictWriter(buffer, list(self._columns)).writerows(rows)
-        return buffer.getvalue()
-
-
-def as_cell(text: str) -> str:
-    """Keeps a spreadsheet from running text that starts like a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    def _text(self, lines: Iterable[Mapping[str, float]]) -> str:
+        return csv_text(map(line.get, self._columns) for line in lines)
 
 
 class TextLog(FileTracker):
     """What happened and when, for people. It keeps the lines of steps that a resume made again."""
 
     default_name = "train.log"
+    _state: RunState | None = None
 
     def start(self, state: RunState) -> None:
         super().start(state)
@@ -139,7 +131,9 @@ class TextLog(FileTracker):
         self._note(f"saved {location}")
 
     def close(self) -> None:
-        self._note(f"ended at step {self._state.step}")
+        state, self._state = self._state, None
+        if state is not None:  # else it has not started
+            self._note(f"ended at step {state.step}")
 
     def _note(self, text: str) -> None:
         self._append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {printable(text)}\n")

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from polytrain.errors import PolytrainError, printable
+from polytrain.errors import PolytrainError, printable, without_credentials
 from polytrain.metrics.figures import Matrix
 from polytrain.state import RunState
 from polytrain.trackers.base import Tracker
@@ -62,7 +63,9 @@ class ServiceTracker(Tracker):
             self.log_image(step, name, picture)
 
     def _run_name(self, state: RunState) -> str | None:
-        name = self.name or (state.logger.folder.root.name if state.out else None)
+        name = self.name or (
+            Path(without_credentials(str(state.logger.folder.root))).name if state.out else None
+        )
         return name and printable(name)
 
 

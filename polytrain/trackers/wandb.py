@@ -16,6 +16,8 @@ from polytrain.trackers.services import ServiceTracker
 _RECEIPT = "wandb.json"
 # W&B shows 255 as "killed".
 _EXIT_CODES = {Status.FAILED: 1, Status.INTERRUPTED: 255}
+# W&B would collect the command line, the script, the git remote and diff, and all that the program prints.
+_PRIVATE = {"x_disable_meta": True, "save_code": False, "disable_git": True, "console": "off"}
 
 
 class WandB(ServiceTracker):
@@ -23,7 +25,8 @@ class WandB(ServiceTracker):
     `wandb`.
 
     A resumed run goes on in the same W&B run. If you have called `wandb.init` yourself, the tracker reports to
-    that run and leaves it open.
+    that run and leaves it open. In a run that the tracker opens, W&B collects neither the command line, the code nor
+    the console's output, as they may hold secrets, unless its `settings` ask for them.
 
     Args:
         project: The project of the run. By default it is `WANDB_PROJECT`, or else "polytrain".
@@ -60,11 +63,18 @@ class WandB(ServiceTracker):
                 if line["step"] > received:
                     self.log_scalars(line)
 
+    def _given_settings(self) -> Mapping[str, Any]:
+        given = self.options.get("settings") or {}
+        return (
+            given
+            if isinstance(given, Mapping)
+            else {name: getattr(given, name) for name in given.model_fields_set}
+        )
+
     def _chosen_server(self) -> str | None:
         import wandb
 
-        usual, given = wandb.setup().settings, self.options.get("settings") or {}
-        given = given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True)
+        usual, given = wandb.setup().settings, self._given_settings()
         mode = self.options.get("mode") or given.get("mode") or usual.mode
         return _server(mode, given.get("base_url") or usual.base_url)
 
@@ -85,7 +95,8 @@ class WandB(ServiceTracker):
             "id": os.environ.get("WANDB_RUN_ID") or state.run_id,
             "resume": "allow",
         }
-        return usual | self.options
+        private = _PRIVATE | {"disable_code": not self.options.get("save_code")}
+        return usual | self.options | {"settings": private | dict(self._given_settings())}
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
         values = {printable(key).replace("*", "_"): value for key, value in line.items()}

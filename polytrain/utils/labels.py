@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.errors import PolytrainError, warn
+from polytrain.errors import PolytrainError
 
 
 class _Unchosen(int):
@@ -62,21 +62,21 @@ def _way_out(label: float, labels: np.ndarray, classes: int, user: str) -> str:
     return f"Mend the labels. If {label} is no class, and marks what must not count, give {user} ignore_index={label}."
 
 
+def fitting_axes(scores: Any, labels: Any) -> list[int]:
+    """The axes of the scores that could hold the classes."""
+    shape, cells = list(scores.shape), list(labels.shape)[1:]
+    return [axis for axis in range(1, len(shape)) if shape[1:axis] + shape[axis + 1 :] == cells]
+
+
 def check_class_axis(scores: Any, labels: Any, class_axis: int, user: str) -> None:
     """Refuse scores that have their classes on another axis. The numbers of rows are not compared."""
     if isinstance(scores, EarlierScores) or (len(scores.shape) == 2 and class_axis in (1, -1)):
         return
-    shape, cells = list(scores.shape), list(labels.shape)[1:]
-    fitting = [axis for axis in range(1, len(shape)) if shape[1:axis] + shape[axis + 1 :] == cells]
+    shape, fitting = list(scores.shape), fitting_axes(scores, labels)
     if fitting and class_axis % len(shape) not in fitting:
         raise PolytrainError(
             f"{user} looks for classes on axis {class_axis} of scores of shape {tuple(shape)}, but labels of shape "
             f"{tuple(labels.shape)} put them on axis {fitting[0]}. Give {user} class_axis={fitting[0]}."
-        )
-    if len(fitting) > 1 and fitting[0] == 1 and isinstance(class_axis, _Unchosen):
-        warn(
-            f"The classes could be on the second or the last axis of scores whose rows have the shape {tuple(shape[1:])}. "
-            f"{user} takes the last. Give it class_axis=1 for torch's order, or class_axis=-1."
         )
 
 

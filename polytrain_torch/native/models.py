@@ -117,7 +117,7 @@ class TorchModel(NativeModel):
         self._loss_modules = {name: module for name, module, _ in modules if module is not self.root}
         self._loss_state_at_start, self._loss_parts = self._loss_state(), [own.value for own in held]
         if given is None:
-            loss_weights.warn_of_network(list(self._loss_parameters))
+            loss_weights.refuse_network(list(self._loss_parameters))
         if left_out:
             warn(
                 f"The loss has parameters that are not in the optimizer, and so are not trained: {listing(left_out)}. "

@@ -69,7 +69,8 @@ def test_odd_names_of_classes_files_and_folders_go_through_every_command(backend
     assert all((data / name).exists() for name in json.loads((run / "split.json").read_bytes())["train"])
     for table in (run / "metrics.csv", Path(LATIN, "predictions.csv")):
         with table.open(encoding="utf-8", newline="") as stream:
-            assert not any(cell.startswith("=") for row in csv.reader(stream) for cell in row)
+            cells = [cell for row in csv.reader(stream) for cell in row]
+        assert all(cell.isprintable() and not cell.startswith("=") for cell in cells)
     (data / CONTROL / f"{CONTROL}.png").write_text("no image")
     shown("data", "check", "classification", "--data", data, status=2)
     shown(*train, "--resume", "steps=3", status=2)

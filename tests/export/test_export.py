@@ -120,3 +120,12 @@ def test_export_replaces_no_folder_of_the_users(backend, tmp_path):
     with pytest.raises(PolytrainError, match="Pass one as example"):
         make(backend).export("onnx", tmp_path / "model.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_graph_that_onnxruntime_cannot_run_is_checked_all_the_same(torch, tmp_path, monkeypatch):
+    pytest.importorskip("onnx")
+    trainer = make("torch", torch.nn.Conv1d(2, 2, 2), precision="fp64")
+    trainer.export("onnx", tmp_path / "a.onnx", example=np.ones((2, 2, 4)))
+    monkeypatch.setattr(trainer.strategy, "predict_step", lambda inputs, phase: [np.full((2, 2, 3), 9.0)])
+    with pytest.raises(PolytrainError, match="not written"):
+        trainer.export("onnx", tmp_path / "b.onnx", example=np.ones((2, 2, 4)))

@@ -1,5 +1,7 @@
 """The metrics, against scikit-learn's."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from sklearn import metrics as oracle
@@ -160,8 +162,39 @@ def test_advice_never_leads_to_a_wrong_score(backend, scores, labels, loss, mess
 def test_class_axis_is_asked_for_where_two_axes_fit(backend, recwarn):
     score(backend, SCORES[:, :4], LABELS[:, :4], a=metrics.Accuracy(class_axis=-1))
     assert not [own for own in recwarn if own.category is PolytrainWarning]
-    with pytest.warns(PolytrainWarning, match="class_axis=1"):
+    with pytest.raises(PolytrainError, match="class_axis=1"):
         score(backend, SCORES[:, :4], LABELS[:, :4], a=metrics.Accuracy())
+    with pytest.raises(PolytrainError, match="CrossEntropy class_axis=1"):
+        score(backend, SCORES[:, :4], LABELS[:, :4], losses.CrossEntropy())
+    # Portable layers are channels-last, and so is a later batch if the first one was.
+    make(backend, nn.Linear(4, 4), metrics={"a": metrics.Accuracy()}).evaluate((SCORES[:, :4], LABELS[:, :4]))
+    batches = [(SCORES[:, :length], LABELS[:, :length]) for length in (3, 4)]
+    make(backend, nn.Identity(), optimizer=None, metrics={"a": metrics.Accuracy()}).evaluate(iter(batches))
+
+
+def test_single_scores_are_read_as_the_loss_reads_them(backend):
+    logits, labels = 1 / (1 + np.exp(-LOGITS[:, 0, :1])), FLAGS[:, 0, :1]
+    found = score(backend, logits, labels, losses.BinaryCrossEntropy(), a=metrics.Accuracy())
+    assert found["a"] == labels.mean()
+    with pytest.raises(PolytrainError, match="only one of two classes"):
+        score(backend, logits, labels, a=metrics.Accuracy(ignore_index=0))
+
+
+@pytest.mark.parametrize("has_flags", [False, True])
+def test_auroc_needs_little_more_memory_than_its_scores(has_flags):
+    scores = np.random.default_rng(0).normal(size=(4000, 100)).astype("float32")
+    labels = np.arange(len(scores)) % 100
+    labels = np.eye(100, dtype="float32")[labels] if has_flags else labels
+    metric, state = metrics.AUROC(), []
+    tracemalloc.start()
+    for start in range(0, len(scores), 100):
+        state = metric.update(state, (scores[start : start + 100], labels[start : start + 100]))
+    found, peak = metric.compute(state), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    chances = np.exp(scores.astype(float))
+    ranked = scores if has_flags else chances / chances.sum(1, keepdims=True)
+    assert found == pytest.approx(oracle.roc_auc_score(labels, ranked, multi_class="ovr"), abs=1e-9)
+    assert peak < 2 * scores.nbytes
 
 
 def test_mean_refuses_a_function_that_broadcasts_rows(backend):

@@ -121,6 +121,24 @@ def test_a_method_that_cannot_be_followed_is_refused(method):
         trainer.fit((X, VALUES), val=(X, VALUES), epochs=1)
 
 
+def test_an_overridden_step_is_replaced_only_by_a_loss_of_the_model_and_the_batch():
+    model = small(
+        type("Own", (keras.Sequential,), dict.fromkeys(["train_step", "predict_step"], lambda *_: None))
+    )
+    with pytest.raises(PolytrainError, match="Own overrides train_step"):
+        Trainer(model, loss=keras.losses.MeanSquaredError(), **QUIET).fit((X, VALUES), epochs=1)
+    trainer = Trainer(model, loss=lambda model, batch: keras.ops.mean(model(batch[0]) ** 2), **QUIET)
+    trainer.fit((X, VALUES), steps=1)
+    with pytest.raises(PolytrainError, match="Own overrides predict_step"):
+        trainer.predict(X)
+
+
+def test_a_loss_with_a_stray_trainable_variable_is_refused():
+    weight = keras.Variable(1.0)
+    with pytest.raises(PolytrainError, match="'weight' would be neither trained nor saved"):
+        Trainer(small(), loss=lambda y_true, y_pred: weight * keras.ops.mean(y_pred), **QUIET)
+
+
 def test_compiling_again_needs_a_new_trainer():
     trainer = Trainer(model := small(), **QUIET)
     model.compile("adam", "mae")

@@ -97,3 +97,14 @@ def test_class_of_the_outputs_reaches_the_loss_in_every_precision(precision):
     (model := linear()).register_forward_hook(lambda module, inputs, logits: Output(logits))
     make(model, loss=loss, precision=precision).fit(loader(), val=rows(8), epochs=1)
     assert seen == {(Output, torch.float32)}
+
+
+def test_network_in_a_loss_is_not_trained_on_a_guess():
+    class Perceptual(torch.nn.Sequential):
+        def forward(self, outputs, targets):
+            return super().forward(outputs).square().mean()
+
+    loss = Perceptual(*(torch.nn.Linear(3, 3) for _ in range(3)))
+    with pytest.raises(PolytrainError, match="holds a network"):
+        make(linear(), loss=loss)
+    make(linear(), loss=loss.requires_grad_(False))

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import json
 import os
 import pty
@@ -83,9 +84,9 @@ def test_run_records_its_script_command_commit_and_versions(backend, tmp_path):
         "commit": subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip(),
         "dirty": False,
     }
-    assert start["command"].endswith("go.py 'two words'") and start["numpy"] == np.__version__
+    assert start["command"].endswith("go.py ***") and start["numpy"] == np.__version__
     assert "cpu" in start["devices"][0].lower() and {"torch", "tensorflow"} & start.keys()
-    assert (tmp_path / "run/script.py").read_text() == script.read_text()
+    assert start["program"]["sha256"] == hashlib.sha256(script.read_bytes()).hexdigest()
 
 
 def test_terminal_gets_a_bar_with_rate_and_time_left():
@@ -145,3 +146,7 @@ def test_clearml_offline_gets_scalars_matrix_configuration_and_checkpoint(tmp_pa
     assert "batch_size" in task["configuration"]["polytrain"]["value"]
     assert [artifact["key"] for artifact in task["execution"]["artifacts"]] == ["checkpoint"]
     assert list((folder / "data").rglob("*step-00000004*"))
+
+
+def test_text_log_that_did_not_start_closes_quietly():
+    trackers.TextLog().close()

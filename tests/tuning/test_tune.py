@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -147,6 +148,15 @@ def test_a_function_that_drops_its_keywords_is_noticed(tmp_path):
         trial._measure(
             lambda options: trial.Job(small(), DATA, {}), {"precision": "bf16"}, tmp_path / "weights"
         )
+
+
+def test_the_file_keeps_the_keys_that_were_tuned_with(cli, monkeypatch):
+    found = mock.MagicMock(options={"backend": backends.choose(None), "threads": 1})
+    monkeypatch.setattr("polytrain.cli.tuning.search", lambda *arguments, **options: found)
+    Path("mine.yaml").write_text("lr: 0.5\nmodel: {width: 4}\n")
+    cli("tune", "digits", "--config", "mine.yaml", "--out", "fast.yaml", "epochs=3")
+    expected = {"lr": 0.5, "model": {"width": 4}, "epochs": 3} | found.options
+    assert yaml.safe_load(Path("fast.yaml").read_text()) == expected
 
 
 @pytest.mark.slow

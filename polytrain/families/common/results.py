@@ -1,7 +1,5 @@
 """Names and writes the files that `predict` makes."""
 
-import csv
-import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +15,7 @@ from polytrain.families.common import drawing
 from polytrain.storage import contents, legacy, writing
 from polytrain.storage.contents import PREDICTIONS, Inventory, checksum_of
 from polytrain.storage.paths import AnyPath
-from polytrain.trackers.files import as_cell
+from polytrain.utils.csv_rows import csv_text
 
 CLASSES, DETECTIONS = "predictions.csv", "detections.json"
 _MAKER = "polytrain predict"
@@ -112,10 +110,7 @@ def save_mask(path: Path, mask: np.ndarray, maker: str = _MAKER) -> None:
 
 
 def save_table(path: Path, first_heading: str, rows: Sequence[Sequence[str]]) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-        csv.writer(stream).writerows(
-            [(first_heading, "class", "probability"), *(map(as_cell, row) for row in rows)]
-        )
+    path.write_bytes(csv_text([(first_heading, "class", "probability"), *rows]).encode())
 
 
 def append_row(file: AnyPath, values: Mapping[str, object]) -> None:
@@ -125,10 +120,7 @@ def append_row(file: AnyPath, values: Mapping[str, object]) -> None:
     """
 
     def line(cells: Iterable[object]) -> bytes:
-        csv.writer(text := io.StringIO()).writerow(
-            as_cell(cell) if isinstance(cell, str) else cell for cell in cells
-        )
-        return text.getvalue().encode(errors="backslashreplace")
+        return csv_text([cells]).encode()
 
     def add() -> bytes:
         before = file.read() if file.exists() else b""
