@@ -108,7 +108,7 @@ def _ends_early(stream: Any, count: int, last: Any) -> bool:
 
 def decode(path: Path, side: int) -> np.ndarray:
     """All frames as uint8 RGB, with `side` as their shorter side."""
-    frames = []
+    frames: list[np.ndarray] = []
     for frame in (_images if path.is_dir() else frames_of)(path, side):
         _require_room(path, len(frames) + 1 if frames else _stated_frames(path), frame.shape)
         frames.append(frame)

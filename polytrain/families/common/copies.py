@@ -47,7 +47,7 @@ class CopyFinder:
 
     def among(self, numbers: Sequence[int], others: Sequence[int]) -> dict[int, int]:
         """For each of `numbers` that has a copy among `others`, one such copy."""
-        found = {}
+        found: dict[int, int] = {}
         for ours, theirs in _sharing(self._glances, numbers, others):
             known = {self._pixels(number): number for number in theirs}
             found |= {at: known[key] for at in ours if (key := self._pixels(at)) and key in known}

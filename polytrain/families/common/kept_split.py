@@ -79,7 +79,7 @@ class KeptSplit:
 
     @cached_property
     def _record(self) -> SplitRecord | None:
-        return self.earlier and self.earlier.read_record(self._recipe.config.data.root)
+        return self.earlier.read_record(self._recipe.config.data.root) if self.earlier else None
 
     @property
     def _is_trained(self) -> bool:
