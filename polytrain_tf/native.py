@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +17,7 @@ from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
-from polytrain_tf import devices, variables
+from polytrain_tf import devices, randomness, variables
 
 
 def adopt(model: Any) -> NativeModel | None:
@@ -29,15 +30,24 @@ def adopt(model: Any) -> NativeModel | None:
 
 class KerasOnTensorFlow(keras.KerasModel):
     backend = "tf"
-    _has_cudnn = True
+    takes_text = _has_cudnn = True
+
+    @cached_property
+    def _draws(self) -> randomness.Draws:
+        return randomness.Draws()
 
     def place(self, program: Program, device: str | None) -> None:
         self.require_types(program.dtype)
         self._variables, self._layers = self.variables(), self.root._flatten_layers()
+        self._global_seeds = self.keras.random.SeedGenerator(0, name="global")
+        """Stands in for the generator that functions of `keras.random` use if they are given no seed."""
         # Keras picks cuDNN wherever it sees a GPU, but XLA and a CPU have no kernel for it.
         self._has_cudnn = not program.compile and (device is None or devices.is_accelerator(device))
         before = self.identities()
-        for variable in (*self._variables.values(), *(self.seed_states() if device else ())):
+        for variable in (
+            *self._variables.values(),
+            *([*self.seed_states(), self._global_seeds.state] if device else ()),
+        ):
             variable._value = variables.placed(variable._value, device)
         for layer in self._layers if self.identities() != before else ():
             if keras.is_a(layer, "Model"):
@@ -77,7 +87,7 @@ class KerasOnTensorFlow(keras.KerasModel):
     @contextmanager
     def passing(self, half_type: str | None, seed: tf.Tensor | None) -> Iterator[None]:
         """Layers draw from the step's seed, and each replica keeps its own batch norm statistics."""
-        states = self.seed_states() if seed is not None else []
+        states = [*self.seed_states(), self._global_seeds.state] if seed is not None else []
         seeds = [
             (state, tf.cast(tf.add(seed, [0, number << 10]), state.dtype))
             for number, state in enumerate(states)
@@ -87,6 +97,9 @@ class KerasOnTensorFlow(keras.KerasModel):
         with (
             self.mixed(half_type),
             self.choosing_kernels(self._has_cudnn),
+            self._draws.seeded(seed),
+            randomness.refusing_python_draws(),
+            keras.global_seeds(self._global_seeds),
             self.keras.StatelessScope(seeds + given, collect_losses=True) as scope,
         ):
             before, remember = dict(scope.state_mapping), scope.add_update
@@ -121,9 +134,11 @@ class Models(tf.Module):
 
 class ModuleModel(NativeModel):
     backend = "tf"
+    takes_text = True
 
     def __init__(self, model: tf.Module) -> None:
         super().__init__(model)
+        self._draws = randomness.Draws()
         if not callable(model):
             raise PolytrainError(f"{type(model).__name__} cannot be called. Give it a __call__(self, x).")
         self._supplied = ("training",) if "training" in inspect.signature(model.__call__).parameters else ()
@@ -229,9 +244,13 @@ class ModuleModel(NativeModel):
     def optimizer_variables(self) -> Mapping[str, Any]:
         return self.tensors
 
+    def is_random(self) -> bool:
+        return True
+
     @contextmanager
     def passing(self, half_type: str | None, seed: tf.Tensor | None) -> Iterator[None]:
-        yield
+        with self._draws.seeded(seed), randomness.refusing_python_draws():
+            yield
 
 
 def _replace(holder: Any, path: tuple[Any, ...], value: tf.Variable) -> Any:

@@ -14,9 +14,11 @@ from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.plan import Layout
 from polytrain.data.loading.sample_weights import Absent, Weighted
 from polytrain.data.loading.sources import Reading, Source, open_source
+from polytrain.data.loading.text import TextUse
 from polytrain.distributed.replicas import share_start
 from polytrain.losses.keras_compiled import CompiledLoss
 from polytrain.losses.own import ModelLoss
+from polytrain.native.calling import Caller
 from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.step.abilities import FullStrategy
@@ -52,8 +54,10 @@ def open_data(
             return None
 
     layout = Layout(program.accumulate, strategy.rank, strategy.processes, strategy.local_replicas)
+    whole = None
     if isinstance(program.loss, ModelLoss) and options.get("needs_targets", True):
-        options["parts"] = Parts(whole=Mapping if program.loss.dicts_only else object)
+        whole = Mapping if program.loss.dicts_only else object
+    options["parts"] = Parts(whole=whole, text=_text_use(program, whole is not None))
     if isinstance(program.model, NativeModel):
         options["collate"] = program.model.collate()
     # A prediction's outputs go to the host anyway, and are told apart by trials on its inputs.
@@ -77,6 +81,18 @@ def open_data(
     if needs_build and (shard := source.first_shard(training=False)):
         build(model_inputs(shard))
     return source
+
+
+def _text_use(program: Program, is_whole: bool) -> TextUse:
+    model = program.model
+    is_given = isinstance(model, NativeModel) and model.takes_text and not program.compile
+    if not isinstance(model, KerasModel) or is_whole:
+        return TextUse(
+            is_given, arguments=tuple(Caller(model.root)._names[1:]) if isinstance(model, NativeModel) else ()
+        )
+    declared = getattr(model.root, "_inputs_struct", None)
+    is_flat = isinstance(declared, dict) and all(hasattr(part, "shape") for part in declared.values())
+    return TextUse(is_given, tuple(declared or ()) if is_flat else None, is_unseen=True)
 
 
 def _with_optional_targets(data: Any) -> Any:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from polytrain.errors import PolytrainError
 from polytrain.utils.tree import Tree
 
 
@@ -70,7 +71,7 @@ class Caller:
                 outputs, self._spreads = self.spread(model, inputs, **supplied), True
             except Exception as second:
                 is_meant = isinstance(inputs, Mapping) and not inputs.keys().isdisjoint(self._names[1:])
-                raise (second if is_meant else error) from None
+                raise (second if is_meant or isinstance(second, PolytrainError) else error) from None
         return outputs
 
     def spread(self, model: Any, parts: Tree, **supplied: Any) -> Tree:
@@ -79,6 +80,9 @@ class Caller:
             return model(parts, **supplied)
         if isinstance(parts, tuple):
             return model(*parts, **supplied)
+        # Transformers' models take any keyword, and read none that they do not name.
+        if self._takes_any_keyword and not self._is_transformer and hasattr(parts, "require_text"):
+            parts.require_text()
         known = (
             parts if self._takes_any_keyword else {name: parts[name] for name in self._names if name in parts}
         )

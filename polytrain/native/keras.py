@@ -14,7 +14,7 @@ import numpy as np
 from polytrain import backends
 from polytrain.errors import PolytrainError, warn
 from polytrain.native import keras_state, loss_weights
-from polytrain.native.loading import RECURRENT_STATE
+from polytrain.native.loading import LAYERS, RECURRENT_STATE
 from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
 from polytrain.utils import tree
@@ -22,7 +22,6 @@ from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 
 NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that hook out."
-_LAYERS = "layers"
 
 
 def is_a(thing: Any, kind: str) -> bool:
@@ -53,6 +52,23 @@ class Pass(NamedTuple):
     """Those of `add_loss` and of the regularisers."""
     updates: dict[str, list[tuple[Any, Any]]]
     """By the name of one of the model's own metrics, the arguments of each call of its `update_state`."""
+
+
+def set_global_seeds(generator: Any) -> Any:
+    """Replaces the generator that `keras.random` uses by default, and returns it. For None, Keras makes a new one."""
+    state, key = sys.modules["keras.src.backend.common.global_state"], "global_seed_generator"
+    before = state.get_global_attribute(key)
+    state.set_global_attribute(key, generator)
+    return before
+
+
+@contextmanager
+def global_seeds(generator: Any) -> Iterator[None]:
+    before = set_global_seeds(generator)
+    try:
+        yield
+    finally:
+        set_global_seeds(before)
 
 
 class KerasModel(NativeModel):
@@ -159,14 +175,14 @@ class KerasModel(NativeModel):
         saved: dict[str, Any] = {
             f"{RECURRENT_STATE}{number}": np.array(state.numpy()) for number, state in states
         }
-        return saved | {_LAYERS: keras_state.read(self.keras, self._layers_by_path())}
+        return saved | {LAYERS: keras_state.read(self.keras, self._layers_by_path())}
 
     def set_extra_state(self, saved: Mapping[str, Any]) -> bool:
         for number, state in enumerate(self.recurrent_states()):
             if (key := f"{RECURRENT_STATE}{number}") in saved:
                 state.assign(saved[key])
         layers = self._layers_by_path()
-        if not keras_state.write(self.keras, layers, saved.get(_LAYERS, {})):
+        if not keras_state.write(self.keras, layers, saved.get(LAYERS, {})):
             return False
         self.revision += 1
         for model in (layer for layer in layers.values() if is_a(layer, "Model")):
@@ -188,7 +204,8 @@ class KerasModel(NativeModel):
         return [source.state for layer in self.root._flatten_layers() for source in layer._seed_generators]
 
     def is_random(self) -> bool:
-        return bool(self.seed_states())
+        """It may use the framework's global generators."""
+        return True
 
     def forward(self, inputs: Tree) -> Tree:
         """The outputs in the type of the weights, with their masks."""

@@ -35,6 +35,8 @@ class NativeModel(Built):
     is_built = True
     """False while the model makes its weights at its first call."""
     is_detector = False
+    takes_text = False
+    """Whether its framework has tensors of strings."""
     can_be_captured = False
     """Whether it has the methods that a backend with an interpreter needs to translate it."""
     is_watched = False

@@ -64,6 +64,14 @@ class StepQueue:
             self.flush()
         return True
 
+    @property
+    def runs_python(self) -> bool:
+        return self._call.runs_python
+
+    @property
+    def is_eager(self) -> bool:
+        return self._call._eager
+
     def forget(self) -> None:
         self.flush()
         self._forms.clear()

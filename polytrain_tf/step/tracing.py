@@ -12,6 +12,7 @@ import tensorflow as tf
 from polytrain.errors import PolytrainError, warn
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
+from polytrain_tf import randomness
 from polytrain_tf.step import shapes
 from polytrain_tf.step.shapes import EXACT_TRACES, MOST_TRACES, Shapes
 
@@ -42,13 +43,18 @@ class Traced:
     ) -> None:
         self._function, self._eager, self._xla = function, eager, xla
         self._device, self._may_run_eagerly = device, may_run_eagerly
-        self._relaxes = relaxes
+        self._relaxes, self._calls_python = relaxes, False
         self._graphs: dict[Hashable, tuple[Any, Tree] | None] = {}
         """By the arguments' exact shapes, the graph that serves them, or None to run eagerly."""
         self._traces: OrderedDict[Hashable, tuple[Any, Tree]] = OrderedDict()
         self._history: dict[str, list[Shapes]] = {}
         """For each form of the arguments, the shapes that have a graph, of which the first that fits is used."""
         self._failures: dict[tuple[str, bool], str] = {}
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether the next call may run the user's Python, other than to trace it."""
+        return self._eager or self._calls_python or not self._traces
 
     def forget(self) -> None:
         """The function has changed."""
@@ -124,6 +130,9 @@ class Traced:
                 self._graphs.clear()
             try:
                 self._graphs[key] = self._graph_for(static, arrays)
+            except randomness.FrozenDraw:
+                self._give_up_for_draws()
+                return self(static, arrays)
             except tf.errors.OperatorNotAllowedInGraphError:
                 if not self._may_run_eagerly:
                     raise
@@ -140,6 +149,15 @@ class Traced:
             results = iter(graph._call_flat(tensors, graph.captured_inputs))
         return tree.map_leaves(lambda leaf: next(results) if leaf is _TENSOR else leaf, form)
 
+    def _give_up_for_draws(self) -> None:
+        cause = "The model or the loss draws from Python's or NumPy's generator, and a graph would repeat the first draw"
+        if not self._relaxes:
+            raise PolytrainError(f"{cause}. Draw with tf.random, or leave compile out.") from None
+        warn(
+            f"{cause}, so it runs eagerly and more slowly. Use tf.random for speed, or set compile=False to silence this."
+        )
+        self._eager = True
+
     def _on_device(self, static: Hashable, arrays: Tree) -> Tree:
         with nullcontext() if self._device is None else tf.device(self._device):
             return self._function(static, arrays)
@@ -148,7 +166,8 @@ class Traced:
         arguments, forms = tree.map_leaves(lambda _: _TENSOR, arrays), []
 
         def flat(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            results = self._on_device(static, tree.with_leaves(arguments, inputs))
+            with randomness.refusing_python_draws():
+                results = self._on_device(static, tree.with_leaves(arguments, inputs))
             forms.append(tree.map_leaves(lambda leaf: _TENSOR if tf.is_tensor(leaf) else leaf, results))
             return [tf.convert_to_tensor(leaf) for leaf in tree.leaves(results) if tf.is_tensor(leaf)]
 
@@ -157,6 +176,7 @@ class Traced:
         ]
         graph = tf.function(flat, autograph=False, jit_compile=self._xla or None).get_concrete_function(*specs)
         _refuse_products_with_flags(graph.graph)
+        self._calls_python |= randomness.calls_python(graph.graph)
         return graph, forms[-1]
 
 

@@ -59,6 +59,11 @@ class SingleDevice(BaseStrategy):
         is_queued = self._always_queues or (is_small and is_plain)
         self._may_queue = is_queued and program.micro_batches == 1 and program.training_metric is None
 
+    @property
+    def runs_python(self) -> bool:
+        """False once steps are graphs, which Python's generators need not be seeded for."""
+        return self._advance.runs_python and self._queue.runs_python
+
     def _flush(self) -> None:
         self._queue.flush()
 
@@ -108,7 +113,7 @@ class SingleDevice(BaseStrategy):
             self._translated.before_step()
             if isinstance(update := self._step.updates[""], TranslatedUpdate):
                 rates = update.numbers()
-        queues = self._may_queue and (self._always_queues or _is_small(batch))
+        queues = self._may_queue and not self._queue.is_eager and (self._always_queues or _is_small(batch))
         if not queues:
             self._queue.flush()
         if batch.repeats and not queues:

@@ -401,6 +401,8 @@ class KerasOnTorch(keras.KerasModel):
         return False
 
     def seed(self, seed: int) -> None:
+        # If it is needed, it is made anew from Python's generator, which the step has seeded.
+        keras.set_global_seeds(None)
         for number, state in enumerate(self._seed_states):
             # Keras adds the two halves, and counts draws in the second.
             state.assign([(seed + (number << 16)) % 2**30, 0])

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, groupby
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from polytrain.data.loading.batch import Opaque, Shard, copy_of, stack, to_array
 from polytrain.data.loading.loader import Subset
 from polytrain.data.loading.plan import PlannedStep, Rows
 from polytrain.data.loading.sample_weights import Absent, Weighted
+from polytrain.data.loading.text import TextUse, WithoutText, as_array, is_text
 from polytrain.errors import PolytrainError, listing, printable
 from polytrain.utils import seeding, tree
 from polytrain.utils.arrays import as_numpy
@@ -29,6 +30,7 @@ class Parts(NamedTuple):
     targets: Part = None
     whole: type | None = None
     """Where the model computes its own loss: the class of the batches that it is given whole."""
+    text: TextUse = TextUse()
 
     @property
     def are_picked(self) -> bool:
@@ -88,9 +90,10 @@ class Reader:
 
 
 class ArrayReader(Reader):
-    def __init__(self, inputs: Tree, targets: Tree, float_type: np.dtype, name: str) -> None:
+    def __init__(self, inputs: Tree, targets: Tree, float_type: np.dtype, name: str, text: TextUse) -> None:
         self.float_type = float_type
-        self.inputs, self.targets = _as_arrays(inputs, name), _as_arrays(targets, name)
+        self.inputs, self.targets = _as_arrays(inputs, name, text), _as_arrays(targets, name, TextUse())
+        self._keeps_text = text.is_given
         arrays = tree.leaves((self.inputs, self.targets))
         lengths = {len(array) if array.ndim else -1 for array in arrays}
         if len(lengths) != 1 or -1 in lengths:
@@ -110,9 +113,11 @@ class ArrayReader(Reader):
 
     def train_shard(self, rows: Rows) -> Shard:
         def take(array: np.ndarray) -> np.ndarray:
-            return to_array(
-                array.take(rows.indices, 0) if array.flags.c_contiguous else array[rows.indices],
-                self.float_type,
+            taken = array.take(rows.indices, 0) if array.flags.c_contiguous else array[rows.indices]
+            return (
+                taken
+                if self._keeps_text and array.dtype.hasobject and is_text(taken)
+                else to_array(taken, self.float_type)
             )
 
         return Shard(tree.map_leaves(take, self.inputs), tree.map_leaves(take, self.targets), rows.valid)
@@ -124,21 +129,25 @@ class ArrayReader(Reader):
 class WholeArrayReader(ArrayReader):
     """Any arrays with one row for each sample, for a model that computes its own loss."""
 
-    def __init__(self, data: Tree, float_type: np.dtype, name: str) -> None:
-        super().__init__(data, None, float_type, name)
+    def __init__(self, data: Tree, float_type: np.dtype, name: str, text: TextUse) -> None:
+        super().__init__(data, None, float_type, name, text)
 
     def train_shard(self, rows: Rows) -> Shard:
         batch = super().train_shard(rows).inputs
         return Shard(Whole(batch), batch, rows.valid)
 
 
-def _as_arrays(part: Any, name: str) -> Tree:
+def _as_arrays(part: Any, name: str, text: TextUse) -> Tree:
     """Tuples and dicts hold several arrays. A list is one array."""
     if isinstance(part, dict):
-        return {key: _as_arrays(branch, name) for key, branch in part.items()}
+        columns = text.sorted_out(dict(part))
+        columns.update({key: _as_arrays(branch, name, text) for key, branch in columns.items()})
+        return columns
     if isinstance(part, tuple):
-        branches = tuple(_as_arrays(branch, name) for branch in part)
+        branches = tuple(_as_arrays(branch, name, text) for branch in part)
         return type(part)(*branches) if type(part) in (Weighted, Absent) else branches
+    if text.is_given and is_text(part):
+        return as_array(part)
     try:
         return None if part is None else as_numpy(part)
     except ValueError:
@@ -353,9 +362,9 @@ def as_pair(
     if parts.is_whole(item):
         if parts.are_picked:
             item = tree.part(item, parts.inputs, "inputs"), tree.part(item, parts.targets, "targets")
-        if type(item) in (tuple, list) and any(map(_is_text, item)):
-            item = tuple(None if _is_text(own) else own for own in item)
-        batch = _converted(_with_items(item), float_type)
+        if type(item) in (tuple, list) and any(map(is_text, item)) and not parts.text.is_given:
+            item = tuple(None if is_text(own) else own for own in item)
+        batch = _converted(_with_items(item), float_type, parts.text)
         return Whole(batch), batch
     if parts.are_picked or isinstance(item, Mapping):
         inputs = tree.part(item, parts[0], "inputs")
@@ -365,7 +374,7 @@ def as_pair(
     elif isinstance(item, (tuple, list)) and len(item) == 2:
         inputs, targets = _with_items(item)
         targets = targets if needs_targets else None
-    elif needs_targets and isinstance(item, (tuple, list)) and len(item) == 3 and not _is_text(item[2]):
+    elif needs_targets and isinstance(item, (tuple, list)) and len(item) == 3 and not is_text(item[2]):
         inputs, targets = item[0], item[1] if item[2] is None else Weighted(*item[1:])
     elif needs_targets:
         found = (
@@ -377,15 +386,17 @@ def as_pair(
         )
     else:
         inputs, targets = item[0] if isinstance(item, (tuple, list)) and len(item) == 1 else item, None
-    return _converted(inputs, float_type), _converted(targets, float_type)
+    # A loss may be run by NumPy or another framework, and Keras takes only a plain dict.
+    for_targets = TextUse(read=()) if parts.text.is_given or parts.text.is_unseen else TextUse()
+    return _converted(inputs, float_type, parts.text), _converted(targets, float_type, for_targets)
 
 
-def stacked(samples: list[Any], float_type: np.dtype) -> Tree:
+def stacked(samples: list[Any], float_type: np.dtype, text: TextUse) -> Tree:
     """One batch of a stream's samples."""
-    return stack(
-        [_converted(tuple(own) if type(own) is list else own, float_type) for own in samples],
-        range(len(samples)),
-    )
+    rows = [
+        _converted(tuple(sample) if type(sample) is list else sample, float_type, text) for sample in samples
+    ]
+    return stack(rows, range(len(samples)))
 
 
 def for_samples(collate: Any) -> Any:
@@ -395,7 +406,7 @@ def for_samples(collate: Any) -> Any:
 
 def _without_text(collate: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
     if isinstance(samples[0], Mapping):
-        samples = [{key: own for key, own in sample.items() if not _is_text(own)} for sample in samples]
+        samples = [{key: own for key, own in sample.items() if not is_text(own)} for sample in samples]
     return collate(samples)
 
 
@@ -412,17 +423,22 @@ def _with_items(item: Any) -> Any:
     return (Items(images), Items(targets)) if is_detection and targets else item
 
 
-def _converted(part: Any, float_type: np.dtype) -> Tree:
+def _converted(part: Any, float_type: np.dtype, text: TextUse) -> Tree:
+    if text.is_given and is_text(part):
+        return as_array(part)
     if type(part) is np.ndarray:
         return to_array(part, float_type)
     if isinstance(part, Mapping):
-        return {key: _converted(own, float_type) for key, own in part.items() if not _is_text(own)}
+        columns = text.sorted_out(copy(part) if type(part) is WithoutText else dict(part))
+        for key, column in columns.items():
+            columns[key] = _converted(column, float_type, text)
+        return columns
     if device_tensors.is_on_device(part):
         return device_tensors.converted(part, float_type)
     if Opaque.is_needed(part):
         return Opaque(part)
     if isinstance(part, (tuple, Items)) or _is_several(part):
-        branches = [_converted(own, float_type) for own in part]
+        branches = [_converted(branch, float_type, text) for branch in part]
         kind: Any = type(part) if isinstance(part, Items) or hasattr(part, "_fields") else tuple
         return kind(*branches) if hasattr(kind, "_fields") else kind(branches)
     return None if part is None else to_array(part, float_type)
@@ -432,13 +448,4 @@ def _is_several(part: Any) -> bool:
     """A list of arrays, as torch's DataLoader makes of a tuple. A list of numbers is one array."""
     return isinstance(part, list) and any(
         getattr(own, "ndim", 0) > 0 or isinstance(own, Mapping) for own in part[:1] + part[-1:]
-    )
-
-
-def _is_text(value: Any) -> bool:
-    """Such as the file names that many data sets pass along."""
-    first = value[0] if isinstance(value, (list, tuple)) and value else value
-    return (
-        isinstance(first, (str, bytes, PurePath))
-        or getattr(getattr(value, "dtype", None), "name", "") == "string"
     )

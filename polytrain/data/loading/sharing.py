@@ -37,9 +37,14 @@ def arrays_of(batch: Tree) -> list[np.ndarray]:
 
 def _arrays(leaf: Any) -> list[np.ndarray]:
     if not isinstance(leaf, Opaque):
-        return [as_numpy(leaf)]
+        array = as_numpy(leaf)
+        return [np.vectorize(_text_checksum, [np.int64])(array) if array.dtype.hasobject else array]
     parts: Any = leaf.value if isinstance(leaf.value, tuple) else getattr(leaf.value, "to_dict", dict)()
     return [as_numpy(part) for part in tree.leaves(parts) if hasattr(part, "__array__")]
+
+
+def _text_checksum(text: Any) -> int:
+    return zlib.crc32(text if isinstance(text, bytes) else str(text).encode(errors="replace"))
 
 
 def _is_same(values: list[Any]) -> bool:

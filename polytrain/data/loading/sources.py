@@ -235,7 +235,7 @@ def open_source(data: Any, reading: Reading) -> Source:
     if _is_arrays(data) and parts.is_whole(data):
         if parts.are_picked:
             data = tree.part(data, parts.inputs, "inputs"), tree.part(data, parts.targets, "targets")
-        reader = WholeArrayReader(data, reading.float_type, name)
+        reader = WholeArrayReader(data, reading.float_type, name, parts.text)
     elif _is_arrays(data):
         if reading.needs_targets and not (isinstance(data, tuple) and len(data) == 2):
             raise PolytrainError(
@@ -247,7 +247,7 @@ def open_source(data: Any, reading: Reading) -> Source:
             raise PolytrainError(
                 f"{name} has None for its targets. To learn the inputs themselves, pass (x, x)."
             )
-        reader = ArrayReader(inputs, targets, reading.float_type, name)
+        reader = ArrayReader(inputs, targets, reading.float_type, name, parts.text)
     elif isinstance(data, (str, bytes)) or hasattr(data, "__fspath__"):
         raise PolytrainError(f"{name} is the path {str(data)!r}. Open it with a reader from polytrain.data.")
     elif is_indexed:
@@ -304,7 +304,7 @@ def _grouped(loader: Loader, reading: Reading) -> GroupedSamples:
             f"{reading.name} is a stream, so batch_size={size} must divide among its {shards} micro-batches and "
             f"replicas. Set batch_size={math.ceil(size / shards) * shards}."
         )
-    collate = reading.collate or partial(stacked, float_type=reading.float_type)
+    collate = reading.collate or partial(stacked, float_type=reading.float_type, text=reading.parts.text)
     return GroupedSamples(loader.data, size // shards, reading.drop_last, collate)
 
 

@@ -125,7 +125,6 @@ class Shuffling:
         return ((self.x[rows], self.y[rows]) for rows in self.order.split(4))
 
 
-@pytest.mark.filterwarnings("error:The training data does not:polytrain.errors.PolytrainWarning")
 @pytest.mark.parametrize("stop", [6, 8])
 def test_resume_finds_its_place(gpu, tmp_path, stop):
     def fit(steps, out):

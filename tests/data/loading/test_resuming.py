@@ -1,4 +1,4 @@
-"""A run on a loader of the user's own goes on with the batches of an unbroken run, or says that it does not."""
+"""A run on a loader of the user's own goes on with the batches of an unbroken run, or is refused."""
 
 import random
 import warnings
@@ -6,9 +6,10 @@ import warnings
 import numpy as np
 import pytest
 
+from polytrain import Hook
 from polytrain.data import Loader
-from polytrain.errors import PolytrainWarning
-from tests.support.models import Reports, assert_identical, make, rows
+from polytrain.errors import PolytrainError, PolytrainWarning
+from tests.support.models import Batches, Reports, assert_identical, make, rows
 
 X, Y = rows(16)
 # Of four steps an epoch: inside the first, at its end, inside the second, at its end, and inside the third.
@@ -96,16 +97,13 @@ def test_numbers_that_are_drawn_between_two_batches_leave_the_resume_exact(torch
     assert_resumes_exactly("torch", loader, tmp_path / "closing", (3, 4, 6), val=val, eval_every="2ep")
 
 
-def test_persistent_workers_that_augment_are_exact_up_to_the_first_epochs_end_and_then_warned_of(
-    torch, tmp_path
-):
+def test_persistent_workers_that_augment_are_exact_up_to_the_first_epochs_end_and_then_refused(torch, tmp_path):
     def loader():
         return torch.utils.data.DataLoader(Augmented(), 4, shuffle=True, num_workers=1, persistent_workers=True)
 
     assert_resumes_exactly("torch", loader, tmp_path, (2, 4))
-    for steps in (16, 17):
-        (message,) = train("torch", loader, steps, tmp_path)[2]
-        assert "persistent_workers=False" in message
+    with pytest.raises(PolytrainError, match="persistent_workers=False"):
+        train("torch", loader, 16, tmp_path)
 
 
 @pytest.mark.parametrize(("workers", "noise"), [(0, 1), (1, 0), (1, 1)])
@@ -119,7 +117,7 @@ def test_stateful_data_loader_resumes_exactly(torch, tmp_path, workers, noise):
 
     assert_resumes_exactly("torch", loader, tmp_path, (4, 7) if workers else STOPS)
     if not workers:
-        # A look at the first batch, the step itself, and the one that is read ahead.
+        # A look at the first batch, the last one again, and the step itself.
         assert train("torch", loader, 15, tmp_path)[2] == [] and made[-1].reads == 3 * 4
 
 
@@ -162,7 +160,7 @@ def test_stream_of_hugging_face_resumes_exactly(torch, tmp_path, shuffles, wrapp
     assert_resumes_exactly("torch", loader, tmp_path, (2, 4, 7), **({} if wrapped else {"batch_size": 4}))
 
 
-def test_seeded_pipeline_resumes_exactly_and_an_unseeded_one_is_warned_of(tmp_path):
+def test_seeded_pipeline_resumes_exactly_and_an_unseeded_one_is_refused(tmp_path):
     tf = pytest.importorskip("tensorflow")
     tf.random.set_seed(None)
 
@@ -172,9 +170,10 @@ def test_seeded_pipeline_resumes_exactly_and_an_unseeded_one_is_warned_of(tmp_pa
         )
 
     assert_resumes_exactly("tf", pipeline, tmp_path / "seeded", (2, 4, 8, 10), trainer={"compile": False})
-    found = [train("tf", lambda: pipeline(None), steps, tmp_path / "unseeded")[2] for steps in (2, 4, 5)]
-    assert list(map(len, found)) == [0, 1, 1]
-    assert "some samples twice" in found[1][0] and "shuffles a seed" in found[2][0]
+    for stop in (2, 4):
+        train("tf", lambda: pipeline(None), stop, tmp_path / str(stop))
+        with pytest.raises(PolytrainError, match="shuffles a seed"):
+            train("tf", lambda: pipeline(None), 5, tmp_path / str(stop))
 
 
 class Reordering:
@@ -210,12 +209,42 @@ def test_batches_are_told_of_each_epochs_start_and_end(torch):
     assert calls == ["begin", "end"] * 2
 
 
-def test_loader_that_cannot_repeat_itself_is_warned_of_once(torch, tmp_path):
+@pytest.mark.parametrize("stop", [2, 4])
+def test_loader_that_cannot_repeat_itself_resumes_only_on_request(torch, tmp_path, stop):
     class Unseeded:
         def __iter__(self):
             return (rows(4, None) for _ in range(4))
 
-    assert [len(train("torch", Unseeded, steps, tmp_path)[2]) for steps in (2, 4, 13, 13)] == [0, 1, 1, 0]
+    train("torch", Unseeded, stop, tmp_path)
+    with pytest.raises(PolytrainError, match="repeatable=False"):
+        train("torch", Unseeded, 9, tmp_path)
+    assert len(train("torch", lambda: Loader(Unseeded(), repeatable=False), 9, tmp_path)[0]) == 9 - stop
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+def test_other_batches_of_the_same_number_are_refused(torch, tmp_path, stop):
+    train("torch", lambda: Batches([rows(4, seed) for seed in range(4)]), stop, tmp_path)
+    with pytest.raises(PolytrainError, match="other data"):
+        train("torch", lambda: Batches([rows(4, seed) for seed in range(4, 8)]), 9, tmp_path)
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_data_set_that_a_hook_changes_after_an_epoch_resumes_exactly(torch, tmp_path, stop):
+    def weights(out, steps):
+        class Calming(Hook):
+            def on_start(self, state):
+                data.noise = 1 / (1 + state.epoch)
+
+            def after_step(self, state, report):
+                self.on_start(state)
+
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        trainer, data = make("torch", out=out, hooks=[Calming()]), Augmented()
+        trainer.fit(torch.utils.data.DataLoader(data, 4, shuffle=True), steps=steps, resume=bool(out))
+        return trainer.weights()
+
+    weights(tmp_path, stop)
+    assert_identical(weights(tmp_path, 10), weights(None, 10))
 
 
 def test_second_fit_goes_on_within_the_epoch(torch):
