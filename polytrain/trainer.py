@@ -38,10 +38,11 @@ from polytrain.lr_finder import sweep
 from polytrain.lr_finder.curve import LRCurve
 from polytrain.metrics.adoption import as_metrics
 from polytrain.metrics.base import Metric
+from polytrain.metrics.readings import reading_as
 from polytrain.native.loading import LoadReport
 from polytrain.native.models import NativeModel, adopt, saved_weights
 from polytrain.native.optimizers import as_optimizer
-from polytrain.runs.record import plain
+from polytrain.runs.record import recorded
 from polytrain.state import Due, Result, RunState, Status
 from polytrain.step import precision_choice
 from polytrain.step.abilities import FullStrategy
@@ -65,14 +66,14 @@ def _train(fit: Fit, strategy: FullStrategy, state: RunState) -> None:
     _synchronise(fit, state, fit.triggers.at_start())
     while not state.should_stop:
         if (batch := fit.next_batch()) is None:
-            _synchronise(fit, state, fit.triggers.agree(Due()))
-            break
+            _synchronise(fit, state, fit.without_batch())
+            continue
         state.phase = fit.schedule.phase(state.step)
         take_step(strategy, fit.program, batch, fit.schedule.rates(state.step), state.phase)
-        state.advance(batch)
+        fit.feed.advance(batch)
         was_read = fit.hooks.after_step(state, fit.read_device)
         if due := fit.triggers.after_step(was_read):
-            _synchronise(fit, state, due)
+            _synchronise(fit, state, fit.with_epochs_end(due))
     fit.hooks.on_end(state)
 
 
@@ -172,7 +173,7 @@ class Trainer:
             model,
             for_model(as_loss(loss), model, optimizer, bool(metrics), step is not None),
             optimizer,
-            as_metrics(metrics),
+            reading_as(as_loss(loss), as_metrics(metrics)),
             seed,
             precision,
             1 if accumulate == AUTO else accumulate,  # type: ignore[arg-type]
@@ -188,7 +189,7 @@ class Trainer:
         self.phases, self.progress = dict(phases or {}), progress
         self.hooks, self.trackers = _sort_hooks(hooks)
         self.config: dict[str, Any] = {}
-        """Written to the run's `config.yaml` and checkpoints. While it is empty, the Trainer's settings are."""
+        """Written to the run's `config.yaml` and checkpoints, without secrets. If empty, the Trainer's settings are."""
         self.strategy: Any = choose_strategy(strategy, backend, model)
         self._strategy = set_up(self.strategy, self.program, backend)
         watchdog.start(self._strategy)
@@ -302,7 +303,9 @@ class Trainer:
             self._model_scope.call(training=True),
             self._run.given_settings.fitting(),
         ):
-            train = self._open(data, "The training data", batch_size, shuffle=shuffle, drop_last=drop_last)
+            order = {"shuffle": shuffle, "drop_last": drop_last, "epoch": self._state.epoch}
+            paused = self._last_fit and self._last_fit.paused_source(data, options)
+            train = paused or self._open(data, "The training data", batch_size, **order)
             named = val if _is_named(val) else {} if val is None else {"val": val}
             validation = {
                 name: self._open(part, f"The {name} data", batch_size) for name, part in named.items()
@@ -495,7 +498,7 @@ class Trainer:
         example, _ = as_pair(
             (usual if example is None else example, None), self.program.dtype, False, "example"
         )
-        facts = plain(known | facts | {"classes": classes or known.get("classes") or self.program.classes})
+        facts = recorded(known | facts | {"classes": classes or known.get("classes") or self.program.classes})
         if end_to_end and self._pipeline is None:
             raise PolytrainError(
                 "Only a recipe knows how its images are resized. Open its run with Trainer.from_run."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 from polytrain import trackers
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import FolderStore
-from polytrain.data.loading import workers
+from polytrain.data.loading import fingerprints, workers
 from polytrain.data.loading.batch import Batch
 from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.sample_weights import ClassWeights
@@ -28,7 +27,7 @@ from polytrain.distributed.replicas import (
     require_weights,
     share_buffers,
 )
-from polytrain.errors import PolytrainError, require_choice, warn
+from polytrain.errors import PolytrainError, require_choice, warn, without_credentials
 from polytrain.hooks import reuse
 from polytrain.hooks.base import Hook
 from polytrain.hooks.checkpoints import Checkpoints
@@ -38,11 +37,12 @@ from polytrain.hooks.ray import RayReport
 from polytrain.hooks.runner import HookRunner, averaged_weights
 from polytrain.loop import bad_samples, evaluation, interrupts, resume, run_opening
 from polytrain.loop.context import ConfiguredTrainer, FitContext, FitOptions, Run
+from polytrain.loop.feeding import Feed
 from polytrain.loop.schedule_check import Length, ScheduleCheck
 from polytrain.loop.validation import Evaluations
 from polytrain.native.models import NativeModel
 from polytrain.native.optimizers import NativeOptimizer
-from polytrain.runs import record
+from polytrain.runs import record, redaction
 from polytrain.state import Due, Report, Result, Status
 from polytrain.step import splitting
 from polytrain.utils import streams
@@ -151,9 +151,7 @@ class Fit(FitContext):
             if self.takes_signals:
                 stack.enter_context(interrupts.interrupting(state, ctrl_c, can_save=self.store is not None))
                 stack.enter_context(workers.sheltering())
-            self._batches = stack.enter_context(
-                closing(self.train.batches(state.step, state.epoch, state.position))
-            )
+            self.feed = stack.enter_context(closing(Feed(self.train, state, ctrl_c)))
             try:
                 with closing(self.logger), closing(self.hooks), self._noting_status():
                     self._open_records()
@@ -236,13 +234,21 @@ class Fit(FitContext):
             self.train.bookmark.is_saved = self.store is not None
             if previous is not None and isinstance(previous.train, IterableSource):
                 self.train.bookmark.follow(previous.train.bookmark, state.position)
+        else:
+            self.train.is_watched = resume.has_own_hooks(self)
         state.should_stop, state.requests, state.due = False, Due(), Due()
         state.evaluated_step, state.is_closing_evaluation = None, False
         state.validation_names = tuple(self.validation)
-        state.config = self.trainer.config or run_opening.settings(self)
+        state.config = record.recorded(self.trainer.config or run_opening.settings(self))
         if self.store is not None or self.options.resume:
             self.fingerprints = self._fingerprints()
+        for source in (self.train, *self.validation.values()):
+            if isinstance(source, IterableSource):
+                source.mark()
+        if self.store is not None or self.options.resume:
             snapshot, history = run_opening.open_run(self, previous)
+            if self._checkpoints is not None and previous is not None and self._validates_otherwise(previous):
+                self._checkpoints._retention.forget_scores()
             if snapshot is not None:
                 self.evaluations.load_state_dict({})
                 resume.restore(self, snapshot, history)
@@ -258,6 +264,10 @@ class Fit(FitContext):
             return self.trainer._fingerprints
         return {name: source.fingerprint for name, source in {"": self.train, **self.validation}.items()}
 
+    def _validates_otherwise(self, previous: Fit) -> bool:
+        before, now = previous.fingerprints, self.fingerprints
+        return any(fingerprints.differ(before.get(name), now.get(name)) for name in self.validation)
+
     def _note_idle_resume(self, snapshot: Snapshot) -> None:
         """Settings that no step will use are not the run's. A run that was killed as it ended is still to be closed."""
         if not self.is_provisional:
@@ -272,12 +282,30 @@ class Fit(FitContext):
         if self.is_provisional:
             run_opening.commit(self, self._first_step)
 
+    def paused_source(self, data: Any, options: FitOptions) -> Source | None:
+        """This fit's loader, if the next is given it too and can go on with the same pass."""
+        train, state = self.train, self.state
+        is_same = (
+            options.batch_size == self.options.batch_size
+            and options.resume in (False, True)
+            and not options.overwrite
+        )
+        return (
+            train
+            if is_same
+            and isinstance(train, IterableSource)
+            and train.goes_on(data, state.epoch, state.position)
+            else None
+        )
+
     def _resume_loader(self, train: IterableSource) -> None:
         state = self.state
+        if self._loader_place is not None and self._loader_place.was_loaded:
+            return
         # Release 0.1.0 gave each process all of a loader that is now dealt out, so its epochs were longer.
         if train.is_dealt and train.steps_per_epoch and state.position >= train.steps_per_epoch:
             state.epoch, state.position = state.epoch + 1, 0
-        if state.position and state.is_chief and not (self._loader_place and self._loader_place.was_loaded):
+        if state.position and state.is_chief:
             warn(
                 f"The run stopped {state.position} steps into an epoch of your own loader, and its checkpoint does not "
                 "hold the loader's order. Unless that is the same now, this epoch sees some samples twice and others "
@@ -297,19 +325,11 @@ class Fit(FitContext):
             self.logger.open(trackers.for_run(self.trainer.trackers, self.state, self.trainer.progress))
 
     def next_batch(self) -> Batch | None:
-        """None if a signal has ended the loader's workers too. Several processes could not agree on that in time."""
+        """None if there is none, after which `without_batch` tells what is due."""
         if self.is_provisional and self.state.step > self._first_step:
             self._commit()
-        started = time.perf_counter()
-        try:
-            self._ctrl_c.is_loading = True
-            batch = next(self._batches)
-        except Exception:
-            if self.state.requests.signal and self.strategy.processes == 1:
-                return None
-            raise
-        finally:
-            self._ctrl_c.is_loading = False
+        if (batch := self.feed.next()) is None:
+            return None
         for micro_batch in batch.shards:
             for shard in micro_batch:
                 self._check_targets(shard.targets)
@@ -317,8 +337,24 @@ class Fit(FitContext):
             batch = batch._replace(
                 shards=[list(map(self._class_weights.added_to, own)) for own in batch.shards]
             )
-        self.state.data_seconds += time.perf_counter() - started
         return batch
+
+    def without_batch(self) -> Due:
+        return self.triggers.agree(Due()) if self.feed.has_failed else self._end_epoch(Due())
+
+    def with_epochs_end(self, due: Due) -> Due:
+        """Adds what the end of an epoch makes due, so that a step has one line in the log and one checkpoint."""
+        may_look = (due.log or due.save) and not (due.evaluate or self.state.should_stop)
+        return self._end_epoch(due) if may_look and self.feed.ends_unannounced() else due
+
+    def _end_epoch(self, due: Due) -> Due:
+        """For a loader whose end was not known when its last step was counted."""
+        state = self.state
+        if self.program.logs_as_keras:
+            self.read_device()  # Keras's means are of one epoch
+        state.epoch, state.position = state.epoch + 1, 0
+        self.hooks.after_step(state, self.read_device, epochs_only=True)
+        return self.triggers.after_epoch(due)
 
     def read_device(self) -> Report:
         self.statistics.read(self.state, self.schedule.lr(max(self.state.step - 1, 0)))
@@ -395,8 +431,10 @@ class Fit(FitContext):
             return
         if status is Status.STOPPED:
             details["reason"] = self.state.due.stop
+        if "error" in details:
+            details["error"] = redaction.redacted_error(details["error"], record.plain(self.trainer.config))
         if self.user_store is not None:
-            details["checkpoint_store"] = self.user_store.name
+            details["checkpoint_store"] = without_credentials(self.user_store.name)
         if self._checkpoints is not None and self._checkpoints.best_step is not None:
             details["best_step"] = self._checkpoints.best_step
         state = self.state
