@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from polytrain.distributed import cluster, loopback
+from polytrain.distributed import cluster, loopback, wildcards
 from polytrain.distributed.addresses import exchange_addresses
 from polytrain.distributed.channel import Channel
 from polytrain.errors import PolytrainError
@@ -96,10 +96,12 @@ def _start_engine(job: cluster.Cluster, device: Device, communication_options: A
     if job.is_local:
         loopback.choose_for_engines()
     port = _write_config(job) if job.size > 1 or job.launcher == "tf_config" else None
-    engine = tf.distribute.MultiWorkerMirroredStrategy(None, communication_options)
-    if job.is_local and port is not None:
-        # TensorFlow's gRPC server takes only the port from its address, and runs whatever graph it is sent.
-        loopback.confine(port)
+    if not job.is_local or port is None:
+        return tf.distribute.MultiWorkerMirroredStrategy(None, communication_options)
+    # TensorFlow's gRPC server runs whatever graph it is sent.
+    with wildcards.binding_loopback("libtensorflow", port):
+        engine = tf.distribute.MultiWorkerMirroredStrategy(None, communication_options)
+    loopback.confine(port)  # for a build of TensorFlow that binds in another way
     return engine
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sys
 from collections import deque
 from contextlib import suppress
@@ -32,25 +31,20 @@ class Labels:
         return len(state)
 
 
-def _interface(descriptor):
-    with socket.socket(fileno=os.dup(int(descriptor.name))) as own:
-        return own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\0").decode()
-
-
 def listening(pid):
-    """The process's TCP servers as (is loopback, port, the interface that it is tied to), from the kernel's tables."""
-    held = {}
+    """The process's TCP servers as (is loopback, port), from the kernel's tables."""
+    held = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
-            held[str(descriptor.readlink())] = descriptor
+            held.add(str(descriptor.readlink()))
     found = []
     for table in Path(f"/proc/{pid}/net").glob("tcp*"):
         for fields in map(str.split, table.read_text().splitlines()[1:]):
-            if fields[3] == "0A" and (descriptor := held.get(f"socket:[{fields[9]}]")):
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in held:
                 words, port = fields[1].split(":")
                 address = ip_address(np.frombuffer(bytes.fromhex(words), ">u4").astype("=u4").tobytes())
                 is_loopback = (getattr(address, "ipv4_mapped", None) or address).is_loopback
-                found.append((is_loopback, int(port, 16), _interface(descriptor) if pid == os.getpid() else ""))
+                found.append((is_loopback, int(port, 16)))
     return found
 
 
@@ -76,7 +70,6 @@ def main(backend, folder, test):
         "launcher": [server for pid in _launchers(int(test)) for server in listening(pid)],
         "bound": [address[0] for address in bound if isinstance(address, tuple)],
         "nccl": os.environ.get("NCCL_SOCKET_IFNAME"),
-        "tf_config": json.loads(os.environ.get("TF_CONFIG", "{}")),
     }
     Path(folder, f"report-{rank}").write_text(json.dumps(report))
     trainer.strategy.gather(None)

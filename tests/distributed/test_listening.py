@@ -1,14 +1,18 @@
 """A job on one machine listens on loopback, but for the ports that docs/guides/scaling.md names."""
 
+import _socket
 import json
 import os
+import re
+import shutil
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from polytrain.distributed import cluster, loopback, ports
+from polytrain.distributed import cluster, loopback, ports, wildcards
 from polytrain.distributed.addresses import exchange_addresses
 from tests.distributed.engines import BACKENDS, require
 from tests.distributed.launchers import finish, slurm, started, tf_config, under
@@ -55,16 +59,42 @@ def test_two_processes_listen_on_loopback_and_merge_a_state_that_is_no_data(
         # Horovod's gloo has closed its server by now.
         assert report["own"] or engine == "horovod"
         assert all(map(loopback.is_loopback, report["bound"]))
-        wide = [(port, interface) for is_loopback, port, interface in report["own"] if not is_loopback]
-        if engine == "multi-worker":
-            tasks, task = report["tf_config"]["cluster"], report["tf_config"]["task"]
-            assert [(f"127.0.0.1:{port}", own) for port, own in wide] == [
-                (tasks[task["type"]][task["index"]], "lo")
-            ]
-        else:
-            assert wide == []
-        of_the_launcher = {port for is_loopback, port, _ in report["launcher"] if not is_loopback}
+        assert [port for is_loopback, port in report["own"] if not is_loopback] == []
+        of_the_launcher = {port for is_loopback, port in report["launcher"] if not is_loopback}
         assert len(of_the_launcher) <= (launcher in ("torchrun", "horovodrun"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["ddp", "multi-worker"])
+def test_no_process_binds_beyond_loopback_even_for_a_moment(engine, tmp_path):
+    require(engine)
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind", "-o", tmp_path / "calls"]
+    if not shutil.which("strace") or subprocess.run([*strace, "true"], capture_output=True).returncode:
+        pytest.skip("strace is not installed, or may not trace here")
+    script = [sys.executable, "-m", "tests.distributed.exposed", BACKENDS[engine], tmp_path, os.getpid(), 2]
+    with started([([*strace, *script], {"XDG_CACHE_HOME": str(tmp_path)})]) as processes:
+        statuses, outputs = finish(processes)
+    assert not any(statuses), outputs
+    hosts = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', (tmp_path / "calls").read_text()))
+    assert {"127.0.0.1"} <= hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_INET6])
+def test_library_binds_loopback_at_one_port_and_only_inside(family):
+    if not hasattr(_socket, "__file__") or not socket.has_dualstack_ipv6():
+        pytest.skip("Python's sockets are no library here, or have no IPv6")
+
+    def bound(port):
+        with socket.socket(family) as probe:  # it never listens
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("", port))
+            return probe.getsockname()[0].removeprefix("::ffff:")
+
+    with wildcards.binding_loopback("_socket", port := ports.reserve()):
+        assert bound(port) == "127.0.0.1" != bound(0)
+        with ports.listen("127.0.0.1", port), pytest.raises(OSError, match="in use"):
+            bound(port)
+    assert bound(port) != "127.0.0.1"
 
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "node7", "MASTER_PORT": "9"}
