@@ -18,7 +18,7 @@ from polytrain.export.writing import FACTS_KEY
 from polytrain.families.assembly import make_trainer, network_settings
 from polytrain.families.catalogue import RECIPES
 from polytrain.families.common import settings
-from polytrain.families.common.kept_split import EarlierRun
+from polytrain.families.common.earlier_run import EarlierRun
 from polytrain.families.common.planning import AUTO
 from polytrain.families.common.recipe import Recipe
 from polytrain.families.common.settings import Settings
@@ -173,9 +173,11 @@ def open_run(
     saved = settings.nested(facts.get("settings", {})) if run is None else run_settings(run)
     chosen = load_recipe(recipe or built_in(saved["recipe"]).name, overrides or {}, under=saved)
     if run is not None:
-        _follow(chosen, EarlierRun(run, saved.get("data") or {}, "score"))
+        was_stopped = any((saved.get("stop") or {}).get(key) is not None for key in ("patience", "target"))
+        _follow(chosen, EarlierRun(run, saved.get("data") or {}, "score", is_selected=best or was_stopped))
     elif not source.startswith("hf://"):
-        _follow(chosen, EarlierRun(AnyPath.of(source), {"classes": facts.get("classes")}, "score"))
+        data = {"classes": facts.get("classes")}
+        _follow(chosen, EarlierRun(AnyPath.of(source), data, "score", summary=facts.get("split")))
     trainer = make_trainer(chosen, chosen.portable_network())
     trainer.load(source, best=best)
     return chosen, trainer
