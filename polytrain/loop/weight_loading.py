@@ -8,11 +8,11 @@ import numpy as np
 from polytrain.distributed import sharded_runs
 from polytrain.distributed.replicas import as_sharded, is_sharded, on_chief
 from polytrain.errors import PolytrainError, listing
-from polytrain.native.loading import METADATA, OTHER_VALUES, RECURRENT_STATE, LoadReport
+from polytrain.native.loading import METADATA, OTHER_VALUES, LoadReport, moved_paths, moved_state
 from polytrain.native.models import Entry, NativeModel
 from polytrain.step.abilities import FullStrategy
 from polytrain.step.program import Program
-from polytrain.utils.weight_names import LOSS_PREFIX, of_model
+from polytrain.utils.weight_names import of_model
 from polytrain.weights import adapters, matching, reading
 
 Arrays = dict[str, np.ndarray]
@@ -54,19 +54,14 @@ def load(
             report.missing[:] = [name for name in report.missing if name in of_adapter.values()]
         matching.require_fit(report, found.source, strict)
 
-    state = _state_to_load(found, rename, bool(strip_prefix or add_prefix))
-    return *_put(strategy, program, arrays, state, check), found.phase
+    return *_put(strategy, program, arrays, _state_to_load(found, rename), check), found.phase
 
 
-def _state_to_load(found: reading.Found, rename: Callable[[str], str], is_moved: bool) -> dict[str, Any]:
-    """What belongs to the weights. It is keyed by the paths of layers, which do not hold under another prefix."""
+def _state_to_load(found: reading.Found, rename: Callable[[str], str]) -> dict[str, Any]:
     if found.model_state is not None:
-        state = {} if is_moved else found.model_state
-        return {
-            key: value for key, value in state.items() if not key.startswith((LOSS_PREFIX, RECURRENT_STATE))
-        }
+        return moved_state(found.model_state, rename)
     others = {name: value for name, value in found.arrays.items() if not hasattr(value, "shape")}
-    versions = {rename(f"{path}.".lstrip("."))[:-1]: facts for path, facts in others.pop(METADATA, {}).items()}
+    versions = moved_paths(others.pop(METADATA, {}), rename)
     return {OTHER_VALUES: {rename(name): value for name, value in others.items()} | {METADATA: versions}}
 
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polytrain.errors import listing
+from polytrain.utils.weight_names import LOSS_PREFIX
 
 OTHER_VALUES = "other values"
 """In a model's extra state, a source's values that are no arrays, such as the `_extra_state` of a torch file."""
+STATE_DICT, LAYERS = "state_dict", "layers"
+"""In a run's, what a torch model's `state_dict` does beside listing tensors, and the state of Keras's layers."""
 METADATA = "_metadata"
-"""Among those, the versions of the modules that torch notes in a state dict."""
+"""Among the other values, the versions of the modules that torch notes in a state dict."""
 RECURRENT_STATE = "state "
 """Starts the keys of what a stateful Keras layer carries to its next batch, which only a resume needs."""
 
@@ -49,3 +52,24 @@ def plain_values(state: Mapping[Any, Any], convert: Callable[[Any], Any]) -> dic
 
     metadata = {METADATA: getattr(state, METADATA)} if hasattr(state, METADATA) else {}
     return {str(key): plain(value) for key, value in {**state, **metadata}.items()}
+
+
+def moved_state(saved: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """The part of a run's extra state that belongs to the weights, for weights that are loaded under other names."""
+    state = {
+        rename(key.lstrip(".")) or ".": value
+        for key, value in saved.items()
+        if key not in (STATE_DICT, LAYERS) and not key.startswith((LOSS_PREFIX, RECURRENT_STATE))
+    }
+    state[LAYERS] = moved_paths(saved.get(LAYERS, {}), rename)
+    if stored := saved.get(STATE_DICT):
+        state[STATE_DICT] = {
+            "computed": {rename(name): value for name, value in stored["computed"].items()},
+            "metadata": moved_paths(stored["metadata"], rename),
+            **{key: list(map(rename, stored[key])) for key in ("left out", "grown")},
+        }
+    return state
+
+
+def moved_paths(by_path: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    return {rename(f"{path}.".lstrip("."))[:-1]: value for path, value in by_path.items()}

@@ -10,11 +10,9 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 from polytrain.errors import PolytrainError, listing
-from polytrain.native.loading import METADATA, OTHER_VALUES, LoadReport
+from polytrain.native.loading import METADATA, OTHER_VALUES, STATE_DICT, LoadReport
 from polytrain_torch import arrays, stored_values
 from polytrain_torch.native import extra_state, loading, saving
-
-_KEY = "state_dict"
 
 
 class ModuleState:
@@ -69,8 +67,10 @@ class ModuleState:
         grown = self._grown | {name for name in shapes if shapes[name] != self._first_shapes.get(name)}
         saved = extra_state.read(self._root, "", device)
         if grown or loading.is_customised(self._root):
-            saved[_KEY] = {
-                "computed": stored_values.encode(state.computed, {}, device),
+            saved[STATE_DICT] = {
+                "computed": {
+                    name: stored_values.encode(value, {}, device) for name, value in state.computed.items()
+                },
                 "left out": [name for name in tensors if name not in state.live],
                 "metadata": state.metadata,
                 "grown": sorted(grown),
@@ -78,7 +78,7 @@ class ModuleState:
         return saved
 
     def loads_itself(self, names: Collection[str], saved: Mapping[str, Any]) -> bool:
-        has_grown = bool(saved.get(_KEY, {}).get("grown"))
+        has_grown = bool(saved.get(STATE_DICT, {}).get("grown"))
         return has_grown or loading.is_customised(self._root) or loading.has_empty_buffer(self._root, names)
 
     def load(
@@ -89,7 +89,7 @@ class ModuleState:
         check: Callable[[LoadReport], None],
     ) -> LoadReport:
         """`saved` is what `read` gave, if the weights are a run's. If `check` raises, nothing has changed."""
-        now, stored = saving.read(self._root), saved.get(_KEY, {})
+        now, stored = saving.read(self._root), saved.get(STATE_DICT, {})
         held, others = now.live | now.left_out, dict(saved.get(OTHER_VALUES, {}))
         state = {name: _as_tensor(value, held.get(name)) for name, value in values.items()}
         # The model has left these out or converted them, so its loading does not expect them as they are.
@@ -100,7 +100,8 @@ class ModuleState:
         }
         metadata = stored.get("metadata", others.pop(METADATA, {} if OTHER_VALUES in saved else now.metadata))
         state |= arrays.nested_from_host(others) | extra_state.as_state_dict(self._root, saved, device)
-        state |= stored_values.decode(stored.get("computed", {}), {}, device)
+        for name, value in stored.get("computed", {}).items():
+            state[name] = stored_values.decode(value, {}, device)
         with loading.undone_on_error(self._root):
             extra_state.write_buffers(self._root, "", saved, device)
             report = loading.load(self._root, state, metadata, stored.get("grown", ()))

@@ -14,6 +14,7 @@ from safetensors.torch import load_file  # noqa: E402
 from torch import nn  # noqa: E402
 
 from tests.native.test_torch_models import loader, make  # noqa: E402
+from tests.sharding.jobs import on_processes  # noqa: E402
 
 
 class Plain(nn.Module):
@@ -71,6 +72,15 @@ class Transposed(Plain):
         return super().load_state_dict(state | {"first.weight": state["first.weight"].T})
 
 
+class Nested(Plain):
+    def state_dict(self, *arguments, **options):
+        return {"body": self.first.state_dict(), "head": self.last.state_dict()}
+
+    def load_state_dict(self, state, strict=True):
+        self.first.load_state_dict(state["body"])
+        self.last.load_state_dict(state["head"])
+
+
 class Renamed(Plain):
     def __init__(self):
         super().__init__()
@@ -110,6 +120,7 @@ KINDS = {
     "empty buffer": lambda: Bank(lambda: torch.zeros(0, 6)),
     "buffer of None": lambda: Bank(lambda: None),
     "converted": Transposed,
+    "nested": Nested,
     "renamed": Renamed,
     "extra state": Counting,
     "versioned": Versioned,
@@ -173,6 +184,64 @@ def test_refused_load_undoes_what_hooks_did_and_a_constant_buffer_does_not_grow(
     assert list(report.mismatched) == ["last.bias"] and len(model.bank) == 5
     with pytest.raises(PolytrainError, match="another shape: bank"):
         make(new("grown", 1)).load(source)
+
+
+@pytest.mark.parametrize("kind", ["extra state", "grown"])
+def test_run_loads_into_a_part_of_a_larger_model(kind, tmp_path):
+    make(trained := new(kind, 0), out=tmp_path).fit(loader(), epochs=1)
+    make(nn.Sequential(model := new(kind, 1))).load(tmp_path, add_prefix="0.")
+    assert_identical(outputs(model), outputs(trained))
+
+
+def test_what_the_state_dict_drops_is_saved_only_if_it_is_trained(tmp_path):
+    class HeadOnly(Plain):
+        def state_dict(self, **options):
+            return self.last.state_dict(prefix="last.")
+
+    def fit(epochs):
+        torch.manual_seed(0)
+        (model := HeadOnly()).first.weight.requires_grad_(False)
+        make(model, out=tmp_path).fit(loader(), epochs=epochs, resume=True)
+        return model
+
+    torch.manual_seed(0)
+    (twin := Plain()).first.weight.requires_grad_(False)
+    fit(1)
+    assert_close(outputs(fit(2)), outputs(by_hand(twin, 2)), 1e-5)
+    saved = load_file(tmp_path / "checkpoints/step-00000008/weights.safetensors")
+    assert saved.keys() == {"first.bias", "last.weight", "last.bias"}
+
+
+def test_parameter_that_a_hook_resizes_is_trained():
+    class Widening(Plain):
+        def _load_from_state_dict(self, state, *rest):
+            for name in ("weight", "bias"):
+                setattr(self.last, name, nn.Parameter(torch.empty_like(state[f"last.{name}"])))
+            super()._load_from_state_dict(state, *rest)
+
+    (twin := Plain()).last = nn.Linear(6, 5)
+    (trainer := make(model := Widening(), optimizer=optim.SGD(0.1))).load(twin.state_dict())
+    trainer.fit(loader(), epochs=1)
+    assert_close(outputs(model), outputs(by_hand(twin, 1)), 1e-5)
+
+
+def _on_two_processes(folder, strategy):
+    found = {}
+    for kind in ("post hook", "extra state"):
+        for epochs in (1, 2):
+            trainer = make(new(kind, epochs - 1), out=folder / kind, strategy=strategy, device="cpu")
+            trainer.fit(rows(32), epochs=epochs, batch_size=8, shuffle=False, resume=True)
+        trainer = make(new(kind, 2), strategy=strategy, device="cpu")
+        trainer.load(folder / kind)
+        found[kind] = trainer.predict(rows(4)[0])
+    return found
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.slow
+def test_hooks_run_on_each_process(strategy, tmp_path):
+    for found in on_processes(2, _on_two_processes, tmp_path, strategy):
+        assert_close(found, {kind: outputs(by_hand(new(kind, 0), 2))[""] for kind in found}, 1e-4)
 
 
 def test_compiled_part_with_hooks_loads():
