@@ -1,13 +1,13 @@
 """Initialises a model that was made on the `meta` device, a few weights at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from polytrain.errors import PolytrainError
+from polytrain.errors import PolytrainError, listing
 from polytrain_torch.sharding.placing import by_tensor
 
 
@@ -41,6 +41,17 @@ def draw(root: Module, paths: set[str], init: Callable[[Module], Any] | None, se
         for places, old in zip(groups, before, strict=True):
             for place in places:
                 place.holder[place.key] = old
+
+
+def require_repeated(root: Module, values: Mapping[str, Tensor], versions: Mapping[str, int]) -> None:
+    """`versions` count the constructor's writes to each tensor, which torch does on the meta device too."""
+    if any(hasattr(type(part), name) for part in root.modules() for name in ("_init_weights", "init_weights")):
+        return
+    if others := sorted(path for path, value in values.items() if versions[path] > value._version):
+        raise PolytrainError(
+            f"The model was made on the meta device, and its constructor initialises {listing(others)} in a way that "
+            "cannot be repeated. Give FSDP an init function that does the same, or load the weights."
+        )
 
 
 def _blank(like: Tensor, has_memory: bool) -> Tensor:

@@ -1,8 +1,10 @@
 """Notices code that is right for whole weights, and would silently do something else to sharded ones."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
@@ -12,7 +14,8 @@ from polytrain.errors import PolytrainError
 
 OUTSIDE_ITS_BLOCK = (
     "A sharded weight is used outside the forward pass of its block, where only some of its rows are at hand. Use it "
-    "inside, or name other blocks with FSDP(blocks=[...]). For a penalty on all weights, use weight_decay."
+    "inside, or name other blocks with FSDP(blocks=[...]). For a penalty on all weights, use weight_decay. A hook "
+    "may change a whole weight in place, number by number."
 )
 _DESCRIPTIONS = (
     "shape",
@@ -26,7 +29,7 @@ _DESCRIPTIONS = (
     "dim",
     "element_size",
 )
-_TO_PYTHON = (Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__)
+_TO_PYTHON = (Tensor.item, Tensor.__float__, Tensor.__int__)
 
 
 class _Replaced(Parameter):
@@ -57,11 +60,83 @@ def require_no_gradient_hooks(name: str, parameter: Tensor) -> None:
         )
 
 
+class _Guarded(DTensor):
+    """A sharded weight, or what was computed from one. torch would let these two uses of it pass."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            first = args[0] if args and isinstance(args[0], DTensor) else None
+            if function in _TO_PYTHON and not all(place.is_replicate() for place in args[0].placements):
+                raise PolytrainError(
+                    "A number is read from a sharded weight or its gradient, where only some of its rows are at hand. "
+                    "Read it inside its block, from trainer.weights(), or on all processes with full_tensor().item()."
+                )
+            version = first._version if isinstance(first, _FalseView) else None
+            try:
+                result = function(*args, **kwargs or {})
+            except RuntimeError as error:
+                if re.search("DTensor|sharding strategy|placement", str(error)):
+                    raise PolytrainError(OUTSIDE_ITS_BLOCK) from error
+                raise
+            if version is not None and args[0]._version != version:
+                raise PolytrainError(
+                    "Some rows of a sharded weight are picked and changed, which changes only a copy of them. Change "
+                    'the whole weight in place, number by number, or use strategy="ddp".'
+                )
+            for part in result if type(result) is tuple else (result,):
+                if type(part) is DTensor:
+                    part.__class__ = _FalseView if first is not None and _is_false(part, first) else _Guarded
+            return result
+
+
+class _FalseView(_Guarded):
+    """It is a view by name, but its rows were gathered into new memory."""
+
+    __slots__ = ()
+
+
+def _is_false(view: DTensor, source: DTensor) -> bool:
+    if view._local_tensor.untyped_storage() is source._local_tensor.untyped_storage():
+        return isinstance(source, _FalseView)
+    return view._base is not None
+
+
+class _Gathered(Parameter):
+    """A whole weight, while its block runs. torch would not count a change through `data`."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not value.is_set_to(self):
+            raise changed_in_pass(self.__dict__["path"])
+
+
+def count_changes(path: str, gathered: Tensor) -> None:
+    """From now on, each change of this weight shows in its `_version`."""
+    gathered.__dict__["path"] = path
+    gathered.__class__ = _Gathered
+
+
+def changed_in_pass(path: str) -> PolytrainError:
+    return PolytrainError(
+        f"The model or its loss changes {path} while it runs. Under FSDP that changes only a gathered copy, and is "
+        'lost. Change it in a hook\'s after_step, keep it in a buffer, or use strategy="ddp".'
+    )
+
+
 class Watched:
     """The sharded parameters. To assign to the `data` of one leaves its shard as it was."""
 
     def __init__(self, sharded: Mapping[str, Tensor]) -> None:
         self._known = [(name, own, own.untyped_storage()) for name, own in sharded.items()]
+        for parameter in sharded.values():
+            parameter.__class__ = _Guarded
 
     def require_untouched(self) -> None:
         for name, own, storage in self._known:
@@ -74,13 +149,11 @@ class Watched:
 
 
 class FirstPass(TorchFunctionMode):
-    """Most uses of a sharded weight outside its block fail by themselves. These give wrong numbers, or crash."""
+    """A gradient of a gradient would crash."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (kwargs or {}).get("create_graph"):
             raise PolytrainError(
                 'A gradient of a gradient needs weights that FSDP has freed by then. Use strategy="ddp".'
             )
-        if func in _TO_PYTHON and isinstance(args[0], DTensor):
-            raise PolytrainError(OUTSIDE_ITS_BLOCK)
         return func(*args, **kwargs or {})

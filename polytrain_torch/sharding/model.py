@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from polytrain.errors import PolytrainError
-from polytrain_torch.sharding import placing
+from polytrain_torch.sharding import misuse, placing
 
 REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
@@ -44,21 +44,24 @@ class ShardedModel:
         for path, unit in self.units.items():
             if path:
                 unit.register_forward_hook(_without_views)
+            # FSDP puts its own hooks round these, and the user's come between them.
+            unit.register_forward_pre_hook(partial(self._watch_gathered, path), prepend=True)
+            unit.register_forward_hook(partial(self._require_in_place, path))
             fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=whole)
             # Each replica's loss is its share of the whole already.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         placing.allocate(root, device)
-        self.places: dict[str, list[placing.Place]] = {}
-        """For each unit, the first place of each parameter that it gathers."""
+        self._places: dict[str, dict[int, placing.Place]] = {}
+        """For each unit, the first place of each parameter that it gathers, by the id of the sharded one."""
         taken: set[int] = set()
         for path, unit in self.units.items():
             firsts = [places[0] for places in placing.by_tensor(unit) if isinstance(places[0].tensor, DTensor)]
-            self.places[path] = [own for own in firsts if id(own.tensor) not in taken]
-            taken |= {id(own.tensor) for own in firsts}
-            gathered = [(id(own.tensor), own) for own in self.places[path]]
-            unit.register_forward_pre_hook(partial(self._watch_gathered, gathered))
+            self._places[path] = {id(first.tensor): first for first in firsts if id(first.tensor) not in taken}
+            taken |= self._places[path].keys()
         self._gathered: dict[int, Tensor] = {}
+        self._marks: dict[int, tuple[int, int]] = {}
+        self._hooked: set[int] = set()
         self.reached: set[int] = set()
         """The ids of the sharded parameters that the last backward pass gave a gradient."""
 
@@ -67,11 +70,28 @@ class ShardedModel:
         self.root._get_fsdp_state()._lazy_init()
 
     @torch.compiler.disable
-    def _watch_gathered(self, places: list[tuple[int, placing.Place]], unit: Module, inputs: Any) -> None:
-        for key, place in places:
-            if key not in self._gathered and place.tensor.requires_grad:
-                self._gathered[key] = place.tensor
+    def _watch_gathered(self, path: str, unit: Module, inputs: Any) -> None:
+        for key, place in self._places[path].items():
+            if key not in self._gathered:
+                self._gathered[key], self._marks[key] = place.tensor, _mark(place.tensor)
+                misuse.count_changes(f"{path}.{place.path}".lstrip("."), place.tensor)
+            if key not in self._hooked and place.tensor.requires_grad:
+                self._hooked.add(key)
                 place.tensor.register_post_accumulate_grad_hook(lambda _, key=key: self.reached.add(key))
+
+    @torch.compiler.disable
+    def _require_in_place(self, path: str, unit: Module, inputs: Any, outputs: Any) -> None:
+        for key, place in self._places[path].items():
+            # A backward pass inside the forward one puts the sharded parameter back.
+            if id(place.holder.get(place.key)) not in (key, id(self._gathered[key])):
+                raise misuse.changed_in_pass(self._gathered[key].__dict__["path"])
+
+    def require_unchanged(self) -> None:
+        """After a pass, or an error in one, which a change in place may have caused."""
+        before, self._marks = self._marks, {key: _mark(whole) for key, whole in self._gathered.items()}
+        for key, mark in before.items():
+            if self._marks[key] != mark:
+                raise misuse.changed_in_pass(self._gathered[key].__dict__["path"])
 
     def reduce_unused(self) -> None:
         """Replicas may then use different parameters of a block."""
@@ -109,6 +129,11 @@ class ShardedModel:
         whole = padded.new_empty((count, *padded.shape))
         distributed.all_gather(list(whole), padded, self.shard_group)
         return whole.flatten(0, 1)[:length]
+
+
+def _mark(gathered: Tensor) -> tuple[int, int]:
+    """FSDP frees and fills its storage without a change to either number."""
+    return gathered._version, gathered.untyped_storage()._cdata
 
 
 class _Announced:

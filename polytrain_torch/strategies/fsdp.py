@@ -184,6 +184,7 @@ class FSDP(InProcessGroup):
             if name.startswith(LOSS_PREFIX):
                 tensor.data = arrays.view_of(self.broadcast(arrays.to_host(tensor))).to(self.device, copy=True)
         self._unset = set(empty) & saved
+        self._writes = self.broadcast({path: old._version for path, old in self._former.items()})
         # No file holds these, and each process may have made them or not.
         if unsaved := {path for path, old in self._former.items() if old.is_meta} - saved:
             self._initialise(unsaved, 0, "Make that buffer on the CPU")
@@ -196,6 +197,8 @@ class FSDP(InProcessGroup):
                 f"The model was made on the meta device, and nothing gives values to {listing(missing)}. {way_out}, or "
                 "give FSDP an init function that sets it."
             )
+        if self._init is None:
+            first_values.require_repeated(root, values, self._writes)
         for place in placing.places(root):
             if place.path in values:
                 placing.set_rows(place.tensor, values[place.path], self._rows)
@@ -205,8 +208,8 @@ class FSDP(InProcessGroup):
             return
         if self._init is None and self.rank == 0:
             warn(
-                f"{listing(sorted(self._unset))} were made on the meta device and not loaded, so they are initialised "
-                "as their modules say. If the model's constructor does it otherwise, give FSDP an init function."
+                f"{listing(sorted(self._unset))} were made on the meta device and not loaded, so they start from "
+                "their modules' random values. Load them, or give FSDP an init function, to choose others."
             )
         self._settle()
         # The deepest block comes first, and the root, whose path is empty, takes the rest.
@@ -295,6 +298,7 @@ class FSDP(InProcessGroup):
             super().train_step(batch, rates, phase)
         except BaseException:
             self._model_parts.reset()
+            self._model_parts.require_unchanged()
             raise
         finally:
             self._lockstep.is_in_step = False
@@ -309,7 +313,10 @@ class FSDP(InProcessGroup):
                 self._lockstep.same_order(self._trained_phase, self._vote) if is_training else nullcontext(),
                 misuse.FirstPass() if is_first else nullcontext(),
             ):
-                return super()._run(model, inputs)
+                outputs = super()._run(model, inputs)
+            if not is_training:
+                self._model_parts.require_unchanged()
+            return outputs
         except Exception as error:
             self._model_parts.reset()
             if "DTensor" in str(error):
@@ -337,6 +344,7 @@ class FSDP(InProcessGroup):
 
     def _finish_sums(self) -> None:
         """FSDP has summed the sharded gradients, after each micro-batch, so that no whole one is ever kept."""
+        self._model_parts.require_unchanged()
         trained, tensors = self._update.parameters, self._built.tensors
         sharded = {name: tensors[name] for name in trained if name in self._shards}
         for name, own in sharded.items():

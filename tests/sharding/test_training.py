@@ -1,5 +1,8 @@
 """Sharding changes how much memory a run takes and nothing else."""
 
+import itertools
+import warnings
+
 import numpy as np
 import pytest
 
@@ -269,6 +272,79 @@ def _refusals():
 
 def test_what_cannot_be_sharded_correctly_is_refused():
     assert in_new_process(_refusals) == 18
+
+
+_CHANGES = {
+    "in place": torch.no_grad()(lambda layer: layer.weight.clamp_(-0.1, 0.1)),
+    "through data": lambda layer: layer.weight.data[0].zero_(),
+    "data assigned": lambda layer: setattr(layer.weight, "data", layer.weight.data / 2),
+    "replaced": lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.detach() / 2)),
+    "max_norm": lambda layer: torch.nn.functional.embedding(torch.tensor([0]), layer.weight, max_norm=0.01),
+}
+
+
+def _changing(change, path, when):
+    """A model that calls `change` on one layer in just one of its passes."""
+    layer, passes = (model := net()).get_submodule(path), []
+
+    def hook(module, *_):
+        passes.append(module.training)
+        if (sum(passes), module.training) == {"first": (1, True), "third": (3, True), "eval": (3, False)}[when]:
+            change(layer)
+
+    (layer.register_forward_hook if when == "third" else layer.register_forward_pre_hook)(hook)
+    return model
+
+
+def _changed_weights(folder, strategy):
+    def after_step(change):
+        model = net()
+        trainer = trainer_of(
+            model, strategy, hooks=[At(1, torch.no_grad()(lambda _: change(model.head.weight)))]
+        )
+        trainer.fit(rows(), steps=2, batch_size=8)
+        return trainer.weights()
+
+    kept = after_step(lambda weight: weight.data.clamp_(-0.1, 0.1).div_(weight.norm()))
+    if strategy == "single":
+        return kept
+    places = itertools.cycle(["blocks.1.up", "head"])
+    for (change, when), path in zip(
+        itertools.product(_CHANGES.values(), ["first", "third", "eval"]), places, strict=False
+    ):
+        with pytest.raises(PolytrainError, match=rf"changes {path}\.weight while it runs"):
+            trainer_of(_changing(change, path, when), "fsdp").fit(rows(), val=rows(16), steps=3, batch_size=8)
+
+    def loss(outputs, targets):
+        model.head.weight.data.mul_(0.5)
+        return outputs.square().mean()
+
+    with pytest.raises(PolytrainError, match=r"changes head\.weight while it runs"):
+        trainer_of(model := net(), "fsdp", loss=loss).fit(rows(), steps=1, batch_size=8)
+    for message, change in {
+        "changes only a copy": lambda weight: weight.data[1].zero_(),
+        "A number is read": lambda weight: weight.norm().item(),
+        "or its gradient": lambda weight: float(weight.grad.abs().max()),
+        "number by number": lambda weight: weight.renorm_(2, 0, 0.1),
+    }.items():
+        with pytest.raises(PolytrainError, match=message):
+            after_step(change)
+
+    with torch.device("meta"):
+        zeroed = torch.nn.Sequential(torch.nn.Linear(6, 3))
+        torch.nn.init.zeros_(zeroed[0].weight)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(PolytrainError, match=r"initialises 0\.weight"),
+    ):
+        trainer_of(zeroed, "fsdp").weights()
+    return kept
+
+
+@pytest.mark.slow
+def test_change_to_a_weight_is_kept_or_refused(tmp_path):
+    for weights in on_processes(2, _changed_weights, tmp_path, "fsdp"):
+        assert_close(weights, _changed_weights(tmp_path, "single"), 1e-9)
 
 
 def test_blocks_are_the_items_of_lists_but_not_experts_or_shared_ones():
