@@ -201,7 +201,7 @@ class _Translated(Twin):
         weights = dict(self._held(lambda twin, key: vars(twin).get(f"_{key}_kernel", vars(twin).get(key))))
         capturer = original.capturer(self._dtype, self.training)
         run = interpreter.Runner(
-            capturer, weights, self._pass, devices.is_accelerator(self._placed_on), original.synchronised()
+            capturer, weights, self._pass, devices.is_accelerator(self._placed_on), self._synchronised()
         )
         return run("forward", function, arguments, keywords)
 

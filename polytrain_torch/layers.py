@@ -4,7 +4,7 @@ Each derives from torch's own layer, so that tools which look for those find the
 the permuted view that torch's kernels take is free: it is what torch calls channels-last memory.
 """
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,6 +26,7 @@ from polytrain_torch import (
     products,
     winograd,
 )
+from polytrain_torch.pooled_norm import Pool, PooledNorm
 
 KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ONEDNN_BLOCK = 16
@@ -133,7 +134,7 @@ class _Conv2d(_Convolution):
 
 
 class _BatchNorm(Twin):
-    pool: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] | None = None
+    pool: Pool | None = None
     """Set by a strategy with several replicas, for a layer that is synchronised."""
 
     @property
@@ -169,8 +170,11 @@ class _Embedding(Twin):
 
 
 class _Translated(Twin):
+    _pool: Pool | None = None
+
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._original.run(dict(self._held(getattr)), self.training, arguments, keywords)
+        with PooledNorm(self._pool) if self._pool is not None and self.training else nullcontext():
+            return self._original.run(dict(self._held(getattr)), self.training, arguments, keywords)
 
 
 _POOLING = {

@@ -246,9 +246,7 @@ def sync_batch_norm(model: AnyModule) -> AnyModule:
         if isinstance(layer, BatchNorm):
             layer.sync = True
         elif getattr(layer, "has_batch_norm", False):
-            raise PolytrainError(
-                "The batch norm inside a torch model cannot be synchronised here. Leave that option out."
-            )
+            layer._syncs = True
     return model
 
 

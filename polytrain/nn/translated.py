@@ -21,6 +21,7 @@ class Translated(Layer):
 
     def __init__(self, original: Original) -> None:
         self._original = original
+        self._syncs = False
         self.has_batch_norm = any(name.endswith("running_mean") for name in original.tensors())
         made: dict[int, Weight] = {}
         for name, own in original.tensors().items():
@@ -34,6 +35,12 @@ class Translated(Layer):
             for key in path:
                 holder = vars(holder).setdefault(key, Part())
             setattr(holder, last, made[id(own)])
+
+    def _synchronised(self) -> list[str]:
+        """The paths of the norm layers that take their statistics over all replicas."""
+        if not self._syncs:
+            return list(self._original.synchronised())
+        return [name.rpartition(".")[0] for name in self._original.tensors() if name.endswith("running_mean")]
 
     def _held(self, read: Callable[[Any, str], Any]) -> Iterator[tuple[str, Any]]:
         """Inside a twin, each weight by its name in the original. `read` takes one from the twin that holds it."""

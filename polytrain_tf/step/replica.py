@@ -120,7 +120,8 @@ class ReplicaStep:
         def pooled(x: tf.Tensor) -> Any:
             if self._program.auto_accumulate is not None:
                 raise PolytrainError(
-                    'On TensorFlow, accumulate="auto" cannot undo synchronised batch norm. Give a number.'
+                    'On TensorFlow, accumulate="auto" cannot undo synchronised batch norm. Give a number, or set '
+                    "sync_batch_norm=false in a recipe."
                 )
             return statistics.pooled_moments(x, valid, self._summed, precision.available(tf.float64))
 

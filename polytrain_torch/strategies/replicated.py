@@ -44,13 +44,15 @@ class Replicated(SingleDevice):
 
     def _build(self) -> None:
         super()._build()
-        for layer in self._built.batch_norms().values():
-            if layer.sync and self.processes > 1:
-                if self._is_graphed:
-                    raise PolytrainError(
-                        "Synchronised batch norm communicates, which a captured step cannot. Leave one of them out."
-                    )
-                layer.pool = self._pooled_moments
+        pools = [(layer, "pool") for layer in self._built.batch_norms().values() if layer.sync]
+        pools += [(part, "_pool") for part in self._built.translated().values() if part._syncs]
+        for layer, key in pools if self.processes > 1 else ():
+            if self._is_graphed:
+                raise PolytrainError(
+                    "Synchronised batch norm communicates, which a captured step cannot. Leave compile out, or let "
+                    "each replica use its own rows, with sync_batch_norm=false in a recipe."
+                )
+            setattr(layer, key, self._pooled_moments)
 
     def _enter_fit(self, stack: ExitStack) -> None:
         super()._enter_fit(stack)

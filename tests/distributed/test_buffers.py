@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from polytrain import Trainer, losses, optim
+from polytrain import Trainer, losses, nn, optim
 from tests.distributed.engines import run_on
 from tests.support.models import assert_close, assert_identical
 
@@ -128,16 +128,10 @@ def test_torch_replicas_follow_the_chiefs_buffers_however_they_change(engine, tm
 
 
 def _on_tensorflow(backend, strategy, folder):
-    Trainer(_portable(), loss=losses.MSE(), backend="tf", strategy=strategy)
+    Trainer(nn.Linear(3, 1), loss=losses.MSE(), backend="tf", strategy=strategy)
     trainers = {"keras": _fitted(_keras_model(), strategy), "module": _fitted(_module(), strategy)}
     sent = trainers["keras"].strategy._step._buffers._written
     return {name: _weight(trainer) for name, trainer in trainers.items()}, sent
-
-
-def _portable():
-    from polytrain import nn
-
-    return nn.Linear(3, 1)
 
 
 @pytest.mark.parametrize("engine", ["mirrored", pytest.param("multi-worker", marks=pytest.mark.slow)])
@@ -145,3 +139,23 @@ def test_tensorflow_replicas_follow_the_chiefs_variables(engine, tmp_path):
     for found, sent in run_on(engine, 2, _on_tensorflow, tmp_path):
         assert_close(found, dict.fromkeys(found, _by_hand()), 1e-12)
         assert {name.rpartition(".")[2] for name in sent} == {"centre", "count"}
+
+
+def _torch_part(backend, strategy, folder):
+    import torch
+
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)
+    part = nn.from_torch(torch.nn.Sequential(*layers))
+    model = part if strategy == "single" else nn.sync_batch_norm(part)
+    options = {"backend": backend, "strategy": strategy, "precision": "fp64", "progress": False}
+    trainer = Trainer(model, loss=losses.MSE(), optimizer=optim.SGD(0.1), **options)
+    trainer.fit((X, Y), steps=3, batch_size=7)
+    return trainer.weights()
+
+
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("mirrored", marks=pytest.mark.slow)])
+def test_batch_norm_of_a_torch_part_is_synchronised(engine, tmp_path):
+    pytest.importorskip("torch")
+    for weights in run_on(engine, 2, _torch_part, tmp_path):
+        assert_close(weights, _torch_part("torch", "single", tmp_path), 1e-9)

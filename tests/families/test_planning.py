@@ -21,6 +21,8 @@ from polytrain.families.common import settings, synthetic
 from polytrain.families.detection import Detection, RetinaNet
 from polytrain.families.detection.data import write_coco
 from polytrain.families.loading import built_in, load_recipe, run_settings
+from polytrain.nn.layers import BatchNorm
+from polytrain.nn.module import walk
 from polytrain.state import Result, Status
 from polytrain.storage.paths import AnyPath
 
@@ -65,6 +67,21 @@ def test_every_effort_plans_valid_keys_that_a_stored_run_repeats(cli, name, tmp_
     on_torch, on_tf = (cli("plan", name, "--data", "data", "--backend", own).out for own in ("torch", "tf"))
     assert on_torch == on_tf and "epochs=" in on_torch and "estimated time" in on_torch
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "pretrained"),
+    [*((name, True) for name in (*PLANNED, "digits")), ("classification", False), ("detection", False)],
+)
+def test_no_planned_network_takes_statistics_over_one_replicas_rows(name, pretrained, tmp_path):
+    keys = {}
+    if name != "digits":
+        built_in(name)().write_synthetic(tmp_path / "data", 8)
+        keys = {"data": {"root": str(tmp_path / "data")}}
+    recipe = load_recipe(name, keys | ({} if pretrained else {"pretrained": False}))
+    recipe._make_plan()
+    norms = [part for _, part in walk(recipe.network()) if isinstance(part, BatchNorm) and not part.frozen]
+    assert recipe.config.sync_batch_norm == bool(norms)
 
 
 def test_given_keys_win_and_the_rest_follows_them(cli, tmp_path):

@@ -406,7 +406,9 @@ class Config(Section):
     27 minutes.
     """
     sync_batch_norm: bool = False
-    """Whether batch norm takes its statistics over all replicas, and not over each one's own rows."""
+    """Whether batch norm takes its statistics over all replicas, and not over each one's own rows. A plan turns
+    it on.
+    """
     compile: bool | Literal["cuda-graphs"] | None = None
     """How the step is compiled: `true` uses `torch.compile` or XLA, `cuda-graphs` captures it as CUDA graphs on
     torch, and `false` runs it eagerly. With `null`, torch runs eagerly and TensorFlow in a `tf.function`.

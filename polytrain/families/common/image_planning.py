@@ -8,10 +8,10 @@ import numpy as np
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.images import resize
 from polytrain.families import backbones, convnext
-from polytrain.families.common.planning import LENGTH_KEYS, Plan, counted, names_a_side, spread
+from polytrain.families.common.planning import SHARED_KEYS, Plan, counted, names_a_side, spread
 
 KEYS = (
-    *LENGTH_KEYS,
+    *SHARED_KEYS,
     "model.backbone",
     "model.stages",
     "model.trainable_stages",
@@ -54,12 +54,15 @@ def choose_backbone(plan: Plan, stages: int, lr_scale: float, layer_decay: float
     """The two factors are for a pretrained ConvNeXt. Returns the backbone's relative cost."""
     config = plan.config
     if plan.keeps_network:
+        plan.choose_synchronised_norm()
         return _COSTS.get(config.model.backbone, 2.0)
     if is_pretrained(plan):
         name = plan.by_effort("convnext_atto", "convnext_atto", "convnext_tiny")
         name = plan.choose("model.backbone", name, "It has the strongest pretrained features for this effort.")
     else:
         name = plan.choose("model.backbone", "resnet18", "From random weights, a ResNet learns soonest.")
+    if name not in convnext.SHAPES:
+        plan.choose_synchronised_norm()
     why = (
         "All are needed to tell the classes apart."
         if stages == 4

@@ -18,7 +18,7 @@ from polytrain.families.common.settings import Settings
 
 AUTO = "auto"
 """As the value of a planned key, this is the same as leaving the key out."""
-LENGTH_KEYS = (
+SHARED_KEYS = (
     "epochs",
     "batch_size",
     "lr",
@@ -26,6 +26,7 @@ LENGTH_KEYS = (
     "eval.every",
     "checkpoint_every",
     "schedule.warmup",
+    "sync_batch_norm",
 )
 
 _WORK = {"quick": 0.25, "default": 1.0, "thorough": 30.0}
@@ -112,6 +113,11 @@ class Plan:
                 f"The planned lr is for AdamW, and may not suit optimizer.name={name}. Set lr, or try `polytrain find-lr`."
             )
         self.choose("lr", float(f"{lr * factor:.2g}"), reason)
+
+    def choose_synchronised_norm(self) -> None:
+        """For a network that trains batch norm. Group norm scored lower."""
+        if all(choice.key != "sync_batch_norm" for choice in self.choices):
+            self.choose("sync_batch_norm", True, "Several replicas then train as one device does.")
 
     def choose_length(self, samples: int, budget: float, most_epochs: int, evaluations: int = 3) -> int:
         """`budget` is the number of samples that the default effort has time for. Returns the number to be trained on."""

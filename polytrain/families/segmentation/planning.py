@@ -31,6 +31,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
 
     if not plan.keeps_network:
         plan.choose("model.decoder", "pyramid", "It uses every stage of the backbone, and so keeps thin parts.")
+    plan.choose_synchronised_norm()
     cost = image_planning.choose_backbone(plan, stages=plan.by_effort(3, 3, 4), lr_scale=0.07, layer_decay=0.8)
     own, detail = float(np.median(np.sqrt(sizes.prod(1)))), plan.by_effort(0.75, 1, 1.5)
     wanted = detail * max(_THIN_PART / thin, 224 / own)

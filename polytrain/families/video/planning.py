@@ -51,6 +51,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
         )
     else:
         plan.choose("model.motion", False, "A single frame shows no motion.")
+    plan.choose_synchronised_norm()
     image_planning.choose_flip(plan, recipe.classes)
 
     plan.choose_batch(
@@ -66,7 +67,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
 PLANNER = planning.Planner(
     _fill,
     keys=(
-        *planning.LENGTH_KEYS,
+        *planning.SHARED_KEYS,
         *(f"data.{key}" for key in ("size", "side", "frames", "interval")),
         *("model.width", "model.depths", "model.motion", "eval.clips", "augment.flip"),
     ),

@@ -63,6 +63,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
     else:
         plan.choose("augment.flips", (0.5, 0.0, 0.0), "A body is nearly the same with left and right swapped.")
 
+    plan.choose_synchronised_norm()
     # nnU-Net keeps to 2 as well, and spends the memory on the block.
     size = plan.choose("batch_size", min(2, len(samples)), "The memory is better spent on a large block.")
     lr = plan.by_effort(1e-2, 1e-2, 2e-3) * (
@@ -173,7 +174,7 @@ def _sides(shape: np.ndarray) -> str:
 PLANNER = planning.Planner(
     _fill,
     keys=(
-        *planning.LENGTH_KEYS,
+        *planning.SHARED_KEYS,
         *("data.spacing", "data.window", "model.depths", "model.width", "eval.window", "eval.overlap"),
         *(f"augment.{key}" for key in ("crop", "foreground", "flips")),
     ),

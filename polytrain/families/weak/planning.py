@@ -26,6 +26,7 @@ def _fill(plan: Plan, recipe: Any) -> None:
     wanted = plan.by_effort(_SMALLEST_SIDE, _SMALLEST_SIDE, 256) * min(np.sqrt(max(tags, 1)), 2)
     side = planning.multiple(min(wanted, max(2 * own, _SMALLEST_SIDE)), 32)
     side = plan.choose("data.size", side, "The more classes an image holds, the smaller its objects are.")
+    plan.choose_synchronised_norm()
     image_planning.choose_flip(plan, recipe.classes)
     plan.choose_batch(len(samples), 8, 2e-3, "It suits AdamW and a new decoder at this batch size.")
     classes = len(recipe.classes) - 1
@@ -36,4 +37,4 @@ def _fill(plan: Plan, recipe: Any) -> None:
     image_planning.estimate(plan, seen * side**2, 4.0)
 
 
-PLANNER = planning.Planner(_fill, keys=(*planning.LENGTH_KEYS, "data.size", "augment.flip", "masks.start"))
+PLANNER = planning.Planner(_fill, keys=(*planning.SHARED_KEYS, "data.size", "augment.flip", "masks.start"))
