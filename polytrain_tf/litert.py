@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -42,10 +44,10 @@ def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any]) -> 
 
 
 def opened(path: Path) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
-    from ai_edge_litert.interpreter import Interpreter
-
+    # TensorFlow's own interpreter is deprecated, and serves where its successor is not installed.
+    runtime = import_module("ai_edge_litert.interpreter") if find_spec("ai_edge_litert") else tf.lite
     with quiet.muted():
-        runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+        runner = runtime.Interpreter(model_content=path.read_bytes()).get_signature_runner()
 
     def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         with quiet.muted():

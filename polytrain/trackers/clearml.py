@@ -111,7 +111,8 @@ class ClearML(ServiceTracker):
         # Closing marks a task as completed, and ClearML ends a process whose open task changes its status.
         self.task.close()
         if self._state.status == "failed":
-            cause = redacted_error(str(self._failure or ""), plain(self._state.trainer.config))
+            trainer: Any = self._state.trainer
+            cause = redacted_error(str(self._failure or ""), plain(trainer.config))
             self.task.mark_failed(status_message=printable(cause), force=True)
         elif self._state.status not in ("finished", "stopped"):
             self.task.mark_stopped(force=True)

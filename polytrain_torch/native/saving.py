@@ -75,7 +75,7 @@ def _is_dense(value: Any) -> bool:
 
 def _memory(tensor: Tensor) -> Hashable:
     """Equal for a tensor and its `detach()`."""
-    local = tensor._local_tensor if arrays.is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    local = tensor._local_tensor if arrays.is_sharded(tensor) else tensor
     if not local.numel() or local.is_meta:
         return id(tensor)
     return local.data_ptr(), local.shape, local.stride(), local.dtype
