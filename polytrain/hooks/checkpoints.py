@@ -26,7 +26,9 @@ class SavedRun(Protocol):
     """What the Checkpoints hook needs of a call of `fit`."""
 
     def require_savable(self) -> None:
-        """Called on all processes, before the first step and after it."""
+        """Called on all processes, before the first step and at the first sync point after it."""
+
+    def require_storable_hooks(self) -> None: ...
 
     def may_log_new_keys(self) -> bool:
         """Whether a later evaluation may log keys that the earlier ones did not."""
@@ -123,6 +125,7 @@ class Checkpoints(Hook):
             watch.require_evaluations(state)
         self._rank_again(state, stored)
         self._run.require_savable()
+        self._is_proven = False
 
     def _rank_again(self, state: RunState, stored: list[int]) -> None:
         before, watch = self.best_step, self._retention.watch
@@ -139,8 +142,7 @@ class Checkpoints(Hook):
 
     def after_step(self, state: RunState, report: Report) -> None:
         if state.step == self._first_step + 1:
-            # Optimizers and hooks make much of their state in the first step.
-            self._run.require_savable()
+            self._run.require_storable_hooks()
         saving = self._saving
         has_failed = saving is not None and saving.done() and saving.exception() is not None
         if has_failed or (self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds):
@@ -159,6 +161,10 @@ class Checkpoints(Hook):
             started = time.perf_counter()
             self._save(state)
             state.save_seconds += time.perf_counter() - started
+        elif not self._is_proven and state.step > self._first_step and not state.should_stop:
+            # An optimizer makes its state in its first step. Reading that waits for the device, as a sync point does.
+            self._run.require_savable()
+        self._is_proven = state.step > self._first_step
         if state.evaluated_step == state.step > self._first_step and not state.due.signal:
             self._require_metric(state)
 

@@ -375,14 +375,18 @@ class Fit(FitContext):
         self.hooks.before_log(state)
         self.logger.write_line()
 
+    def require_storable_hooks(self) -> None:
+        on_chief(self.strategy, partial(resume.require_storable_hooks, self._unknown_states))
+
     def require_savable(self) -> None:
-        hooks, is_first = self._unknown_states, self.state.step == self._first_step
-        if not is_first and self._loader_place is not None:
-            hooks = [*hooks, self._loader_place]
-            self._loader_place.gather()
+        is_first = self.state.step == self._first_step
         if is_first and self.triggers.is_finished():
             return
-        on_all(self.strategy, partial(resume.require_storable, self, hooks))
+        self.require_storable_hooks()
+        on_all(self.strategy, partial(resume.require_storable, self))
+        if not is_first and self._loader_place is not None:
+            self._loader_place.gather()
+            resume.require_storable_hooks([self._loader_place])
         if is_first and isinstance(store := self.store, FolderStore):
             # Half precision is the least that a weight takes.
             size = 2 * sum(math.prod(self.program.entries[name].shape) for name in self.program.trained)

@@ -84,17 +84,20 @@ def take(fit: FitContext, is_unscored: bool, frozen_once: bool | None) -> Snapsh
     )
 
 
-def require_storable(fit: FitContext, hooks: Iterable[Hook]) -> None:
-    """Try the parts of a snapshot that come from the user's code, and so may hold anything."""
-    strategy, program = fit.strategy, fit.program
-    if not fit.state.is_chief and not is_sharded(strategy):
-        return
+def require_storable_hooks(hooks: Iterable[Hook]) -> None:
     for hook in hooks:
         try:
             state = hook.state_dict()
         except AttributeError:  # it may have no state until its first evaluation
             continue
         encode(state, f"hooks/{type(hook).__name__}", {})
+
+
+def require_storable(fit: FitContext) -> None:
+    """Try the state of a native optimizer and model, which may hold anything."""
+    strategy, program = fit.strategy, fit.program
+    if not fit.state.is_chief and not is_sharded(strategy):
+        return
     if any(isinstance(part.optimizer, NativeOptimizer) for part in program.parts.values()):
         encode(strategy.optimizer_state(), "optimizer", {})
     if isinstance(program.model, NativeModel):

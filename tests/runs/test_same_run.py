@@ -1,6 +1,7 @@
 """A resume or a second fit goes on with its own run, and loses nothing that the run has."""
 
 import shutil
+import threading
 from collections import namedtuple
 
 import pytest
@@ -183,6 +184,23 @@ def test_state_that_cannot_be_stored_is_refused_at_once(tmp_path, from_step):
     with pytest.raises(PolytrainError, match="hooks/Holder/seen is of type object"):
         fit(tmp_path, holder := Holder(), epochs=50, checkpoint_every=None)
     assert holder.step == from_step
+
+
+@pytest.mark.parametrize(("is_made_in_a_step", "step"), [(False, 0), (True, 2)])
+def test_optimizer_that_cannot_be_stored_is_refused_long_before_its_save(
+    torch, tmp_path, is_made_in_a_step, step
+):
+    class Holder(torch.optim.SGD):
+        def state_dict(self):
+            return super().state_dict() | (
+                {"lock": threading.Lock()} if self.state or not is_made_in_a_step else {}
+            )
+
+    model = torch.nn.Linear(6, 3)
+    trainer = make("torch", model, optimizer=Holder(model.parameters(), 0.1, momentum=0.9), out=tmp_path)
+    with pytest.raises(PolytrainError, match="lock"):
+        trainer.fit(rows(), steps=50, log_every=2, checkpoint_every=None)
+    assert read_summary(tmp_path)["step"] == step
 
 
 @pytest.mark.parametrize("fault", ["lost disk", "full disk"])
