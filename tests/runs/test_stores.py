@@ -65,7 +65,7 @@ def assert_resumes(address, folder):
 def test_address_keeps_its_host(tmp_path):
     assert_resumes(address := f"served://here{tmp_path}/new/run", tmp_path / "new/run")
     assert (pickle.loads(pickle.dumps(AnyPath.of(address))) / "summary.json").is_file()
-    with pytest.raises(PolytrainError, match=r"Cannot open served://me:\*\*\*@there/run: no such host"):
+    with pytest.raises(PolytrainError, match=r"Cannot open served://there/run: no such host"):
         fit("served://me:secret@there/run", 1)
 
 
