@@ -66,7 +66,8 @@ def _train(fit: Fit, strategy: FullStrategy, state: RunState) -> None:
     _synchronise(fit, state, fit.triggers.at_start())
     while not state.should_stop:
         if (batch := fit.next_batch()) is None:
-            _synchronise(fit, state, fit.without_batch())
+            if due := fit.without_batch():
+                _synchronise(fit, state, due)
             continue
         state.phase = fit.schedule.phase(state.step)
         take_step(strategy, fit.program, batch, fit.schedule.rates(state.step), state.phase)

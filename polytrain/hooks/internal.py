@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from polytrain.data.loading import generators
 from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.loader_state import packed, unpacked
+from polytrain.data.loading.sources import Reading
 from polytrain.errors import PolytrainError
 from polytrain.hooks.base import Hook
 from polytrain.native.optimizers import NativeOptimizer
@@ -38,6 +41,25 @@ class Scheduling(Hook):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._scheduler.load_state_dict(saved)
+
+
+class StepGenerators(Hook):
+    """Keeps each process's state of the generators that the model and the loss hold, which the script has seeded."""
+
+    def __init__(self, sources: generators.Sources, reading: Reading) -> None:
+        self._sources, self._reading = sources, reading
+        self._states: list[Any] = []
+
+    def gather(self) -> None:
+        """On all processes, before the chief takes a snapshot."""
+        self._states = self._reading.gather(packed(generators.states(self._sources)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": self._states}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if states := saved["states"]:
+            generators.set_states(self._sources, unpacked(states[self._reading.layout.rank % len(states)]))
 
 
 class LoaderPlace(Hook):

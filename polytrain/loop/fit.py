@@ -32,7 +32,7 @@ from polytrain.hooks import reuse
 from polytrain.hooks.base import Hook
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.guards import EarlyStopping, NaNGuard
-from polytrain.hooks.internal import LoaderPlace, Scheduling
+from polytrain.hooks.internal import LoaderPlace, Scheduling, StepGenerators
 from polytrain.hooks.ray import RayReport
 from polytrain.hooks.runner import HookRunner, averaged_weights
 from polytrain.loop import bad_samples, evaluation, interrupts, resume, run_opening
@@ -72,6 +72,8 @@ class Fit(FitContext):
         if isinstance(self.program.model, NativeModel):
             self.program.model.is_watched = resume.has_own_hooks(self)
         self._loader_place = LoaderPlace(train) if isinstance(train, IterableSource) else None
+        held = train.reading.step_generators() if self.store is not None or options.resume else {}
+        self._step_generators = StepGenerators(held, train.reading) if held else None
         self.hooks = HookRunner(self._ordered_hooks(), train.steps_per_epoch)
         phase = self.schedule.phase(self.state.step)
         self._check_targets = evaluation.preflight(self.strategy, self.program, train, phase, training=True)
@@ -113,8 +115,7 @@ class Fit(FitContext):
                 hooks.append(check)
             else:
                 check.run(Length(steps, self.train.steps_per_epoch))
-        if self._loader_place is not None:
-            hooks.append(self._loader_place)
+        hooks += filter(None, (self._loader_place, self._step_generators))
         ray = _the_only(self.trainer.hooks, RayReport)
         # Ray may refer to checkpoints in its own folder, so long as it alone deletes them.
         is_rays = ray is not None and ray._is_in_rays_folder and not _the_only(self.trainer.hooks, Checkpoints)
@@ -285,18 +286,10 @@ class Fit(FitContext):
     def paused_source(self, data: Any, options: FitOptions) -> Source | None:
         """This fit's loader, if the next is given it too and can go on with the same pass."""
         train, state = self.train, self.state
-        is_same = (
-            options.batch_size == self.options.batch_size
-            and options.resume in (False, True)
-            and not options.overwrite
-        )
-        return (
-            train
-            if is_same
-            and isinstance(train, IterableSource)
-            and train.goes_on(data, state.epoch, state.position)
-            else None
-        )
+        if options.overwrite or options.resume not in (False, True) or not isinstance(train, IterableSource):
+            return None
+        is_same = options.batch_size == self.options.batch_size
+        return train if is_same and train.goes_on(data, state.epoch, state.position) else None
 
     def _resume_loader(self, train: IterableSource) -> None:
         state = self.state
@@ -339,8 +332,9 @@ class Fit(FitContext):
             )
         return batch
 
-    def without_batch(self) -> Due:
-        return self.triggers.agree(Due()) if self.feed.has_failed else self._end_epoch(Due())
+    def without_batch(self) -> Due | None:
+        due = self.triggers.agree(Due()) if self.feed.has_failed else self._end_epoch(Due())
+        return None if due == Due() else due
 
     def with_epochs_end(self, due: Due) -> Due:
         """Adds what the end of an epoch makes due, so that a step has one line in the log and one checkpoint."""
@@ -398,8 +392,8 @@ class Fit(FitContext):
     def prepare_snapshot(self) -> None:
         self._commit()
         self.write_summary(run_opening.UNFINISHED)
-        if self._loader_place is not None:
-            self._loader_place.gather()
+        for hook in filter(None, (self._loader_place, self._step_generators)):
+            hook.gather()
 
     def snapshot(self) -> Snapshot:
         assert self._checkpoints is not None

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from polytrain import PolytrainError
 from polytrain.data import Loader
 from tests.distributed.engines import BACKENDS, run_on
 from tests.loop.test_cancelling import Signalling
@@ -87,3 +88,39 @@ def test_each_row_counts_once_and_a_signal_to_one_process_cuts_the_evaluation_of
         first, second = (np.unique(seen).tolist() for _, seen, _ in results)
         assert sorted(first + second) == list(range(16))
     assert saved_steps(tmp_path / "run") == [4] and not read_log(tmp_path / "run")
+
+
+class Noisy:
+    """Its draws come from a generator that is seeded alike on each process, or from one that cannot be found."""
+
+    def __init__(self, is_seeded=True, labels=Y):
+        self.rng, self.labels, self.draws = np.random.default_rng(0) if is_seeded else None, labels, []
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        self.draws.append((self.rng or np.random.default_rng()).random())
+        return X[index] + self.draws[-1], self.labels[index]
+
+
+def _doubtful_loaders(backend, strategy, folder):
+    from torch.utils.data import DataLoader
+
+    rank = make(backend, strategy=strategy).strategy.rank
+    batches = [rows(4, seed) for seed in range(6)]
+    for loader, message in (
+        (Batches(batches[rank:] + batches[:rank]), "each row 2 times"),
+        (Batches([batches[0], *batches[1 + rank : 5 + rank]]), "starts alike"),
+        (DataLoader(Noisy(False, [0] * 16), 4), "cannot tell"),
+    ):
+        with pytest.raises(PolytrainError, match=message):
+            make(backend, strategy=strategy).fit(loader, epochs=2)
+    assert make(backend, strategy=strategy).fit(DataLoader(Noisy(False), 4), epochs=1).step == 2
+    make(backend, strategy=strategy).fit(DataLoader(data := Noisy(), 4), epochs=1)
+    return data.draws[-8:]
+
+
+def test_loader_whose_division_is_in_doubt_is_refused_and_replicas_draw_apart(tmp_path):
+    first, second = run_on("ddp", 2, _doubtful_loaders, tmp_path)
+    assert len({*first, *second}) == 16

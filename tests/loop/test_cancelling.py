@@ -94,7 +94,10 @@ def test_run_is_saved_though_the_signal_has_ended_the_loader_too(backend, tmp_pa
     data, validation = (images(8), Dying()) if evaluating else (Dying(), None)
     with pytest.raises(SystemExit):
         make(backend, convnet(), out=tmp_path).fit(data, val=validation, steps=9, batch_size=4)
-    assert (read_summary(tmp_path)["status"], saved_steps(tmp_path)) == ("interrupted", [2])
+    assert (read_summary(tmp_path)["status"], saved_steps(tmp_path)) == (
+        "interrupted",
+        [2 if evaluating else 3],
+    )
 
 
 def test_signal_at_the_very_end_leaves_a_finished_run_and_still_ends_the_program(backend, tmp_path):

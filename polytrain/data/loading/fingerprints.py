@@ -111,7 +111,7 @@ def _digest(array: np.ndarray) -> Digest | None:
         chunk = values[start : start + _CHUNK].astype(np.float64)
         chunk[~(np.abs(chunk) < 1e100)] = -1
         projections += _directions()[:, number : number + len(chunk)] @ chunk
-        squares += chunk @ chunk
+        squares += float(chunk @ chunk)
     return [*projections.tolist(), float(squares**0.5)]
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from polytrain.data.loading import generators
 
@@ -22,18 +23,18 @@ _drawing_steps = 0
 def _memory(bits: Any) -> Any:
     """The Mersenne Twister's 624 words and its position. NumPy's own accessors take as long as a small step."""
     if type(bits) is np.random.MT19937:
-        return (ctypes.c_char * (625 * 4)).from_address(bits.ctypes.state_address)  # type: ignore[arg-type]
+        return (ctypes.c_char * (625 * 4)).from_address(bits.ctypes.state_address)
     return None
 
 
 def _numpy_position() -> Any:
-    memory = _memory(bits := np.random.get_bit_generator())
+    memory = _memory(bits := get_bit_generator())
     return repr(bits.state) if memory is None else memory.raw
 
 
 def _saved_numpy() -> tuple[Any, Callable[[], None]]:
     """Its position, and what brings it back there. It may be moved meanwhile."""
-    position, memory = _numpy_position(), _memory(bits := np.random.get_bit_generator())
+    position, memory = _numpy_position(), _memory(bits := get_bit_generator())
     if memory is None:
         state = np.random.get_state(legacy=False)
         return position, lambda: np.random.set_state(state)
@@ -42,10 +43,10 @@ def _saved_numpy() -> tuple[Any, Callable[[], None]]:
     is_left_over = memory.raw == position
 
     def restore() -> None:
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         memory.raw = position
         if is_left_over:
-            np.random.set_state(bits.state | {"has_gauss": 1, "gauss": normal})
+            np.random.set_state({**bits.state, "has_gauss": 1, "gauss": normal})
 
     return position, restore
 

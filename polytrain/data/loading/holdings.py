@@ -65,7 +65,7 @@ def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
     found: list[tuple[Any, Any]] = []
     if issubclass(kind, _CONTAINERS):
         base = next(base for base in _CONTAINERS if issubclass(kind, base))
-        items: Any = dict.items(value) if base is dict else enumerate(base.__iter__(value))  # type: ignore[attr-defined]
+        items: Any = dict.items(value) if base is dict else enumerate(base.__iter__(value))
         found = list(islice(items, _MOST_PARTS + 1))
         if len(found) > _MOST_PARTS or (len(found) > _LONGEST_OPENED and not _is_active(found[0][1])):
             found = []
@@ -95,7 +95,9 @@ def _package(kind: Any) -> str:
 def _may_hold_state(kind: type) -> bool:
     """A logger leads to all of a program, and so does a Trainer."""
     if _package(kind) == "polytrain":
-        return kind.__module__.startswith(("polytrain.data.", "polytrain.families."))
+        return kind.__module__.startswith(
+            ("polytrain.data.", "polytrain.families.", "polytrain.nn.", "polytrain.losses.")
+        )
     is_opaque = _package(kind) in ("tensorflow", "numpy", "pandas") or _package(kind) in sys.stdlib_module_names
     return kind is SimpleNamespace or kind.__name__ == "Namespace" or not is_opaque
 

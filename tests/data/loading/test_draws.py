@@ -106,6 +106,27 @@ def test_draws_of_tensorflow_in_a_step(kind, tmp_path):
     )
 
 
+@pytest.mark.parametrize("make_generator", [random.Random, np.random.default_rng])
+def test_generator_that_the_model_holds_keeps_its_seed_and_is_saved(torch, make_generator, tmp_path):
+    def draws(steps):
+        rng = make_generator(3)
+        model = noisy_model("portable", lambda: rng.random() if model.training else 0)
+        trainer = Trainer(
+            model,
+            loss=losses.L1(),
+            optimizer=optim.SGD(0.0),
+            hooks=[reports := Reports()],
+            out=tmp_path,
+            backend="torch",
+            progress=False,
+        )
+        trainer.fit((ONES, ONES * 0), steps=steps, resume=True)
+        return [report.loss for report in reports.seen]
+
+    plain = make_generator(3)
+    assert draws(2) + draws(4) == pytest.approx([plain.random() for _ in range(4)])
+
+
 def test_numpy_function_in_a_graph_is_seeded(tmp_path):
     tf = pytest.importorskip("tensorflow")
 
