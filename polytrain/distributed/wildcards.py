@@ -72,7 +72,8 @@ def _imports(library: str, function: int) -> Iterator[_Import]:
         for span, rights, *_ in (before, data) if data[1] == "rw-p" else ():
             if rights in ("r--p", "rw-p"):
                 start, end = (int(part, 16) for part in span.split("-"))
-                words = np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uintp)
+                memory: Any = (ctypes.c_char * (end - start)).from_address(start)
+                words = np.frombuffer(memory, np.uintp)
                 for index in np.flatnonzero(words == function).tolist():
                     yield _Import(start + index * words.itemsize, rights == "rw-p")
 

@@ -246,7 +246,7 @@ def sync_batch_norm(model: AnyModule) -> AnyModule:
         if isinstance(layer, BatchNorm):
             layer.sync = True
         elif getattr(layer, "has_batch_norm", False):
-            layer._syncs = True
+            vars(layer)["_syncs"] = True
     return model
 
 

@@ -107,7 +107,7 @@ def _is_false(view: DTensor, source: DTensor) -> bool:
 class _Gathered(Parameter):
     """A whole weight, while its block runs. torch would not count a change through `data`."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -22,7 +22,7 @@ class _Slot(NamedTuple):
 
     @property
     def buffer(self) -> Tensor:
-        return self.module._buffers[self.key]  # type: ignore[return-value]
+        return self.module._buffers[self.key]
 
 
 _Form = tuple[tuple[int, ...], str, str]
@@ -173,11 +173,11 @@ def send(buffers: list[Tensor], broadcast: Callable[[Tensor], None], is_chief: b
             # Through `data`, as a graph that the user keeps may have saved a buffer that is constant.
             groups.setdefault(kind, []).append(buffer.data)
     for group in groups.values():
-        flat = _flatten_dense_tensors(group)  # type: ignore[no-untyped-call]
+        flat = _flatten_dense_tensors(group)
         broadcast(arrays.flat_view(flat).view(torch.uint8))
         if is_chief:
             continue
-        values = _unflatten_dense_tensors(flat, group)  # type: ignore[no-untyped-call]
+        values = _unflatten_dense_tensors(flat, group)
         if all(buffer.is_contiguous() for buffer in group):
             torch._foreach_copy_(group, values)
         else:
@@ -197,4 +197,6 @@ def _checksum(buffer: Tensor) -> Tensor:
     words = arrays.flat_view(buffer.detach().contiguous()).view(torch.uint8)
     if not (len(words) % 4 or words.storage_offset() % 4):
         words = words.view(torch.int32)
-    return words.sum(dtype=torch.int32)
+    # A sum in 64 bits copies its input, so groups come first. Their size is odd, or a uniform change could wrap to 0.
+    rest = len(words) % 63
+    return words[rest:].view(63, -1).sum(0, dtype=torch.int32).sum() + words[:rest].sum()
