@@ -110,7 +110,7 @@ def test_draws_of_tensorflow_in_a_step(kind, tmp_path):
 def test_generator_that_the_model_holds_keeps_its_seed_and_is_saved(torch, make_generator, tmp_path):
     def draws(steps):
         rng = make_generator(3)
-        model = noisy_model("portable", lambda: rng.random() if model.training else 0)
+        model = noisy_model("portable", lambda: rng.random() if torch.is_grad_enabled() else 0)
         trainer = Trainer(
             model,
             loss=losses.L1(),
