@@ -392,8 +392,10 @@ class Fit(FitContext):
     def prepare_snapshot(self) -> None:
         self._commit()
         self.write_summary(run_opening.UNFINISHED)
-        for hook in filter(None, (self._loader_place, self._step_generators)):
-            hook.gather()
+        if self._loader_place is not None:
+            self._loader_place.gather()
+        if self._step_generators is not None:
+            self._step_generators.gather()
 
     def snapshot(self) -> Snapshot:
         assert self._checkpoints is not None
