@@ -56,6 +56,7 @@ nav:
       - guides/loading.md
       - guides/native.md
       - guides/own-loss.md
+      - guides/whole-batch.md
       - guides/translation.md
       - guides/keras.md
       - guides/models.md

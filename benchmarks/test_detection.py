@@ -2,14 +2,13 @@
 
 import contextlib
 import io
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks import workloads
-from benchmarks.timing import fit_rounds, interleave, timed
+from benchmarks.timing import fit_rounds, interleave, megabytes, timed
 from polytrain import metrics
 from polytrain.data.formats.annotations import AnnotatedImage, Objects, to_corners
 from polytrain.families.loading import load_recipe
@@ -56,10 +55,6 @@ def test_step(record, width):
     )
 
 
-def _megabytes(key):
-    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def _peak_of_loss(is_ours):
     """Over the memory that the network's outputs take, in a process of its own."""
     import torch
@@ -69,14 +64,14 @@ def _peak_of_loss(is_ours):
     logits, offsets = (torch.randn(2, 120_087, size, requires_grad=True) for size in (264, 4))
     targets = {"boxes": torch.cat([corners, corners + 150], -1), "labels": torch.randint(264, (2, 40))}
     Path("/proc/self/clear_refs").write_text("5")
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     if is_ours:
         terms = loss.sums({"logits": logits, "offsets": offsets}, targets)
     else:
         outputs = {"cls_logits": logits, "bbox_regression": offsets}
         terms = twin.compute_loss(their_targets(targets), outputs, [torch.tensor(loss.matcher.anchors)] * 2)
     sum(terms.values()).backward()
-    return _megabytes("VmHWM") - before
+    return megabytes("VmHWM") - before
 
 
 def test_memory_of_matching_and_loss(record):

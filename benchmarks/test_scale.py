@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks import workloads
-from benchmarks.test_detection import _megabytes, coco_work, scoring
-from benchmarks.timing import Comparison, interleave, timed
+from benchmarks.test_detection import coco_work, scoring
+from benchmarks.timing import Comparison, interleave, megabytes, timed
 from polytrain import Hook, backends, metrics, nn
 from polytrain.families.assembly import Training
 from polytrain.families.loading import load_recipe
@@ -68,7 +68,7 @@ def _memory_at_steps(backend, out):
         every, waits = 10_000, False
 
         def after_step(self, state, report):
-            seen.append((_megabytes("VmRSS"), time.perf_counter()))
+            seen.append((megabytes("VmRSS"), time.perf_counter()))
 
     seen = []
     workloads.trainer(workloads.mlp(), backend, hooks=[Memory()], out=out).fit(

@@ -1,12 +1,11 @@
 """FSDP on four processes, for a transformer of 101 million parameters under AdamW."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.timing import Comparison, fit_rounds, interleave, timed
+from benchmarks.timing import Comparison, fit_rounds, interleave, megabytes, timed
 from polytrain import Trainer, launch, optim
 
 torch = pytest.importorskip("torch")
@@ -41,18 +40,14 @@ def _trainer(strategy, out=None, width=WIDTH):
     return Trainer(model, loss=torch.nn.CrossEntropyLoss(), optimizer=optim.AdamW(1e-4), **options)
 
 
-def _megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def _peaks(strategy, out, steps):
     # A tiny model loads all the code, which belongs to the idle size.
     _trainer(strategy, f"{out}-tiny", width=8).fit(_tokens(), steps=steps, batch_size=BATCH, resume=True)
     Path("/proc/self/clear_refs").write_text("5")
-    idle = _megabytes("VmRSS")
+    idle = megabytes("VmRSS")
     trainer = _trainer(strategy, out)
     trainer.fit(_tokens(), steps=steps, batch_size=BATCH, checkpoint_every=2, resume=True)
-    return trainer.strategy.gather(_megabytes("VmHWM") - idle)
+    return trainer.strategy.gather(megabytes("VmHWM") - idle)
 
 
 def test_peak_memory_through_building_training_saving_and_resuming(record, tmp_path, monkeypatch):

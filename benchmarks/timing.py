@@ -1,6 +1,8 @@
 """Times polytrain beside a peer, in turns, so that a drifting machine slows both alike."""
 
+import re
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +38,11 @@ def interleave(ours, peer, rounds, warm_up=True):
         ours(), peer()
     pairs = [(ours(), peer()) if number % 2 else (peer(), ours())[::-1] for number in range(rounds)]
     return Comparison.of(*np.transpose(pairs))
+
+
+def megabytes(field):
+    """Of this process, such as its resident memory "VmRSS", or the peak of that, "VmHWM"."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def fit_rounds(trainer, data, batch_size, steps):

@@ -23,7 +23,7 @@ from polytrain.export.writing import Export
 from polytrain.hooks.base import Hook
 from polytrain.hooks.guards import HangGuard
 from polytrain.hooks.ray import RayReport, Start
-from polytrain.loop import evaluation, weight_loading
+from polytrain.loop import evaluation, preflight, weight_loading
 from polytrain.loop.context import FitOptions, Run
 from polytrain.loop.data_opening import open_data
 from polytrain.loop.fit import Fit
@@ -206,7 +206,7 @@ class Trainer:
         self._fingerprints: dict[str, Any] | None = None
         """A recipe's, of its samples before any transform, in place of those of the data that `fit` is given."""
         self._example: Tree = None
-        self._predicted: evaluation.Passed = set()
+        self._predicted: preflight.Passed = set()
         self.describe_inputs: Callable[[], tuple[Tree, dict[str, Any]]] = lambda: (self._example, {})
         """Gives `export` a batch of inputs, and facts to record."""
         self._unstable_outputs: Sequence[str] = ()
@@ -399,7 +399,7 @@ class Trainer:
         with self._watching(), self._model_scope.call():
             require_weights(self._strategy)
             source, phase = self._open(data, "The evaluation data", batch_size), self._state.phase
-            check = evaluation.preflight(self._strategy, self.program, source, phase, training=False)
+            check = preflight.try_source(self._strategy, self.program, source, phase, training=False)
             values = evaluation.evaluate(self._strategy, self.program, source, phase, check)
         return {key: value for key, value in values.items() if isinstance(value, float)}
 
@@ -419,7 +419,7 @@ class Trainer:
             self._compiled.require("predict")
             require_weights(self._strategy)
             source = self._open(data, "The data to predict", batch_size, needs_targets=False)
-            evaluation.preflight(
+            preflight.try_source(
                 self._strategy, self.program, source, self._state.phase, False, self._predicted
             )
             self._example = source.example

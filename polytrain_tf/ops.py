@@ -11,8 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 import polytrain.ops
+from polytrain.native import keras
 from polytrain.ops import Axes
 from polytrain_tf import precision
+from polytrain_tf.reductions import reporting as reporting_reductions  # noqa: F401
 
 TENSOR_TYPES = (tf.Tensor, tf.Variable)
 
@@ -248,6 +250,23 @@ def focal_loss(logits: tf.Tensor, labels: tf.Tensor, alpha: float, gamma: float,
         return tf.reduce_sum(focus * surprise * tf.where(is_present, present, absent), axes), backward
 
     return loss(tf.convert_to_tensor(logits))
+
+
+def saved_value(value: Any, most_bytes: int) -> tuple[int, Callable[[], bool], Callable[[], Any]] | None:
+    """For a variable: the size of a copy, what tells whether it has changed, and what puts it back."""
+    if isinstance(value, tf.random.Generator):
+        value = value.state
+    elif keras.is_a(value, "Variable"):
+        value = value._value
+    if not (isinstance(value, tf.Variable) and tf.executing_eagerly()):
+        return None
+    # The copy shares the variable's memory until that is written to.
+    copy = tf.identity(value)
+
+    def has_changed() -> bool:
+        return not np.array_equal(value.numpy(), copy.numpy())
+
+    return 0, has_changed, lambda: has_changed() and value.assign(copy)
 
 
 polytrain.ops._register(sys.modules[__name__])

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 import polytrain.ops
 from polytrain.ops import Axes
+from polytrain_torch import arrays
 from polytrain_torch.focal import focal_loss  # noqa: F401
 from polytrain_torch.products import matmul  # noqa: F401
 
@@ -151,6 +153,36 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None) -> T
     if logits.ndim > 2:
         logits = logits.movedim(-1, 1)
     return functional.cross_entropy(logits, labels, ignore_index=ignore_index, reduction="none")
+
+
+def reporting_reductions(reductions: Any) -> AbstractContextManager[Any]:
+    from polytrain_torch.reductions import Reporting
+
+    return Reporting(reductions)
+
+
+def saved_value(value: Any, most_bytes: int) -> tuple[int, Callable[[], bool], Callable[[], Any]] | None:
+    """For a tensor or a generator: the size of a copy, what tells whether it has changed, and what puts it back."""
+    if isinstance(value, torch.Generator):
+        state = value.get_state()
+        return 0, lambda: not torch.equal(value.get_state(), state), lambda: value.set_state(state)
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.is_inference() or not arrays.is_dense(value):
+        return None
+    version, data = value._version, value.data
+    if data.nbytes > most_bytes or data.is_meta:
+        return 0, lambda: value._version != version, bool
+    copy = data.clone()
+
+    def restore() -> None:
+        if has_changed():
+            value.data = data
+            arrays.fill(data, copy)
+
+    def has_changed() -> bool:
+        """A change through `data` is not counted."""
+        return value._version != version or not torch.equal(value.data.nan_to_num(), copy.nan_to_num())
+
+    return data.nbytes, has_changed, restore
 
 
 polytrain.ops._register(sys.modules[__name__])

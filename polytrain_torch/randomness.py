@@ -31,12 +31,14 @@ class Randomness:
     def follow_model(self) -> None:
         self._seeds_once = self._may_run_on and self._native is not None and self._native.has_rnn_dropout()
 
-    def seed(self, step: int) -> None:
+    def seed(self, step: int, is_shared: bool) -> None:
+        """With `is_shared`, all replicas draw alike from torch's generators."""
         seed = seeding.model_seed(self._seed, step, 0, self._rank)
-        if self._runs_on:
-            torch.default_generator.manual_seed(seed)
+        first = seeding.model_seed(self._seed, step, 0, 0) if is_shared else seed
+        if self._runs_on and not is_shared:
+            torch.default_generator.manual_seed(first)
         else:
-            self._accelerator.seed(seed)
+            self._accelerator.seed(first)
         self._runs_on = self._seeds_once
         if self._native is not None:
             self._native.seed(seed)

@@ -13,29 +13,22 @@ from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.collation import empty_error
 from polytrain.data.loading.device_tensors import Downloads
 from polytrain.data.loading.iterables import IterableSource
-from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weights, split
 from polytrain.data.loading.sources import Source
 from polytrain.distributed import progress
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.distributed.replicas import share_buffers
 from polytrain.errors import PolytrainError
-from polytrain.loop import predictions
-from polytrain.loop.data_opening import model_inputs
+from polytrain.loop import lockstep, predictions
 from polytrain.loop.stepping import patience_to_compile
 from polytrain.losses.base import divided, loss_values, weight_of
 from polytrain.losses.keras_compiled import CompiledLoss
 from polytrain.metrics.adoption import packed
 from polytrain.metrics.figures import Curves, Matrix
-from polytrain.metrics.readings import require_clear_class_axis
-from polytrain.native.keras import KerasModel
-from polytrain.native.models import NativeModel
-from polytrain.step import loss_study
 from polytrain.step.abilities import DeferredScores, FullStrategy
 from polytrain.step.keras_logs import BatchMeans
 from polytrain.step.program import Program
 from polytrain.step.values import Scored
 from polytrain.utils import tree
-from polytrain.utils.labels import EarlierScores
 from polytrain.utils.tree import Tree
 
 _MOST_UNREAD_BYTES = 2**26
@@ -43,11 +36,9 @@ T = TypeVar("T")
 TargetCheck = Callable[[Tree], None]
 Deferred = dict[str, Callable[[], Any]]
 """By a metric's name, what computes it."""
-Passed = set[tuple[str | None, str]]
-"""The phases, and the types and shapes of inputs, that the model has been tried on."""
 
 
-class _Tally:
+class Tally:
     def __init__(self, program: Program) -> None:
         self.metrics = program.metrics
         self.terms: dict[str, np.ndarray] = {}
@@ -102,117 +93,12 @@ def computed(jobs: Deferred) -> dict[str, Any]:
     return flat_values("", {key: job() for key, job in jobs.items()})
 
 
-def preflight(
-    strategy: FullStrategy,
-    program: Program,
-    source: Source,
-    phase: str | None,
-    training: bool,
-    passed: Passed | None = None,
-) -> TargetCheck:
-    """Try the model on the first rows of `source`, and return the check that its later targets need.
-
-    Prediction gives `passed`, as a trial at each call would double the work for a single image.
-    """
-    if not training and isinstance(source, IterableSource):
-        source.require_end(
-            "Pass it without repeating, or cut it to a number of batches, as take(n) does in tf.data."
-        )
-    shard = source.first_shard(training)
-    if shard is None:
-        return _no_check
-    with source.advising() if isinstance(source, IterableSource) else source.reader.advising():
-        if type(shard.targets) is Weighted:
-            check = _try_weighted(strategy, program, source, shard, phase, training)
-        else:
-            check = _try_shard(strategy, program, source, shard, phase, training, passed)
-    return check if check is _no_check else Downloads(check)
-
-
-def _try_weighted(
-    strategy: FullStrategy, program: Program, source: Source, shard: Shard, phase: str | None, training: bool
-) -> TargetCheck:
-    if training and program.step is not None:
-        raise PolytrainError(
-            "The data has three parts, and a step of your own takes two. Give it the sample weights with its targets, "
-            f"as in (x, (y, w)). {TO_DROP}"
-        )
-    on_keras = isinstance(program.model, KerasModel)
-    check_weights(split(shard.targets if source.all_targets is None else source.all_targets)[1], on_keras)
-    check = _try_shard(strategy, program, source, shard, phase, training)
-
-    def check_both(weighted: Tree) -> None:
-        targets, sample_weight = split(weighted)
-        check_weights(sample_weight, on_keras)
-        check(targets)
-
-    return check_both
-
-
-def _try_shard(
-    strategy: FullStrategy,
-    program: Program,
-    source: Source,
-    shard: Shard,
-    phase: str | None,
-    training: bool,
-    passed: Passed | None = None,
-) -> TargetCheck:
-    source.example = tree.map_leaves(_first_rows, model_inputs(shard))
-    if training and program.step is not None:
-        return _no_check
-    tried = shard
-    # A native model may have a fixed batch size, or take a list of images.
-    if not isinstance(program.model, NativeModel):
-        tried = Shard(*tree.map_leaves(_first_rows, shard[:2]))
-    if training or source.windows is None:
-        tried = probeable(strategy, program, tried, phase)
-    inputs, targets = tried.inputs, tried.targets
-    if not training and source.windows is not None:
-        inputs = source.windows.first(inputs)
-    outputs = _probed(strategy, program, inputs, phase, passed)
-    if targets is not None and outputs is not None and (training or source.windows is None):
-        _show_example(strategy, program, outputs, targets, training)
-    if training:
-        loss_study.settle(strategy, program, outputs, split(targets)[0])
-        loss_study.study_keras(strategy, program, inputs, outputs, targets, phase)
-    if hasattr(strategy, "verify"):
-        strategy.verify(inputs, outputs if training else None, targets, phase)
-    loss = program.loss
-    require_clear_class_axis(program.model, loss, {} if training else program.metrics, outputs, targets)
-    if loss is None or shard.targets is None or outputs is None:
-        return _no_check
-    if source.all_targets is not None:
-        loss.check(outputs, split(source.all_targets)[0])
-        return _no_check
-    loss.check(outputs, split((tried if isinstance(program.model, NativeModel) else shard).targets)[0])
-    earlier = tree.map_leaves(lambda own: own.view(EarlierScores) if type(own) is np.ndarray else own, outputs)
-    return lambda targets: loss.check(earlier, targets)
-
-
-def _probed(
-    strategy: FullStrategy, program: Program, inputs: Tree, phase: str | None, passed: Passed | None
-) -> Tree:
-    """The outputs, or None if such inputs have passed. Processes may have seen other shapes, and must all try together."""
-    kind = phase, tree.describe(inputs)
-    if passed is not None and kind in passed and strategy.processes == 1:
-        return None
-    with loss_study.watching(program):
-        outputs = strategy.probe(loss_study.telling(inputs), phase)
-    if passed is not None:
-        passed.add(kind)
-    return outputs
-
-
-def probeable(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> Shard:
-    """The shard, or under `accumulate="auto"` as many of its rows as fit in memory."""
-    if (auto := program.auto_accumulate) is None:
-        return shard
-
-    def probe(part: Shard) -> None:
-        strategy.probe(loss_study.telling(part.inputs), phase)
-
-    return next(auto.in_parts(shard, probe, strategy.is_out_of_memory))[0]
+def parts_of_batch(program: Program, source: Source) -> int:
+    """As many as in training."""
+    if isinstance(source, IterableSource) or not source.evaluates_whole:
+        return 1
+    layout = source.reading.layout
+    return layout.replicas * (1 if source.loader.batch_size else layout.accumulate)
 
 
 def _in_parts(
@@ -227,6 +113,11 @@ def _in_parts(
     with patience_to_compile(strategy, program, kind, shards):
         if auto is None:
             done = [(*numbered, own) for numbered, own in zip(group, work(shards), strict=True)]
+        elif kind[0] == "evaluate" and program.whole_batch.evaluates_whole:
+            done = [
+                (number, shard, auto.as_a_whole(shard, program.whole_batch, work, strategy.is_out_of_memory))
+                for number, shard in group
+            ]
         else:
             done = [
                 (number, *own)
@@ -239,28 +130,8 @@ def _in_parts(
     return done
 
 
-def _first_rows(leaf: Any) -> Any:
-    return leaf[:2].copy() if isinstance(leaf, np.ndarray) and leaf.ndim else leaf
-
-
-def _show_example(
-    strategy: FullStrategy, program: Program, outputs: Tree, targets: Tree, training: bool
-) -> None:
-    """Keras's losses and metrics make variables at their first call, which therefore must not be traced."""
-    has_new = not training and any(getattr(own, "_needs_example", False) for own in program.metrics.values())
-    if (has_new or program.logs_as_keras) and hasattr(strategy, "score"):
-        _Tally(program).add(strategy.score(outputs, targets))
-
-
-def dry_run(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> None:
-    """Score one shard and drop the result, so that a metric that does not fit fails before training."""
-    if shard := source.first_shard(training=False):
-        with program.preserving_buffers(), loss_study.watching(program):
-            shard = shard if source.windows else probeable(strategy, program, shard, phase)
-            (tally := _Tally(program)).add(
-                *_on_host(strategy, _scored(strategy, source, [copy.deepcopy(shard)], phase))
-            )
-        tally.sendable(strategy)
+def score_once(strategy: FullStrategy, source: Source, shard: Shard, phase: str | None) -> Scored:
+    return _on_host(strategy, _scored(strategy, source, [shard], phase))[0]
 
 
 def _scored(
@@ -314,10 +185,6 @@ def _outputs(
     return [source.windows.run(network, shard.inputs) for shard in shards]
 
 
-def _no_check(targets: Tree) -> None:
-    """For targets that were all checked at once, or that no loss will see."""
-
-
 def _rounds(source: Source, size: int) -> Generator[list[tuple[int, Shard]], None, None]:
     with closing(source.eval_shards()) as shards:
         while group := list(islice(shards, size)):
@@ -335,7 +202,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Given `deferred`, metrics that ask for the background are left in it."""
     share_buffers(strategy, program)
-    tally, means = _Tally(program), BatchMeans()
+    tally, means = Tally(program), BatchMeans()
     work = partial(_scored, strategy, source, phase=phase, cancellation=cancellation)
 
     def score(group: list[tuple[int, Shard]]) -> Iterator[tuple[tuple[int, int], Scored]]:
@@ -348,10 +215,14 @@ def evaluate(
     is_compiled = isinstance(program.loss, CompiledLoss)
     with (
         cancellation.possible(),
-        loss_study.watching(program),
+        program.whole_batch.evaluating_in(parts_of_batch(program, source)),
         closing(_rounds(source, strategy.local_replicas)) as rounds,
     ):
-        for (number, rows), scored in _read_late(strategy, chain.from_iterable(map(score, rounds))):
+        if program.whole_batch.evaluates_together:
+            results = lockstep.scores(strategy, source, rounds, phase, check)
+        else:
+            results = _read_late(strategy, chain.from_iterable(map(score, rounds)))
+        for (number, rows), scored in results:
             tally.add(scored)
             if is_compiled:
                 # Arrays and data sets come in parts of a batch, which are numbered by their first rows.

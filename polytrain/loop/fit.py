@@ -35,7 +35,7 @@ from polytrain.hooks.guards import EarlyStopping, NaNGuard
 from polytrain.hooks.internal import LoaderPlace, Scheduling, StepGenerators
 from polytrain.hooks.ray import RayReport
 from polytrain.hooks.runner import HookRunner, averaged_weights
-from polytrain.loop import bad_samples, evaluation, interrupts, resume, run_opening
+from polytrain.loop import bad_samples, interrupts, preflight, resume, run_opening
 from polytrain.loop.context import ConfiguredTrainer, FitContext, FitOptions, Run
 from polytrain.loop.feeding import Feed
 from polytrain.loop.schedule_check import Length, ScheduleCheck
@@ -76,7 +76,7 @@ class Fit(FitContext):
         self._step_generators = StepGenerators(held, train.reading) if held else None
         self.hooks = HookRunner(self._ordered_hooks(), train.steps_per_epoch)
         phase = self.schedule.phase(self.state.step)
-        self._check_targets = evaluation.preflight(self.strategy, self.program, train, phase, training=True)
+        self._check_targets = preflight.try_source(self.strategy, self.program, train, phase, training=True)
         self._class_weights = None if options.class_weight is None else self._open_class_weights(phase)
         try:
             self.evaluations.preflight(phase)
@@ -90,7 +90,7 @@ class Fit(FitContext):
             raise PolytrainError("A step of your own computes its own losses. Weigh the classes there.")
         shard = self.train.first_shard(training=True)
         assert shard is not None
-        shard = evaluation.probeable(self.strategy, self.program, shard, phase)
+        shard = preflight.probeable(self.strategy, self.program, shard, phase)
         outputs = self.strategy.probe(shard.inputs, phase)
         weights = ClassWeights(self.options.class_weight, self.program.dtype, outputs)
         weights.added_to(shard)

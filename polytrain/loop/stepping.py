@@ -14,6 +14,7 @@ from polytrain.errors import PolytrainError, warn
 from polytrain.step import splitting
 from polytrain.step.abilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.whole_batch import on_host
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree
 
@@ -23,7 +24,10 @@ def take_step(
 ) -> None:
     """The strategy seeds its framework's generators. Those of Python and NumPy matter only if Python runs."""
     is_seeded = phase is not None or getattr(strategy, "runs_python", True)
-    with SeededStep(seeding.step_seed(program.seed, batch.step, strategy.rank)) if is_seeded else nullcontext():
+    rank = 0 if program.whole_batch.shares_draws else strategy.rank
+    with SeededStep(seeding.step_seed(program.seed, batch.step, rank)) if is_seeded else nullcontext():
+        if program.whole_batch.is_opaque and not getattr(strategy, "rehearse", None):
+            batch = on_host.joined(batch, program.whole_batch, strategy.gather)
         if program.auto_accumulate is not None:
             _step_in_parts(strategy, program, batch, rates, phase)
         elif strategy.processes == 1:

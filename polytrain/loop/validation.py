@@ -11,7 +11,7 @@ from polytrain.distributed.cancellation import NEVER, Cancellation, Cancelled
 from polytrain.distributed.replicas import own_weights
 from polytrain.errors import PolytrainError
 from polytrain.hooks.base import Hook
-from polytrain.loop import evaluation
+from polytrain.loop import evaluation, preflight
 from polytrain.loop.async_metrics import Arrival, AsyncMetrics, Evaluated
 from polytrain.loop.context import FitContext
 from polytrain.state import Due, RunState
@@ -48,8 +48,8 @@ class Evaluations(Hook):
                     f"{source.reading.name} is an iterator, which only the first evaluation could read. Pass an object "
                     "whose __iter__ starts afresh."
                 )
-            self._checks[name] = evaluation.preflight(strategy, program, source, phase, training=False)
-            evaluation.dry_run(strategy, program, source, phase)
+            self._checks[name] = preflight.try_source(strategy, program, source, phase, training=False)
+            preflight.dry_run(strategy, program, source, phase)
 
     def on_start(self, state: RunState) -> None:
         self.catches_up, missed, self.missed = self.is_unfinished, self.missed, None

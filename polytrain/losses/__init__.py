@@ -1,6 +1,6 @@
 """The built-in losses, and the base class for your own.
 
-A plain function `loss(outputs, targets)` that returns a mean over rows, or a dict of such means, is a loss too.
+A plain function `loss(outputs, targets)` that returns a scalar, or a dict of scalars, is a loss too.
 """
 
 from polytrain.losses.base import Loss
@@ -9,6 +9,7 @@ from polytrain.losses.combined import Sum
 from polytrain.losses.elementwise import L1, MSE, BinaryCrossEntropy
 from polytrain.losses.overlap import Dice, IoU, Tversky
 from polytrain.losses.own import OwnLoss
+from polytrain.losses.separable import Separable
 
 __all__ = [
     "L1",
@@ -19,6 +20,7 @@ __all__ = [
     "IoU",
     "Loss",
     "OwnLoss",
+    "Separable",
     "Sum",
     "Tversky",
 ]

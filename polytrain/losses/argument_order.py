@@ -1,29 +1,19 @@
 """Tells from the names of a loss's arguments whether it takes the targets first, as Keras's losses do."""
 
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
-_TARGETS = {"true", "truth", "groundtruth", "gt", "target", "label", "actual", "expected", "observed"}
-_OUTPUTS = {"pred", "predict", "predicted", "prediction", "hat", "out", "output", "logit", "estimate"}
-# These say too little, unless both arguments have one and the model is Keras's.
-_SHORT_TARGETS, _SHORT_OUTPUTS = {"y", "t"}, {"p", "o", "z", "prob", "score", "input"}
+_TARGETS = {"y_true", "target", "targets", "label", "labels", "gt"}
+_OUTPUTS = {"y_pred", "y_hat", "output", "outputs", "logits", "pred", "preds", "prediction", "predictions"}
 
 
-def takes_targets_first(function: Callable[..., Any], on_keras: bool = False) -> bool | None:
+def takes_targets_first(function: Callable[..., Any]) -> bool | None:
     """None where the names do not tell."""
-    names = _positional_names(function)
-    if len(names) < 2:
-        return None
-    first, second = (re.sub(r"^y_?(?=.)|s$|_", "", name.lower()) for name in names[:2])
+    first, second, *_ = [*_positional_names(function), "", ""]
     if first in _OUTPUTS or second in _TARGETS:
         return False
-    if first in _TARGETS or (first == "y" and second in _OUTPUTS):
-        return True
-    if on_keras and first in _SHORT_TARGETS and second in _SHORT_OUTPUTS | _OUTPUTS:
-        return True
-    return False if first in _SHORT_OUTPUTS and second in _SHORT_TARGETS else None
+    return True if first in _TARGETS or (first == "y" and second in _OUTPUTS) else None
 
 
 def _positional_names(function: Any) -> list[str]:
@@ -33,4 +23,4 @@ def _positional_names(function: Any) -> list[str]:
         parameters = inspect.signature(inner).parameters.values()
     except (TypeError, ValueError):
         return []
-    return [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]

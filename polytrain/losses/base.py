@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from polytrain import ops
 from polytrain.data.loading.sample_weights import TO_DROP, takes_weights
 from polytrain.errors import PolytrainError
 from polytrain.nn import sizes
@@ -14,6 +15,13 @@ Weights = Any
 
 UNDIVIDED = -1
 """The weight of a term that is a plain sum. It is negative, so a total over micro-batches and replicas is too."""
+
+
+class Joined:
+    """In place of a shard's targets, where it stands for a whole step and its loss is weighed by `rows` alone."""
+
+    def __init__(self, targets: Tree, rows: int) -> None:
+        self.targets, self.shape = targets, (rows,)
 
 
 class RowCount(int):
@@ -43,6 +51,9 @@ class Loss:
         >>> Trainer(nn.Identity(), loss=KnownPixels()).evaluate((np.array([[3.0, 0.0]]), targets))
         {'loss': 2.0, 'loss/error': 2.0}
     """
+
+    _is_opaque = False
+    """Whether it may couple rows, or divide by something unknown, and so must see the whole batch."""
 
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
         """Returns each term's sum over the rows of one micro-batch, as a scalar tensor.
@@ -113,6 +124,13 @@ def weight_of(term: str, weights: Weights) -> Any:
 def divided(value: Any, total: float) -> Any:
     """A sum over its total weight. A total of zero gives zero."""
     return value if total < 0 else value * (1 / total if total else 0.0)
+
+
+def times(mean: Tensor, count: Any) -> Tensor:
+    """The sum behind a mean. A mean over nothing is NaN, and its sum is zero."""
+    if isinstance(count, (int, float)):
+        return mean if count == UNDIVIDED else mean * count if count else ops.zeros_like(mean)
+    return ops.where(count > 0, mean, 0.0) * ops.astype(count, mean.dtype)
 
 
 def loss_values(terms: Mapping[str, float]) -> dict[str, float]:

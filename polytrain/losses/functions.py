@@ -1,16 +1,17 @@
 """Turns a function or a framework's loss into sums and weights, so that it means the same however a batch is split."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from polytrain.data.loading.sample_weights import TO_DROP
-from polytrain.errors import PolytrainError, warn
-from polytrain.losses import argument_order, denominators, keras_losses, torch_losses
-from polytrain.losses.base import UNDIVIDED, Loss, Weights, counts_rows, sums_of, weight_of
+from polytrain.errors import PolytrainError
+from polytrain.losses import argument_order, counts, keras_losses, reductions, torch_losses
+from polytrain.losses.base import UNDIVIDED, Loss, Weights, counts_rows, sums_of, times, weight_of
 from polytrain.losses.keras_compiled import CompiledLoss
-from polytrain.losses.own import PENALTY, ModelLoss, OwnLoss, takes_model, times
+from polytrain.losses.own import PENALTY, ModelLoss, OwnLoss, takes_model
+from polytrain.losses.separable import Separable, stated_weights
 from polytrain.native import loss_weights
 from polytrain.native.calling import is_transformer
 from polytrain.native.keras import KerasModel
@@ -28,36 +29,43 @@ def as_loss(loss: Loss | Callable[[Tree, Tree], Any] | None) -> Loss | None:
             f"The loss is {loss!r}. Give an instance such as losses.CrossEntropy(), or a function of outputs "
             "and targets. For several outputs, add up losses.Sum(a=pick(loss, output=0, target=0), ...)."
         )
+    if isinstance(loss, Separable):
+        if takes_model(loss.function):
+            return OwnLoss(loss.function, mean_over=loss.mean_over or sizes.rows)
+        return FunctionLoss(loss.function, loss.mean_over or sizes.rows)
     if takes_model(loss):
         return OwnLoss(loss)
     return torch_losses.adopt(loss) or keras_losses.adopt(loss) or FunctionLoss(loss)
 
 
 class FunctionLoss(Loss):
-    """A loss whose inside is not known. It gives means over rows, unless it is seen or says to do otherwise."""
+    """A loss whose inside is not known, unless `mean_over` tells it."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self._targets_first = argument_order.takes_targets_first(function)
-        self._as_keras: Loss | None = None
-        self._name, self._takes_weights = getattr(function, "__name__", type(function).__name__), False
+    def __init__(
+        self, function: Callable[..., Any], mean_over: Callable[[Tree], Weights] | None = None
+    ) -> None:
+        self.function, self._mean_over, self._is_opaque = function, mean_over, mean_over is None
+        self.name, self._takes_weights = getattr(function, "__name__", type(function).__name__), False
         with suppress(TypeError, ValueError):  # a built-in function has no signature
             body = getattr(function, "forward", None) or getattr(function, "call", function)
             self._takes_weights = "sample_weight" in inspect.signature(body).parameters
-        self.finding: denominators.Finding | None = None
+        self.counts: counts.Counts | None = None
+        """Set where it serves a step whose micro-batches cannot be joined."""
         self.is_watching = False
+        self.serve(None)
 
     def serve(self, model: Any) -> None:
+        self.is_on_keras = isinstance(model, KerasModel)
+        named = argument_order.takes_targets_first(self.function)
+        self.is_order_open = named is None and (self.is_on_keras or getattr(model, "backend", "") == "tf")
+        """Whether the habit of the model's framework is to pass the targets first, and the names do not tell."""
+        self.set_order(targets_first=bool(named))
+
+    def set_order(self, targets_first: bool) -> None:
         """Beside a Keras model, a function that takes the targets first is called as Keras would call it."""
-        on_keras = isinstance(model, KerasModel)
-        targets_first = argument_order.takes_targets_first(self.function, on_keras)
-        self._as_keras = keras_losses.KerasLoss(self.function) if on_keras and targets_first else None
-        if on_keras and targets_first is None:
-            warn(
-                f"The loss {self._name} is called as "
-                "loss(outputs, targets), and Keras would pass the targets first. Name its arguments (y_true, y_pred) "
-                "or (outputs, targets) to say which it takes."
-            )
+        self._targets_first = targets_first
+        is_as_keras = self.is_on_keras and targets_first and self._mean_over in (None, sizes.rows)
+        self._as_keras = keras_losses.KerasLoss(self.function, is_opaque=False) if is_as_keras else None
 
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
         weighing = {} if sample_weight is None else {"sample_weight": sample_weight}
@@ -65,17 +73,17 @@ class FunctionLoss(Loss):
             return sums_of(self._as_keras, outputs, targets, sample_weight)
         if weighing and not self._takes_weights:
             raise PolytrainError(
-                f"The data has sample weights, which the loss {self._name} does not take. Give it the argument "
+                f"The data has sample weights, which the loss {self.name} does not take. Give it the argument "
                 f"sample_weight=None, and return the mean of its values times those. {TO_DROP}"
             )
-        is_watching = self.is_watching and self.finding is None and not weighing
-        with denominators.watching(is_watching) as calls:
+        is_watching = self.is_watching and self.counts is None and self._is_opaque
+        with reductions.watching(is_watching) as seen:
             values = self.function(
                 *((targets, outputs) if self._targets_first else (outputs, targets)), **weighing
             )
         terms = values if isinstance(values, Mapping) else {"": values}
         if is_watching:
-            self.finding = denominators.find(terms, calls, targets)
+            self.counts = counts.find(terms, seen, targets)
         weights = self._counted(targets)
         return {term: times(value, weight_of(term, weights)) for term, value in terms.items()}
 
@@ -87,7 +95,9 @@ class FunctionLoss(Loss):
     def _counted(self, targets: Tree) -> Weights:
         if self._is_summed():
             return UNDIVIDED
-        return denominators.weights_of(self.finding or denominators.NOTHING, targets, super().weights(targets))
+        if self._mean_over not in (None, sizes.rows):
+            return stated_weights(self._mean_over(targets))
+        return (self.counts or counts.UNKNOWN).weights(targets, super().weights(targets))
 
     def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
         if self._as_keras is not None and not (sample_weight is not None and self._takes_weights):
@@ -96,6 +106,21 @@ class FunctionLoss(Loss):
 
     def _is_summed(self) -> bool:
         return torch_losses.options_of(self.function).get("reduction") == "sum"
+
+
+@contextmanager
+def by_rows(loss: Loss | None) -> Iterator[None]:
+    """Inside, functions count as they do in a Trainer that splits nothing."""
+    found = [
+        (part, part.counts) for _, part, _ in loss_weights.reachable(loss) if isinstance(part, FunctionLoss)
+    ]
+    try:
+        for function, _ in found:
+            function.counts = None
+        yield
+    finally:
+        for function, before in found:
+            function.counts = before
 
 
 class WithPenalty(Loss):

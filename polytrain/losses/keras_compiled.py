@@ -63,6 +63,10 @@ class CompiledLoss(Loss):
         self._given: list[Tree] = []
         self._output_layout: Tree = None
 
+    @property
+    def _is_opaque(self) -> bool:  # type: ignore[override]
+        return any(output.loss._is_opaque for output in self._outputs)
+
     def _new_matcher(self) -> Any:
         compiled = self._model.root._compile_loss
         matcher = type(compiled)(
@@ -157,6 +161,8 @@ def _filled(layout: Tree, part: Tree) -> Tree:
 
 class OverriddenLoss(CompiledLoss):
     """The model's own `compute_loss`, which is called on the whole batch as Keras calls it."""
+
+    _is_opaque = True
 
     def __init__(self, model: keras.KerasModel) -> None:
         super().__init__(model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from polytrain import ops
 from polytrain.data.loading.sample_weights import aligned_weights, weighed
-from polytrain.errors import PolytrainError, warn
+from polytrain.errors import PolytrainError
 from polytrain.losses.base import UNDIVIDED, Loss, Weights
 from polytrain.losses.broadcasting import aligned
 from polytrain.native import keras
@@ -18,6 +18,7 @@ from polytrain.utils.tree import Tree
 
 # Keras's own losses whose targets do not have the shape of the outputs.
 _OVER_LABELS = ("sparse", "ctc", "circle")
+_COUPLING = ("dice", "tversky", "circle")
 
 
 def adopt(function: Any) -> Loss | None:
@@ -39,9 +40,10 @@ class KerasLoss(Loss):
     Without a reduction, Keras's `fit` follows the gradient of the sum, and so does this.
     """
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, is_opaque: bool = True) -> None:
         self.function = function
         name = getattr(_built_in(function), "__name__", None)
+        self._is_opaque = is_opaque and (name is None or name in _COUPLING)
         self._elementwise = None if name is None or name.startswith(_OVER_LABELS) else name
         self._each: Callable[..., Any] = function
         self._name = getattr(function, "__name__", type(function).__name__)
@@ -160,8 +162,9 @@ def _joint_mask(outputs: Tree, values: Tensor) -> Tensor | None:
         return mask
     # A scalar is taken to have dealt with the mask itself.
     if len(values.shape):
-        warn(
+        raise PolytrainError(
             f"The outputs have a mask of shape {tuple(mask.shape)} and the loss gives values of shape "
-            f"{tuple(values.shape)}, so padding is not left out. Return one value for each position."
+            f"{tuple(values.shape)}, so padding would not be left out. Return one value for each position, or a "
+            "scalar that leaves it out."
         )
     return None

@@ -3,12 +3,13 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.losses import denominators
-from polytrain.losses.base import UNDIVIDED, Loss, Weights, weight_of
+from polytrain.losses import counts, reductions
+from polytrain.losses.base import UNDIVIDED, Joined, Loss, Weights, times, weight_of
+from polytrain.losses.separable import stated_weights
 from polytrain.native.calling import Caller, is_transformer
 from polytrain.native.models import NativeModel
 from polytrain.nn import sizes
@@ -24,15 +25,15 @@ class OwnLoss(Loss):
     """The loss that the model computes itself from a whole batch, or that `function(model, batch)` computes.
 
     A Trainer without a loss uses `OwnLoss()`, and it wraps a function whose first argument is named `model`. Write it
-    out to say what the loss is a mean over. Then micro-batches and replicas give the update of one big batch.
+    out to say that the loss couples no rows, and what it is a mean over. It is then called on each micro-batch of
+    each replica, and not once on the whole batch, which saves time and memory.
 
     Args:
         function: Returns the loss, a dict of its terms, or `(loss, outputs)` so that metrics see the outputs. If it has
             an argument named `training`, that tells training from evaluation. Without a function, the model is called
             with the batch: a dict as keywords, and a tuple as arguments.
         mean_over: A function of the batch that counts what the loss is a mean over, such as its labelled tokens. For
-            several terms it may return a dict of counts. By default, a loss that is one of torch's over a part of the
-            batch is counted as torch counts it, and any other is taken for a mean over rows.
+            several terms it may return a dict of counts. "rows" counts the rows.
         reduction: "sum" for a loss that is a plain sum over the batch.
 
     Example:
@@ -44,16 +45,17 @@ class OwnLoss(Loss):
         self,
         function: Callable[..., Any] | None = None,
         *,
-        mean_over: Callable[[Tree], Weights] | None = None,
+        mean_over: Callable[[Tree], Weights] | Literal["rows"] | None = None,
         reduction: str = "mean",
     ) -> None:
+        count = sizes.rows if mean_over == "rows" else mean_over
         require_choice("reduction", reduction, ["mean", "sum"])
-        for name, given in (("function", function), ("mean_over", mean_over)):
+        for name, given in (("function", function), ("mean_over", count)):
             if given is not None and not callable(given):
                 raise PolytrainError(f"OwnLoss's {name} is {given!r}. Give a function, or leave it out.")
         if mean_over is not None and reduction == "sum":
             raise PolytrainError('A loss with reduction="sum" is no mean. Leave mean_over out.')
-        self.function, self.mean_over, self.reduction = function, mean_over, reduction
+        self.function, self.mean_over, self.reduction = function, count, reduction
 
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
         """Refuses, as only the Trainer can run the model on the batch."""
@@ -69,6 +71,8 @@ class Computed(NamedTuple):
     terms: dict[str, Tensor]
     outputs: Tree
     """For the metrics. None in training."""
+    counts: dict[str, Any] | None = None
+    """In evaluation, what each term was seen to be a mean over."""
 
 
 class ModelLoss(Loss):
@@ -78,11 +82,14 @@ class ModelLoss(Loss):
         self._given, self._has_metrics = given, has_metrics
         self.dicts_only = dicts_only
         """Whether any other batch is inputs and targets, and gives no loss."""
-        self.finding: denominators.Finding | None = None
+        self.counts: counts.Counts | None = None
         self.is_watching = False
         self._is_native = isinstance(model, NativeModel)
         root = model.root if self._is_native else model
-        self._is_transformer = is_transformer(root)
+        self.is_transformer = is_transformer(root)
+        # A detector's authors train it with one loss for each replica.
+        is_detector = self._is_native and model.is_detector and given.function is None
+        self.is_stated = given.mean_over is not None or given.reduction == "sum" or is_detector
         self._caller = Caller(root, model.supplied_arguments() if self._is_native else ())
         self._takes_mode = given.function is not None and "training" in _parameters(given.function)
         if given.function and not self._takes_mode and self._is_native and model.supplied_arguments():
@@ -92,8 +99,8 @@ class ModelLoss(Loss):
             )
 
     @property
-    def is_stated(self) -> bool:
-        return self._given.mean_over is not None or self._given.reduction == "sum"
+    def _is_opaque(self) -> bool:  # type: ignore[override]
+        return not (self.is_stated or (self.counts or counts.UNKNOWN).is_transformers)
 
     @property
     def has_function(self) -> bool:
@@ -101,20 +108,21 @@ class ModelLoss(Loss):
 
     def compute(self, built: Built, batch: Tree) -> Computed:
         """Run the model. A strategy calls this in place of the network."""
-        is_watching = self.is_watching and self.finding is None
-        with denominators.watching(is_watching) as calls:
+        is_watching = self.is_watching and self.counts is None
+        with reductions.watching(is_watching or (self._is_opaque and not built.training)) as seen:
             terms, outputs = _split(built.run(lambda: self._call(built, batch), not self._has_metrics))
         if is_watching:
-            self.finding = denominators.find(terms, calls, batch)
+            self.counts = counts.find(terms, seen, batch)
         if not terms and (built.training or self._given.function or not self._has_metrics):
             raise self._no_loss(outputs, batch)
         if isinstance(built, NativeModel) and terms and (penalty := built.penalty()) is not None:
             terms[PENALTY] = penalty
-        if built.training or not self._has_metrics:
+        if built.training:
             return Computed(terms, None)
-        return Computed(
-            terms, built.network(batch[0] if _is_pair(batch) else batch) if outputs is None else outputs
-        )
+        if self._has_metrics and outputs is None:
+            outputs = built.network(batch[0] if _is_pair(batch) else batch)
+        counted = {term: seen.count_of(value) for term, value in terms.items()} if self._is_opaque else None
+        return Computed(terms, outputs if self._has_metrics else None, counted)
 
     def _call(self, built: Built, batch: Tree) -> Any:
         model, function = built.root, self._given.function
@@ -124,7 +132,7 @@ class ModelLoss(Loss):
             return (
                 function(model, batch, training=built.training) if self._takes_mode else function(model, batch)
             )
-        if self._is_transformer:
+        if self.is_transformer:
             return model(**self._caller.defaults | _as_keywords(batch, model))
         supplied = built.supplied_arguments() if isinstance(built, NativeModel) else ()
         try:
@@ -144,7 +152,7 @@ class ModelLoss(Loss):
                 "(loss, outputs)."
             )
         way_out = (
-            'Add "labels" to the batch, use a model with a head' if self._is_transformer else "Return a scalar"
+            'Add "labels" to the batch, use a model with a head' if self.is_transformer else "Return a scalar"
         )
         return PolytrainError(
             f"The Trainer has no loss, and the model computed none from the batch {tree.describe(batch)}. {way_out}, "
@@ -160,17 +168,20 @@ class ModelLoss(Loss):
     def weights(self, targets: Tree) -> Weights:
         # No RowCount, as the plan may not know what a collate function makes of its samples.
         rows, given = sizes.rows(targets), self._given
+        if type(targets) is Joined:
+            return rows
         if given.mean_over is not None:
-            own = given.mean_over(targets)
+            weights = stated_weights(given.mean_over(targets))
+        elif given.reduction == "sum":
+            weights = UNDIVIDED
         else:
-            finding = self.finding or denominators.NOTHING
-            own = UNDIVIDED if given.reduction == "sum" else denominators.weights_of(finding, targets, rows)
-        return {PENALTY: rows} | (dict(own) if isinstance(own, Mapping) else {"": _count(own)})
+            weights = (self.counts or counts.UNKNOWN).weights(targets, rows)
+        return {PENALTY: rows} | (weights if isinstance(weights, dict) else {"": weights})
 
     def for_metrics(self, computed: Computed, batch: Tree, metric: Any) -> tuple[Tree, Tree]:
         """Unless other parts are picked, a model that gives logits is scored by those, beside their labels."""
         outputs, targets = computed.outputs, batch[1] if _is_pair(batch) else batch
-        found = self.finding.by_term.get("") if self.finding else None
+        found = self.counts.by_term.get("") if self.counts else None
         shifted = found if found and (found.is_shifted or found.start is not None) else None
         if hasattr(metric, "picked"):
             if shifted and metric.picked == ("logits", shifted.part) and isinstance(outputs, Mapping):
@@ -184,23 +195,10 @@ class ModelLoss(Loss):
             return outputs, targets
         if shifted:
             logits, labels = shifted.logits(logits, batch), shifted.labels(batch)
-        is_by_token = self._is_transformer and len(logits.shape) == 3 and len(labels.shape) == 2
+        is_by_token = self.is_transformer and len(logits.shape) == 3 and len(labels.shape) == 2
         return ops.moveaxis(logits, -1, 1) if is_by_token and getattr(
             metric, "classes_second", False
         ) else logits, labels
-
-
-def times(mean: Tensor, count: Any) -> Tensor:
-    """The sum behind a mean. A mean over nothing is NaN, and its sum is zero."""
-    if isinstance(count, (int, float)):
-        return mean if count == UNDIVIDED else mean * count
-    return ops.where(count > 0, mean, 0.0) * ops.astype(count, mean.dtype)
-
-
-def _count(value: Any) -> Any:
-    if len(getattr(value, "shape", () if isinstance(value, (int, float)) else "?")):
-        raise PolytrainError(f"mean_over gave {tree.describe(value)}. Return one number, such as mask.sum().")
-    return value
 
 
 def _split(result: Any) -> tuple[dict[str, Tensor], Tree]:

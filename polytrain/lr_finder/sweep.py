@@ -17,7 +17,7 @@ from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.sources import PlannedSource, Source
 from polytrain.distributed.replicas import own_weights, require_same, require_weights
 from polytrain.errors import PolytrainError, require_count, require_number, warn
-from polytrain.loop import evaluation
+from polytrain.loop import preflight
 from polytrain.loop.interrupts import CtrlC
 from polytrain.loop.stepping import take_step
 from polytrain.lr_finder import rates
@@ -112,7 +112,7 @@ def _epoch_length(state: RunState, train: Source) -> int | None:
 
 def _batches(state: RunState, train: Source, options: SweepOptions) -> Any:
     strategy, program = state.strategy, state.trainer.program
-    check = evaluation.preflight(strategy, program, train, state.phase, training=True)
+    check = preflight.try_source(strategy, program, train, state.phase, training=True)
     weights = None
     if options.class_weight is not None and (first := train.first_shard(training=True)):
         weights = ClassWeights(options.class_weight, program.dtype, strategy.probe(first.inputs, state.phase))

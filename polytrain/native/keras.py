@@ -239,6 +239,12 @@ class KerasModel(NativeModel):
         declared = getattr(self.root, "_inputs_struct", None)
         return list(inputs) if isinstance(inputs, tuple) and not isinstance(declared, tuple) else inputs
 
+    @property
+    def adds_losses(self) -> bool:
+        """Whether the last pass has added more to the loss than the regularisers of the weights."""
+        regularised = [variable for variable in self.root.trainable_weights if variable.regularizer is not None]
+        return len(self.last_pass.losses) > len(regularised)
+
     def penalty(self) -> Any:
         penalties = [
             self.keras.ops.sum(self.keras.ops.cast(own, self._float_type)) for own in self.last_pass.losses

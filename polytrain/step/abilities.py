@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from polytrain.data.loading.batch import Shard
 from polytrain.nn.twins import Built
 from polytrain.step.strategy import Strategy
 from polytrain.step.values import Moments, Scored, StepValues
@@ -68,6 +69,14 @@ class DeferredScores(Protocol):
 
     def to_host(self, scores: list[Scored]) -> list[Scored]:
         """Return what several calls of `eval_step` gave, in NumPy."""
+
+
+@runtime_checkable
+class SplittingCalls(Protocol):
+    """A strategy that shows a loss the whole batch while the model runs in parts. Any other is given that batch."""
+
+    def rehearse(self, shard: Shard, phase: str | None) -> None:
+        """Run the model in training mode, with its own loss or the user's step, and change nothing."""
 
 
 @runtime_checkable

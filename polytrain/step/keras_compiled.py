@@ -85,14 +85,9 @@ class Compiled:
                 "compute_loss, or give the Trainer loss=function(model, batch). For several optimizers, give it a step."
             )
         if call != "predict":
-            self._require_scoring(name, shards)
+            self._require_scoring(name)
 
-    def _require_scoring(self, name: str, shards: int) -> None:
-        if isinstance(self.loss, OverriddenLoss) and shards > 1:
-            raise PolytrainError(
-                f"{name} overrides compute_loss, whose divisor is not known, so its batch cannot be split over "
-                "micro-batches or replicas. Give the Trainer loss=losses.OwnLoss(function, mean_over=...)."
-            )
+    def _require_scoring(self, name: str) -> None:
         if not self._has_metrics and self.metrics and self._overrides("compute_metrics"):
             raise PolytrainError(
                 f"{name} overrides compute_metrics, which the Trainer does not call. Give the Trainer the metrics, or "

@@ -6,13 +6,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from polytrain.data.loading.batch import Shard
-from polytrain.errors import PolytrainError, require_choice, warn
-from polytrain.losses import denominators
-from polytrain.losses.base import Weights
+from polytrain.errors import PolytrainError, require_choice
+from polytrain.losses.base import Joined, Weights
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.step.program import Program
 from polytrain.step.weighing import normalise
+from polytrain.utils.tree import Tree
 
 
 class Share(NamedTuple):
@@ -31,25 +31,22 @@ def manual_losses(
     shards: Sequence[Shard],
     totals: Weights,
     forward_scope: Callable[[Shard], AbstractContextManager[Any]],
-    is_watched: bool = False,
+    note_update: Callable[[str], None] | None = None,
 ) -> Iterator[Share]:
     """Runs the step once for each micro-batch, side by side, so that all reach an update before any goes past it.
 
-    The user's code runs inside `forward_scope`. With `is_watched`, a loss that is no mean over rows is warned of.
+    The user's code runs inside `forward_scope`. A joined batch is one shard.
     """
     assert program.step is not None
-    runs = [program.step(model, shard.inputs, shard.targets) for shard in shards]
+    runs = [
+        program.step(model, inputs, targets.targets if type(targets) is Joined else targets)
+        for inputs, targets, _ in shards
+    ]
     for turn in count():
         names = []
         for number, (shard, run) in enumerate(zip(shards, runs, strict=True)):
-            with forward_scope(shard), denominators.watching(is_watched) as calls:
+            with forward_scope(shard):
                 name, mean = _next_loss(run, program, may_end=turn > 0)
-            if not calls.are_row_means:
-                is_watched = False
-                warn(
-                    f"The step's loss for {name!r} is not a plain mean over rows, so with accumulation or replicas the "
-                    "update differs from that of one big batch. Yield the mean of one value for each row."
-                )
             names.append(name)
             if name != names[0]:
                 first, own = ("no more" if each is None else repr(each) for each in (names[0], name))
@@ -65,6 +62,16 @@ def manual_losses(
                 del loss
         if names[0] is None:
             return
+        if note_update is not None:
+            note_update(names[0])
+
+
+def rehearse(program: Program, model: Any, inputs: Tree, targets: Tree) -> None:
+    """Runs the step to its end, without any update."""
+    assert program.step is not None
+    run, may_end = program.step(model, inputs, targets.targets if type(targets) is Joined else targets), False
+    while _next_loss(run, program, may_end)[0] is not None:
+        may_end = True
 
 
 def _next_loss(run: Any, program: Program, may_end: bool) -> tuple[Any, Any]:

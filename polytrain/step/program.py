@@ -1,32 +1,39 @@
 """All that a strategy needs to know to build a model and take its steps."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.sample_weights import split
 from polytrain.errors import PolytrainError, listing, require_count, require_number
-from polytrain.losses.base import Loss, Weights, sums_of
+from polytrain.losses import reductions
+from polytrain.losses.base import Loss, Weights, sums_of, times, weight_of
+from polytrain.losses.functions import by_rows
 from polytrain.losses.keras_compiled import CompiledLoss
 from polytrain.losses.own import Computed, ModelLoss
 from polytrain.metrics.base import Metric, reduced_by
 from polytrain.metrics.keras_metrics import CompiledMetrics
 from polytrain.native.keras import KerasModel, is_a
+from polytrain.native.loss_weights import reachable
 from polytrain.native.models import Entry, NativeModel, entries_of
 from polytrain.native.optimizers import NativeOptimizer
+from polytrain.nn import sizes
 from polytrain.nn.module import Module
 from polytrain.ops import Tensor
 from polytrain.optim.base import Optimizer, ResolvedGroup
 from polytrain.step import weighing
 from polytrain.step.options import Device, Precision
+from polytrain.step.rollback import Rollback, weights_of
 from polytrain.step.splitting import AutoAccumulate
 from polytrain.step.values import Scored
+from polytrain.step.whole_batch.plan import Plan
 from polytrain.utils.tree import Tree
 
 CUDA_GRAPHS = "cuda-graphs"
@@ -84,6 +91,8 @@ class Program:
     """`optimizer` trains the parameters whose names start with this."""
     auto_accumulate: AutoAccumulate | None = None
     """Set for `accumulate="auto"`. A step may then have any number of micro-batches, and `accumulate` is 1."""
+    whole_batch: Plan = field(default_factory=Plan)
+    """Whether the loss must see the whole batch. A strategy that cannot split the model's calls is then given that."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -272,9 +281,32 @@ class Program:
             key.partition("|")[2]: array for key, array in merged.items() if key.startswith(f"{optimizer}|")
         }
 
-    def preserving_buffers(self) -> AbstractContextManager[Any]:
-        """Surrounds a forward pass that the user did not ask for. A native model is left as it was."""
-        return self.model.preserved() if isinstance(self.model, NativeModel) else nullcontext()
+    @contextmanager
+    def preserving_buffers(self, built: Any = None) -> Iterator[None]:
+        """Surrounds a pass that the user did not ask for, and puts back what that has changed in their objects.
+
+        `built` is what a strategy has made of a portable model.
+        """
+        model = self.model.root if isinstance(self.model, NativeModel) else built
+        roots = [model, self.step, *(part.value for part in reachable(self.loss) if not part.is_referred)]
+        rollback = Rollback([*roots, getattr(self.step, "function", None)], weights_of(model))
+        try:
+            with (
+                generators.preserved(generators.in_use()),
+                self.model.preserved() if isinstance(self.model, NativeModel) else nullcontext(),
+            ):
+                yield
+        finally:
+            rollback.restore()
+
+    @property
+    def has_opaque_loss(self) -> bool:
+        """Whether the loss may couple rows, or divide by something unknown."""
+        return any(
+            isinstance(part, Loss) and part._is_opaque
+            for _, part, is_referred in reachable(self.loss)
+            if not is_referred
+        )
 
     @property
     def follows_masks(self) -> bool:
@@ -331,16 +363,44 @@ class Program:
     def score(self, outputs: Tree, targets: Tree) -> Scored:
         """Compute the loss and reduce each metric for one evaluation batch, on the device."""
         loss: Any = self.loss
-        sums = {} if loss is None else self.loss_sums(outputs, targets)
-        weights = _weights(loss, outputs if self.follows_masks else None, targets) if sums else 0
+        is_computed, is_trial = isinstance(outputs, Computed), self.whole_batch.is_trial
+        sums: dict[str, Tensor] = {}
+        weights: Weights = 0
+        if loss is not None and (not is_computed or outputs.terms):
+            is_counted = self.whole_batch.evaluates_whole and not is_trial
+            sums, weights = (self._counted_sums if is_counted else self._weighed_sums)(outputs, targets)
 
         def reduced(metric: Metric) -> Tree:
-            if isinstance(outputs, Computed):
+            if is_computed and not isinstance(loss, ModelLoss):
+                return reduced_by(metric, outputs.outputs, *split(targets))
+            if is_computed:
                 scores, labels = loss.for_metrics(outputs, targets, metric)
                 return reduced_by(metric, scores, labels, None)
             return reduced_by(metric, outputs, *split(targets))
 
-        return Scored(sums, weights, {name: reduced(metric) for name, metric in self.metrics.items()})
+        metrics = {} if is_trial else self.metrics
+        return Scored(sums, weights, {name: reduced(metric) for name, metric in metrics.items()})
+
+    def _weighed_sums(self, outputs: Tree, targets: Tree) -> tuple[dict[str, Tensor], Weights]:
+        assert self.loss is not None
+        sums = self.loss_sums(outputs, targets)
+        return sums, _weights(self.loss, outputs if self.follows_masks else None, targets) if sums else 0
+
+    def _counted_sums(self, outputs: Tree, targets: Tree) -> tuple[dict[str, Tensor], Weights]:
+        """A term of unknown inside weighs as much as it was seen to be a mean over, or else as the batch's rows."""
+        if isinstance(outputs, Computed):
+            means, rows = outputs.terms, sizes.rows(targets)
+            counts = {term: rows if count is None else count for term, count in (outputs.counts or {}).items()}
+            sums, weights = ({}, {}) if counts else self._weighed_sums(outputs, targets)
+        else:
+            with by_rows(self.loss), reductions.watching(not isinstance(self.model, KerasModel)) as seen:
+                sums, weights = self._weighed_sums(outputs, targets)
+            counts = {
+                term: count for term, total in sums.items() if (count := seen.count_of(total)) is not None
+            }
+            means = weighing.normalise({term: sums[term] for term in counts}, weights)
+        weights = {term: weight_of(term, weights) for term in sums} | counts
+        return sums | {term: times(means[term], count) for term, count in counts.items()}, weights
 
 
 def _weights(loss: Loss, masked_outputs: Tree, targets: Tree) -> Weights:

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from polytrain.data.loading import device_tensors
-from polytrain.data.loading.batch import Batch, Shard
+from polytrain.data.loading.batch import Batch, Shard, copy_of
 from polytrain.errors import PolytrainError
+from polytrain.step.whole_batch.plan import Plan
 from polytrain.utils import tree
 from polytrain.utils.tree import Items, Tree
 
@@ -51,13 +52,36 @@ class AutoAccumulate:
             try:
                 result = work(part)
             except Exception as error:
-                if not (is_out_of_memory(error) or (error.__cause__ and is_out_of_memory(error.__cause__))):
+                if not _ran_out(error, is_out_of_memory):
                     raise
             else:
                 yield part, result
                 continue
             self.eval_size = halved(rows)
             waiting.insert(0, part)
+
+    def as_a_whole(
+        self,
+        shard: Shard,
+        plan: Plan,
+        work: Callable[[list[Shard]], list[T]],
+        is_out_of_memory: Callable[[BaseException], bool],
+    ) -> T:
+        """For a loss that must see all of the shard, so that only the model's calls may be cut."""
+        rows = rows_of(shard)
+        while True:
+            parts = max(plan.evaluation_parts, -(-rows // (self.eval_size or rows)))
+            try:
+                with plan.evaluating_in(parts):
+                    return work([copy_of(shard)])[0]
+            except Exception as error:
+                if not _ran_out(error, is_out_of_memory):
+                    raise
+            self.eval_size = halved(-(-rows // parts))
+
+
+def _ran_out(error: Exception, is_out_of_memory: Callable[[BaseException], bool]) -> bool:
+    return is_out_of_memory(error) or bool(error.__cause__ and is_out_of_memory(error.__cause__))
 
 
 def halved(rows: int) -> int:

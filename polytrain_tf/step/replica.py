@@ -1,7 +1,7 @@
 """What one replica does in a training step."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,14 @@ from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn import statistics
 from polytrain.nn.twins import Built
 from polytrain.optim.rules import is_fusable
+from polytrain.step import manual
 from polytrain.step.manual import manual_losses, no_gradient
 from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain.step.update_rule import rule_of
 from polytrain.step.weighing import NO_GRADIENT, normalise
+from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
+from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree, Whole
 from polytrain_tf import precision, variables
@@ -26,6 +29,7 @@ from polytrain_tf.layers import Pass
 from polytrain_tf.native import KerasOnTensorFlow, ModuleModel
 from polytrain_tf.step.broadcasting import BroadcastCheck
 from polytrain_tf.step.shared_buffers import SharedBuffers
+from polytrain_tf.step.whole_batch import Links, TensorFlowReplica
 from polytrain_tf.translation.losses import TranslatedLoss
 from polytrain_tf.translation.model import Translated
 from polytrain_tf.updates.base import KerasUpdate, Update
@@ -68,6 +72,7 @@ class ReplicaStep:
         self._statistics = [built.tensors[name] for name in built.changing_buffers()]
         self._buffers = all_reduce and SharedBuffers(built, all_reduce)
         self._constraints = program.constraints()
+        self.verdicts: Verdicts = {}
         # A translated loss is checked in its own framework.
         self._sums = (
             program.loss_sums if isinstance(program.loss, TranslatedLoss) else BroadcastCheck(program.loss_sums)
@@ -103,18 +108,23 @@ class ReplicaStep:
 
     @contextmanager
     def _training(
-        self, valid: bool, seed: tf.Tensor | None, persistent: bool = False
+        self, valid: bool, seed: tf.Tensor | None, replica: TensorFlowReplica | None, persistent: bool = False
     ) -> Iterator[tf.GradientTape]:
         self._pass.seed, self._pass.draws = seed, 0
         self._pool_moments(valid)
         try:
             with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
-                tape.watch([own for update in self.updates.values() for own in update.parameters.values()])
+                tape.watch(self._parameters())
+                if replica is not None:
+                    replica.tape = tape
                 yield tape
             if self._buffers:
                 self._buffers.note_writes()
         finally:
             self._pass.seed = self._pass.pool = None
+
+    def _parameters(self) -> list[tf.Variable]:
+        return [variable for update in self.updates.values() for variable in update.parameters.values()]
 
     def _pool_moments(self, valid: bool) -> None:
         def pooled(x: tf.Tensor) -> Any:
@@ -140,10 +150,15 @@ class ReplicaStep:
         if len(shards) > 1 or self._program.auto_accumulate is not None:
             # The totals pass from graph to graph.
             totals = tree.map_leaves(_widest, totals)
-        return Carry(totals, [tf.identity(variable) for variable in self._statistics], {}, {})
+        return self.before_step()._replace(totals=totals)
 
-    def accumulate(self, carry: Carry, shard: Shard, seed: tf.Tensor | None) -> Carry:
-        with self._training(shard.valid, seed) as tape:
+    def before_step(self) -> Carry:
+        return Carry(None, [tf.identity(variable) for variable in self._statistics], {}, {})
+
+    def accumulate(
+        self, carry: Carry, shard: Shard, seed: tf.Tensor | None, replica: TensorFlowReplica | None = None
+    ) -> Carry:
+        with self._training(shard.valid, seed, replica) as tape:
             outputs = self.forward(shard.inputs)
             terms = normalise(self._sums(outputs, shard.targets), carry.totals, shard.valid)
             loss = self._scaled("", list(terms.values()))
@@ -155,13 +170,61 @@ class ReplicaStep:
             scores=self._program.training_scores(outputs, shard.targets),
         )
 
+    def joined_step(
+        self, shards: Sequence[Shard], split: Split, seed: tf.Tensor | None, rates: tf.Tensor | None
+    ) -> tuple[Carry | Unread, Tree]:
+        """A step whose loss sees the whole batch, with its training scores. Without `rates`, `finish` is left to do."""
+        index = int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+        links = Links(self._summed, self._pool_moments, self._parameters())
+        replica = TensorFlowReplica(self._program, self._built, self._pass, index, links)
+        calls = SplitCalls(self._program, replica, self.verdicts, split, 0)
+        with calls.active():
+            whole = calls.joined(shards)
+            carry = self.begin([whole], None)
+            if self._program.step is not None:
+                return self.manual_step(carry, [whole], seed, rates, replica, calls.note_update), None
+            carry = self.accumulate(carry, whole, seed, replica)
+        scores, carry = carry.scores if whole.valid else None, carry._replace(scores=None)
+        return carry if rates is None else self.finish(carry, rates), scores
+
+    def rehearse(self, shards: Sequence[Shard], split: Split | None) -> None:
+        """Runs a step's forward passes eagerly, on one replica. With a `split`, that tries the model's calls."""
+        replica = TensorFlowReplica(self._program, self._built, self._pass, 0, None)
+        calls = split and SplitCalls(self._program, replica, self.verdicts, split, 0)
+        before = self.before_step()
+        self._pass.seed, self._pass.draws = tf.constant([0, 0]), 0
+        try:
+            with calls.active() if calls else nullcontext():
+                inputs, targets, _ = calls.joined(shards) if calls else shards[0]
+                if self._program.step is None:
+                    self.forward(inputs)
+                else:
+                    with self._forward_scope():
+                        manual.rehearse(self._program, self._built.root, inputs, targets)
+        finally:
+            self._pass.seed = None
+            self.put_back(before)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Inside, the model takes a batch in as many parts as the evaluation asks for."""
+        if self._program.whole_batch.evaluation_parts == 1:
+            return nullcontext()
+        replica = TensorFlowReplica(self._program, self._built, self._pass, 0, None)
+        return SplitCalls.for_evaluation(self._program, replica, self.verdicts).active()
+
     def finish(self, carry: Carry, rates: tf.Tensor) -> Unread:
         """Reduce, clip and update."""
         outcome = self.updates[""].apply(self._reduced("", carry.gradients), tf.unstack(rates))
         return self._after_update(carry, outcome)
 
     def manual_step(
-        self, carry: Carry, shards: Sequence[Shard], seed: tf.Tensor | None, rates: tf.Tensor
+        self,
+        carry: Carry,
+        shards: Sequence[Shard],
+        seed: tf.Tensor | None,
+        rates: Any,
+        replica: TensorFlowReplica | None = None,
+        note_update: Callable[[str], None] | None = None,
     ) -> Unread:
         """A step of the user's own, in place of `accumulate` and `finish`."""
         terms, outcomes = carry.terms, []
@@ -175,9 +238,9 @@ class ReplicaStep:
             with tf.control_dependencies(earlier), self._forward_scope():
                 yield
 
-        with self._training(shards[0].valid, seed, persistent=True) as tape:
+        with self._training(shards[0].valid, seed, replica, persistent=True) as tape:
             for name, share, _, is_last in manual_losses(
-                self._program, self._built.root, shards, carry.totals, scope
+                self._program, self._built.root, shards, carry.totals, scope, note_update
             ):
                 loss, terms = self._scaled(name, [share]), _added(terms, {name: precision.widened(share)})
                 with tape.stop_recording():

@@ -21,10 +21,12 @@ from polytrain.nn.graph import Capturer
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.values import Moments, Scored
+from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import of_model
 from polytrain_tf import compile_cache, devices, layers, variables
+from polytrain_tf.step import whole_batch
 from polytrain_tf.step.replica import AllReduce, ReplicaStep
 from polytrain_tf.step.tracing import Traced
 from polytrain_tf.translation import losses
@@ -173,7 +175,15 @@ class BaseStrategy:
             outputs = self.predict_step([shard.inputs for shard in shards], phase)
             return [self.score(own, shard.targets) for own, shard in zip(outputs, shards, strict=True)]
         self._before_reading(phase)
-        return to_host(self._evaluate((phase, True), [shard[:2] for shard in shards]))
+        return to_host(self._evaluate((phase, True, *self._parts()), [shard[:2] for shard in shards]))
+
+    def _parts(self) -> tuple[int, ...]:
+        """What a graph for evaluation depends on, if the model takes its batch in parts."""
+        parts = self.program.whole_batch.evaluation_parts
+        return (parts,) if parts > 1 else ()
+
+    def _intercepting(self, enabled: bool = True) -> AbstractContextManager[None]:
+        return whole_batch.interception(self.program, self._built).installed() if enabled else nullcontext()
 
     def _before_reading(self, phase: str | None) -> None:
         self._flush()
@@ -183,7 +193,7 @@ class BaseStrategy:
 
     def predict_step(self, inputs: Sequence[Tree], phase: str | None) -> list[Tree]:
         self._before_reading(phase)
-        return to_host(self._evaluate((phase, False), [(each, None) for each in inputs]))
+        return to_host(self._evaluate((phase, False, *self._parts()), [(each, None) for each in inputs]))
 
     def score(self, outputs: Tree, targets: Tree) -> Scored:
         if self._capturer is not None:
@@ -192,11 +202,12 @@ class BaseStrategy:
         with self._on_only_device():
             return to_host(self.program.score(*tree.map_leaves(tf.constant, (outputs, targets))))
 
-    def _trace_evaluate(self, static: tuple[str | None, bool], pairs: Sequence[Tree]) -> list[Tree]:
-        phase, scoring = static
+    def _trace_evaluate(self, static: tuple[Any, ...], pairs: Sequence[Tree]) -> list[Tree]:
+        phase, scoring, *parts = static
         self._built.set_mode(False, phase)
         self._passes: list[keras.Pass] = []
-        outputs = [_with_masks(*own) for own in self._forward_each([inputs for inputs, _ in pairs])]
+        with self._intercepting(bool(parts)):
+            outputs = [_with_masks(*own) for own in self._forward_each([inputs for inputs, _ in pairs])]
 
         def score(replica: int) -> Scored:
             if isinstance(self._built, keras.KerasModel) and len(self._passes) == len(pairs):
@@ -212,7 +223,9 @@ class BaseStrategy:
         with (
             twins.blaming_layers(self._built, inputs),
             tf.device(self.devices[0]),
-            self.program.preserving_buffers(),
+            self.program.preserving_buffers(self._built.root),
+            self._intercepting(bool(self._parts())),
+            self._step.evaluating(),
         ):
             outputs = to_host(self._step.forward(tree.map_leaves(tf.constant, inputs)))
         if isinstance(self._built, NativeModel) and self._built.identities() != self._structure.identities:
@@ -223,6 +236,20 @@ class BaseStrategy:
                 )
             self._follow_structure()
         return outputs
+
+    def rehearse(self, shard: Shard, phase: str | None) -> None:
+        if host := self._lend():
+            return host.rehearse(shard, phase)
+        return self._rehearse([shard], None, phase)
+
+    def _rehearse(self, shards: Sequence[Shard], split: Split | None, phase: str | None) -> None:
+        self._built.set_mode(True, phase)
+        with (
+            tf.device(self.devices[0]),
+            self.program.preserving_buffers(self._built.root),
+            self._intercepting(split is not None),
+        ):
+            self._step.rehearse([Shard(*tree.map_leaves(tf.constant, shard[:2])) for shard in shards], split)
 
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
         if host := self._lend():
@@ -339,7 +366,8 @@ class BaseStrategy:
         """The model's outputs and their Keras masks, for up to one batch on each local replica."""
 
         def forward(own: Tree, _: None) -> Tree:
-            outputs = self._step.forward(own)
+            with self._step.evaluating():
+                outputs = self._step.forward(own)
             if isinstance(self._built, keras.KerasModel):
                 self._passes.append(self._built.last_pass)
             return outputs, list(map(keras.mask_of, tree.leaves(outputs)))

@@ -1,9 +1,10 @@
 """Training on one device, by calls that the other strategies spread over replicas."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
 from polytrain.step.program import Program
-from polytrain.step.splitting import OutOfMemory
+from polytrain.step.splitting import OutOfMemory, rows_of
 from polytrain.step.values import ScoredStep, StepValues
+from polytrain.step.whole_batch.calls import Verdicts
+from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import devices
 from polytrain_tf.step.queue import QueueResults, StepQueue
 from polytrain_tf.step.replica import Unread
+from polytrain_tf.step.tracing import Traced
 from polytrain_tf.strategies.base import BaseStrategy, to_host
 from polytrain_tf.updates.base import KerasUpdate
 from polytrain_tf.updates.translated import TranslatedUpdate
@@ -44,7 +48,9 @@ class SingleDevice(BaseStrategy):
         self._trainable_flags = self._read_trainable_flags() if isinstance(model, NativeModel) else []
         self._is_random = self._built.is_random()
         self._begin, self._advance = self._traced(self._trace_begin), self._traced(self._trace_advance)
-        self._end = self._traced(self._trace_end)
+        self._end, self._joined = self._traced(self._trace_end), self._traced(self._trace_joined)
+        self._joined_eagerly = Traced(self._trace_joined, eager=True, device=self._only_device)
+        self._rehearsed: set[Hashable] = set()
         self._queue = StepQueue(self._trace_advance, self._traced, program.dtype, self._unread)
         self._repeated = DeviceCache(self._on_devices)
         shapes = [entry.shape for entry in program.entries.values()]
@@ -90,7 +96,7 @@ class SingleDevice(BaseStrategy):
 
     def _forget_graphs(self) -> None:
         self._queue.forget()
-        for own in (self._begin, self._advance, self._end, self._evaluate):
+        for own in (self._begin, self._advance, self._end, self._joined, self._evaluate):
             own.forget()
 
     def _read_trainable_flags(self) -> list[bool]:
@@ -113,6 +119,8 @@ class SingleDevice(BaseStrategy):
             self._translated.before_step()
             if isinstance(update := self._step.updates[""], TranslatedUpdate):
                 rates = update.numbers()
+        if self.rehearse is not None and (split := self.program.whole_batch.split_of(batch, self.gather)):
+            return self._joined_step(batch, split, np.array(rates, self.program.dtype), phase)
         queues = self._may_queue and not self._queue.is_eager and (self._always_queues or _is_small(batch))
         if not queues:
             self._queue.flush()
@@ -139,6 +147,64 @@ class SingleDevice(BaseStrategy):
             self._unread.append(results)
         if self.program.logs_as_keras:
             self._scores.append(ScoredStep.of(batch, scores))
+        return None
+
+    def _joined_step(self, batch: Batch, split: Split, rates: np.ndarray, phase: str | None) -> None:
+        """One graph for all micro-batches. Where their shapes differ in more than the rows, it runs eagerly."""
+        self._queue.flush()
+        by_replica = list(zip(*batch.shards, strict=True))
+        scores: list[Tree] = []
+        is_regular = split.has_rows and not split.is_ragged
+
+        def run(given: np.ndarray | None) -> list[Any]:
+            arrays = [
+                ([shard[:2] for shard in shards], self._seed(batch.step, 0, replica), given)
+                for replica, shards in enumerate(by_replica)
+            ]
+            results = (self._joined if is_regular else self._joined_eagerly)((phase, split), arrays)
+            scores[:] = [scored for _, scored in results if scored is not None]
+            return [result for result, _ in results]
+
+        self._try_calls(batch, split, phase)
+        if self.program.auto_accumulate is None:
+            self._unread.append(run(rates))
+        else:
+            self._unread.append(self._undoably(run, self._end(None, [(None, None)] * len(by_replica)), rates))
+        if self.program.logs_as_keras:
+            self._scores.append(ScoredStep.of(batch, scores))
+
+    def _try_calls(self, batch: Batch, split: Split, phase: str | None) -> None:
+        """A graph has no values, so it is found out beforehand which of the model's calls may be split."""
+        if (kind := (phase, split.is_ragged, split.has_rows)) in self._rehearsed:
+            return
+        shards = [shard for micro_batch in batch.shards for shard in micro_batch]
+        shards = [shard for shard in shards if shard.valid] or shards[:1]
+        verdicts: Verdicts | None = self._step.verdicts
+        try:
+            self._rehearse(shards, split._replace(rows=tuple((rows_of(shard),) for shard in shards)), phase)
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            if self.program.auto_accumulate is None:
+                raise
+            verdicts = None
+        except PolytrainError:
+            raise
+        except Exception:  # the loss may need the rows of all processes, and else fails in the step too
+            pass
+        if None in (found := self.gather(verdicts)):
+            raise OutOfMemory
+        self._step.verdicts = {key: all(each.get(key) for each in found) for key in found[0]}
+        self._rehearsed.add(kind)
+
+    def _trace_joined(self, static: tuple[str | None, Split], arrays: Sequence[Tree]) -> list[Tree]:
+        phase, split = static
+        self._built.set_mode(True, phase)
+
+        def step(given: Tree, _: None) -> Tree:
+            pairs, seed, rates = given
+            return self._step.joined_step(list(starmap(Shard, pairs)), split, seed, rates)
+
+        with self._intercepting():
+            return self._updating(step, arrays, [None] * len(arrays))
 
     def _undoably(self, run: Callable[[None], Any], before: list[Any], rates: np.ndarray) -> list[Any]:
         """The update is a graph of its own, which runs only if no replica has run out of memory."""
@@ -234,10 +300,12 @@ class SingleDevice(BaseStrategy):
         return self._updating(advance, arrays, valid)
 
     def _trace_end(self, static: None, arrays: Sequence[Tree]) -> list[Tree]:
-        """Make the update or, without rates, undo the step."""
+        """Make the update or, without rates, undo the step. Without a carry, give one that a step can be undone by."""
 
         def end(own: Tree, _: None) -> Tree:
             carry, rates = own
+            if carry is None:
+                return self._step.before_step()
             return self._step.put_back(carry) if rates is None else self._step.finish(carry, rates)
 
         return self._updating(end, arrays, [None] * len(arrays))
@@ -254,10 +322,12 @@ class SingleDevice(BaseStrategy):
         return [own for own, _ in results]
 
     def traced_shapes(self) -> list[Any]:
-        return [own.history() for own in (self._begin, self._advance, self._evaluate)]
+        return [own.history() for own in (self._begin, self._advance, self._evaluate, self._joined)]
 
     def set_traced_shapes(self, saved: Sequence[Any]) -> None:
-        for own, history in zip((self._begin, self._advance, self._evaluate), saved, strict=False):
+        for own, history in zip(
+            (self._begin, self._advance, self._evaluate, self._joined), saved, strict=False
+        ):
             own.set_history(history)
 
     def native_rates(self, optimizer: str) -> list[float]:

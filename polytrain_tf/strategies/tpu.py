@@ -24,6 +24,8 @@ class TPU(Replicated):
     """
 
     static_shapes, undoes_steps = True, False
+    # All cores run one program, so none can take a share of its own of a joined batch.
+    rehearse = None  # type: ignore[assignment]
 
     def __init__(self, name: str, **resolver_options: Any) -> None:
         # Given no name, the resolver would search the environment and ask the cloud's metadata server.

@@ -18,10 +18,12 @@ from polytrain.losses.own import ModelLoss
 from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.nn import statistics, twins
+from polytrain.step import manual
 from polytrain.step.graphs.python_state import Roots
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.values import Moments, Scored
+from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree, Whole
 from polytrain.utils.weight_names import of_model
@@ -30,14 +32,18 @@ from polytrain_torch.copies import Average, Backup
 from polytrain_torch.graphs.capturing import Graphed
 from polytrain_torch.placement import Placement
 from polytrain_torch.randomness import Randomness
+from polytrain_torch.whole_batch import Links, TorchReplica
 
 NO_SCOPE = nullcontext()
+_WITHOUT_GRADIENT = re.compile("(does not|doesn't) require grad")
 _NO_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 
 
 class BaseStrategy:
     backend = "torch"
     rank, processes, local_replicas, static_shapes = 0, 1, 1, False
+    _valid = True
+    """Whether the rows that the model is running on count, and are no padding."""
 
     def setup(self, program: Program) -> None:
         if hasattr(self, "program"):
@@ -93,7 +99,35 @@ class BaseStrategy:
                 )
             self._model = self._compiled(self._model)
         self._is_graphed = program.compile == CUDA_GRAPHS
+        self._replica = TorchReplica(program, self._built, self.device, self.rank, self._links())
+        self._verdicts: Verdicts = {}
         self._evaluate = self._graphed(self._evaluate_eagerly, [("metrics", program.metrics)], keep=4)
+
+    def _links(self) -> Links:
+        return Links(self.gather, lambda x: x, self._part_scope, self.is_out_of_memory, is_sharded=False)
+
+    @contextmanager
+    def _part_scope(self, key: Any, valid: bool) -> Iterator[None]:
+        """The backward pass makes a call again outside the scope that it was first made in."""
+        before, self._valid = self._valid, valid
+        try:
+            with self._placement.on_use() if key is None else NO_SCOPE:
+                yield
+        finally:
+            self._valid = before
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[Any]:
+        """Gives the model. One that is compiled could be neither cut into nor watched."""
+        plan = self.program.whole_batch
+        with torch.set_grad_enabled(plan.needs_gradients):
+            if plan.evaluation_parts == 1:
+                is_watched = plan.evaluates_whole and isinstance(self.program.loss, ModelLoss)
+                yield self._eager_model if is_watched else self._model
+                return
+            calls = SplitCalls.for_evaluation(self.program, self._replica, self._verdicts)
+            with self._replica.intercepting(), calls.active():
+                yield self._eager_model
 
     def _place(self) -> twins.Built:
         """The model, with its weights on the device."""
@@ -200,28 +234,60 @@ class BaseStrategy:
 
     def score(self, outputs: Tree, targets: Tree) -> Scored:
         with self._placement.on_use():
-            return arrays.all_to_host(self.program.score(*tree.map_leaves(self._put, (outputs, targets))))
+            placed = tree.map_leaves(
+                lambda leaf: leaf if type(leaf) is int else self._put(leaf), (outputs, targets)
+            )
+            return arrays.all_to_host(self.program.score(*placed))
 
     def _evaluated(self, pair: Tree, phase: str | None, scoring: bool) -> Tree:
         self._set_mode(False, phase)
-        return self._evaluate((phase, scoring), self._put_pair(*pair))
+        return self._evaluate(
+            (phase, scoring, self.program.whole_batch.evaluation_parts), self._put_pair(*pair)
+        )
 
     def _put_pair(self, inputs: Tree, targets: Tree) -> tuple[Tree, Tree]:
         targets = tree.map_leaves(self._put, targets)
-        return Whole(targets) if type(inputs) is Whole else tree.map_leaves(self._put, inputs), targets
+        is_shared = type(inputs) is Whole and targets is not None
+        return Whole(targets) if is_shared else tree.map_leaves(self._put, inputs), targets
 
     @torch.no_grad()
-    def _evaluate_eagerly(self, static: tuple[str | None, bool], pair: Tree) -> Tree:
-        with self._chosen_kernels():
-            outputs = self._run(self._model, pair[0])
+    def _evaluate_eagerly(self, static: tuple[str | None, bool, int], pair: Tree) -> Tree:
+        with self._chosen_kernels(), self._evaluating() as model:
+            outputs = self._run(model, pair[0])
         with self._placement.on_use():
             return self.program.score(outputs, pair[1]) if static[1] else outputs
 
-    @torch.no_grad()
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
         self._set_mode(False, phase)
-        with twins.blaming_layers(self._built, inputs), self.program.preserving_buffers():
-            return arrays.all_to_host(self._run(self._eager_model, tree.map_leaves(self._put, inputs)))
+        return self._tried(inputs, lambda placed: arrays.all_to_host(self._run(self._eager_model, placed)))
+
+    def rehearse(self, shard: Shard, phase: str | None) -> None:
+        def run(pair: Tree) -> None:
+            if self.program.step is None:
+                self._run(self._eager_model, pair[0])
+            else:
+                with self._half_precision(), self._placement.on_use():
+                    manual.rehearse(self.program, self._built.root, *pair)
+
+        self._built.set_mode(True, phase)
+        self._valid = True
+        self._tried(shard[:2], run)
+
+    def _tried(self, batch: Tree, run: Callable[[Tree], Tree]) -> Tree:
+        """A pass that leaves no trace. It takes the memory for gradients only if the user's code asks for some."""
+        plan = self.program.whole_batch
+        try:
+            with (
+                twins.blaming_layers(self._built, batch),
+                self.program.preserving_buffers(self._built.root),
+                self._evaluating(),
+            ):
+                return run(tree.map_leaves(self._put, batch))
+        except (RuntimeError, PolytrainError) as error:
+            if plan.needs_gradients or not _WITHOUT_GRADIENT.search(f"{error} {error.__cause__}"):
+                raise
+        plan.needs_gradients = True
+        return self._tried(batch, run)
 
     @torch.no_grad()
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:

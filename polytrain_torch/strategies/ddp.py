@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError, require_choice
 from polytrain.losses.base import Weights
+from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch.strategies.replicated import InProcessGroup
@@ -65,40 +66,51 @@ class DDP(InProcessGroup):
             # The wrapper's hooks go with it, and the next fit may train other parameters.
             stack.callback(setattr, self, "_ddp", None)
 
+    @property
+    def _overlaps(self) -> bool:
+        """A `comm_hook` runs only then."""
+        return super()._overlaps or (self._comm_hook is not None and not self._is_graphed)
+
     def _may_branch(self) -> bool:
         is_ddps_job = self._options.get("find_unused_parameters") or self._options.get("static_graph")
         return super()._may_branch() and not is_ddps_job
 
-    def _prepare(self, shards: list[Shard], batch: Batch) -> None:
+    def _prepare(self, shards: list[Shard], batch: Batch, split: Split | None) -> None:
         sums_by_itself = not self._overlaps or self.program.step is not None
         if not sums_by_itself and (self._ddp is None or self._trained_phase != self._wrapped_phase):
-            self._wrap(shards[:1], batch._replace(shards=batch.shards[:1]))
+            self._wrap(shards, batch, split)
 
-    def _wrap(self, shards: list[Shard], batch: Batch) -> None:
+    def _wrap(self, shards: list[Shard], batch: Batch, split: Split | None) -> None:
         """Wrap the parameters that this phase uses, which spares DDP its search for unused ones at every step."""
         self._ddp, self._wrapped_phase = None, self._trained_phase
         parameters = self._update.parameters.values()
         if not self._options.get("find_unused_parameters") and not self._follows_branches:
             for parameter in parameters:
                 parameter.requires_grad_(True)
-            self._dry_run(shards, batch)
+            self._dry_run(shards, batch, split)
             for parameter in parameters:
                 parameter.requires_grad_(parameter.grad is not None)
         self._update.zero_grad()
         options = {"gradient_as_bucket_view": self._update.keeps_gradients, **_NO_BUFFER_SYNC} | self._options
-        self._ddp = DistributedDataParallel(self._model, **options)
+        model = self._eager_model if self.program.whole_batch.is_opaque else self._model
+        self._ddp = DistributedDataParallel(model, **options)
         if self._comm_hook is not None:
             self._ddp.register_comm_hook(*self._comm_hook)
         # DDP regroups gradients after its first pass. Sums round by their grouping, and a resume must be exact.
-        self._dry_run(shards, batch)
+        self._dry_run(shards, batch, split)
 
-    def _dry_run(self, shards: list[Shard], batch: Batch) -> None:
+    def _dry_run(self, shards: list[Shard], batch: Batch, split: Split | None) -> None:
         # Nothing may reach a loss scaler that has state of its own.
         backward = None if self._follows_branches else lambda loss, _: loss.backward()
         # A model may change its inputs in place.
         shards = tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, shards)
-        with self.program.preserving_buffers():
-            self._accumulate(shards, self._totals(shards, batch), backward=backward)
+        if split is not None:
+            self._randomness.seed(batch.step, is_shared=True)
+        with (
+            self.program.preserving_buffers(self._built.root),
+            nullcontext(shards[:1]) if split is None else self._joining(split, shards, batch) as tried,
+        ):
+            self._accumulate(tried, self._totals(tried, batch if split is None else None), backward=backward)
         if not self._native:
             self._statistics.restore()
 
@@ -118,7 +130,7 @@ class DDP(InProcessGroup):
                 gradient /= self.processes
 
     def _training_model(self) -> Any:
-        return self._model if self._ddp is None else self._ddp
+        return super()._training_model() if self._ddp is None else self._ddp
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:
         # DDP averages, and each replica's loss is its share of the whole already.

@@ -3,8 +3,8 @@
 import copy
 import socket
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ from polytrain_torch.sharding import first_values, misuse, placing, recomputing,
 from polytrain_torch.sharding.lockstep import Lockstep
 from polytrain_torch.sharding.model import REDUCES_UNUSED, ShardedModel
 from polytrain_torch.strategies.replicated import InProcessGroup
+from polytrain_torch.whole_batch import Links
 
 
 class FSDP(InProcessGroup):
@@ -310,7 +311,7 @@ class FSDP(InProcessGroup):
         self._has_run |= is_training
         try:
             with (
-                self._lockstep.same_order(self._trained_phase, self._vote) if is_training else nullcontext(),
+                self._same_order(None) if is_training and self._calls is None else nullcontext(),
                 misuse.FirstPass() if is_first else nullcontext(),
             ):
                 outputs = super()._run(model, inputs)
@@ -325,6 +326,20 @@ class FSDP(InProcessGroup):
         finally:
             if not is_training:
                 self._model_parts.root.reshard()
+
+    def _same_order(self, call: Any) -> AbstractContextManager[None]:
+        assert self._lockstep is not None
+        return self._lockstep.same_order((self._trained_phase, call), self._vote)
+
+    @contextmanager
+    def _part_scope(self, key: Any, valid: bool) -> Iterator[None]:
+        """Between the parts, all replicas run on the same batch."""
+        is_checked = key is not None and self._calls is not None
+        with super()._part_scope(key, valid), self._same_order(key) if is_checked else nullcontext():
+            yield
+
+    def _links(self) -> Links:
+        return super()._links()._replace(is_sharded=True)
 
     def _accumulate(
         self, shards: list[Shard], totals: Weights, backward: Callable[[Tensor, bool], None] | None = None

@@ -18,6 +18,7 @@ from polytrain_torch import accelerators, arrays
 from polytrain_torch.strategies import shared_buffers
 from polytrain_torch.strategies.process_group import ProcessGroup
 from polytrain_torch.strategies.single import SingleDevice
+from polytrain_torch.whole_batch import Links
 
 _BUCKET_VALUES = 2**23
 
@@ -112,7 +113,7 @@ class Replicated(SingleDevice):
 
     def _finish_sums(self) -> None:
         """After the last micro-batch, sum the gradients that were not sent during the backward pass."""
-        if self.program.auto_accumulate is not None:
+        if not (self._overlaps or self._replays):
             self._sum_gradients(list(self._update.parameters.values()))
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:
@@ -156,11 +157,17 @@ class Replicated(SingleDevice):
     def _whole_loss(self, terms: dict[str, Tensor]) -> Tensor:
         return self._all_reduce(super()._whole_loss(terms))
 
+    def _summed(self, x: Tensor) -> Tensor:
+        return _Summed.apply(x, self._all_reduce_in_step)
+
+    def _links(self) -> Links:
+        return super()._links()._replace(gather=self._gather_in_step, summed=self._summed)
+
     def _pooled_moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return statistics.pooled_moments(
             x,
             self._valid,
-            lambda own: _Summed.apply(own, self._all_reduce_in_step),
+            self._summed,
             self._accelerator.widest_type,
         )
 

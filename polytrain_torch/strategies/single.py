@@ -13,11 +13,14 @@ from torch import Tensor
 from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
+from polytrain.losses.own import ModelLoss
 from polytrain.step.manual import manual_losses
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.splitting import OutOfMemory
 from polytrain.step.values import ScoredStep, StepValues
 from polytrain.step.weighing import NO_GRADIENT, normalise
+from polytrain.step.whole_batch.calls import SplitCalls
+from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch import arrays, placement, updates
@@ -46,6 +49,8 @@ class SingleDevice(BaseStrategy):
     undoes_steps = True
     _can_undo = False
     """Whether this step would be undone if memory ran out now."""
+    _calls: SplitCalls | None = None
+    """Set in a step whose loss sees the whole batch."""
 
     def setup(self, program: Program) -> None:
         self._unread: list[Unread] = []
@@ -59,8 +64,6 @@ class SingleDevice(BaseStrategy):
         program = self.program
         if program.auto_accumulate is not None and not self._update.keeps_gradients:
             raise PolytrainError('accumulate="auto" works with neither apex nor an NPU. Give a number.')
-        self._overlaps = not self._is_graphed and program.auto_accumulate is None
-        """Whether gradients may be sent while the backward pass goes on."""
         self._structure, self._constraints = program.structure(), program.constraints()
         self._is_random = self._built.is_random()
         self._sums = torch.compile(program.loss_sums) if program.compile is True else self._placed_sums
@@ -81,6 +84,18 @@ class SingleDevice(BaseStrategy):
         self._trained_phase: str | None = None
         self._was_loss_checked = False
         self._repeated = DeviceCache(self._on_device)
+
+    @property
+    def _replays(self) -> bool:
+        """A call that is made again cannot repeat its random draws inside a graph."""
+        return self._is_graphed and not self.program.whole_batch.is_opaque
+
+    @property
+    def _overlaps(self) -> bool:
+        """Whether gradients may be sent while the backward pass goes on. One that joins calls communicates itself."""
+        program = self.program
+        joins_calls = program.whole_batch.is_opaque and isinstance(program.loss, ModelLoss)
+        return not (self._is_graphed or joins_calls) and program.auto_accumulate is None
 
     @contextmanager
     def model_scope(self, training: bool) -> Iterator[None]:
@@ -179,16 +194,19 @@ class SingleDevice(BaseStrategy):
         self._trained_phase = phase
         # A user's loader shuffles and augments with the generator that a step seeds.
         with torch.random.fork_rng([]) if self._native else NO_SCOPE, self._chosen_kernels():
-            self._prepare(shards, batch)
-            if self._is_random:
-                self._randomness.seed(batch.step)
+            plan = self.program.whole_batch
+            split = plan.split_of(batch, self._gather_in_step)
+            self._prepare(shards, batch, split)
+            if self._is_random or plan.is_opaque:
+                self._randomness.seed(batch.step, is_shared=split is not None and plan.shares_draws)
             try:
-                self._unread.append(self._step(shards, batch, rates))
+                step = self._step if split is None else partial(self._joined_step, split)
+                self._unread.append(step(shards, batch, rates))
             except ValueError as error:
                 if "more than 1 value per channel" in str(error):
                     error.add_note(_ONE_ROW)
                 raise
-        if self.program.logs_as_keras and not self._is_graphed:
+        if self.program.logs_as_keras and not self._replays:
             self._scores.append(ScoredStep.of(batch, self._reduced))
 
     def read_scores(self) -> list[ScoredStep]:
@@ -202,8 +220,26 @@ class SingleDevice(BaseStrategy):
     def _on_device(self, batch: Batch) -> list[Shard]:
         return [Shard(*self._put_pair(inputs, targets), valid) for ((inputs, targets, valid),) in batch.shards]
 
+    def _gather_in_step(self, value: Any) -> list[Any]:
+        self._vote()
+        return self.gather(value)
+
+    def _joined_step(self, split: Split, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
+        with self._joining(split, shards, batch) as whole:
+            return self._whole_step(whole, self._totals(whole, None), rates)
+
+    @contextmanager
+    def _joining(self, split: Split, shards: list[Shard], batch: Batch) -> Iterator[list[Shard]]:
+        """Gives the whole batch as one shard. Inside, the model's calls are split."""
+        self._calls = calls = SplitCalls(self.program, self._replica, self._verdicts, split, batch.step)
+        try:
+            with self._replica.intercepting(), calls.active():
+                yield [calls.joined(shards)]
+        finally:
+            self._calls = None
+
     def _step(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
-        if not self._is_graphed:
+        if not self._replays:
             return self._whole_step(shards, self._totals(shards, batch), rates)
         if not self._captures_update:
             gradient = partial(self._replayed_gradient, shards, self._totals(shards, batch))
@@ -251,10 +287,9 @@ class SingleDevice(BaseStrategy):
                 self._accumulate(shards, totals), rates, partial(self._accumulate, shards, totals)
             )
         self._statistics.take()
-        is_watched = not self._was_loss_checked and self.program.accumulate * self.processes > 1
-        self._was_loss_checked = True
-        own = manual_losses(self.program, self._built.root, shards, totals, self._manual_scope, is_watched)
-        terms, (norm, applied, scale) = self._update.manual_step(own, rates, self._sum_gradients)
+        note_update = self._calls.note_update if self._calls else None
+        shares = manual_losses(self.program, self._built.root, shards, totals, self._manual_scope, note_update)
+        terms, (norm, applied, scale) = self._update.manual_step(shares, rates, self._sum_gradients)
         self._after_update(applied)
         return terms, norm, scale
 
@@ -284,8 +319,10 @@ class SingleDevice(BaseStrategy):
                 loss: Tensor = sum(others, first)
                 if not loss.requires_grad:
                     raise PolytrainError(NO_GRADIENT)
+                # The chief's loss reaches the calls of all replicas.
+                self._valid = valid or self._calls is not None
                 (backward or self._backward)(loss, is_last)
-            if self.program.training_metric is not None and not self._is_graphed:
+            if self.program.training_metric is not None and not self._replays and (valid or not self._calls):
                 with torch.no_grad():
                     scores = self.program.training_scores(outputs, targets)
                 self._reduced.append(tree.map_leaves(_detached, scores))
@@ -352,7 +389,7 @@ class SingleDevice(BaseStrategy):
     def _add_up(self, gradients: list[Tensor]) -> None:
         """Sum over the replicas, in place."""
 
-    def _prepare(self, shards: list[Shard], batch: Batch) -> None:
+    def _prepare(self, shards: list[Shard], batch: Batch, split: Split | None) -> None:
         """Before each step."""
 
     def _reducing(self, enabled: bool) -> AbstractContextManager[Any]:
@@ -367,7 +404,7 @@ class SingleDevice(BaseStrategy):
         return torch.stack(list(terms.values())).sum()
 
     def _training_model(self) -> Any:
-        return self._model
+        return self._model if self._calls is None else self._eager_model
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:
         self._update.backward(loss, is_last)

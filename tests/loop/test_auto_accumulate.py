@@ -2,12 +2,13 @@
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from polytrain import PolytrainError, Trainer, losses, nn, optim
+from polytrain import PolytrainError, Trainer, losses, nn, ops, optim
 from polytrain.distributed import cluster
 from tests.distributed.engines import run_on
 from tests.support.models import Batches, assert_close, assert_identical, convnet, images, make, rows
@@ -76,6 +77,15 @@ def test_run_that_fails_without_it_ends_as_with_enough_memory_and_keeps_its_choi
     assert_identical(*({name: own[name] for name in resumed.weights()} for own in (found, unbroken)))
 
 
+def _centred(outputs, targets):
+    return ops.mean(ops.cross_entropy(outputs - 0.5 * ops.mean(outputs, 0), targets))
+
+
+def test_a_loss_that_couples_rows_still_sees_the_whole_batch(backend):
+    found = _numbers(_make(backend, 3, loss=_centred, accumulate="auto"), steps=3)
+    assert_close(found, _numbers(_make(backend, 99, loss=_centred), steps=3), 1e-12)
+
+
 def test_batches_of_a_loader_are_cut_too(backend):
     batches = Batches([rows(9), rows(3, 1), rows(14, 2)])
     assert_close(
@@ -114,11 +124,11 @@ def test_batch_with_time_on_its_first_axis_is_refused(torch):
         trainer.fit(Batches([(x, x)]), steps=1)
 
 
-def _one_replica_is_short(backend, strategy, folder):
+def _one_replica_is_short(backend, strategy, folder, **options):
     most = 3 if cluster.detect().rank == cluster.detect().size - 1 else 99
     names = [strategy, "fsdp"] if backend == "torch" and "horovod" not in str(cluster.detect()) else [strategy]
     return [
-        _numbers(_make(backend, most, name, in_backward, accumulate="auto"))
+        _numbers(_make(backend, most, name, in_backward, accumulate="auto", **options))
         for name in names
         for in_backward in (False, True)[: 1 + (backend == "torch")]
     ]
@@ -128,9 +138,10 @@ def _one_replica_is_short(backend, strategy, folder):
     "engine",
     ["ddp", "horovod", *(pytest.param(own, marks=pytest.mark.slow) for own in ("mirrored", "multi-worker"))],
 )
-def test_all_replicas_try_again_when_one_runs_out(engine, tmp_path):
-    results = run_on(engine, 2, _one_replica_is_short, tmp_path)
-    expected = _numbers(_make("torch" if engine in ("ddp", "horovod") else "tf", 99))
+@pytest.mark.parametrize("options", [{}, pytest.param({"loss": _centred}, marks=pytest.mark.slow)])
+def test_all_replicas_try_again_when_one_runs_out(engine, options, tmp_path):
+    results = run_on(engine, 2, partial(_one_replica_is_short, **options), tmp_path)
+    expected = _numbers(_make("torch" if engine in ("ddp", "horovod") else "tf", 99, **options))
     for numbers in (own for by_rank in results for own in by_rank):
         assert_close(numbers, expected, 1e-9)
 

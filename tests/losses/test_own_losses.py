@@ -145,15 +145,6 @@ def test_one_of_torchs_losses_inside_a_module_is_exact_when_split(torch, options
     assert found["loss"] == pytest.approx(Wrapped()(model.cpu()(x), y).item(), rel=1e-5)
 
 
-def test_a_function_that_is_no_mean_over_rows_warns_when_it_is_split(backend):
-    options = {"loss": lambda out, y: ops.sum((out - y) ** 2), "metrics": {}}
-    with pytest.warns(UserWarning, match="differs from that of one big batch"):
-        make(backend, mlp(), accumulate=2, **options).fit(regression(), steps=1)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        make(backend, mlp(), **options).fit(regression(), steps=1)
-        make(backend, mlp(), accumulate=2, loss=squares, metrics={}).fit(regression(), steps=1)
-
-
 def test_a_keras_model_in_a_function_is_in_the_right_mode_and_keeps_its_penalty():
     keras = pytest.importorskip("keras")
     outcomes = []

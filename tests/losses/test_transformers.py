@@ -1,5 +1,6 @@
 """Models of Hugging Face's Transformers, as they are, against a loop by hand over one big batch."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -106,17 +107,63 @@ def test_a_batch_without_labels_is_refused_before_training(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_loss_that_is_more_than_a_mean_warns_until_its_count_is_stated():
+@pytest.mark.parametrize("mean_over", [None, lambda batch: (batch["labels"] != -100).sum()])
+def test_a_multiple_of_the_models_loss_needs_one_pass(mean_over):
+    rows = []
+
     def loss(model, batch):
+        rows.append(len(batch["labels"]))
         return 2 * model(**batch).loss
 
     options = {"accumulate": 2, "optimizer": optim.SGD(0.25)}
-    with pytest.warns(UserWarning, match="mean_over"):
-        trainer_of("bert", loss=loss, **options).fit(tokens("bert"), epochs=1)
-    stated = losses.OwnLoss(loss, mean_over=lambda batch: (batch["labels"] != -100).sum())
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        (trainer := trainer_of("bert", loss=stated, **options)).fit(tokens("bert"), epochs=2, batch_size=8)
+    trainer = trainer_of("bert", loss=losses.OwnLoss(loss, mean_over=mean_over), **options)
+    trainer.fit(tokens("bert"), epochs=2, batch_size=8)
+    assert rows == [4] * 4
     assert_close(trainer.weights(), weights_of(trained_by_hand("bert")), 1e-5)
+
+
+def _experts():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    routing = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    config = hf.MixtralConfig(vocab_size=VOCABULARY, num_hidden_layers=1, **sizes, **routing)
+    return hf.MixtralForCausalLM(config), tokens("gpt2"), None
+
+
+def _clip():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    text, vision = (
+        sizes | {"vocab_size": VOCABULARY, "eos_token_id": 2},
+        sizes | {"image_size": 4, "patch_size": 2},
+    )
+    batch = {
+        "input_ids": tokens("gpt2")["input_ids"],
+        "pixel_values": np.random.default_rng(0).random((8, 3, 4, 4), "f"),
+    }
+    model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=4))
+    return model, batch, lambda model, batch: model(**batch, return_loss=True).loss
+
+
+def _masked_by_hand():
+    def loss(model, batch):
+        mask = batch["attention_mask"]
+        return (
+            model(batch["input_ids"], attention_mask=mask).logits.square().mean(-1) * mask
+        ).sum() / mask.sum()
+
+    return transformer("gpt2"), tokens("gpt2"), loss
+
+
+@pytest.mark.parametrize("case", [_experts, _clip, _masked_by_hand])
+def test_a_loss_that_is_more_than_a_mean_over_labels_is_exact_too(torch, case):
+    torch.manual_seed(0)
+    model, batch, loss = case()
+    plain = copy.deepcopy(model)
+    (loss(plain, tensors(batch)) if loss else plain(**tensors(batch)).loss).backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    (trainer := Trainer(model, loss=loss, optimizer=optim.SGD(0.1), accumulate=3)).fit(
+        batch, steps=1, batch_size=8
+    )
+    assert_close(trainer.weights(), weights_of(plain), 1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -209,12 +256,3 @@ def test_a_function_may_pop_the_labels_and_return_bare_logits(torch):
     )
     assert "val/right" in trainer.fit(tokens("bert"), val=tokens("bert"), epochs=2, batch_size=8).metrics
     assert_close(trainer.weights(), weights_of(trained_by_hand("bert")), 1e-5)
-
-
-def test_a_masked_mean_by_hand_is_warned_of():
-    def loss(model, batch):
-        mask = batch["attention_mask"]
-        return (model(**batch).logits.square().mean(-1) * mask).sum() / mask.sum()
-
-    with pytest.warns(UserWarning, match="mean_over"):
-        trainer_of("bert", loss=loss, accumulate=2).fit(tokens("bert"), steps=0)

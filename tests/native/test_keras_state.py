@@ -48,11 +48,12 @@ def test_names_of_a_losss_arguments_decide_their_order(loss):
     assert make(model, loss=loss).evaluate((x, y))["loss"] == pytest.approx(np.mean(model(x) - 2 * y), abs=1e-6)
 
 
-def test_loss_with_names_that_do_not_tell_takes_the_outputs_first_with_a_warning():
+def test_loss_with_names_that_do_not_tell_is_refused_if_their_order_matters():
     model, (x, y) = dense(), regression()
-    with pytest.warns(UserWarning, match="Keras would pass the targets first"):
-        trainer = make(model, loss=lambda a, b: tf.reduce_mean(a - 2 * b))
-    assert trainer.evaluate((x, y))["loss"] == pytest.approx(np.mean(model(x) - 2 * y), abs=1e-6)
+    with pytest.raises(PolytrainError, match=r"arguments swapped.*\(y_true, y_pred\)"):
+        make(model, loss=lambda a, b: tf.reduce_mean(a - 2 * b)).evaluate((x, y))
+    found = make(model, loss=lambda a, b: tf.square(a - b)).evaluate((x, y))["loss"]
+    assert found == pytest.approx(np.mean(np.square(model(x) - y)), abs=1e-6)
 
 
 def tagger():

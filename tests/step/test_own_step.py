@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from examples import gan
-from polytrain import PolytrainError, Precision, Trainer, nn, ops, optim
+from polytrain import PolytrainError, Precision, Trainer, losses, nn, ops, optim
 from tests.support.models import assert_close, assert_identical, rows
 
 
@@ -48,20 +48,9 @@ def test_micro_batches_must_yield_alike(backend):
             yield "b", ops.mean(models.b(x))
 
     models, optimizers = {"a": nn.Linear(6, 1), "b": nn.Linear(6, 1)}, {"a": optim.SGD(), "b": optim.SGD()}
-    trainer = Trainer(models, step=step, optimizer=optimizers, accumulate=2, backend=backend, progress=False)
+    trainer = Trainer(models, step=losses.Separable(step), optimizer=optimizers, accumulate=2, backend=backend)
     with pytest.raises(PolytrainError, match="same names in the same order"):
         trainer.fit(rows(5), steps=1, batch_size=5)
-
-
-def test_a_loss_that_leaves_labels_out_is_warned_of_when_split(torch):
-    def step(models, x, y):
-        yield "a", torch.nn.functional.cross_entropy(models.a(x), y, ignore_index=0)
-
-    trainer = Trainer(
-        {"a": nn.Linear(6, 3)}, step=step, optimizer={"a": optim.SGD()}, accumulate=2, progress=False
-    )
-    with pytest.warns(UserWarning, match="not a plain mean over rows"):
-        trainer.fit(rows(), steps=1)
 
 
 def _returns(models, x, y):

@@ -70,6 +70,8 @@ class PlannedSource:
     example: Tree = None
     """The first inputs, once they were read."""
     row_indices = None
+    evaluates_whole = False
+    """Whether an evaluation takes whole batches, which are dealt out among the replicas."""
 
     def __init__(self, reader: Reader, loader: Loader, reading: Reading) -> None:
         self.reader, self.loader, self.reading = reader, loader, reading
@@ -193,6 +195,8 @@ class PlannedSource:
 
     def _eval_rows(self) -> int:
         layout = self.reading.layout
+        if self.evaluates_whole:
+            return self.loader.batch_size or self.batch_size
         if self.loader.batch_size is not None:
             return math.ceil(self.loader.batch_size / layout.replicas)
         return math.ceil(self.batch_size / (layout.accumulate * layout.replicas))

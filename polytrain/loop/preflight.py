@@ -1,0 +1,207 @@
+"""Tries the model, the loss and the metrics on the first rows of the data, so that a mistake shows before any step."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from polytrain.data.loading.batch import Shard
+from polytrain.data.loading.device_tensors import Downloads
+from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weights, split
+from polytrain.data.loading.sources import Source
+from polytrain.errors import PolytrainError
+from polytrain.loop.data_opening import model_inputs
+from polytrain.loop.evaluation import Tally, TargetCheck, parts_of_batch, score_once
+from polytrain.losses.own import ModelLoss
+from polytrain.metrics.readings import require_clear_class_axis
+from polytrain.native.keras import KerasModel
+from polytrain.native.models import NativeModel
+from polytrain.step import loss_trials
+from polytrain.step.abilities import FullStrategy
+from polytrain.step.program import Program
+from polytrain.step.whole_batch import study
+from polytrain.utils import tree
+from polytrain.utils.labels import EarlierScores
+from polytrain.utils.tree import Tree, Whole
+
+Passed = set[tuple[str | None, str]]
+"""The phases, and the types and shapes of inputs, that the model has been tried on."""
+
+
+def try_source(
+    strategy: FullStrategy,
+    program: Program,
+    source: Source,
+    phase: str | None,
+    training: bool,
+    passed: Passed | None = None,
+) -> TargetCheck:
+    """Try the model on the first rows of `source`, and return the check that its later targets need.
+
+    Prediction gives `passed`, as a trial at each call would double the work for a single image.
+    """
+    if not training and isinstance(source, IterableSource):
+        source.require_end(
+            "Pass it without repeating, or cut it to a number of batches, as take(n) does in tf.data."
+        )
+    shard = source.first_shard(training)
+    if shard is None:
+        return _no_check
+    with source.advising() if isinstance(source, IterableSource) else source.reader.advising():
+        if type(shard.targets) is Weighted:
+            check = _try_weighted(strategy, program, source, shard, phase, training)
+        else:
+            check = _try_shard(strategy, program, source, shard, phase, training, passed)
+    return check if check is _no_check else Downloads(check)
+
+
+def _try_weighted(
+    strategy: FullStrategy, program: Program, source: Source, shard: Shard, phase: str | None, training: bool
+) -> TargetCheck:
+    if training and program.step is not None:
+        raise PolytrainError(
+            "The data has three parts, and a step of your own takes two. Give it the sample weights with its targets, "
+            f"as in (x, (y, w)). {TO_DROP}"
+        )
+    on_keras = isinstance(program.model, KerasModel)
+    check_weights(split(shard.targets if source.all_targets is None else source.all_targets)[1], on_keras)
+    check = _try_shard(strategy, program, source, shard, phase, training)
+
+    def check_both(weighted: Tree) -> None:
+        targets, sample_weight = split(weighted)
+        check_weights(sample_weight, on_keras)
+        check(targets)
+
+    return check_both
+
+
+def _try_shard(
+    strategy: FullStrategy,
+    program: Program,
+    source: Source,
+    shard: Shard,
+    phase: str | None,
+    training: bool,
+    passed: Passed | None = None,
+) -> TargetCheck:
+    source.example = tree.map_leaves(_first_rows, model_inputs(shard))
+    loss, plan = program.loss, program.whole_batch
+    if training:
+        plan.has_given_parts = isinstance(source, IterableSource) or source.reading.collate is not None
+    # The first step shows whether the user's function works. Only a backend that traces needs to know before.
+    is_function = isinstance(loss, ModelLoss) and loss.has_function and not hasattr(strategy, "verify")
+    if training and (program.step is not None or (is_function and program.auto_accumulate is None)):
+        study.before_training(strategy, program, shard, phase)
+        return _no_check
+    tried = shard
+    # A native model may have a fixed batch size, or take a list of images.
+    if not isinstance(program.model, NativeModel) and type(shard.inputs) is not Whole:
+        tried = Shard(*tree.map_leaves(_first_rows, shard[:2]))
+    if training or source.windows is None:
+        tried = probeable(strategy, program, tried, phase)
+    inputs, targets = tried.inputs, tried.targets
+    if not training and source.windows is not None:
+        inputs = source.windows.first(inputs)
+    try:
+        outputs = _probed(strategy, program, inputs, phase, passed)
+    except Exception:
+        # The function may take nothing less than the whole batch.
+        if not (isinstance(loss, ModelLoss) and loss.has_function and _is_part_of_batch(source, training)):
+            raise
+        if training:
+            study.before_training(strategy, program, tried, phase)
+            return _no_check
+        source.evaluates_whole = True  # type: ignore[union-attr]
+        return _try_shard(strategy, program, source, source.first_shard(False) or shard, phase, False)
+    if targets is not None and outputs is not None and (training or source.windows is None):
+        loss_trials.settle_order(strategy, program, outputs, targets)
+        _show_example(strategy, program, outputs, targets, training)
+    if training:
+        is_whole = isinstance(program.model, NativeModel) or type(shard.inputs) is Whole
+        study.before_training(
+            strategy, program, tried if is_whole else probeable(strategy, program, shard, phase), phase
+        )
+    elif targets is not None and source.windows is None:
+        study.before_evaluation(strategy, program, tried, outputs, phase)
+        _keep_batches_whole(strategy, program, source, inputs, phase)
+    if hasattr(strategy, "verify"):
+        strategy.verify(inputs, outputs if training else None, targets, phase)
+    require_clear_class_axis(program.model, loss, {} if training else program.metrics, outputs, targets)
+    if loss is None or shard.targets is None or outputs is None:
+        return _no_check
+    if source.all_targets is not None:
+        loss.check(outputs, split(source.all_targets)[0])
+        return _no_check
+    loss.check(outputs, split((tried if isinstance(program.model, NativeModel) else shard).targets)[0])
+    earlier = tree.map_leaves(lambda own: own.view(EarlierScores) if type(own) is np.ndarray else own, outputs)
+    return lambda targets: loss.check(earlier, targets)
+
+
+def _is_part_of_batch(source: Source, training: bool) -> bool:
+    layout = source.reading.layout
+    is_whole = not training and (isinstance(source, IterableSource) or source.evaluates_whole)
+    return layout.accumulate * layout.replicas > 1 and not is_whole
+
+
+def _keep_batches_whole(
+    strategy: FullStrategy, program: Program, source: Source, inputs: Tree, phase: str | None
+) -> None:
+    """A loss of unknown inside then gives the same on any number of replicas."""
+    plan = program.whole_batch
+    if plan.evaluates_whole and not (plan.evaluates_together or isinstance(source, IterableSource)):
+        source.evaluates_whole = True
+        if parts_of_batch(program, source) > 1 or program.auto_accumulate is not None:
+            with plan.evaluating_in(2):
+                strategy.probe(loss_trials.with_labels(inputs), phase)
+
+
+def _probed(
+    strategy: FullStrategy, program: Program, inputs: Tree, phase: str | None, passed: Passed | None
+) -> Tree:
+    """The outputs, or None if such inputs have passed. Processes may have seen other shapes, and must all try together."""
+    kind = phase, tree.describe(inputs)
+    if passed is not None and kind in passed and strategy.processes == 1:
+        return None
+    with loss_trials.watching(program):
+        outputs = strategy.probe(loss_trials.with_labels(inputs), phase)
+    if passed is not None:
+        passed.add(kind)
+    return outputs
+
+
+def probeable(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> Shard:
+    """The shard, or under `accumulate="auto"` as many of its rows as fit in memory."""
+    if (auto := program.auto_accumulate) is None:
+        return shard
+
+    def probe(part: Shard) -> None:
+        strategy.probe(loss_trials.with_labels(part.inputs), phase)
+
+    return next(auto.in_parts(shard, probe, strategy.is_out_of_memory))[0]
+
+
+def _first_rows(leaf: Any) -> Any:
+    return leaf[:2].copy() if isinstance(leaf, np.ndarray) and leaf.ndim else leaf
+
+
+def _show_example(
+    strategy: FullStrategy, program: Program, outputs: Tree, targets: Tree, training: bool
+) -> None:
+    """Keras's losses and metrics make variables at their first call, which therefore must not be traced."""
+    has_new = not training and any(getattr(own, "_needs_example", False) for own in program.metrics.values())
+    if (has_new or program.logs_as_keras) and hasattr(strategy, "score"):
+        Tally(program).add(strategy.score(outputs, targets))
+
+
+def dry_run(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> None:
+    """Score one shard and drop the result, so that a metric that does not fit fails before training."""
+    if shard := source.first_shard(training=False):
+        with program.preserving_buffers(), program.whole_batch.evaluating_in(parts_of_batch(program, source)):
+            shard = shard if source.windows else probeable(strategy, program, shard, phase)
+            (tally := Tally(program)).add(score_once(strategy, source, copy.deepcopy(shard), phase))
+        tally.sendable(strategy)
+
+
+def _no_check(targets: Tree) -> None:
+    """For targets that were all checked at once, or that no loss will see."""

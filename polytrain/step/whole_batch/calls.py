@@ -1,0 +1,237 @@
+"""Runs a call of the model part by part, and joins its outputs (Gao et al., 2021, GradCache).
+
+A part keeps no activations, and is run again in the backward pass with the same random draws. A call that cannot be
+split so, as it couples rows or leaves something behind, runs on the whole batch, and the calls that it makes are split.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import compress
+from typing import Any
+
+from polytrain import ops
+from polytrain.data.loading import generators
+from polytrain.data.loading.batch import Shard
+from polytrain.errors import PolytrainError
+from polytrain.losses.base import Joined
+from polytrain.native.calling import Caller, is_transformer
+from polytrain.step.program import Program
+from polytrain.step.whole_batch import pieces
+from polytrain.step.whole_batch.intercepting import handled_by
+from polytrain.step.whole_batch.pieces import Joiner, Pieces, Sizes
+from polytrain.step.whole_batch.plan import Split
+from polytrain.step.whole_batch.replica import Replay, Replica
+from polytrain.step.whole_batch.trials import MOST_ROWS, Rows, Trial
+from polytrain.utils import seeding, tree
+from polytrain.utils.tree import Tree, Whole
+
+Verdicts = dict[str, bool]
+"""For each module and form of its arguments, whether the call is split."""
+
+_TOLERANCES = {"fp64": 1e-8, "fp32": 2e-3}
+_HALF_TOLERANCE = 5e-2
+
+
+class SplitCalls:
+    """One replica's handler for one step, or without a `step`, for one batch of an evaluation."""
+
+    def __init__(
+        self, program: Program, replica: Replica, verdicts: Verdicts, split: Split, step: int | None
+    ) -> None:
+        self._program, self._replica, self._verdicts, self._split, self._step = (
+            program,
+            replica,
+            verdicts,
+            split,
+            step,
+        )
+        self._joiner = Joiner(replica, split.rows, is_alone=program.whole_batch.communicates)
+        self._calls = 0
+        self._updated: list[str] = []
+
+    @classmethod
+    def for_evaluation(cls, program: Program, replica: Replica, verdicts: Verdicts) -> "SplitCalls":
+        return cls(
+            program, replica, verdicts, Split(((1,),) * program.whole_batch.evaluation_parts, False, True), None
+        )
+
+    def active(self) -> AbstractContextManager[None]:
+        return handled_by(self._handle)
+
+    def joined(self, shards: Sequence[Shard]) -> Shard:
+        """The whole batch. It is padding on all replicas but the chief, whose loss is the one that counts."""
+        joiner = self._joiner
+        inputs, targets = [shard.inputs for shard in shards], [shard.targets for shard in shards]
+        rows = sum(map(sum, joiner.rows))
+        valid = joiner.index == 0 and rows > 0
+        if type(inputs[0]) is Whole:
+            return Shard(Whole(joiner.join(targets)), Joined(None, rows), valid)
+        whole_targets = joiner.join(targets)
+        if self._program.step is not None:
+            return Shard(joiner.join(inputs), Joined(whole_targets, rows), valid)
+        lazily = self._replica.takes_pieces
+        return Shard(joiner.lazily(inputs) if lazily else joiner.join(inputs), whole_targets, valid)
+
+    def note_update(self, part: str) -> None:
+        """A step of the user's own has updated this part of the model."""
+        self._updated.append(part)
+
+    def _handle(
+        self, path: str, module: Any, method: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tree:
+        if is_transformer(module):
+            kwargs = Caller(module).defaults | kwargs
+        arguments, joiner = (args, kwargs), self._joiner
+        leaves = tree.leaves(arguments)
+
+        def call(given: list[Any], evaluating: bool = False, through: Any = method) -> Tree:
+            positional, keywords = tree.with_leaves(arguments, given)
+            if evaluating and "training" in keywords:
+                keywords["training"] = False
+            with handled_by(None):
+                return through(*positional, **keywords)
+
+        sizes = self._sizes_of(leaves) if self._replica.can_split() else []
+        if any(sizes) and self._is_split(path, module, call, leaves, sizes):
+            return self._in_parts(
+                path,
+                module,
+                partial(call, through=self._replica.prepared(method)),
+                list(map(joiner.chiefs, leaves)),
+                sizes,
+            )
+        if any(type(leaf) is Pieces for leaf in leaves):
+            args, kwargs = tree.with_leaves(arguments, map(joiner.resolved, leaves))
+        return method(*args, **kwargs)
+
+    def _sizes_of(self, leaves: list[Any]) -> list[Sizes | None]:
+        """For each argument that is cut, where. Rows that are not the batch's, such as two views of it, go evenly."""
+        joiner = self._joiner
+        known = list(map(joiner.sizes_of, leaves))
+        lengths = [form[0] if form else 0 for form in map(pieces.form_of, leaves)]
+        if any(known) or (length := next(filter(None, lengths), 0)) < len(joiner.rows) * joiner.replicas:
+            return known
+        return [joiner.even_sizes(length) if each == length else None for each in lengths]
+
+    def _is_split(
+        self, path: str, module: Any, call: Callable[..., Tree], leaves: list[Any], sizes: list[Sizes | None]
+    ) -> bool:
+        is_given = self._program.whole_batch.has_given_parts and any(map(self._joiner.is_of_batch, leaves))
+        kinds = [
+            "rows" if cut else "whole" if pieces.is_tensor(leaf) else _constant(leaf)
+            for leaf, cut in zip(leaves, sizes, strict=True)
+        ]
+        key = repr((path, self._step is None, self._replica.mode_of(module), is_given, kinds))
+        if key not in self._verdicts and self._replica.can_try():
+            # Any other object, such as a cache, may be written to.
+            self._verdicts[key] = None not in kinds and self._judge(path, module, call, leaves, sizes, is_given)
+        if is_given and not self._split.has_rows and not self._verdicts.get(key):
+            raise self._cannot_join(path, "The parts of a batch differ in length, as in joined graphs")
+        return self._verdicts.get(key, False)
+
+    def _judge(
+        self,
+        path: str,
+        module: Any,
+        call: Callable[..., Tree],
+        leaves: list[Any],
+        sizes: list[Sizes | None],
+        is_given: bool,
+    ) -> bool:
+        """Micro-batches that the user has made are what the model is meant to take, though it cannot take some rows."""
+        tolerance = _TOLERANCES.get(self._program.precision.name, _HALF_TOLERANCE)
+        trial, parts = Trial(self._replica, module, call, tolerance), self._parts(leaves, sizes)
+        agree = self._replica.agree if self._joiner.replicas > 1 else bool
+        is_cut = list(map(bool, sizes))
+        if not is_given or self._split.has_rows:
+            room = max(map(max, next(filter(None, sizes))))
+            has_pieces = any(type(leaf) is Pieces for leaf in leaves)
+            rows = trial.rows(_most_rows(parts, is_cut) if has_pieces else leaves, is_cut, room)
+            if is_given and rows is Rows.COUPLED:
+                raise self._cannot_join(
+                    path, "Its outputs for one row depend on the others, as when time is first"
+                )
+            if not agree(rows is Rows.SEPARATE or (is_given and rows is Rows.UNKNOWN)):
+                return False
+        return agree(trial.is_pure(parts[0]))
+
+    def _cannot_join(self, path: str, cause: str) -> PolytrainError:
+        return PolytrainError(
+            f"The loss must see the whole batch, but {f'the module {path}' if path else 'the model'} can be run neither "
+            f"on your micro-batches one by one, nor on all at once. {cause}. {pieces.BY_PARTS}"
+        )
+
+    def _parts(self, leaves: list[Any], sizes: list[Sizes | None]) -> list[list[Any]]:
+        count = len(self._joiner.rows)
+        columns = [
+            self._joiner.cut(leaf, at) if at else [leaf] * count for leaf, at in zip(leaves, sizes, strict=True)
+        ]
+        return list(map(list, zip(*columns, strict=True)))
+
+    def _in_parts(
+        self, path: str, module: Any, call: Callable[..., Tree], leaves: list[Any], sizes: list[Sizes | None]
+    ) -> Tree:
+        first, parts, outputs = next(filter(None, sizes)), self._parts(leaves, sizes), []
+        self._calls += 1
+        for number, (part, valid) in enumerate(zip(parts, self._joiner.are_valid(first), strict=True)):
+            with self._drawing(number):
+                # The last part's activations are the first that the backward pass needs.
+                is_kept = self._step is None or number == len(parts) - 1
+                replay = None if is_kept else self._replay(path, module)
+                outputs.append(self._replica.run(call, part, (self._calls, path), valid, replay))
+        return self._joiner.join(outputs, first, (pieces.form_of(next(compress(parts[0], sizes))) or [1])[0])
+
+    @contextmanager
+    def _drawing(self, micro_batch: int) -> Iterator[None]:
+        """Replicas draw alike in the loss, and each draws its own in the model."""
+        if self._joiner.replicas == 1:
+            yield
+            return
+        part = self._calls * len(self._joiner.rows) + micro_batch
+        seed = seeding.model_seed(self._program.seed, self._step or 0, part, self._joiner.index)
+        with generators.preserved(self._replica.random_sources()) as sources:
+            generators.seed_all(sources, seed)
+            yield
+
+    def _replay(self, path: str, module: Any) -> Replay:
+        state, sources, updates = (
+            self._replica.replay(module),
+            self._replica.random_sources(),
+            len(self._updated),
+        )
+        start = generators.states(sources)
+
+        @contextmanager
+        def replay() -> Iterator[None]:
+            if stale := [part for part in self._updated[updates:] if path.partition(".")[0] in (part, "")]:
+                raise PolytrainError(
+                    f"A loss of the step uses what {stale[0]!r} computed before its update, which accumulation cannot "
+                    "compute again. Call it again after the yield, or stop the gradient there."
+                )
+            with generators.preserved(sources), state():
+                generators.set_states(sources, start)
+                yield
+
+        return replay
+
+
+def _constant(leaf: Any) -> str | None:
+    """What tells an argument that is no tensor from others. Flags may change what a module does."""
+    is_constant = isinstance(leaf, (*pieces.PLAIN, slice)) or type(leaf).__name__ in (
+        "dtype",
+        "DType",
+        "device",
+    )
+    return (repr(leaf) if isinstance(leaf, (bool, str)) else "constant") if is_constant else None
+
+
+def _most_rows(parts: list[list[Any]], is_cut: list[bool]) -> list[Any]:
+    """As many different rows as a trial needs, as far as this replica can join them."""
+    forms = [[pieces.form_of(leaf) for leaf in compress(part, is_cut)] for part in parts]
+    if not pieces.can_join(forms):
+        return parts[0]
+    columns = zip(zip(*parts, strict=True), is_cut, strict=True)
+    return [
+        ops.concat([piece[:MOST_ROWS] for piece in column]) if cut else column[0] for column, cut in columns
+    ]

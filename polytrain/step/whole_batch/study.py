@@ -1,0 +1,145 @@
+"""Before a `fit` or an evaluation, finds out how the loss is to be called."""
+
+from contextlib import suppress
+from enum import IntEnum
+
+from polytrain.data.loading.batch import Shard
+from polytrain.errors import warn
+from polytrain.losses import counts
+from polytrain.losses.functions import FunctionLoss
+from polytrain.losses.own import ModelLoss
+from polytrain.losses.separable import Separable
+from polytrain.native.keras import KerasModel
+from polytrain.step.abilities import FullStrategy, SplittingCalls
+from polytrain.step.loss_trials import Scores, are_same, functions_of, scores_of, watching, with_labels
+from polytrain.step.program import CUDA_GRAPHS, Program
+from polytrain.step.splitting import some_rows
+from polytrain.step.whole_batch import pieces
+from polytrain.step.whole_batch.collectives import noting_collectives
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+
+
+def _replicas(strategy: FullStrategy) -> int:
+    return strategy.processes * strategy.local_replicas
+
+
+def before_evaluation(
+    strategy: FullStrategy, program: Program, shard: Shard, outputs: Tree, phase: str | None
+) -> None:
+    """The model has just given `outputs` for `shard`."""
+    plan = program.whole_batch
+    plan.evaluates_whole = _is_opaque(program)
+    if _replicas(strategy) > 1 and functions_of(program) and outputs is not None:
+        with noting_collectives(True) as collectives:
+            if isinstance(program.loss, ModelLoss):
+                strategy.probe(with_labels(shard.inputs), phase)
+            else:
+                scores_of(strategy, program, outputs, shard.targets)
+        plan.evaluates_together = bool(collectives)
+
+
+def before_training(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> None:
+    """All processes call this, and come to the same plan."""
+    plan, loss = program.whole_batch, program.loss
+    if program.micro_batches * _replicas(strategy) == 1:
+        return
+    is_in_forward = isinstance(loss, ModelLoss) and not loss.has_function
+    # A function is tried only where the step may depend on it.
+    may_split = is_in_forward or plan.has_given_parts or (isinstance(loss, ModelLoss) and loss.is_transformer)
+    with noting_collectives(_replicas(strategy) > 1) as collectives:
+        if may_split or _replicas(strategy) > 1 or isinstance(program.model, KerasModel):
+            _rehearse(strategy, program, shard, phase)
+    if program.step is not None:
+        plan.is_opaque, plan.communicates = not isinstance(program.step, Separable), bool(collectives)
+    else:
+        _judge_loss(strategy, program, shard, phase, may_split, bool(collectives))
+    if plan.is_opaque and program.compile == CUDA_GRAPHS and strategy.rank == 0:
+        warn(f"The loss sees the whole batch, so the steps run eagerly and not as a graph. {pieces.BY_PARTS}")
+
+
+def _judge_loss(
+    strategy: FullStrategy,
+    program: Program,
+    shard: Shard,
+    phase: str | None,
+    may_split: bool,
+    communicates: bool,
+) -> None:
+    plan, loss = program.whole_batch, program.loss
+    watched = [part for part in functions_of(program) if part._is_opaque]
+    found = [part.counts or counts.UNKNOWN for part in watched]
+    report = _is_opaque(program), communicates, [each.summary() for each in found]
+    reports = strategy.gather(report)
+    plan.is_opaque, plan.communicates = (any(other[at] for other in reports) for at in (0, 1))
+    trial = _Parts.DIFFER
+    is_possible = all(each.is_possible for each in found) and all(other == reports[0] for other in reports)
+    if plan.is_opaque and may_split and is_possible and not plan.communicates:
+        trial = _Parts(min(strategy.gather(int(_try_parts(strategy, program, shard, phase)))))
+    if isinstance(loss, ModelLoss) and not loss.has_function and found and found[0].is_certain:
+        is_counted = trial is not _Parts.DIFFER and bool(found[0].by_term)
+        plan.is_opaque &= not (trial is _Parts.ADD_UP or is_counted)
+    plan.may_go_by_parts = trial >= _Parts.ONE_ROW_ADDS_UP
+    for part in watched:
+        if isinstance(part, FunctionLoss) and not plan.may_go_by_parts:
+            part.counts = None
+
+
+def _is_opaque(program: Program) -> bool:
+    """What Keras's layers add to the loss may be anything."""
+    model, is_stated = program.model, any(not part._is_opaque for part in functions_of(program))
+    return program.has_opaque_loss or (isinstance(model, KerasModel) and model.adds_losses and not is_stated)
+
+
+def _rehearse(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> None:
+    """Calls the loss once, as training will."""
+    loss = program.loss
+    is_own = isinstance(loss, ModelLoss) and not loss.is_stated
+    if isinstance(strategy, SplittingCalls) and (
+        is_own or program.step or isinstance(program.model, KerasModel)
+    ):
+        if isinstance(loss, ModelLoss) and is_own:
+            loss.counts = None  # training may add terms
+        # The loss may take nothing less than the whole batch, and else fails in the step too.
+        with watching(program), suppress(Exception):
+            strategy.rehearse(Shard(*with_labels(shard[:2])), phase)
+    if program.step is None and not isinstance(loss, ModelLoss) and program.has_opaque_loss:
+        with watching(program, FunctionLoss):
+            scores_of(strategy, program, strategy.probe(with_labels(shard.inputs), phase), shard.targets)
+
+
+class _Parts(IntEnum):
+    DIFFER = 0
+    CANNOT_BE_CUT = 1
+    ONE_ROW_ADDS_UP = 2
+    """The shard has one row, which was tried beside itself."""
+    ADD_UP = 3
+
+
+def _try_parts(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> _Parts:
+    """Whether uneven parts of the shard give its loss."""
+    pair, rows = shard[:2], tree.count_rows(shard.inputs)
+    if any(form is not None and form[0] != rows for form in pieces.forms(pair)):
+        return _Parts.CANNOT_BE_CUT
+
+    def score(part: Tree) -> Scores | None:
+        return scores_of(strategy, program, strategy.probe(with_labels(part[0]), phase), part[1])
+
+    try:
+        if rows == 1:
+            parts = [
+                tree.map_leaves(lambda leaf: leaf.repeat(2, 0) if pieces.form_of(leaf) else leaf, pair),
+                pair,
+                pair,
+            ]
+        else:
+            cut = -(-rows // 3)
+            parts = [some_rows(pair, some, rows) for some in (slice(None), slice(cut), slice(cut, None))]
+        whole, first, second = map(score, parts)
+    except Exception:  # the model may take only batches as the loader makes them
+        return _Parts.CANNOT_BE_CUT
+    if not (whole and first and second and first.keys() == second.keys()):
+        return _Parts.DIFFER
+    if not are_same(whole, {term: first[term] + second[term] for term in first}, program):
+        return _Parts.DIFFER
+    return _Parts.ONE_ROW_ADDS_UP if rows == 1 else _Parts.ADD_UP

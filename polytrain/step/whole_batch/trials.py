@@ -1,0 +1,122 @@
+"""Tries one call of a module, to see whether it may be made in parts and made again."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from polytrain import ops
+from polytrain.data.loading import generators
+from polytrain.native.keras import mask_of
+from polytrain.ops import Tensor
+from polytrain.step.rollback import Rollback
+from polytrain.step.splitting import OutOfMemory
+from polytrain.step.whole_batch import pieces
+from polytrain.step.whole_batch.replica import Replica
+from polytrain.utils import tree
+from polytrain.utils.arrays import as_numpy
+from polytrain.utils.tree import Tree
+
+MOST_ROWS = 4
+
+
+class Rows(Enum):
+    SEPARATE = "each row's outputs depend on that row alone"
+    COUPLED = "they depend on the other rows"
+    UNKNOWN = "the module draws random numbers in evaluation, or cannot take some rows without the others"
+    NOT_KEPT = "the outputs do not have one row for each"
+
+
+class Trial:
+    """`call` takes the leaves of the arguments, and with a flag, runs in evaluation mode."""
+
+    def __init__(
+        self, replica: Replica, module: Any, call: Callable[[list[Any], bool], Tree], tolerance: float
+    ) -> None:
+        self._replica, self._module, self._call, self._tolerance = replica, module, call, tolerance
+
+    def _noted(self) -> Rollback:
+        return Rollback([self._module], self._replica.ignored(self._module))
+
+    @contextmanager
+    def _trying(self, training: bool | None) -> Iterator[Callable[[], bool]]:
+        before = self._noted()
+        try:
+            with (
+                generators.preserved({**generators.in_use(), **self._replica.random_sources()}),
+                self._replica.trying(self._module, training) as has_changed_more,
+            ):
+                yield has_changed_more
+        finally:
+            before.restore()
+
+    def is_pure(self, leaves: list[Any]) -> bool:
+        """Whether it gives tensors with rows, gives the same again, and leaves nothing behind that a loss could read."""
+        with self._trying(None):
+            expected = self._call(_copied(leaves), False)
+        with self._trying(None) as has_changed_more:
+            # The first call may fill a cache.
+            found = self._call(_copied(leaves), False)
+            warm, given, position = self._noted(), _copied(leaves), _position()
+            self._call(given, False)
+            if warm.has_changed() or has_changed_more() or position != _position():
+                return False
+        has_rows = all(pieces.form_of(leaf) or isinstance(leaf, pieces.PLAIN) for leaf in tree.leaves(expected))
+        return has_rows and self._are_close(found, expected) and self._are_close(given, leaves)
+
+    def rows(self, leaves: list[Any], is_cut: Sequence[bool], room: int) -> Rows:
+        """Compares a few rows with their halves. It takes no more than `room` at once, unless that is one."""
+        count = min(MOST_ROWS, max(room, 2))
+        halves = list(range(count // 2)), list(range(count // 2, count))
+
+        def outputs(rows: list[int]) -> list[Any]:
+            some = [_taken(leaf, rows) if cut else leaf for leaf, cut in zip(leaves, is_cut, strict=True)]
+            with self._trying(False):
+                return [leaf for leaf in tree.leaves(self._call(some, True)) if pieces.is_tensor(leaf)]
+
+        try:
+            first, second, both, again = map(outputs, (*halves, list(range(count)), halves[0]))
+        except Exception as error:
+            if isinstance(error, OutOfMemory) or self._replica.is_fatal(error):
+                raise
+            return Rows.UNKNOWN
+        if not pieces.can_join([list(map(pieces.form_of, each)) for each in (first, second, both)]):
+            return Rows.NOT_KEPT
+        if self._are_close(both, [ops.concat(pair) for pair in zip(first, second, strict=True)]):
+            return Rows.SEPARATE
+        return Rows.COUPLED if self._are_close(first, again) else Rows.UNKNOWN
+
+    def _are_close(self, found: Tree, expected: Tree) -> bool:
+        for pair in zip(tree.leaves(found), tree.leaves(expected), strict=True):
+            if all(map(pieces.is_tensor, pair)):
+                a, b = (np.nan_to_num(_on_host(leaf), posinf=0, neginf=0) for leaf in pair)
+                if a.shape != b.shape or abs(a - b).max(initial=0) > self._tolerance * abs(b).max(initial=0):
+                    return False
+        return True
+
+
+def _position() -> bytes:
+    """Of the generators of Python and NumPy."""
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+
+def _on_host(x: Tensor) -> np.ndarray:
+    return as_numpy(x if "complex" in str(x.dtype) else ops.astype(ops.stop_gradient(x), "float64"))
+
+
+def _taken(x: Tensor, rows: list[int]) -> Tensor:
+    taken = ops.concat([x[row % x.shape[0] :][:1] for row in rows])
+    if (mask := mask_of(x)) is not None:
+        taken._keras_mask = _taken(mask, rows)
+    return taken
+
+
+def _copied(leaves: list[Any]) -> list[Any]:
+    """A module may change its inputs in place."""
+    return [
+        leaf.detach().clone() if pieces.is_tensor(leaf) and hasattr(leaf, "clone") else leaf for leaf in leaves
+    ]

@@ -1,0 +1,220 @@
+"""TensorFlow's part in splitting the model's calls, as `polytrain.step.whole_batch.replica.Replica` describes."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from polytrain.data.loading.generators import Sources
+from polytrain.errors import PolytrainError
+from polytrain.losses.own import ModelLoss
+from polytrain.native import keras, keras_calls
+from polytrain.nn.twins import Built
+from polytrain.step.program import Program
+from polytrain.step.rollback import weights_of
+from polytrain.step.whole_batch.intercepting import Interception
+from polytrain.step.whole_batch.replica import Replay
+from polytrain.utils import tree
+from polytrain.utils.tree import Tree
+from polytrain_tf import precision, variables
+from polytrain_tf.layers import Pass
+from polytrain_tf.native import KerasOnTensorFlow, ModuleModel
+from polytrain_tf.translation.model import Translated
+
+
+class Links(NamedTuple):
+    """What the step does for its replica."""
+
+    summed: Callable[[tf.Tensor], tf.Tensor]
+    pool_moments: Callable[[bool], None]
+    """Tells synchronised batch norm whether the rows that come next count."""
+    parameters: list[tf.Variable]
+
+
+def interception(program: Program, built: Built) -> Interception:
+    if isinstance(built, Translated):
+        # With its loss, the model is one graph.
+        return Interception({} if isinstance(program.loss, ModelLoss) else {"": built}, "forward")
+    if isinstance(built, keras.KerasModel):
+        return Interception(keras_calls.layers_of(built, program.parts), "__call__")
+    if isinstance(built, ModuleModel):
+        found = built.root._flatten(predicate=lambda part: isinstance(part, tf.Module), with_path=True)
+        return Interception(
+            {"": built.root} | {".".join(map(str, path)): part for path, part in found}, "__call__"
+        )
+    return Interception(built.modules, "__call__")
+
+
+class TensorFlowReplica:
+    """For one trace of a step. Without `links`, it has no tape and no other replicas, as in a trial."""
+
+    def __init__(
+        self, program: Program, built: Built, current_pass: Pass, index: int, links: Links | None
+    ) -> None:
+        self.index, self._program, self._built, self._pass, self._links = (
+            index,
+            program,
+            built,
+            current_pass,
+            links,
+        )
+        self._keras = built if isinstance(built, KerasOnTensorFlow) else None
+        self.takes_pieces = self._keras is None
+        self.tape: tf.GradientTape | None = None
+        self._graph = tf.compat.v1.get_default_graph()
+        names = built.changing_buffers() if isinstance(built, Translated) else built.running_statistics()
+        self._statistics = [built.tensors[name] for name in names]
+        self._earlier: list[tf.Tensor] = []
+        """Unordered, a graph would run the parts at once, and need the memory of all."""
+
+    def random_sources(self) -> Sources:
+        return {}
+
+    def mode_of(self, module: Any) -> Any:
+        return self._built.phase, self._keras and keras_calls.mode_of(module)
+
+    def ignored(self, module: Any) -> set[int]:
+        return weights_of(module) | set(map(id, self._statistics))
+
+    def summed(self, x: tf.Tensor) -> tf.Tensor:
+        assert self._links is not None
+        # Not every collective takes int32 on every device.
+        total = self._links.summed(x if x.dtype.is_floating else tf.cast(x, tf.int64))
+        return tf.ensure_shape(tf.cast(total, x.dtype), x.shape)
+
+    def exchange(
+        self, forms: list[list[Any]], sizes: Sequence[Sequence[int]], rows: int | None
+    ) -> list[list[list[Any]]]:
+        replicas = range(len(sizes[0]))
+        if not tf.executing_eagerly():
+            return [[[_scaled(form, rows, row[at]) for form in forms[0]] for row in sizes] for at in replicas]
+        text = np.frombuffer(json.dumps(forms).encode(), np.uint8)
+        lengths = self.summed(tf.constant([len(text) * (at == self.index) for at in replicas])).numpy()
+        texts = np.zeros((len(lengths), lengths.max()), np.int64)
+        texts[self.index, : len(text)] = text
+        texts = self.summed(tf.constant(texts)).numpy().astype(np.uint8)
+        return [json.loads(row[:length].tobytes()) for row, length in zip(texts, lengths, strict=True)]
+
+    def agree(self, verdict: bool) -> bool:
+        return verdict
+
+    def can_split(self) -> bool:
+        return tf.compat.v1.get_default_graph() is self._graph
+
+    def can_try(self) -> bool:
+        return self._links is None and tf.executing_eagerly()
+
+    def is_fatal(self, error: Exception) -> bool:
+        return isinstance(error, (tf.errors.ResourceExhaustedError, MemoryError))
+
+    def prepared(self, method: Callable[..., Tree]) -> Callable[..., Tree]:
+        return method
+
+    def replay(self, module: Any) -> Callable[..., AbstractContextManager[Callable[[], bool]]]:
+        current, half_type, model = self._pass, self._program.precision.half_type, self._keras
+        seed, draws = current.seed, current.draws
+        on_keras = model and keras_calls.replay(model, module)
+
+        @contextmanager
+        def replayed(training: bool | None = None) -> Iterator[Callable[[], bool]]:
+            now, current.seed, current.draws = (current.seed, current.draws, current.pool), seed, draws
+            try:
+                if model is not None and on_keras:
+                    with (
+                        model.mixed(half_type),
+                        model.choosing_kernels(model._has_cudnn),
+                        on_keras(training) as more,
+                    ):
+                        yield more
+                else:
+                    with precision.autocast(half_type), self._statistics_kept():
+                        yield bool
+            finally:
+                current.seed, current.draws, current.pool = now
+
+        return replayed
+
+    @contextmanager
+    def _statistics_kept(self) -> Iterator[None]:
+        before = list(map(tf.identity, self._statistics))
+        yield
+        for variable, value in zip(self._statistics, before, strict=True):
+            variables.assign_here(variable, value)
+
+    @contextmanager
+    def trying(self, module: Any, training: bool | None) -> Iterator[Callable[[], bool]]:
+        built, mode = self._built, self._built.training
+        try:
+            built.set_mode(mode if training is None else training, built.phase)
+            with self.replay(module)(training) as has_changed_more:
+                yield has_changed_more
+        finally:
+            built.set_mode(mode, built.phase)
+
+    def run(
+        self, call: Callable[[list[Any]], Tree], leaves: list[Any], key: Any, valid: bool, replay: Replay | None
+    ) -> Tree:
+        def part(given: list[Any], after: list[tf.Tensor]) -> Tree:
+            pool = self._pass.pool
+            if self._links is not None:
+                self._links.pool_moments(valid)
+            try:
+                with tf.control_dependencies(after):
+                    return call(given)
+            finally:
+                self._pass.pool = pool
+
+        is_again = replay is not None and self.tape is not None
+        with self.tape.stop_recording() if is_again and self.tape else nullcontext():
+            outputs = part(leaves, self._earlier)
+        results = tree.leaves(outputs)
+        self._earlier = list(filter(_has_gradient, results))
+        if not (replay and is_again and self._links and self._earlier):
+            return outputs
+        inputs, parameters = list(filter(_has_gradient, leaves)), self._links.parameters
+        constants = [tf.stop_gradient(result) for result in self._earlier]
+
+        def backward(*gradients: Any) -> list[tf.Tensor | None]:
+            dense = list(map(tf.convert_to_tensor, gradients))
+            with tf.GradientTape(watch_accessed_variables=False) as tape, replay():
+                given = [
+                    keras.with_mask_of(leaf, tf.identity(leaf)) if _has_gradient(leaf) else leaf
+                    for leaf in leaves
+                ]
+                tape.watch(sources := [*filter(_has_gradient, given), *parameters])
+                again = list(filter(_has_gradient, tree.leaves(part(given, [*dense, *self._earlier]))))
+            found = [
+                None if each is None else tf.convert_to_tensor(each)
+                for each in tape.gradient(again, sources, dense)
+            ]
+            self._earlier = [each for each in found if each is not None]
+            return found
+
+        @tf.custom_gradient
+        def linked(*sources: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+            return list(map(tf.identity, constants)), backward
+
+        links = iter(linked(*map(tf.convert_to_tensor, (*inputs, *parameters))))
+        return tree.with_leaves(
+            outputs,
+            [keras.with_mask_of(each, next(links)) if _has_gradient(each) else each for each in results],
+        )
+
+
+def _has_gradient(leaf: Any) -> bool:
+    return tf.is_tensor(leaf) and leaf.dtype.is_floating
+
+
+def _scaled(form: tuple[Any, ...] | None, rows: int | None, other_rows: int) -> tuple[Any, ...] | None:
+    """A graph cannot ask the other replicas, so a result's length must be in proportion to its call's rows."""
+    if form is None or rows is None:
+        return form and (other_rows, *form[1:])
+    if form[0] % rows:
+        raise PolytrainError(
+            f"A call of the model on {rows} rows gives {form[0]}, which a graph cannot join over replicas. Set "
+            "compile=False."
+        )
+    return (form[0] // rows * other_rows, *form[1:])
