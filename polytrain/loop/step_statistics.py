@@ -71,8 +71,12 @@ class StepStatistics:
         return iter(()) if self._epoch is None else zip(*self._strategy.gather(scores), strict=True)
 
     def take_means(self) -> dict[str, float]:
-        """The means over the finite steps since the last call. What a Keras model compiled is over the epoch so far."""
-        totals, self._totals = self._totals, {}
+        means, self._totals = self.means(), {}
+        return means
+
+    def means(self) -> dict[str, float]:
+        """Over the finite steps since they were last taken. What a Keras model compiled is over the epoch so far."""
+        totals = self._totals
         means = {f"train/{key}": total / steps if steps else math.nan for key, (total, steps) in totals.items()}
         return means | flat_values("train", self._epoch.values()) if means and self._epoch else means
 

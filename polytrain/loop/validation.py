@@ -123,6 +123,8 @@ class Evaluations(Hook):
         state, fit = self._state, self._fit
         weights = own_weights(fit.strategy) if jobs and fit.takes_signals else {}
         state.evaluated_step = state.step
+        # A hook may watch these, and their line is written only afterwards.
+        state.metrics.update(fit.statistics.means())
         fit.hooks.after_eval(state, self._fit.logger.add(values))
         if jobs:
             self.async_metrics.start(

@@ -46,6 +46,8 @@ class Counts(NamedTuple):
     """Whether they then do, as no label that is left out can go uncounted."""
     is_transformers: bool = False
     """Whether the loss is the very one that a model of Transformers has taken over its labels."""
+    scalars: int = 0
+    """How many it computed on the way."""
 
     def summary(self) -> list[Any]:
         """Equal on processes that have found the same."""
@@ -85,7 +87,13 @@ def find(terms: Mapping[str, Tensor], reductions: Reductions, batch: Tree) -> Co
     if are_calls and all(call.is_in_transformers for call in calls):
         return Counts(by_term, True, True, True)
     is_possible = reductions.is_linear and not reductions.selects
-    return Counts(by_term, is_possible, is_possible and (are_calls or not reductions.ignores_labels))
+    return Counts(
+        by_term,
+        is_possible,
+        is_possible and (are_calls or not reductions.ignores_labels),
+        False,
+        len(reductions),
+    )
 
 
 def _of_size(count: int, batch: Tree) -> Denominator | None:

@@ -47,6 +47,9 @@ class Reductions:
         self.ignores_labels = False
         """Whether one of them would leave some labels out."""
 
+    def __len__(self) -> int:
+        return len(self._known)
+
     def of(self, value: Any) -> Reduction | None:
         return self._known[id(value)][1] if id(value) in self._known else None
 

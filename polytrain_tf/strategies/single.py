@@ -175,7 +175,9 @@ class SingleDevice(BaseStrategy):
 
     def _try_calls(self, batch: Batch, split: Split, phase: str | None) -> None:
         """A graph has no values, so it is found out beforehand which of the model's calls may be split."""
-        if (kind := (phase, split.is_ragged, split.has_rows)) in self._rehearsed:
+        if (
+            kind := (phase, split.is_ragged, split.has_rows, any(1 in row for row in split.rows))
+        ) in self._rehearsed:
             return
         shards = [shard for micro_batch in batch.shards for shard in micro_batch]
         shards = [shard for shard in shards if shard.valid] or shards[:1]

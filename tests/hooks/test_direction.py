@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 import pytest
 
-from polytrain import hooks, losses, metrics, nn, ops, optim, pick
+from polytrain import Hook, hooks, losses, metrics, nn, ops, optim, pick
 from polytrain.errors import PolytrainError, PolytrainWarning
 from polytrain.metrics.direction import is_higher_better
-from tests.support.models import make, read_summary, saved_steps
+from tests.support.models import make, read_summary, rows, saved_steps
 
 X = np.random.default_rng(0).normal(size=(16, 3))
 DATA = X, X @ [[1.0], [2.0], [3.0]]
@@ -93,3 +93,14 @@ def test_resumed_run_that_ranked_the_wrong_way_is_ranked_again(backend, tmp_path
         assert (fit("max", 9).step, saved_steps(tmp_path)) == (4, [1, 4])
     with pytest.warns(PolytrainWarning, match="best of them is step 4"):
         assert (fit(None, 6).step, saved_steps(tmp_path)) == (6, [6])
+
+
+def test_a_watched_training_loss_is_that_of_the_steps_just_taken(backend, tmp_path):
+    trainer = make(backend, out=tmp_path, hooks=[keeper := hooks.Checkpoints(best="train/loss")])
+    seen = []
+    trainer.hooks.append(
+        type("Noting", (Hook,), {"after_score": lambda *given: seen.append(given[3]["train/loss"])})()
+    )
+    result = trainer.fit(rows(), val=rows(), epochs=3)
+    assert seen == [line["train/loss"] for line in result.history]
+    assert keeper.best_step == min(result.history, key=lambda line: line["train/loss"])["step"]

@@ -243,8 +243,13 @@ def test_a_loss_inside_forward_is_exact_whatever_it_is(torch, towers, batch):
         def forward(self, x, y):
             return self.first(x).square().sum()
 
+    class Balanced(towers):
+        def forward(self, x, y):
+            loss = (outputs := self.first(x)).square().mean()
+            return loss + outputs.softmax(1).mean(0).square().sum() if self.training else loss
+
     batch["y"][:3] = batch["y"][:3].abs()
-    for kind in (Clip, Masked, Summed):
+    for kind in (Clip, Masked, Summed, Balanced):
         _one_step(torch, kind(), None, batch)
 
 
@@ -260,6 +265,14 @@ def test_what_a_call_leaves_in_an_attribute_or_a_hook_is_of_the_whole_batch(torc
             return model(batch["x"]).mean() + model.spread + features[0].std()
 
     _one_step(torch, Noting(torch.nn.Linear(3, 4), torch.nn.Linear(4, 3)), loss, batch)
+
+
+def test_a_model_that_squeezes_its_outputs_may_get_a_micro_batch_of_one_row(torch, batch):
+    class Squeezing(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    _one_step(torch, Squeezing(3, 1), lambda model, batch: model(batch["x"]).std(), batch, accumulate=5)
 
 
 def test_a_mode_that_the_loss_sets_for_one_call_holds_in_the_second_pass(torch, batch):

@@ -29,8 +29,9 @@ from polytrain.utils.tree import Tree, Whole
 Verdicts = dict[str, bool]
 """For each module and form of its arguments, whether the call is split."""
 
-_TOLERANCES = {"fp64": 1e-8, "fp32": 2e-3}
-_HALF_TOLERANCE = 5e-2
+_TOLERANCES = {"fp64": 1e-8, "fp32": 1e-3}
+_HALF_TOLERANCE = 2e-2
+_CONSTANT_TYPES = ("dtype", "DType", "device")
 
 
 class SplitCalls:
@@ -39,13 +40,8 @@ class SplitCalls:
     def __init__(
         self, program: Program, replica: Replica, verdicts: Verdicts, split: Split, step: int | None
     ) -> None:
-        self._program, self._replica, self._verdicts, self._split, self._step = (
-            program,
-            replica,
-            verdicts,
-            split,
-            step,
-        )
+        self._program, self._replica, self._verdicts = program, replica, verdicts
+        self._split, self._step = split, step
         self._joiner = Joiner(replica, split.rows, is_alone=program.whole_batch.communicates)
         self._calls = 0
         self._updated: list[str] = []
@@ -94,13 +90,8 @@ class SplitCalls:
 
         sizes = self._sizes_of(leaves) if self._replica.can_split() else []
         if any(sizes) and self._is_split(path, module, call, leaves, sizes):
-            return self._in_parts(
-                path,
-                module,
-                partial(call, through=self._replica.prepared(method)),
-                list(map(joiner.chiefs, leaves)),
-                sizes,
-            )
+            prepared = partial(call, through=self._replica.prepared(method))
+            return self._in_parts(path, module, prepared, list(map(joiner.chiefs, leaves)), sizes)
         if any(type(leaf) is Pieces for leaf in leaves):
             args, kwargs = tree.with_leaves(arguments, map(joiner.resolved, leaves))
         return method(*args, **kwargs)
@@ -122,13 +113,15 @@ class SplitCalls:
             "rows" if cut else "whole" if pieces.is_tensor(leaf) else _constant(leaf)
             for leaf, cut in zip(leaves, sizes, strict=True)
         ]
-        key = repr((path, self._step is None, self._replica.mode_of(module), is_given, kinds))
+        form = path, self._step is None, self._replica.mode_of(module), is_given, kinds
+        key, for_single_rows = repr((form, 1 in _lengths(sizes))), repr((form, True))
         if key not in self._verdicts and self._replica.can_try():
             # Any other object, such as a cache, may be written to.
             self._verdicts[key] = None not in kinds and self._judge(path, module, call, leaves, sizes, is_given)
-        if is_given and not self._split.has_rows and not self._verdicts.get(key):
+        is_split = self._verdicts.get(key, self._verdicts.get(for_single_rows, False))
+        if is_given and not self._split.has_rows and not is_split:
             raise self._cannot_join(path, "The parts of a batch differ in length, as in joined graphs")
-        return self._verdicts.get(key, False)
+        return is_split
 
     def _judge(
         self,
@@ -145,9 +138,8 @@ class SplitCalls:
         agree = self._replica.agree if self._joiner.replicas > 1 else bool
         is_cut = list(map(bool, sizes))
         if not is_given or self._split.has_rows:
-            room = max(map(max, next(filter(None, sizes))))
             has_pieces = any(type(leaf) is Pieces for leaf in leaves)
-            rows = trial.rows(_most_rows(parts, is_cut) if has_pieces else leaves, is_cut, room)
+            rows = trial.rows(_most_rows(parts, is_cut) if has_pieces else leaves, is_cut, _lengths(sizes))
             if is_given and rows is Rows.COUPLED:
                 raise self._cannot_join(
                     path, "Its outputs for one row depend on the others, as when time is first"
@@ -195,12 +187,8 @@ class SplitCalls:
             yield
 
     def _replay(self, path: str, module: Any) -> Replay:
-        state, sources, updates = (
-            self._replica.replay(module),
-            self._replica.random_sources(),
-            len(self._updated),
-        )
-        start = generators.states(sources)
+        state, sources = self._replica.replay(module), self._replica.random_sources()
+        start, updates = generators.states(sources), len(self._updated)
 
         @contextmanager
         def replay() -> Iterator[None]:
@@ -216,13 +204,14 @@ class SplitCalls:
         return replay
 
 
+def _lengths(sizes: list[Sizes | None]) -> list[int]:
+    """Of a call's parts."""
+    return [size for row in next(filter(None, sizes)) for size in row]
+
+
 def _constant(leaf: Any) -> str | None:
     """What tells an argument that is no tensor from others. Flags may change what a module does."""
-    is_constant = isinstance(leaf, (*pieces.PLAIN, slice)) or type(leaf).__name__ in (
-        "dtype",
-        "DType",
-        "device",
-    )
+    is_constant = isinstance(leaf, (*pieces.PLAIN, slice)) or type(leaf).__name__ in _CONSTANT_TYPES
     return (repr(leaf) if isinstance(leaf, (bool, str)) else "constant") if is_constant else None
 
 

@@ -92,15 +92,12 @@ def _is_opaque(program: Program) -> bool:
 
 
 def _rehearse(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> None:
-    """Calls the loss once, as training will."""
+    """Calls the loss once, as training will. It may take nothing less than the whole batch, or fail in the step too."""
     loss = program.loss
-    is_own = isinstance(loss, ModelLoss) and not loss.is_stated
-    if isinstance(strategy, SplittingCalls) and (
-        is_own or program.step or isinstance(program.model, KerasModel)
-    ):
-        if isinstance(loss, ModelLoss) and is_own:
-            loss.counts = None  # training may add terms
-        # The loss may take nothing less than the whole batch, and else fails in the step too.
+    if isinstance(loss, ModelLoss) and not loss.is_stated:
+        loss.counts = None
+    is_model_run = program.step or isinstance(program.model, KerasModel) or isinstance(loss, ModelLoss)
+    if is_model_run and isinstance(strategy, SplittingCalls) and not getattr(loss, "is_stated", False):
         with watching(program), suppress(Exception):
             strategy.rehearse(Shard(*with_labels(shard[:2])), phase)
     if program.step is None and not isinstance(loss, ModelLoss) and program.has_opaque_loss:
@@ -136,6 +133,8 @@ def _try_parts(strategy: FullStrategy, program: Program, shard: Shard, phase: st
             cut = -(-rows // 3)
             parts = [some_rows(pair, some, rows) for some in (slice(None), slice(cut), slice(cut, None))]
         whole, first, second = map(score, parts)
+        if not _is_alike_in_evaluation(strategy, program, shard, phase):
+            return _Parts.DIFFER
     except Exception:  # the model may take only batches as the loader makes them
         return _Parts.CANNOT_BE_CUT
     if not (whole and first and second and first.keys() == second.keys()):
@@ -143,3 +142,16 @@ def _try_parts(strategy: FullStrategy, program: Program, shard: Shard, phase: st
     if not are_same(whole, {term: first[term] + second[term] for term in first}, program):
         return _Parts.DIFFER
     return _Parts.ONE_ROW_ADDS_UP if rows == 1 else _Parts.ADD_UP
+
+
+def _is_alike_in_evaluation(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> bool:
+    """Parts are tried without dropout, which says nothing of a term that only training adds."""
+    if not isinstance(loss := program.loss, ModelLoss) or loss.counts is None:
+        return True
+    in_training, loss.counts = loss.counts, None
+    try:
+        with watching(program):
+            strategy.probe(with_labels(shard.inputs), phase)
+        return loss.counts is not None and loss.counts.scalars == in_training.scalars
+    finally:
+        loss.counts = in_training

@@ -68,10 +68,12 @@ class Trial:
         has_rows = all(pieces.form_of(leaf) or isinstance(leaf, pieces.PLAIN) for leaf in tree.leaves(expected))
         return has_rows and self._are_close(found, expected) and self._are_close(given, leaves)
 
-    def rows(self, leaves: list[Any], is_cut: Sequence[bool], room: int) -> Rows:
-        """Compares a few rows with their halves. It takes no more than `room` at once, unless that is one."""
-        count = min(MOST_ROWS, max(room, 2))
-        halves = list(range(count // 2)), list(range(count // 2, count))
+    def rows(self, leaves: list[Any], is_cut: Sequence[bool], sizes: Sequence[int]) -> Rows:
+        """Compares a few rows with two parts of them, for a call whose parts have the given `sizes`."""
+        count = min(MOST_ROWS, max(*sizes, 2))
+        # A model that squeezes its outputs cannot take a single row.
+        middle = 1 if 1 in sizes else count // 2
+        halves = list(range(middle)), list(range(middle, count))
 
         def outputs(rows: list[int]) -> list[Any]:
             some = [_taken(leaf, rows) if cut else leaf for leaf, cut in zip(leaves, is_cut, strict=True)]
@@ -94,9 +96,17 @@ class Trial:
         for pair in zip(tree.leaves(found), tree.leaves(expected), strict=True):
             if all(map(pieces.is_tensor, pair)):
                 a, b = (np.nan_to_num(_on_host(leaf), posinf=0, neginf=0) for leaf in pair)
-                if a.shape != b.shape or abs(a - b).max(initial=0) > self._tolerance * abs(b).max(initial=0):
+                if a.shape != b.shape or _relative_error(a, b) > self._tolerance:
                     return False
         return True
+
+
+def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """It goes by the usual size of a value, as a masked logit may be huge."""
+    if np.array_equal(found, expected):
+        return 0.0
+    sizes = np.maximum(abs(found), abs(expected))
+    return float(np.sqrt(np.mean(np.square(abs(found - expected) / (sizes + np.median(sizes[sizes > 0]))))))
 
 
 def _position() -> bytes:
@@ -109,7 +119,9 @@ def _on_host(x: Tensor) -> np.ndarray:
 
 
 def _taken(x: Tensor, rows: list[int]) -> Tensor:
-    taken = ops.concat([x[row % x.shape[0] :][:1] for row in rows])
+    """From all over `x`, as neighbours may be copies of one sample."""
+    stride = max(x.shape[0] // MOST_ROWS, 1)
+    taken = ops.concat([x[row * stride % x.shape[0] :][:1] for row in rows])
     if (mask := mask_of(x)) is not None:
         taken._keras_mask = _taken(mask, rows)
     return taken
