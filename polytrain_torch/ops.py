@@ -166,23 +166,27 @@ def saved_value(value: Any, most_bytes: int) -> tuple[int, Callable[[], bool], C
     if isinstance(value, torch.Generator):
         state = value.get_state()
         return 0, lambda: not torch.equal(value.get_state(), state), lambda: value.set_state(state)
+    if isinstance(value, Tensor) and arrays.is_sharded(value):
+        value = value._local_tensor  # type: ignore[attr-defined]
     if type(value) not in (Tensor, torch.nn.Parameter) or value.is_inference() or not arrays.is_dense(value):
         return None
-    version, data = value._version, value.data
-    if data.nbytes > most_bytes or data.is_meta:
+    version = value._version
+    if value.nbytes > most_bytes or value.is_meta:
         return 0, lambda: value._version != version, bool
-    copy = data.clone()
-
-    def restore() -> None:
-        if has_changed():
-            value.data = data
-            arrays.fill(data, copy)
+    copy = value.detach().clone()
 
     def has_changed() -> bool:
-        """A change through `data` is not counted."""
-        return value._version != version or not torch.equal(value.data.nan_to_num(), copy.nan_to_num())
+        """A change through `data` is not counted, and the tensor may have been placed on the device meanwhile."""
+        now = value.detach().to(copy.device)
+        return value._version != version or not torch.equal(now.nan_to_num(), copy.nan_to_num())
 
-    return data.nbytes, has_changed, restore
+    def restore() -> None:
+        if value.shape != copy.shape:
+            value.data = copy.to(value.device)
+        elif has_changed():
+            arrays.fill(value.data, copy)
+
+    return copy.nbytes, has_changed, restore
 
 
 polytrain.ops._register(sys.modules[__name__])

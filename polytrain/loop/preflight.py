@@ -1,6 +1,7 @@
 """Tries the model, the loss and the metrics on the first rows of the data, so that a mistake shows before any step."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from polytrain.step import loss_trials
 from polytrain.step.abilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.whole_batch import study
+from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.labels import EarlierScores
 from polytrain.utils.tree import Tree, Whole
@@ -86,13 +88,11 @@ def _try_shard(
     passed: Passed | None = None,
 ) -> TargetCheck:
     source.example = tree.map_leaves(_first_rows, model_inputs(shard))
-    loss, plan = program.loss, program.whole_batch
-    if training:
-        plan.has_given_parts = isinstance(source, IterableSource) or source.reading.collate is not None
+    loss = program.loss
+    has_function = isinstance(loss, ModelLoss) and loss.has_function
     # The first step shows whether the user's function works. Only a backend that traces needs to know before.
-    is_function = isinstance(loss, ModelLoss) and loss.has_function and not hasattr(strategy, "verify")
-    if training and (program.step is not None or (is_function and program.auto_accumulate is None)):
-        study.before_training(strategy, program, shard, phase)
+    if training and (program.step is not None or (has_function and not hasattr(strategy, "verify"))):
+        _plan_training(strategy, program, source, shard, phase)
         return _no_check
     tried = shard
     # A native model may have a fixed batch size, or take a list of images.
@@ -107,10 +107,10 @@ def _try_shard(
         outputs = _probed(strategy, program, inputs, phase, passed)
     except Exception:
         # The function may take nothing less than the whole batch.
-        if not (isinstance(loss, ModelLoss) and loss.has_function and _is_part_of_batch(source, training)):
+        if not (has_function and _is_part_of_batch(source, training)):
             raise
         if training:
-            study.before_training(strategy, program, tried, phase)
+            _plan_training(strategy, program, source, tried, phase)
             return _no_check
         source.evaluates_whole = True  # type: ignore[union-attr]
         return _try_shard(strategy, program, source, source.first_shard(False) or shard, phase, False)
@@ -119,16 +119,16 @@ def _try_shard(
         _show_example(strategy, program, outputs, targets, training)
     if training:
         is_whole = isinstance(program.model, NativeModel) or type(shard.inputs) is Whole
-        study.before_training(
-            strategy, program, tried if is_whole else probeable(strategy, program, shard, phase), phase
+        _plan_training(
+            strategy, program, source, tried if is_whole else probeable(strategy, program, shard, phase), phase
         )
     elif targets is not None and source.windows is None:
-        study.before_evaluation(strategy, program, tried, outputs, phase)
+        study.before_evaluation(strategy, program, tried, outputs, phase, _is_given(source))
         _keep_batches_whole(strategy, program, source, inputs, phase)
     if hasattr(strategy, "verify"):
         strategy.verify(inputs, outputs if training else None, targets, phase)
     require_clear_class_axis(program.model, loss, {} if training else program.metrics, outputs, targets)
-    if loss is None or shard.targets is None or outputs is None:
+    if loss is None or shard.targets is None or outputs is None or program.whole_batch.mixes_rows:
         return _no_check
     if source.all_targets is not None:
         loss.check(outputs, split(source.all_targets)[0])
@@ -136,6 +136,27 @@ def _try_shard(
     loss.check(outputs, split((tried if isinstance(program.model, NativeModel) else shard).targets)[0])
     earlier = tree.map_leaves(lambda own: own.view(EarlierScores) if type(own) is np.ndarray else own, outputs)
     return lambda targets: loss.check(earlier, targets)
+
+
+def _is_given(source: Source) -> bool:
+    return isinstance(source, IterableSource) or source.reading.collate is not None
+
+
+def _plan_training(
+    strategy: FullStrategy, program: Program, source: Source, shard: Shard, phase: str | None
+) -> None:
+    plan, layout = program.whole_batch, source.reading.layout
+    plan.has_given_parts, plan.whole_split = _is_given(source), None
+    study.before_training(strategy, program, shard, phase)
+    if not plan.shares_draws or not plan.has_given_parts:
+        return
+    if program.auto_accumulate is not None:
+        # One replica's batch comes whole, and is joined again as it was.
+        plan.has_given_parts = layout.replicas > 1
+    elif not isinstance(source, IterableSource):
+        rows = ((1,) * layout.replicas,) * layout.accumulate
+        plan.has_given_parts, plan.whole_split = False, Split(rows, False, True, is_whole=True)
+        source.trains_whole = True
 
 
 def _is_part_of_batch(source: Source, training: bool) -> bool:
@@ -152,7 +173,7 @@ def _keep_batches_whole(
     if plan.evaluates_whole and not (plan.evaluates_together or isinstance(source, IterableSource)):
         source.evaluates_whole = True
         if parts_of_batch(program, source) > 1 or program.auto_accumulate is not None:
-            with plan.evaluating_in(2):
+            with plan.evaluating_in(2), _in_fitting_parts(program, inputs):
                 strategy.probe(loss_trials.with_labels(inputs), phase)
 
 
@@ -163,7 +184,7 @@ def _probed(
     kind = phase, tree.describe(inputs)
     if passed is not None and kind in passed and strategy.processes == 1:
         return None
-    with loss_trials.watching(program):
+    with loss_trials.watching(program), _in_fitting_parts(program, inputs):
         outputs = strategy.probe(loss_trials.with_labels(inputs), phase)
     if passed is not None:
         passed.add(kind)
@@ -178,7 +199,23 @@ def probeable(strategy: FullStrategy, program: Program, shard: Shard, phase: str
     def probe(part: Shard) -> None:
         strategy.probe(loss_trials.with_labels(part.inputs), phase)
 
+    if _takes_all_rows(program):
+        auto.as_a_whole(
+            shard, program.whole_batch, lambda shards: list(map(probe, shards)), strategy.is_out_of_memory
+        )
+        return shard
     return next(auto.in_parts(shard, probe, strategy.is_out_of_memory))[0]
+
+
+def _takes_all_rows(program: Program) -> bool:
+    return isinstance(program.loss, ModelLoss) and program.loss.has_function and program.has_opaque_loss
+
+
+def _in_fitting_parts(program: Program, inputs: Tree) -> AbstractContextManager[None]:
+    """For a shard that `probeable` has left whole."""
+    if (auto := program.auto_accumulate) is None or not _takes_all_rows(program):
+        return nullcontext()
+    return program.whole_batch.evaluating_in(auto.evaluation_parts(tree.count_rows(inputs)))
 
 
 def _first_rows(leaf: Any) -> Any:
@@ -199,7 +236,8 @@ def dry_run(strategy: FullStrategy, program: Program, source: Source, phase: str
     if shard := source.first_shard(training=False):
         with program.preserving_buffers(), program.whole_batch.evaluating_in(parts_of_batch(program, source)):
             shard = shard if source.windows else probeable(strategy, program, shard, phase)
-            (tally := Tally(program)).add(score_once(strategy, source, copy.deepcopy(shard), phase))
+            with _in_fitting_parts(program, shard.inputs):
+                (tally := Tally(program)).add(score_once(strategy, source, copy.deepcopy(shard), phase))
         tally.sendable(strategy)
 
 

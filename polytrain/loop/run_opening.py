@@ -71,7 +71,8 @@ def _open_on_chief(fit: FitContext, previous: FitContext | None, read: Reader) -
 def commit(fit: FitContext, first_step: int) -> None:
     """On the chief: from here on, the stored run is the one that goes on from `first_step`."""
     fit.is_provisional = False
-    for store in filter(None, (fit.user_store, fit.folder.store if fit.folder else None)):
+    stores: list[Any] = [fit.user_store, fit.folder.store if fit.folder else None]
+    for store in filter(None, stores):
         for step in store.steps():
             if step > first_step:
                 warn(f"Going on from step {first_step}, so step {step} is moved to {store.set_aside(step)}.")

@@ -52,6 +52,7 @@ class FunctionLoss(Loss):
         self.counts: counts.Counts | None = None
         """Set where it serves a step whose micro-batches cannot be joined."""
         self.is_watching = False
+        self.results: list[Tensor] | None = None
         self.serve(None)
 
     def serve(self, model: Any) -> None:
@@ -82,6 +83,8 @@ class FunctionLoss(Loss):
                 *((targets, outputs) if self._targets_first else (outputs, targets)), **weighing
             )
         terms = values if isinstance(values, Mapping) else {"": values}
+        if self.results is not None:
+            self.results += terms.values()
         if is_watching:
             self.counts = counts.find(terms, seen, targets)
         weights = self._counted(targets)
@@ -109,18 +112,18 @@ class FunctionLoss(Loss):
 
 
 @contextmanager
-def by_rows(loss: Loss | None) -> Iterator[None]:
-    """Inside, functions count as they do in a Trainer that splits nothing."""
-    found = [
-        (part, part.counts) for _, part, _ in loss_weights.reachable(loss) if isinstance(part, FunctionLoss)
-    ]
+def by_rows(loss: Loss | None) -> Iterator[list[Tensor]]:
+    """Inside, functions count as they do in a Trainer that splits nothing. It collects what they return."""
+    functions = [part for _, part, _ in loss_weights.reachable(loss) if isinstance(part, FunctionLoss)]
+    before = [function.counts for function in functions]
+    results: list[Tensor] = []
     try:
-        for function, _ in found:
-            function.counts = None
-        yield
+        for function in functions:
+            function.counts, function.results = None, results if function._is_opaque else None
+        yield results
     finally:
-        for function, before in found:
-            function.counts = before
+        for function, found in zip(functions, before, strict=True):
+            function.counts, function.results = found, None
 
 
 class WithPenalty(Loss):

@@ -287,9 +287,7 @@ class Program:
 
         `built` is what a strategy has made of a portable model.
         """
-        model = self.model.root if isinstance(self.model, NativeModel) else built
-        roots = [model, self.step, *(part.value for part in reachable(self.loss) if not part.is_referred)]
-        rollback = Rollback([*roots, getattr(self.step, "function", None)], weights_of(model))
+        rollback = self.rollback(built)
         try:
             with (
                 generators.preserved(generators.in_use()),
@@ -298,6 +296,14 @@ class Program:
                 yield
         finally:
             rollback.restore()
+
+    def rollback(self, built: Any = None) -> Rollback:
+        """Takes note of what a call of the loss or the step may change in the user's objects, a frozen teacher too."""
+        model = self.model.root if isinstance(self.model, NativeModel) else built
+        held = [part.value for part in reachable(self.loss) if not isinstance(part.value, (list, tuple, dict))]
+        frozen = [weight for weight in getattr(model, "parameters", list)() if not weight.requires_grad]
+        roots = [model, self.step, getattr(self.step, "function", None), *held, *frozen]
+        return Rollback(roots, weights_of(model) - set(map(id, frozen)))
 
     @property
     def has_opaque_loss(self) -> bool:
@@ -393,11 +399,14 @@ class Program:
             counts = {term: rows if count is None else count for term, count in (outputs.counts or {}).items()}
             sums, weights = ({}, {}) if counts else self._weighed_sums(outputs, targets)
         else:
-            with by_rows(self.loss), reductions.watching(not isinstance(self.model, KerasModel)) as seen:
+            with (
+                by_rows(self.loss) as results,
+                reductions.watching(not isinstance(self.model, KerasModel)) as seen,
+            ):
                 sums, weights = self._weighed_sums(outputs, targets)
-            counts = {
-                term: count for term, total in sums.items() if (count := seen.count_of(total)) is not None
-            }
+            # A loss that is known has weighed itself.
+            users = {id(seen.of(value)) for value in results if seen.count_of(value) is not None}
+            counts = {term: seen.count_of(total) for term, total in sums.items() if id(seen.of(total)) in users}
             means = weighing.normalise({term: sums[term] for term in counts}, weights)
         weights = {term: weight_of(term, weights) for term in sums} | counts
         return sums | {term: times(means[term], count) for term, count in counts.items()}, weights

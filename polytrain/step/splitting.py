@@ -28,6 +28,11 @@ class AutoAccumulate:
     def __init__(self) -> None:
         self.size: int | None = None
         self.eval_size: int | None = None
+        self.proven_bytes = 0
+        """The size of the largest batch that has fitted."""
+
+    def evaluation_parts(self, rows: int) -> int:
+        return -(-rows // (self.eval_size or rows))
 
     def split(self, batch: Batch, most_rows: int, pads: bool) -> Batch:
         """`most_rows` is that of the largest shard of any replica. With `pads`, all get as many micro-batches."""
@@ -70,7 +75,7 @@ class AutoAccumulate:
         """For a loss that must see all of the shard, so that only the model's calls may be cut."""
         rows = rows_of(shard)
         while True:
-            parts = max(plan.evaluation_parts, -(-rows // (self.eval_size or rows)))
+            parts = max(plan.evaluation_parts, self.evaluation_parts(rows))
             try:
                 with plan.evaluating_in(parts):
                     return work([copy_of(shard)])[0]

@@ -16,6 +16,7 @@ from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.rollback import weights_of
 from polytrain.step.whole_batch.intercepting import Interception
+from polytrain.step.whole_batch.pieces import DIFFERENTIATES
 from polytrain.step.whole_batch.replica import Replay
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -83,7 +84,14 @@ class TensorFlowReplica:
         assert self._links is not None
         # Not every collective takes int32 on every device.
         total = self._links.summed(x if x.dtype.is_floating else tf.cast(x, tf.int64))
-        return tf.ensure_shape(tf.cast(total, x.dtype), x.shape)
+
+        def backward(gradient: tf.Tensor) -> tf.Tensor:
+            if self.tape is not None and self.tape._recording:
+                raise PolytrainError(DIFFERENTIATES)
+            return gradient
+
+        guarded = tf.custom_gradient(lambda value: (tf.identity(value), backward))(total)
+        return tf.ensure_shape(tf.cast(guarded, x.dtype), x.shape)
 
     def exchange(
         self, forms: list[list[Any]], sizes: Sequence[Sequence[int]], rows: int | None

@@ -17,6 +17,7 @@ from polytrain.step.program import Program
 from polytrain.step.splitting import OutOfMemory, rows_of
 from polytrain.step.values import ScoredStep, StepValues
 from polytrain.step.whole_batch.calls import Verdicts
+from polytrain.step.whole_batch.pieces import Sizes
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree
@@ -181,9 +182,15 @@ class SingleDevice(BaseStrategy):
             return
         shards = [shard for micro_batch in batch.shards for shard in micro_batch]
         shards = [shard for shard in shards if shard.valid] or shards[:1]
+        rows = tuple((rows_of(shard),) for shard in shards)
+        if split.is_whole:
+            shards, rows = shards[:1], ((1,),) * sum(map(len, split.rows))
+        samples = split.samples and tuple(
+            (size,) for size in _local(split.samples, self.rank, self.local_replicas)
+        )
         verdicts: Verdicts | None = self._step.verdicts
         try:
-            self._rehearse(shards, split._replace(rows=tuple((rows_of(shard),) for shard in shards)), phase)
+            self._rehearse(shards, split._replace(rows=rows, samples=samples or None), phase)
         except (tf.errors.ResourceExhaustedError, MemoryError):
             if self.program.auto_accumulate is None:
                 raise
@@ -356,6 +363,11 @@ class SingleDevice(BaseStrategy):
             totals = {term: sum([float(own[0][term]) for own in replicas]) for term in terms}
             values.append(StepValues(totals, float(norm), None if scale is None else float(scale)))
         return values
+
+
+def _local(sizes: Sizes, rank: int, replicas: int) -> list[int]:
+    """Those of one process's shards that are not padding."""
+    return [size for row in sizes for size in row[rank * replicas :][:replicas] if size]
 
 
 def _is_small(batch: Batch) -> bool:

@@ -14,6 +14,7 @@ from polytrain.losses.base import Weights
 from polytrain.nn import statistics
 from polytrain.step.options import Device
 from polytrain.step.values import StepValues
+from polytrain.step.whole_batch.pieces import DIFFERENTIATES
 from polytrain_torch import accelerators, arrays
 from polytrain_torch.strategies import shared_buffers
 from polytrain_torch.strategies.process_group import ProcessGroup
@@ -160,8 +161,17 @@ class Replicated(SingleDevice):
     def _summed(self, x: Tensor) -> Tensor:
         return _Summed.apply(x, self._all_reduce_in_step)
 
+    def _joined(self, x: Tensor) -> Tensor:
+        def refuse_in_loss(gradient: Tensor) -> None:
+            if self._is_in_loss:
+                raise PolytrainError(DIFFERENTIATES)
+
+        if (total := self._summed(x)).requires_grad:
+            total.register_hook(refuse_in_loss)
+        return total
+
     def _links(self) -> Links:
-        return super()._links()._replace(gather=self._gather_in_step, summed=self._summed)
+        return super()._links()._replace(gather=self._gather_in_step, summed=self._joined)
 
     def _pooled_moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return statistics.pooled_moments(

@@ -49,6 +49,8 @@ class SingleDevice(BaseStrategy):
     undoes_steps = True
     _can_undo = False
     """Whether this step would be undone if memory ran out now."""
+    _is_in_loss = False
+    """Whether the user's code is running, and not the backward pass that follows it."""
     _calls: SplitCalls | None = None
     """Set in a step whose loss sees the whole batch."""
 
@@ -295,9 +297,10 @@ class SingleDevice(BaseStrategy):
 
     @contextmanager
     def _manual_scope(self, shard: Shard) -> Iterator[None]:
-        self._valid = shard.valid
+        self._valid, self._is_in_loss = shard.valid, True
         with self._half_precision(), self._placement.on_use():
             yield
+        self._is_in_loss = False
 
     def _accumulate(
         self, shards: list[Shard], totals: Weights, backward: Callable[[Tensor, bool], None] | None = None
@@ -308,7 +311,7 @@ class SingleDevice(BaseStrategy):
         terms: dict[str, Tensor] = {}
         self._reduced: list[Tree] = []
         for number, (inputs, targets, valid) in enumerate(shards):
-            self._valid, is_last = valid, number == len(shards) - 1
+            self._valid, self._is_in_loss, is_last = valid, True, number == len(shards) - 1
             with self._reducing(is_last and self._overlaps):
                 outputs = self._run(self._training_model(), inputs)
                 sums = (
@@ -321,6 +324,7 @@ class SingleDevice(BaseStrategy):
                     raise PolytrainError(NO_GRADIENT)
                 # The chief's loss reaches the calls of all replicas.
                 self._valid = valid or self._calls is not None
+                self._is_in_loss = False
                 (backward or self._backward)(loss, is_last)
             if self.program.training_metric is not None and not self._replays and (valid or not self._calls):
                 with torch.no_grad():

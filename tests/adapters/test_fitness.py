@@ -55,6 +55,13 @@ def test_tensorflow_joins_steps_up_to_where_a_hook_is_due():
         def after_step(self, state, report):
             self.seen[state.step] = state.trainer.weights()["1.running_mean"]
 
+    from polytrain_tf.step.tracing import Traced
+
+    class Counted(Traced):
+        def __call__(self, static, arrays):
+            calls.append(int(arrays[1]))
+            return super().__call__(static, arrays)
+
     results, calls = [], []
     for compile in (None, True):
         trainer = make(
@@ -66,10 +73,7 @@ def test_tensorflow_joins_steps_up_to_where_a_hook_is_due():
             hooks=[look := Look()],
         )
         joined, look.seen = trainer.strategy._queue, {}
-        joined._call = partial(
-            lambda call, key, arguments: (calls.append(int(arguments[1])), call(key, arguments))[1],
-            joined._call,
-        )
+        joined._call.__class__ = Counted
         history = trainer.fit(images(44), steps=20, batch_size=4, log_every=10).history
         results.append(
             trainer.weights()

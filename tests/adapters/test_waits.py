@@ -140,7 +140,8 @@ def test_torch_optimizer_skips_on_the_device_as_a_plain_loop_does_on_the_host(si
     for start, steps in ((2, 5), (6, 8)):
         (model, optimizer), waits = parts(), Waits(simulator, start)
         device = Device("cuda", channels_last=True)
-        trainer = make("torch", model, optimizer=optimizer, device=device, hooks=[waits], out=tmp_path)
+        given = [waits, hooks.NaNGuard(None)]
+        trainer = make("torch", model, optimizer=optimizer, device=device, hooks=given, out=tmp_path)
         trainer.fit((x, y), steps=steps, batch_size=8, shuffle=False, resume=True)
         # Adafactor counts its steps on the host, whatever its options.
         assert bool(waits.found) == (name == "Adafactor" or (name == "Adagrad" and torch.__version__ < (2, 14)))

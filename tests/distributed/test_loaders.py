@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from polytrain import PolytrainError
+from polytrain import PolytrainError, losses
 from polytrain.data import Loader
 from tests.distributed.engines import BACKENDS, run_on
 from tests.loop.test_cancelling import Signalling
@@ -52,7 +52,7 @@ def _rows_of_a_shuffled_epoch(strategy, rank):
         return outputs.mean()
 
     loader = torch.utils.data.DataLoader(list(zip(X[:16], range(16), strict=True)), 4, shuffle=True)
-    make("torch", strategy=strategy, loss=loss, metrics={}).fit(loader, epochs=1)
+    make("torch", strategy=strategy, loss=losses.Separable(loss), metrics={}).fit(loader, epochs=1)
     return seen
 
 

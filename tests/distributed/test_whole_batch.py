@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from polytrain import Trainer, metrics, ops, optim
+from polytrain import PolytrainError, Trainer, data, metrics, ops, optim
 from tests.distributed.engines import run_on
 from tests.support import coupled
 from tests.support.models import Batches, assert_close
@@ -16,6 +16,25 @@ ROWS, BATCH_SIZE = 10, 9
 def _step(models, x, targets):
     yield "judge", coupled.pairwise(models.judge(ops.stop_gradient(made := models.maker(x))), targets)
     yield "maker", coupled.by_rank(models.judge(made), targets)
+
+
+def _gradient_penalty(model, batch):
+    if "torch" in str(type(x := batch[0])):
+        import torch
+
+        (slopes,) = torch.autograd.grad(model(x := x.clone().requires_grad_()).sum(), x, create_graph=True)
+    else:
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = ops.sum(model(x))
+        slopes = tape.gradient(total, x)
+    return ops.mean(ops.square(slopes - 1))
+
+
+def _two_views(samples):
+    return np.concatenate([samples, np.flip(samples, 1)]), np.zeros(2 * len(samples))
 
 
 def _numbers(backend, strategy, folder):
@@ -42,6 +61,16 @@ def _numbers(backend, strategy, folder):
         trainer = Trainer(models, step=_step, optimizer={name: optim.SGD(0.1) for name in models}, **options)
         trainer.fit(samples, epochs=1, batch_size=BATCH_SIZE)
         found["step"] = trainer.weights()
+        found["penalty"] = coupled.trained(backend, _gradient_penalty, samples, BATCH_SIZE, strategy=strategy)[
+            1
+        ]
+    found["collated"] = coupled.trained(
+        backend,
+        coupled.of_outputs(["neighbours"]),
+        data.Loader(list(samples[0]), collate=_two_views),
+        5,
+        strategy=new_strategy(),
+    )[1]
     return found
 
 
@@ -67,7 +96,7 @@ def test_any_loss_gives_the_update_and_the_score_of_one_device(torch, engine, jo
             assert_close(
                 after, coupled.by_autograd(before, form(NAMES), coupled.samples(ROWS), BATCH_SIZE), 1e-9
             )
-        for part in found.keys() & {"eight rows", "scores", "step"}:
+        for part in found.keys() & {"collated", "eight rows", "penalty", "scores", "step"}:
             assert_close(found[part], alone[part], 1e-9)
 
 
@@ -98,6 +127,15 @@ def _with_draws_and_collectives(backend, strategy, folder):
         trainer.fit((x[:8], targets["y"][:8]), epochs=2, batch_size=8)
         found |= {f"{loss.__name__} {name}": value for name, value in trainer.weights().items()}
     found["error"] = trainer.evaluate((x, targets["y"]), batch_size=8)["error"]
+
+    def late(model, batch):
+        steps.append(None)
+        return _gradient_penalty(model, batch) if len(steps) > 1 else model(batch[0]).mean()
+
+    if trainer.strategy.processes > 1:
+        steps = []
+        with pytest.raises(PolytrainError, match="took none in its trial"):
+            trainer_of(late).fit((x, x), steps=2)
 
     # Each process pads its own inputs.
     parts = [

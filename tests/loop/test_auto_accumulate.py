@@ -86,6 +86,18 @@ def test_a_loss_that_couples_rows_still_sees_the_whole_batch(backend):
     assert_close(found, _numbers(_make(backend, 99, loss=_centred), steps=3), 1e-12)
 
 
+def test_a_failed_try_leaves_no_trace_in_the_loss_which_always_sees_all_rows(torch):
+    seen = []
+
+    def loss(model, batch):
+        seen.append(len(batch[0]))
+        return _centred(model(batch[0].reshape(20, 6)), batch[1])
+
+    _make("torch", 6, loss=loss, accumulate="auto").fit(rows(40), val=rows(20), epochs=1, batch_size=20)
+    assert set(seen) == {20}
+    assert len(seen) == 3  # two steps and an evaluation
+
+
 def test_batches_of_a_loader_are_cut_too(backend):
     batches = Batches([rows(9), rows(3, 1), rows(14, 2)])
     assert_close(

@@ -144,7 +144,7 @@ def test_compile_false_runs_python_at_every_step_with_the_same_result(backend):
     eager.hooks.append(At(1, lambda state: calls.clear()))
     eager.fit(rows(), steps=5, batch_size=8)
     usual.fit(rows(), steps=5, batch_size=8)
-    assert len(calls) == 8
+    assert len(calls) == 4
     assert_close(eager.weights(), usual.weights(), 1e-6)
 
 

@@ -125,6 +125,7 @@ def test_a_multiple_of_the_models_loss_needs_one_pass(mean_over):
 def _experts():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
     routing = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    routing["experts_implementation"] = "eager"
     config = hf.MixtralConfig(vocab_size=VOCABULARY, num_hidden_layers=1, **sizes, **routing)
     return hf.MixtralForCausalLM(config), tokens("gpt2"), None
 

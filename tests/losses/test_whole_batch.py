@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from polytrain import PolytrainError, Trainer, data, losses, nn, ops, optim
 from tests.support import coupled
-from tests.support.models import Batches, assert_close, make
+from tests.support.models import Batches, assert_close, make, rows
 
 
 @settings(max_examples=10)
@@ -32,7 +32,7 @@ def test_any_loss_under_any_split_gives_plain_autograds_update(
 def test_uneven_batches_of_a_loader_are_joined(backend, torch):
     (x, targets), loss = coupled.samples(9), coupled.of_model(["pairwise", "masked"])
     parts = [
-        (x[rows], {key: part[rows] for key, part in targets.items()}) for rows in np.split(np.arange(9), [2, 3])
+        (x[some], {key: part[some] for key, part in targets.items()}) for some in np.split(np.arange(9), [2, 3])
     ]
     before, after = coupled.trained(backend, loss, Batches(parts), None, accumulate=3)
     assert_close(after, coupled.by_autograd(before, loss, (x, targets), 9), 1e-9)
@@ -42,7 +42,7 @@ def test_uneven_batches_of_a_loader_are_joined(backend, torch):
 def test_a_loss_may_be_written_for_one_size_of_batch(backend, torch, form):
     (x, targets), loss = coupled.samples(8), form(["for_eight_rows"])
     parts = [
-        (x[rows], {key: part[rows] for key, part in targets.items()}) for rows in np.split(np.arange(8), 2)
+        (x[some], {key: part[some] for key, part in targets.items()}) for some in np.split(np.arange(8), 2)
     ]
     before, after = coupled.trained(backend, loss, Batches(parts), None, accumulate=2)
     assert_close(after, coupled.by_autograd(before, loss, (x, targets), 8), 1e-9)
@@ -359,10 +359,55 @@ def test_joined_graphs_keep_their_indices_and_count_as_graphs(torch):
     torch.manual_seed(0)
     graphs = [(torch.randn(2 + number**2, 3).double(), torch.randn(()).double()) for number in range(9)]
     model = _one_step(torch, Pooling(3, 1), loss, collate(graphs), data.Loader(graphs, collate=collate))
+    _one_step(
+        torch,
+        Pooling(3, 1),
+        loss,
+        collate(graphs),
+        Batches(map(collate, (graphs[:2], graphs[2:6], graphs[6:]))),
+    )
     found = Trainer(model, loss=loss, precision="fp64").evaluate(
         Batches([collate(graphs[:7]), collate(graphs[7:])])
     )
     assert found["loss"] == pytest.approx(loss(model.cpu(), collate(graphs)).item())
+
+
+def test_a_collate_function_makes_the_whole_batch(torch, batch):
+    def collate(samples):
+        return {"views": torch.cat([torch.stack(side) for side in zip(*samples, strict=True)])}
+
+    def loss(model, batch):
+        first, second = model(batch["views"]).chunk(2)
+        return _contrastive(first @ second.T)
+
+    samples = list(zip(batch["x"], batch["y"], strict=True))
+    _one_step(torch, torch.nn.Linear(3, 3), loss, collate(samples), data.Loader(samples, collate=collate))
+
+
+def test_indices_into_a_loaders_micro_batch_are_not_joined(torch, batch):
+    def loss(outputs, boxes):
+        return (outputs[boxes[:, 0].long(), 0] - boxes[:, 1]).square().mean()
+
+    parts = [
+        (batch["x"][:3], torch.tensor([[0, 1.0], [2, 0.5], [2, 0.1], [1, 0.2]][:boxes])) for boxes in (4, 3)
+    ]
+    trainer = Trainer(torch.nn.Linear(3, 1), loss=loss, optimizer=optim.SGD(0.1), accumulate=2)
+    with pytest.raises(PolytrainError, match="cannot be joined"):
+        trainer.fit(Batches(parts), steps=1)
+
+
+def test_a_model_that_mixes_rows_is_exact_under_a_known_loss_too(backend):
+    class Centring(nn.Module):
+        def forward(self, x):
+            return x - 0.5 * ops.mean(x, 0)
+
+    def numbers(accumulate):
+        model = nn.Sequential(nn.Linear(6, 4), Centring(), nn.Linear(4, 3))
+        trainer = make(backend, model, precision="fp64", accumulate=accumulate)
+        result = trainer.fit(rows(16), val=rows(8), epochs=1, batch_size=8)
+        return trainer.weights() | {"loss": result.metrics["val/loss"]}
+
+    assert_close(numbers(2), numbers(1), 1e-12)
 
 
 def test_a_split_step_keeps_one_micro_batchs_activations(torch):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from polytrain import PolytrainError, Trainer, nn, optim, pick
-from polytrain.errors import PolytrainWarning
 from tests.support.places import REPOSITORY, python
 
 tf = pytest.importorskip("tensorflow")
@@ -113,7 +112,7 @@ def test_a_float16_model_has_its_loss_scaled():
     np.testing.assert_allclose(ours.get_weights()[0], theirs.get_weights()[0], atol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["train_step", "test_step", "compute_metrics", "compute_loss"])
+@pytest.mark.parametrize("method", ["train_step", "test_step", "compute_metrics"])
 def test_a_method_that_cannot_be_followed_is_refused(method):
     model = small(type("Own", (keras.Sequential,), {method: lambda self, *arguments: None}))
     trainer = Trainer(model, accumulate=2, **QUIET)
@@ -144,24 +143,6 @@ def test_compiling_again_needs_a_new_trainer():
     model.compile("adam", "mae")
     with pytest.raises(PolytrainError, match="compiled again"):
         trainer.fit((X, VALUES), epochs=1)
-
-
-class AddsASum(keras.layers.Layer):
-    def call(self, x):
-        self.add_loss(keras.ops.sum(keras.ops.square(x)))
-        return x
-
-
-@pytest.mark.parametrize(
-    ("kind", "loss", "message"),
-    [
-        (keras.Sequential, "dice", "one value for each row"),
-        (lambda stack: keras.Sequential([*stack, AddsASum()]), "mse", "not a sum"),
-    ],
-)
-def test_a_loss_that_changes_when_split_is_warned_of(kind, loss, message):
-    with pytest.warns(PolytrainWarning, match=message):
-        Trainer(small(kind, loss=loss), accumulate=2, **QUIET).fit((X, VALUES), steps=0)
 
 
 class Largest(keras.metrics.Metric):

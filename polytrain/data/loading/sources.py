@@ -70,6 +70,8 @@ class PlannedSource:
     example: Tree = None
     """The first inputs, once they were read."""
     row_indices = None
+    trains_whole = False
+    """Whether each replica reads all of a training batch, as one shard."""
     evaluates_whole = False
     """Whether an evaluation takes whole batches, which are dealt out among the replicas."""
 
@@ -114,9 +116,11 @@ class PlannedSource:
         return None if is_by_epoch else fingerprints.of(self.reader)
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
-        layout = self.reading.layout
+        layout = Layout() if self.trains_whole else self.reading.layout
+        copies = self.reading.layout.local_replicas // layout.local_replicas
         if self.loader.on_device:
             shards, rows, _ = self.reader.train_step(next(self.plan.steps(layout, 0, 0)))
+            shards = [shards[0] * copies] if copies > 1 else shards
             for number, planned in enumerate(self.plan.steps(layout, epoch, position), step):
                 yield Batch(number, shards, rows, planned.ends_epoch, repeats=True)
         is_fixed, numbers = self._is_fixed(), count(step)
@@ -136,6 +140,7 @@ class PlannedSource:
                 )
                 with closing(ahead.read(steps, is_last=is_fixed)) as read:
                     for shards, rows, ends_epoch in read:
+                        shards = [shards[0] * copies] if copies > 1 else shards
                         # A collate function may make any number of rows.
                         yield Batch(next(numbers), shards, rows, ends_epoch, self.reading.collate is None)
                 position = 0

@@ -22,15 +22,13 @@ from polytrain.step.whole_batch.intercepting import handled_by
 from polytrain.step.whole_batch.pieces import Joiner, Pieces, Sizes
 from polytrain.step.whole_batch.plan import Split
 from polytrain.step.whole_batch.replica import Replay, Replica
-from polytrain.step.whole_batch.trials import MOST_ROWS, Rows, Trial
+from polytrain.step.whole_batch.trials import MOST_ROWS, Rows, Trial, tolerance_of
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree, Whole
 
 Verdicts = dict[str, bool]
 """For each module and form of its arguments, whether the call is split."""
 
-_TOLERANCES = {"fp64": 1e-8, "fp32": 1e-3}
-_HALF_TOLERANCE = 2e-2
 _CONSTANT_TYPES = ("dtype", "DType", "device")
 
 
@@ -42,7 +40,7 @@ class SplitCalls:
     ) -> None:
         self._program, self._replica, self._verdicts = program, replica, verdicts
         self._split, self._step = split, step
-        self._joiner = Joiner(replica, split.rows, is_alone=program.whole_batch.communicates)
+        self._joiner = Joiner(replica, split.rows, program.whole_batch.communicates, split.samples)
         self._calls = 0
         self._updated: list[str] = []
 
@@ -57,17 +55,22 @@ class SplitCalls:
 
     def joined(self, shards: Sequence[Shard]) -> Shard:
         """The whole batch. It is padding on all replicas but the chief, whose loss is the one that counts."""
-        joiner = self._joiner
-        inputs, targets = [shard.inputs for shard in shards], [shard.targets for shard in shards]
+        joiner, plan = self._joiner, self._program.whole_batch
         rows = sum(map(sum, joiner.rows))
+        # A gradient that the loss takes must be whole on the chief, so each replica then makes all the calls.
+        goes_alone = plan.differentiates and joiner.replicas > 1
+        is_computed, is_step = type(shards[0].inputs) is Whole, self._program.step is not None
+        if self._split.is_whole:
+            inputs, targets = shards[0][:2]
+        else:
+            targets = joiner.join([shard.targets for shard in shards])
+            is_lazy = self._replica.takes_pieces and not (is_step or goes_alone)
+            join = joiner.lazily if is_lazy else joiner.join
+            inputs = Whole(targets) if is_computed else join([shard.inputs for shard in shards])
+        if goes_alone:
+            self._joiner = joiner.alone_with((inputs, targets))
         valid = joiner.index == 0 and rows > 0
-        if type(inputs[0]) is Whole:
-            return Shard(Whole(joiner.join(targets)), Joined(None, rows), valid)
-        whole_targets = joiner.join(targets)
-        if self._program.step is not None:
-            return Shard(joiner.join(inputs), Joined(whole_targets, rows), valid)
-        lazily = self._replica.takes_pieces
-        return Shard(joiner.lazily(inputs) if lazily else joiner.join(inputs), whole_targets, valid)
+        return Shard(inputs, Joined(targets, rows) if is_computed or is_step else targets, valid)
 
     def note_update(self, part: str) -> None:
         """A step of the user's own has updated this part of the model."""
@@ -119,7 +122,7 @@ class SplitCalls:
             # Any other object, such as a cache, may be written to.
             self._verdicts[key] = None not in kinds and self._judge(path, module, call, leaves, sizes, is_given)
         is_split = self._verdicts.get(key, self._verdicts.get(for_single_rows, False))
-        if is_given and not self._split.has_rows and not is_split:
+        if is_given and self._split.samples is not None and not is_split:
             raise self._cannot_join(path, "The parts of a batch differ in length, as in joined graphs")
         return is_split
 
@@ -133,7 +136,7 @@ class SplitCalls:
         is_given: bool,
     ) -> bool:
         """Micro-batches that the user has made are what the model is meant to take, though it cannot take some rows."""
-        tolerance = _TOLERANCES.get(self._program.precision.name, _HALF_TOLERANCE)
+        tolerance = tolerance_of(self._program.precision)
         trial, parts = Trial(self._replica, module, call, tolerance), self._parts(leaves, sizes)
         agree = self._replica.agree if self._joiner.replicas > 1 else bool
         is_cut = list(map(bool, sizes))
@@ -146,7 +149,9 @@ class SplitCalls:
                 )
             if not agree(rows is Rows.SEPARATE or (is_given and rows is Rows.UNKNOWN)):
                 return False
-        return agree(trial.is_pure(parts[0]))
+        # The gradient of one output by another would find no path between them.
+        most_outputs = 1 if self._program.whole_batch.differentiates else None
+        return agree(trial.is_pure(parts[0], most_outputs))
 
     def _cannot_join(self, path: str, cause: str) -> PolytrainError:
         return PolytrainError(
@@ -172,7 +177,12 @@ class SplitCalls:
                 is_kept = self._step is None or number == len(parts) - 1
                 replay = None if is_kept else self._replay(path, module)
                 outputs.append(self._replica.run(call, part, (self._calls, path), valid, replay))
-        return self._joiner.join(outputs, first, (pieces.form_of(next(compress(parts[0], sizes))) or [1])[0])
+        joined = self._joiner.join(outputs, first, (pieces.form_of(next(compress(parts[0], sizes))) or [1])[0])
+        if any(map(self._joiner.is_of_batch, leaves)) and not self._joiner.has_samples(joined):
+            raise self._cannot_join(
+                path, "The parts of a batch differ in length, and its outputs are not by sample"
+            )
+        return joined
 
     @contextmanager
     def _drawing(self, micro_batch: int) -> Iterator[None]:

@@ -14,7 +14,7 @@ from polytrain.utils import tree
 
 
 def joined(batch: Batch, plan: Plan, gather: Callable[[Any], list[Any]]) -> Batch:
-    if (split := plan.split_of(batch, gather)) is None:
+    if (split := plan.split_of(batch, gather)) is None or split.is_whole:
         return batch
     if split.is_ragged or not split.has_rows or plan.communicates:
         raise PolytrainError(

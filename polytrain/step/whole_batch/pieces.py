@@ -1,6 +1,7 @@
 """Joins tensors over micro-batches and replicas, with their gradients, and cuts them apart again."""
 
 from collections.abc import Sequence
+from itertools import chain, compress
 from typing import Any, NoReturn
 
 from polytrain import ops
@@ -19,6 +20,10 @@ Form = tuple[Any, ...] | None
 BY_PARTS = (
     "If the loss couples no rows, say so, and it is called on each micro-batch: with losses.OwnLoss(mean_over=...) "
     "where it takes the whole batch, and else with losses.Separable(function)."
+)
+DIFFERENTIATES = (
+    "The loss takes a gradient in this step and took none in its trial, so the replicas have split a batch that each "
+    f"would need whole. Take it in the first step too. {BY_PARTS}"
 )
 PLAIN = (bool, int, float, str)
 
@@ -67,17 +72,49 @@ class _Samples:
 
 
 class Joiner:
-    """One replica's view of one step. With `is_alone`, it joins only its own micro-batches."""
+    """One replica's view of one step. With `is_alone`, it joins only its own micro-batches.
 
-    def __init__(self, replica: Replica, rows: Sizes, is_alone: bool = False) -> None:
+    Where the batch's parts differ in length, only those of the lengths `samples` are joined. Any other may hold indices
+    into its micro-batch, as the nodes of graphs and a flat table of boxes do.
+    """
+
+    def __init__(
+        self, replica: Replica, rows: Sizes, is_alone: bool = False, samples: Sizes | None = None
+    ) -> None:
         self._replica = replica
         is_kept_apart = is_alone and len(rows[0]) > 1
-        self.rows = tuple((micro_batch[replica.index],) for micro_batch in rows) if is_kept_apart else rows
+
+        def share(sizes: Sizes) -> Sizes:
+            return tuple((micro_batch[replica.index],) for micro_batch in sizes) if is_kept_apart else sizes
+
+        self.rows, self._samples = share(rows), samples and share(samples)
         self.replicas = len(self.rows[0])
         self.index = replica.index if self.replicas > 1 else 0
         # The tensors are held, so that no id is used again.
         self._joined: dict[int, tuple[Tensor, Sizes, bool]] = {}
         self._by_length: dict[int, Sizes] = {}
+
+    def alone_with(self, batch: Tree) -> "Joiner":
+        """For a replica that runs the micro-batches of all, once their `batch` is joined."""
+
+        def flat(sizes: Sizes) -> Sizes:
+            return tuple((size,) for size in compress(chain(*sizes), chain(*self.rows)))
+
+        for leaf in tree.leaves(batch):
+            if type(leaf) is Pieces:
+                leaf.refuse()
+        alone = Joiner(self._replica, flat(self.rows))
+        for whole, lengths, is_batch in self._joined.values():
+            alone._note(whole, flat(lengths), is_batch)
+        return alone
+
+    def _note(self, whole: Tensor, lengths: Sizes, is_batch: bool) -> None:
+        self._joined[id(whole)] = whole, lengths, is_batch
+        self._by_length.setdefault(sum(map(sum, lengths)), lengths)
+
+    def has_samples(self, outputs: Tree) -> bool:
+        """Whether some of them line up with the parts of the batch that were joined."""
+        return self._samples is None or self._samples in map(self.sizes_of, tree.leaves(outputs))
 
     def are_valid(self, sizes: Sizes) -> list[bool]:
         return [bool(micro_batch[self.index]) for micro_batch in sizes]
@@ -140,13 +177,14 @@ class Joiner:
         )
         if not places:  # a replica that is alone, and has only padding
             return column[0]
+        if is_batch and self._samples not in (None, lengths):
+            return self._kept_apart(column, sizes, is_batch)
         placed = [
             _padded(piece[: row[self.index]], sum(row[: self.index]), sum(row[self.index + 1 :]))
             for piece, row in zip(column, lengths, strict=True)
         ]
         whole = self._summed(ops.concat(placed))
-        self._joined[id(whole)] = whole, lengths, is_batch
-        self._by_length.setdefault(sum(map(sum, lengths)), lengths)
+        self._note(whole, lengths, is_batch)
         return whole
 
     def _kept_apart(self, column: list[Any], sizes: Sizes, is_batch: bool) -> Any:

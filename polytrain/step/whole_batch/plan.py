@@ -21,6 +21,10 @@ class Split(NamedTuple):
     """Whether some part of the batch cannot be joined, as its micro-batches differ in more than their rows."""
     has_rows: bool
     """Whether all its parts have one row for each sample, which the nodes of joined graphs do not."""
+    samples: Sizes | None = None
+    """If its parts differ in length, the lengths of the shortest."""
+    is_whole: bool = False
+    """Whether each replica has read all of the batch. `rows` then tells only how many parts there are."""
 
 
 @dataclass
@@ -35,6 +39,12 @@ class Plan:
     """Whether it added up over the parts of one batch. That serves where there is no whole batch to see."""
     communicates: bool = False
     """Whether it has collectives of its own, and so expects one replica's rows."""
+    differentiates: bool = False
+    """Whether it takes gradients itself, as a gradient penalty does."""
+    mixes_rows: bool | None = None
+    """Whether the model was seen to give one row outputs that depend on the others."""
+    whole_split: Split | None = None
+    """Set where each replica collates the whole batch, as what that makes of a micro-batch may not be joined."""
     evaluates_together: bool = False
     """Whether it has those in evaluation."""
     has_given_parts: bool = False
@@ -69,8 +79,8 @@ class Plan:
 
     def split_of(self, batch: Batch, gather: Callable[[Any], list[Any]]) -> Split | None:
         """None where each micro-batch gets a loss of its own. All processes call this together."""
-        if not self.is_opaque:
-            return None
+        if not self.is_opaque or self.whole_split is not None:
+            return self.whole_split
         described = [list(map(_described, replica)) for replica in zip(*batch.shards, strict=True)]
         replicas = [list(starmap(_Part, replica)) for process in gather(described) for replica in process]
         parts = [part for replica in replicas for part in replica if part.rows]
@@ -79,10 +89,12 @@ class Plan:
         are_targets_ragged = not pieces.can_join([part.targets for part in parts])
         if are_targets_ragged and self.may_go_by_parts:
             return None
+        by_micro_batch = list(zip(*replicas, strict=True))
         return Split(
-            tuple(tuple(part.rows for part in micro_batch) for micro_batch in zip(*replicas, strict=True)),
+            tuple(tuple(part.rows for part in micro_batch) for micro_batch in by_micro_batch),
             are_targets_ragged or not pieces.can_join([part.inputs for part in parts]),
-            all(_has_rows((*part.inputs, *part.targets)) for part in parts),
+            all(_has_rows(part.forms) for part in parts),
+            _shortest(by_micro_batch, parts),
         )
 
 
@@ -91,10 +103,25 @@ class _Part(NamedTuple):
     inputs: list[Form]
     targets: list[Form]
 
+    @property
+    def forms(self) -> list[Form]:
+        return [*self.inputs, *self.targets]
+
 
 def _described(shard: Shard) -> tuple[int, list[Form], list[Form]]:
     inputs = [] if type(shard.inputs) is tree.Whole else pieces.forms(shard.inputs)
     return tree.count_rows(shard.inputs) if shard.valid else 0, inputs, pieces.forms(shard.targets)
+
+
+def _shortest(by_micro_batch: Sequence[Sequence[_Part]], parts: Sequence[_Part]) -> Sizes | None:
+    """Of the leaves that could be joined, if they differ in length."""
+    places = range(min(len(part.forms) for part in parts))
+    lengths = {
+        tuple(tuple(part.rows and (part.forms[at] or (0,))[0] for part in row) for row in by_micro_batch)
+        for at in places
+        if pieces.can_join([[part.forms[at]] for part in parts])
+    }
+    return min(lengths, key=lambda sizes: (sum(map(sum, sizes)), sizes)) if len(lengths) > 1 else None
 
 
 def _has_rows(forms: Sequence[Form]) -> bool:

@@ -3,8 +3,10 @@
 from contextlib import suppress
 from enum import IntEnum
 
+import numpy as np
+
 from polytrain.data.loading.batch import Shard
-from polytrain.errors import warn
+from polytrain.errors import PolytrainError, warn
 from polytrain.losses import counts
 from polytrain.losses.functions import FunctionLoss
 from polytrain.losses.own import ModelLoss
@@ -13,9 +15,10 @@ from polytrain.native.keras import KerasModel
 from polytrain.step.abilities import FullStrategy, SplittingCalls
 from polytrain.step.loss_trials import Scores, are_same, functions_of, scores_of, watching, with_labels
 from polytrain.step.program import CUDA_GRAPHS, Program
-from polytrain.step.splitting import some_rows
+from polytrain.step.splitting import rows_of, some_rows
 from polytrain.step.whole_batch import pieces
-from polytrain.step.whole_batch.collectives import noting_collectives
+from polytrain.step.whole_batch.trials import MOST_ROWS, relative_error, tolerance_of
+from polytrain.step.whole_batch.users_calls import noting_calls
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
@@ -25,18 +28,18 @@ def _replicas(strategy: FullStrategy) -> int:
 
 
 def before_evaluation(
-    strategy: FullStrategy, program: Program, shard: Shard, outputs: Tree, phase: str | None
+    strategy: FullStrategy, program: Program, shard: Shard, outputs: Tree, phase: str | None, is_given: bool
 ) -> None:
-    """The model has just given `outputs` for `shard`."""
+    """The model has just given `outputs` for `shard`. With `is_given`, the user's code has made that."""
     plan = program.whole_batch
-    plan.evaluates_whole = _is_opaque(program)
+    plan.evaluates_whole = _is_opaque(program) or _has_mixing_model(strategy, program, shard, phase, is_given)
     if _replicas(strategy) > 1 and functions_of(program) and outputs is not None:
-        with noting_collectives(True) as collectives:
+        with noting_calls() as calls:
             if isinstance(program.loss, ModelLoss):
                 strategy.probe(with_labels(shard.inputs), phase)
             else:
                 scores_of(strategy, program, outputs, shard.targets)
-        plan.evaluates_together = bool(collectives)
+        plan.evaluates_together = "collective" in calls
 
 
 def before_training(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> None:
@@ -47,13 +50,23 @@ def before_training(strategy: FullStrategy, program: Program, shard: Shard, phas
     is_in_forward = isinstance(loss, ModelLoss) and not loss.has_function
     # A function is tried only where the step may depend on it.
     may_split = is_in_forward or plan.has_given_parts or (isinstance(loss, ModelLoss) and loss.is_transformer)
-    with noting_collectives(_replicas(strategy) > 1) as collectives:
+    with noting_calls(_replicas(strategy) > 1 or plan.has_given_parts) as calls:
         if may_split or _replicas(strategy) > 1 or isinstance(program.model, KerasModel):
             _rehearse(strategy, program, shard, phase)
     if program.step is not None:
-        plan.is_opaque, plan.communicates = not isinstance(program.step, Separable), bool(collectives)
+        plan.is_opaque, plan.communicates = not isinstance(program.step, Separable), "collective" in calls
     else:
-        _judge_loss(strategy, program, shard, phase, may_split, bool(collectives))
+        _judge_loss(strategy, program, shard, phase, may_split, "collective" in calls)
+    if plan.is_opaque and not plan.communicates:
+        calls = set().union(*strategy.gather(calls))
+        plan.differentiates = "grad" in calls
+        if "backward" in calls and _replicas(strategy) > 1:
+            raise PolytrainError(
+                "The loss calls backward itself, so each replica would add that gradient once more. Return the value "
+                "as a term of the loss, or use autograd.grad."
+            )
+    elif not plan.communicates:
+        plan.is_opaque = _has_mixing_model(strategy, program, shard, phase, plan.has_given_parts)
     if plan.is_opaque and program.compile == CUDA_GRAPHS and strategy.rank == 0:
         warn(f"The loss sees the whole batch, so the steps run eagerly and not as a graph. {pieces.BY_PARTS}")
 
@@ -89,6 +102,43 @@ def _is_opaque(program: Program) -> bool:
     """What Keras's layers add to the loss may be anything."""
     model, is_stated = program.model, any(not part._is_opaque for part in functions_of(program))
     return program.has_opaque_loss or (isinstance(model, KerasModel) and model.adds_losses and not is_stated)
+
+
+def _has_mixing_model(
+    strategy: FullStrategy, program: Program, shard: Shard, phase: str | None, is_given: bool
+) -> bool:
+    """Beside a known loss. Micro-batches that the user has made are the model's as they are, and may be time first."""
+    plan, is_split = program.whole_batch, program.micro_batches * _replicas(strategy) > 1
+    if is_given or not is_split or program.step is not None or functions_of(program):
+        return False
+    if plan.mixes_rows is None:
+        plan.mixes_rows = any(strategy.gather(mixes_rows(strategy, program, shard, phase, MOST_ROWS)))
+    return plan.mixes_rows
+
+
+def mixes_rows(
+    strategy: FullStrategy, program: Program, shard: Shard, phase: str | None, most_rows: int
+) -> bool:
+    """Whether the model's outputs for a few rows differ from those for their halves."""
+    if (count := min(rows := rows_of(shard), most_rows)) < 2:
+        return False
+    try:
+        parts = [slice(count), slice(count), slice(count // 2), slice(count // 2, count)]
+        given = [with_labels(some_rows(shard.inputs, part, rows)) for part in parts]
+        outputs = [tree.leaves(strategy.probe(inputs, phase)) for inputs in given]
+    except Exception:  # the step itself will tell what is wrong
+        return False
+    for both, again, first, second in zip(*outputs, strict=False):
+        is_rows = isinstance(both, np.ndarray) and both.shape[:1] == (count,) and both.dtype.kind == "f"
+        # A model that draws random numbers in evaluation cannot be judged so, nor one that squeezes a single row.
+        if not (is_rows and np.array_equal(both, again) and np.ndim(first) == np.ndim(second) == both.ndim):
+            continue
+        if not pieces.can_join([[part.shape] for part in (both, first, second)]):
+            return True
+        joined = np.concatenate([first, second])
+        if joined.shape == both.shape and relative_error(joined, both) > tolerance_of(program.precision):
+            return True
+    return False
 
 
 def _rehearse(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> None:

@@ -13,6 +13,7 @@ from polytrain import ops
 from polytrain.data.loading import generators
 from polytrain.native.keras import mask_of
 from polytrain.ops import Tensor
+from polytrain.step.options import Precision
 from polytrain.step.rollback import Rollback
 from polytrain.step.splitting import OutOfMemory
 from polytrain.step.whole_batch import pieces
@@ -22,6 +23,11 @@ from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 MOST_ROWS = 4
+
+
+def tolerance_of(precision: Precision) -> float:
+    """Kernels round otherwise for another number of rows, and a GPU's float32 convolutions keep 10 bits."""
+    return {"fp64": 1e-8, "fp32": 5e-3}.get(precision.name, 3e-2)
 
 
 class Rows(Enum):
@@ -54,7 +60,7 @@ class Trial:
         finally:
             before.restore()
 
-    def is_pure(self, leaves: list[Any]) -> bool:
+    def is_pure(self, leaves: list[Any], most_outputs: int | None) -> bool:
         """Whether it gives tensors with rows, gives the same again, and leaves nothing behind that a loss could read."""
         with self._trying(None):
             expected = self._call(_copied(leaves), False)
@@ -65,6 +71,8 @@ class Trial:
             self._call(given, False)
             if warm.has_changed() or has_changed_more() or position != _position():
                 return False
+        if most_outputs is not None and len(tree.leaves(expected)) > most_outputs:
+            return False
         has_rows = all(pieces.form_of(leaf) or isinstance(leaf, pieces.PLAIN) for leaf in tree.leaves(expected))
         return has_rows and self._are_close(found, expected) and self._are_close(given, leaves)
 
@@ -95,14 +103,15 @@ class Trial:
     def _are_close(self, found: Tree, expected: Tree) -> bool:
         for pair in zip(tree.leaves(found), tree.leaves(expected), strict=True):
             if all(map(pieces.is_tensor, pair)):
-                a, b = (np.nan_to_num(_on_host(leaf), posinf=0, neginf=0) for leaf in pair)
-                if a.shape != b.shape or _relative_error(a, b) > self._tolerance:
+                a, b = map(_on_host, pair)
+                if a.shape != b.shape or relative_error(a, b) > self._tolerance:
                     return False
         return True
 
 
-def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     """It goes by the usual size of a value, as a masked logit may be huge."""
+    found, expected = (np.nan_to_num(values, posinf=0, neginf=0) for values in (found, expected))
     if np.array_equal(found, expected):
         return 0.0
     sizes = np.maximum(abs(found), abs(expected))

@@ -1,4 +1,4 @@
-"""Sees whether the user's code calls collectives, and so is written for one replica's rows."""
+"""Sees whether the user's code calls collectives or takes gradients, either of which replicas must allow for."""
 
 import re
 import sys
@@ -9,6 +9,13 @@ from typing import Any
 
 _ENGINES = ("torch.distributed", "horovod", "tensorflow.python.distribute")
 _COLLECTIVE = re.compile("all_?(gather|reduce|to_?all)|reduce_?scatter|broadcast|batch_isend_irecv|merge_call")
+_GRADIENTS = {
+    **{("torch.autograd", name): name for name in ("grad", "backward")},
+    **{
+        ("tensorflow.python.eager.backprop", name): "grad"
+        for name in ("gradient", "jacobian", "batch_jacobian")
+    },
+}
 # These communicate by themselves.
 _LAYERS = (
     "torch.distributed.fsdp",
@@ -19,19 +26,21 @@ _LAYERS = (
 
 
 @contextmanager
-def noting_collectives(enabled: bool) -> Iterator[list[str]]:
-    """Collects the names of those that the user's code calls inside."""
-    found: list[str] = []
+def noting_calls(enabled: bool = True) -> Iterator[set[str]]:
+    """Collects which of "collective", "grad" and "backward" the user's code calls inside."""
+    found: set[str] = set()
 
     def note(frame: FrameType, event: str, argument: Any) -> None:
-        if _module_of(frame).startswith(_ENGINES) and _COLLECTIVE.match(frame.f_code.co_name):
+        module, name = _module_of(frame), frame.f_code.co_name
+        is_collective = module.startswith(_ENGINES) and _COLLECTIVE.match(name)
+        if kind := "collective" if is_collective else _GRADIENTS.get((module, name)):
             caller: FrameType | None = frame
             while caller is not None and _is_frameworks(_module_of(caller)):
                 if _module_of(caller).startswith(_LAYERS):
                     return
                 caller = caller.f_back
             if caller is not None and not _module_of(caller).startswith("polytrain"):
-                found.append(frame.f_code.co_name)
+                found.add(kind)
 
     debugger = sys.gettrace()
     sys.settrace(note if enabled else debugger)
