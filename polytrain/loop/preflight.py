@@ -9,6 +9,7 @@ import numpy as np
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.device_tensors import Downloads
 from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.loading.joinable import require_joinable
 from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weights, split
 from polytrain.data.loading.sources import Source
 from polytrain.errors import PolytrainError
@@ -150,10 +151,12 @@ def _plan_training(
     study.before_training(strategy, program, shard, phase)
     if not plan.shares_draws or not plan.has_given_parts:
         return
-    if program.auto_accumulate is not None:
-        # One replica's batch comes whole, and is joined again as it was.
-        plan.has_given_parts = layout.replicas > 1
-    elif not isinstance(source, IterableSource):
+    if program.auto_accumulate is not None and layout.replicas == 1:
+        # The batch comes whole, and is joined again as it was.
+        plan.has_given_parts = False
+    elif isinstance(source, IterableSource):
+        require_joinable(source.loader, source.reading.name)
+    elif program.auto_accumulate is None:
         rows = ((1,) * layout.replicas,) * layout.accumulate
         plan.has_given_parts, plan.whole_split = False, Split(rows, False, True, is_whole=True)
         source.trains_whole = True

@@ -262,6 +262,8 @@ class BaseStrategy:
         return self._tried(inputs, lambda placed: arrays.all_to_host(self._run(self._eager_model, placed)))
 
     def rehearse(self, shard: Shard, phase: str | None) -> None:
+        # FSDP would wait for the backward pass.
+        @torch.set_grad_enabled(not self._links().is_sharded or self.program.whole_batch.needs_gradients)
         def run(pair: Tree) -> None:
             if self.program.step is None:
                 self._run(self._eager_model, pair[0])

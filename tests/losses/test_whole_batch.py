@@ -382,6 +382,9 @@ def test_a_collate_function_makes_the_whole_batch(torch, batch):
 
     samples = list(zip(batch["x"], batch["y"], strict=True))
     _one_step(torch, torch.nn.Linear(3, 3), loss, collate(samples), data.Loader(samples, collate=collate))
+    trainer = Trainer(torch.nn.Linear(3, 3), loss=loss, optimizer=optim.SGD(0.1), accumulate=3)
+    with pytest.raises(PolytrainError, match=r"data.Loader\(dataset, collate"):
+        trainer.fit(torch.utils.data.DataLoader(samples, 3, collate_fn=collate), steps=1)
 
 
 def test_indices_into_a_loaders_micro_batch_are_not_joined(torch, batch):
