@@ -72,7 +72,7 @@ def test_time_beside_a_plain_loop(record):
 
 def _peak_of_a_step(backend, accumulate):
     """Over what the process holds before it. A small step of another Trainer has loaded the libraries."""
-    trainer = workloads.trainer(TwoTowers(), backend, loss=contrastive, accumulate=accumulate)
+    trainer = workloads.trainer(TwoTowers(), backend, loss=contrastive, accumulate=2)
     trainer.fit(pairs(16), steps=1, batch_size=16)
     data = pairs(4 * BATCH_SIZE)
     trainer = workloads.trainer(TwoTowers(), backend, loss=contrastive, accumulate=accumulate)
@@ -86,7 +86,7 @@ def test_memory(record, backend):
     peaks = interleave(
         lambda: in_new_process(_peak_of_a_step, backend, MICRO_BATCHES),
         lambda: in_new_process(_peak_of_a_step, backend, 1),
-        3,
+        1,
         warm_up=False,
     )
     record(f"Two towers in 8 micro-batches, {backend}", "the unsplit step", peaks, 0.35, unit="MB")

@@ -22,7 +22,7 @@ from polytrain.step.rollback import weights_of
 from polytrain.step.whole_batch.intercepting import Interception
 from polytrain.step.whole_batch.replica import Replay
 from polytrain.utils.tree import Tree
-from polytrain_torch import loading
+from polytrain_torch import arrays, loading, second_pass
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -39,6 +39,8 @@ class Links(NamedTuple):
 
 
 class TorchReplica:
+    keeps_first = True
+
     def __init__(self, program: Program, built: Built, device: torch.device, index: int, links: Links) -> None:
         self.index, self._program, self._built, self._device, self._links = index, program, built, device, links
         self.summed, self.is_fatal = links.summed, links.is_fatal
@@ -46,6 +48,7 @@ class TorchReplica:
         self._compiled: dict[Any, Callable[..., Tree]] = {}
         self._interception = Interception({}, "forward")
         self.takes_pieces = False
+        self._weights: list[Tensor] = []
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -133,7 +136,9 @@ class TorchReplica:
             yield has_changed_more
 
     @contextmanager
-    def trying(self, module: Module, training: bool | None) -> Iterator[Callable[[], bool]]:
+    def trying(self, module: Module, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
+        # FSDP would wait for the backward pass.
+        is_recording = torch.is_grad_enabled() and not self._links.is_sharded
         modes = {part: part.training for part in module.modules()} if training is not None else {}
         statistics = [(part, part._buffers) for part in _norms(module)]
         scope = self._keras and self._on_keras(keras_calls.replay(self._keras, module), training)
@@ -143,7 +148,9 @@ class TorchReplica:
             for part in modes:
                 part.training = bool(training)
             with (
-                torch.set_grad_enabled(self._program.whole_batch.needs_gradients),
+                torch.set_grad_enabled(
+                    (gradients and is_recording) or self._program.whole_batch.needs_gradients
+                ),
                 scope or nullcontext(bool) as more,
             ):
                 yield more
@@ -168,7 +175,13 @@ class TorchReplica:
         return call
 
     def run(
-        self, call: Callable[[list[Any]], Tree], leaves: list[Any], key: Any, valid: bool, replay: Replay | None
+        self,
+        module: Any,
+        call: Callable[[list[Any]], Tree],
+        leaves: list[Any],
+        key: Any,
+        valid: bool,
+        replay: Replay | None,
     ) -> Tree:
         calls = count()
 
@@ -180,13 +193,33 @@ class TorchReplica:
             ):
                 return call(list(given))
 
-        if replay is None or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return part(*leaves)
+        if replay is None:
+            since, outputs = second_pass.clock(), part(*leaves)
+            self._weights = self._only_weights(module, outputs, since)
+            return outputs
         # The caller may go on to change the whole in place.
         copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        if self._weights and not any(getattr(leaf, "requires_grad", False) for leaf in leaves):
+            return second_pass.run(partial(part, *copies), self._weights, self._device)
         # FSDP must see each of its blocks end.
         with set_checkpoint_early_stop(not self._links.is_sharded):
             return checkpoint(part, *copies, use_reentrant=False, preserve_rng_state=False)
+
+    def _only_weights(self, module: Module, outputs: Tree, since: int) -> list[Tensor]:
+        """The module's, if its first part has used all of them and nothing else. The others then need no first graph."""
+        # In evaluation mode, torch's attention takes another path where it sees no gradient.
+        is_plain = (
+            module.training and self._keras is None and not (self._links.is_sharded or self._program.compile)
+        )
+        weights: list[Tensor] = [weight for weight in module.parameters() if is_plain and weight.requires_grad]
+        is_detached = any(
+            leaf.is_floating_point() and not leaf.requires_grad for leaf in arrays.tensors_in(outputs)
+        )
+        if not weights or is_detached or any(weight._backward_hooks for weight in weights):
+            return []
+        return weights if second_pass.weights_behind(outputs, since) == set(map(id, weights)) else []
 
 
 def _norms(module: Module) -> list[Module]:

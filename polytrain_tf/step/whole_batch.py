@@ -52,6 +52,8 @@ def interception(program: Program, built: Built) -> Interception:
 class TensorFlowReplica:
     """For one trace of a step. Without `links`, it has no tape and no other replicas, as in a trial."""
 
+    keeps_first = False
+
     def __init__(
         self, program: Program, built: Built, current_pass: Pass, index: int, links: Links | None
     ) -> None:
@@ -68,8 +70,7 @@ class TensorFlowReplica:
         self._graph = tf.compat.v1.get_default_graph()
         names = built.changing_buffers() if isinstance(built, Translated) else built.running_statistics()
         self._statistics = [built.tensors[name] for name in names]
-        self._earlier: list[tf.Tensor] = []
-        """Unordered, a graph would run the parts at once, and need the memory of all."""
+        self._calls: dict[Any, _Parts] = {}
 
     def random_sources(self) -> Sources:
         return {}
@@ -153,7 +154,7 @@ class TensorFlowReplica:
             variables.assign_here(variable, value)
 
     @contextmanager
-    def trying(self, module: Any, training: bool | None) -> Iterator[Callable[[], bool]]:
+    def trying(self, module: Any, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
         built, mode = self._built, self._built.training
         try:
             built.set_mode(mode if training is None else training, built.phase)
@@ -163,43 +164,39 @@ class TensorFlowReplica:
             built.set_mode(mode, built.phase)
 
     def run(
-        self, call: Callable[[list[Any]], Tree], leaves: list[Any], key: Any, valid: bool, replay: Replay | None
+        self,
+        module: Any,
+        call: Callable[[list[Any]], Tree],
+        leaves: list[Any],
+        key: Any,
+        valid: bool,
+        replay: Replay | None,
     ) -> Tree:
-        def part(given: list[Any], after: list[tf.Tensor]) -> Tree:
-            pool = self._pass.pool
-            if self._links is not None:
-                self._links.pool_moments(valid)
-            try:
-                with tf.control_dependencies(after):
-                    return call(given)
-            finally:
-                self._pass.pool = pool
-
+        parts = self._calls.setdefault(key, _Parts())
         is_again = replay is not None and self.tape is not None
         with self.tape.stop_recording() if is_again and self.tape else nullcontext():
-            outputs = part(leaves, self._earlier)
+            outputs = self._part(call, _after(parts.earlier, leaves), valid)
         results = tree.leaves(outputs)
-        self._earlier = list(filter(_has_gradient, results))
-        if not (replay and is_again and self._links and self._earlier):
+        parts.earlier = list(filter(_has_gradient, results))
+        if not (replay and is_again and self._links and parts.earlier):
             return outputs
         inputs, parameters = list(filter(_has_gradient, leaves)), self._links.parameters
-        constants = [tf.stop_gradient(result) for result in self._earlier]
+        constants = [tf.stop_gradient(result) for result in parts.earlier]
+        parts.count += 1
 
         def backward(*gradients: Any) -> list[tf.Tensor | None]:
             dense = list(map(tf.convert_to_tensor, gradients))
+            given = _after([*dense, *parts.earlier], leaves)
             with tf.GradientTape(watch_accessed_variables=False) as tape, replay():
-                given = [
-                    keras.with_mask_of(leaf, tf.identity(leaf)) if _has_gradient(leaf) else leaf
-                    for leaf in leaves
-                ]
                 tape.watch(sources := [*filter(_has_gradient, given), *parameters])
-                again = list(filter(_has_gradient, tree.leaves(part(given, [*dense, *self._earlier]))))
+                again = list(filter(_has_gradient, tree.leaves(self._part(call, given, valid))))
             found = [
-                None if each is None else tf.convert_to_tensor(each)
+                each if each is None else tf.convert_to_tensor(each)
                 for each in tape.gradient(again, sources, dense)
             ]
-            self._earlier = [each for each in found if each is not None]
-            return found
+            of_parameters = parts.add(found[len(inputs) :])
+            parts.earlier = [each for each in (*found[: len(inputs)], *parts.sums) if each is not None]
+            return [*found[: len(inputs)], *of_parameters]
 
         @tf.custom_gradient
         def linked(*sources: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
@@ -210,6 +207,40 @@ class TensorFlowReplica:
             outputs,
             [keras.with_mask_of(each, next(links)) if _has_gradient(each) else each for each in results],
         )
+
+    def _part(self, call: Callable[[list[Any]], Tree], leaves: list[Any], valid: bool) -> Tree:
+        pool = self._pass.pool
+        if self._links is not None:
+            self._links.pool_moments(valid)
+        try:
+            return call(leaves)
+        finally:
+            self._pass.pool = pool
+
+
+class _Parts:
+    """Those of one call. It adds up their gradients as they come, where a tape would keep them all until the end."""
+
+    def __init__(self) -> None:
+        self.count = self._added = 0
+        self.earlier: list[tf.Tensor] = []
+        """What the last one gave. Unordered, a graph would run them all at once, and need the memory of all."""
+        self.sums: list[tf.Tensor | None] = []
+
+    def add(self, gradients: list[tf.Tensor | None]) -> list[tf.Tensor | None]:
+        """Returns the sums with the last part, and else nothing."""
+        before = self.sums if self._added else [None] * len(gradients)
+        self.sums = [
+            b if a is None else a if b is None else a + b for a, b in zip(before, gradients, strict=True)
+        ]
+        self._added = (self._added + 1) % self.count
+        return [None] * len(gradients) if self._added else self.sums
+
+
+def _after(earlier: list[tf.Tensor], leaves: list[Any]) -> list[Any]:
+    """Copies of the tensors, which a graph makes only once `earlier` are computed."""
+    with tf.control_dependencies([tf.group(earlier)] if earlier and not tf.executing_eagerly() else []):
+        return [keras.with_mask_of(leaf, tf.identity(leaf)) if tf.is_tensor(leaf) else leaf for leaf in leaves]
 
 
 def _has_gradient(leaf: Any) -> bool:

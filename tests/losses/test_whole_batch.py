@@ -291,6 +291,27 @@ def test_a_mode_that_the_loss_sets_for_one_call_holds_in_the_second_pass(torch, 
     _one_step(torch, Scaled(3, 3), loss, batch)
 
 
+def test_a_tensor_that_is_no_parameter_of_the_called_module_gets_its_gradient(torch, batch):
+    class Borrowing(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.scales[0]
+
+    def loss(model, batch):
+        model[0].scales = [model[1].weight.sum()]
+        outputs, model[0].scales = model[0](batch["x"]), None
+        return outputs.std()
+
+    _one_step(torch, torch.nn.Sequential(Borrowing(3, 3), torch.nn.Linear(1, 1)), loss, batch)
+
+
+def test_a_derivative_by_the_weights_may_be_part_of_the_loss(torch, batch):
+    def loss(model, batch):
+        slopes = torch.autograd.grad(model(batch["x"]).std(), list(model.parameters()), create_graph=True)
+        return sum(slope.square().sum() for slope in slopes)
+
+    _one_step(torch, torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh()), loss, batch)
+
+
 def test_a_derivative_by_the_inputs_may_be_part_of_the_loss(torch, batch):
     def loss(model, batch):
         x = batch["x"].clone().requires_grad_()
@@ -413,13 +434,13 @@ def test_a_model_that_mixes_rows_is_exact_under_a_known_loss_too(backend):
     assert_close(numbers(2), numbers(1), 1e-12)
 
 
-def test_a_split_step_keeps_one_micro_batchs_activations(torch):
+def test_a_split_step_keeps_the_activations_of_two_micro_batches(torch):
     def most_saved(accumulate):
         sizes, held = [0], []
 
         class Counted:
             def __init__(self, tensor):
-                self.tensor = tensor
+                self.tensor = tensor.detach()
                 held.append(tensor.numel())
                 sizes.append(sum(held))
 
@@ -434,7 +455,7 @@ def test_a_split_step_keeps_one_micro_batchs_activations(torch):
             trainer.fit((np.ones((64, 1)), np.ones(64)), steps=1, batch_size=64)
         return max(sizes)
 
-    assert most_saved(8) < 0.2 * most_saved(1)
+    assert most_saved(8) < 0.3 * most_saved(1)
 
 
 COUNTS = {"calls": 0}

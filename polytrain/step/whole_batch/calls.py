@@ -173,10 +173,9 @@ class SplitCalls:
         self._calls += 1
         for number, (part, valid) in enumerate(zip(parts, self._joiner.are_valid(first), strict=True)):
             with self._drawing(number):
-                # The last part's activations are the first that the backward pass needs.
-                is_kept = self._step is None or number == len(parts) - 1
+                is_kept = self._step is None or number == (0 if self._replica.keeps_first else len(parts) - 1)
                 replay = None if is_kept else self._replay(path, module)
-                outputs.append(self._replica.run(call, part, (self._calls, path), valid, replay))
+                outputs.append(self._replica.run(module, call, part, (self._calls, path), valid, replay))
         joined = self._joiner.join(outputs, first, (pieces.form_of(next(compress(parts[0], sizes))) or [1])[0])
         if any(map(self._joiner.is_of_batch, leaves)) and not self._joiner.has_samples(joined):
             raise self._cannot_join(

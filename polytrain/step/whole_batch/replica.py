@@ -15,6 +15,8 @@ Replay = Callable[[], AbstractContextManager[Any]]
 class Replica(Protocol):
     index: int
     """Its number among the replicas of all processes."""
+    keeps_first: bool
+    """Whether a call's first part keeps its activations, or else its last."""
     takes_pieces: bool
     """Whether the model's inputs reach the interception untouched."""
 
@@ -47,7 +49,9 @@ class Replica(Protocol):
     def replay(self, module: Any) -> Replay:
         """Take note of a module's state, such as batch norm's statistics and the seeds of its dropout."""
 
-    def trying(self, module: Any, training: bool | None) -> AbstractContextManager[Callable[[], bool]]:
+    def trying(
+        self, module: Any, training: bool | None, gradients: bool
+    ) -> AbstractContextManager[Callable[[], bool]]:
         """For calls that nobody asked for, in the given mode. It gives what tells if they have changed more
         than a `Rollback` sees.
         """
@@ -56,7 +60,13 @@ class Replica(Protocol):
         """A module's method as the parts call it, which may be compiled."""
 
     def run(
-        self, call: Callable[[list[Any]], Tree], leaves: list[Any], key: Any, valid: bool, replay: Replay | None
+        self,
+        module: Any,
+        call: Callable[[list[Any]], Tree],
+        leaves: list[Any],
+        key: Any,
+        valid: bool,
+        replay: Replay | None,
     ) -> Tree:
         """Make one part's call. With `replay`, keep no activations, and make it again in the backward pass."""
 

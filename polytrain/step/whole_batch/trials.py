@@ -49,12 +49,12 @@ class Trial:
         return Rollback([self._module], self._replica.ignored(self._module))
 
     @contextmanager
-    def _trying(self, training: bool | None) -> Iterator[Callable[[], bool]]:
+    def _trying(self, training: bool | None, gradients: bool = False) -> Iterator[Callable[[], bool]]:
         before = self._noted()
         try:
             with (
                 generators.preserved({**generators.in_use(), **self._replica.random_sources()}),
-                self._replica.trying(self._module, training) as has_changed_more,
+                self._replica.trying(self._module, training, gradients) as has_changed_more,
             ):
                 yield has_changed_more
         finally:
@@ -62,11 +62,16 @@ class Trial:
 
     def is_pure(self, leaves: list[Any], most_outputs: int | None) -> bool:
         """Whether it gives tensors with rows, gives the same again, and leaves nothing behind that a loss could read."""
-        with self._trying(None):
-            expected = self._call(_copied(leaves), False)
+        with self._trying(None, gradients=True):
+            expected = _copied(tree.leaves(self._call(_copied(leaves), False)))
         with self._trying(None) as has_changed_more:
-            # The first call may fill a cache.
-            found = self._call(_copied(leaves), False)
+            try:
+                # The first call may fill a cache.
+                found = self._call(_copied(leaves), False)
+            except RuntimeError as error:
+                if self._replica.is_fatal(error):
+                    raise
+                return False  # it takes gradients itself
             warm, given, position = self._noted(), _copied(leaves), _position()
             self._call(given, False)
             if warm.has_changed() or has_changed_more() or position != _position():
