@@ -23,7 +23,7 @@ from polytrain.step.whole_batch.calls import SplitCalls
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_torch import arrays, placement, updates
+from polytrain_torch import arrays, placement, updates, users_code
 from polytrain_torch.broadcasting import BroadcastCheck
 from polytrain_torch.graphs.capturing import Graphed
 from polytrain_torch.native.freezing import Freezing
@@ -117,6 +117,8 @@ class SingleDevice(BaseStrategy):
 
     def _enter_fit(self, stack: ExitStack) -> None:
         """At the start of a `fit`. What it leaves in `stack` is undone at its end."""
+        # Seeding Python's and NumPy's generators costs a tenth of a small step.
+        self.runs_python = users_code.is_in_step(self.program, self._built.root, self)
         if isinstance(self._training_graph, Graphed):
             self._training_graph.doubt()
         if not self._native:
