@@ -167,7 +167,7 @@ def saved_value(value: Any, most_bytes: int) -> tuple[int, Callable[[], bool], C
         state = value.get_state()
         return 0, lambda: not torch.equal(value.get_state(), state), lambda: value.set_state(state)
     if isinstance(value, Tensor) and arrays.is_sharded(value):
-        value = value._local_tensor  # type: ignore[attr-defined]
+        value = value._local_tensor
     if type(value) not in (Tensor, torch.nn.Parameter) or value.is_inference() or not arrays.is_dense(value):
         return None
     version = value._version
