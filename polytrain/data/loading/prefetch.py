@@ -76,7 +76,7 @@ class Processes(Threads):
             yield from super().map(jobs)
         except (BrokenExecutor, BrokenPipeError) as error:
             for child in list(self._children.values()):
-                if self._exit_code() is None:
+                if self._exit_code() in (None, -signal.SIGTERM):
                     child.join(0.2)
             if (code := self._exit_code()) is None and isinstance(error, BrokenPipeError):
                 raise
@@ -92,9 +92,9 @@ class Processes(Threads):
         return future.result()
 
     def _exit_code(self) -> int | None:
-        return next(
-            (code for child in list(self._children.values()) if (code := child.exitcode) is not None), None
-        )
+        """Once one has died, the pool ends those that are still starting, by SIGTERM."""
+        codes = [code for child in list(self._children.values()) if (code := child.exitcode) is not None]
+        return min(codes, key=lambda code: code == -signal.SIGTERM, default=None)
 
     def close(self) -> None:
         if self._exit_code() is not None:
