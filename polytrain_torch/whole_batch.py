@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from polytrain.data.loading.generators import RandomSource, Sources
+from polytrain.errors import PolytrainError
 from polytrain.native import keras_calls
 from polytrain.native.keras import KerasModel
 from polytrain.nn.layers import BatchNorm
@@ -20,7 +21,9 @@ from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.rollback import weights_of
 from polytrain.step.whole_batch.intercepting import Interception
+from polytrain.step.whole_batch.pieces import BY_PARTS
 from polytrain.step.whole_batch.replica import Replay
+from polytrain.step.whole_batch.trials import are_close, tolerance_of
 from polytrain.utils.tree import Tree
 from polytrain_torch import arrays, loading, second_pass
 
@@ -49,6 +52,8 @@ class TorchReplica:
         self._interception = Interception({}, "forward")
         self.takes_pieces = False
         self._weights: list[Tensor] = []
+        self._repeated: set[Any] = set()
+        """The calls whose second pass has been seen to give what the first did."""
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -184,6 +189,8 @@ class TorchReplica:
         replay: Replay | None,
     ) -> Tree:
         calls = count()
+        first: list[Tensor] = []
+        is_compared = replay is not None and key not in self._repeated
 
         def part(*given: Any) -> Tree:
             is_again = next(calls) > 0
@@ -191,7 +198,12 @@ class TorchReplica:
                 replay() if replay and is_again else nullcontext(),
                 self._links.part_scope(None if is_again else key, valid),
             ):
-                return call(list(given))
+                outputs = call(list(given))
+            if is_compared and not is_again:
+                first.extend(leaf.detach().clone() for leaf in arrays.tensors_in(outputs))
+            elif is_compared:
+                self._require_same(key, arrays.tensors_in(outputs), first)
+            return outputs
 
         if not torch.is_grad_enabled():
             return part(*leaves)
@@ -204,8 +216,16 @@ class TorchReplica:
         if self._weights and not any(getattr(leaf, "requires_grad", False) for leaf in leaves):
             return second_pass.run(partial(part, *copies), self._weights, self._device)
         # FSDP must see each of its blocks end.
-        with set_checkpoint_early_stop(not self._links.is_sharded):
+        with set_checkpoint_early_stop(not (self._links.is_sharded or is_compared)):
             return checkpoint(part, *copies, use_reentrant=False, preserve_rng_state=False)
+
+    def _require_same(self, key: Any, again: list[Tensor], first: list[Tensor]) -> None:
+        if not are_close(again, first, tolerance_of(self._program.precision)):
+            raise PolytrainError(
+                "Accumulation calls the model again in the backward pass, and there it gave other outputs. The loss may "
+                f"have changed its weights since the call, as adversarial training does. {BY_PARTS}"
+            )
+        self._repeated.add(key)
 
     def _only_weights(self, module: Module, outputs: Tree, since: int) -> list[Tensor]:
         """The module's, if its first part has used all of them and nothing else. The others then need no first graph."""

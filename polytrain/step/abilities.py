@@ -75,8 +75,8 @@ class DeferredScores(Protocol):
 class SplittingCalls(Protocol):
     """A strategy that shows a loss the whole batch while the model runs in parts. Any other is given that batch."""
 
-    def rehearse(self, shard: Shard, phase: str | None) -> None:
-        """Run the model in training mode, with its own loss or the user's step, and change nothing."""
+    def rehearse(self, shard: Shard, phase: str | None) -> Tree:
+        """Run the model in training mode, with its own loss or the user's step, and change nothing. Return its outputs."""
 
 
 @runtime_checkable

@@ -306,6 +306,11 @@ class Program:
         return Rollback(roots, weights_of(model) - set(map(id, frozen)))
 
     @property
+    def has_buffers(self) -> bool:
+        """Such a model may mix rows in training by design, as batch norm and a codebook do."""
+        return any(entry.is_buffer for entry in self.entries.values())
+
+    @property
     def has_opaque_loss(self) -> bool:
         """Whether the loss may couple rows, or divide by something unknown."""
         return any(

@@ -109,7 +109,7 @@ def _cut(shard: Shard, count: int) -> list[Shard]:
     ]
 
 
-def some_rows(batch: Tree, rows: slice, length: int) -> Tree:
+def some_rows(batch: Tree, rows: slice | list[int], length: int) -> Tree:
     def part(leaf: Any) -> Any:
         is_array = isinstance(leaf, np.ndarray) or device_tensors.is_on_device(leaf)
         if is_array and not leaf.ndim:
@@ -119,7 +119,7 @@ def some_rows(batch: Tree, rows: slice, length: int) -> Tree:
                 f"The device ran out of memory, and a batch of {tree.describe(batch)} cannot be cut, as not all its "
                 "parts have one row for each sample. Make the batches smaller, and set accumulate to a number."
             )
-        return Items(leaf[rows]) if isinstance(leaf, Items) else leaf[rows]
+        return Items(leaf[row] for row in np.arange(length)[rows]) if isinstance(leaf, Items) else leaf[rows]
 
     def visit(branch: Tree) -> Tree:
         if isinstance(branch, Items):

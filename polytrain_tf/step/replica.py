@@ -187,7 +187,7 @@ class ReplicaStep:
         scores, carry = carry.scores if whole.valid else None, carry._replace(scores=None)
         return carry if rates is None else self.finish(carry, rates), scores
 
-    def rehearse(self, shards: Sequence[Shard], split: Split | None) -> None:
+    def rehearse(self, shards: Sequence[Shard], split: Split | None) -> Tree:
         """Runs a step's forward passes eagerly, on one replica. With a `split`, that tries the model's calls."""
         replica = TensorFlowReplica(self._program, self._built, self._pass, 0, None)
         calls = split and SplitCalls(self._program, replica, self.verdicts, split, 0)
@@ -197,10 +197,9 @@ class ReplicaStep:
             with calls.active() if calls else nullcontext():
                 inputs, targets, _ = calls.joined(shards) if calls else shards[0]
                 if self._program.step is None:
-                    self.forward(inputs)
-                else:
-                    with self._forward_scope():
-                        manual.rehearse(self._program, self._built.root, inputs, targets)
+                    return self.forward(inputs)
+                with self._forward_scope():
+                    return manual.rehearse(self._program, self._built.root, inputs, targets)
         finally:
             self._pass.seed = None
             self.put_back(before)

@@ -237,19 +237,21 @@ class BaseStrategy:
             self._follow_structure()
         return outputs
 
-    def rehearse(self, shard: Shard, phase: str | None) -> None:
+    def rehearse(self, shard: Shard, phase: str | None) -> Tree:
         if host := self._lend():
             return host.rehearse(shard, phase)
         return self._rehearse([shard], None, phase)
 
-    def _rehearse(self, shards: Sequence[Shard], split: Split | None, phase: str | None) -> None:
+    def _rehearse(self, shards: Sequence[Shard], split: Split | None, phase: str | None) -> Tree:
         self._built.set_mode(True, phase)
         with (
             tf.device(self.devices[0]),
             self.program.preserving_buffers(self._built.root),
             self._intercepting(split is not None),
         ):
-            self._step.rehearse([Shard(*tree.map_leaves(tf.constant, shard[:2])) for shard in shards], split)
+            return self._step.rehearse(
+                [Shard(*tree.map_leaves(tf.constant, shard[:2])) for shard in shards], split
+            )
 
     def batch_moments(self, inputs: Tree, phase: str | None) -> list[tuple[str, Moments]]:
         if host := self._lend():

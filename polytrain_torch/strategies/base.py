@@ -261,19 +261,18 @@ class BaseStrategy:
         self._set_mode(False, phase)
         return self._tried(inputs, lambda placed: arrays.all_to_host(self._run(self._eager_model, placed)))
 
-    def rehearse(self, shard: Shard, phase: str | None) -> None:
+    def rehearse(self, shard: Shard, phase: str | None) -> Tree:
         # FSDP would wait for the backward pass.
         @torch.set_grad_enabled(not self._links().is_sharded or self.program.whole_batch.needs_gradients)
-        def run(pair: Tree) -> None:
+        def run(pair: Tree) -> Tree:
             if self.program.step is None:
-                self._run(self._eager_model, pair[0])
-            else:
-                with self._half_precision(), self._placement.on_use():
-                    manual.rehearse(self.program, self._built.root, *pair)
+                return self._run(self._eager_model, pair[0])
+            with self._half_precision(), self._placement.on_use():
+                return manual.rehearse(self.program, self._built.root, *pair)
 
         self._built.set_mode(True, phase)
         self._valid = True
-        self._tried(shard[:2], run)
+        return self._tried(shard[:2], run)
 
     def _tried(self, batch: Tree, run: Callable[[Tree], Tree]) -> Tree:
         """A pass that leaves no trace. It takes the memory for gradients only if the user's code asks for some."""

@@ -83,9 +83,9 @@ def _module():
             self.centre = tf.Variable(np.zeros(3), trainable=False)
 
         def __call__(self, x, training):
-            moved = 0.5 * self.centre + tf.reduce_mean(x, 0)
+            moved = self.centre
             if training:
-                self.centre.assign(moved)
+                self.centre.assign(moved := 0.5 * self.centre + tf.reduce_mean(x, 0))
             return (x - moved) @ self.weight
 
     return Centred()

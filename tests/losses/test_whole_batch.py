@@ -434,6 +434,41 @@ def test_a_model_that_mixes_rows_is_exact_under_a_known_loss_too(backend):
     assert_close(numbers(2), numbers(1), 1e-12)
 
 
+@pytest.mark.parametrize("loss", [losses.CrossEntropy(), lambda outputs, targets: ops.mean(outputs * outputs)])
+def test_a_model_that_mixes_rows_only_in_training_is_exact(backend, loss):
+    class Centring(nn.Module):
+        def forward(self, x):
+            return x - 0.5 * ops.mean(x, 0) if self.training else x
+
+    def weights(accumulate):
+        model = nn.Sequential(nn.Linear(6, 4), Centring(), nn.Linear(4, 3))
+        trainer = make(backend, model, loss=loss, precision="fp64", accumulate=accumulate)
+        trainer.fit(rows(16), epochs=1, batch_size=8)
+        return trainer.weights()
+
+    assert_close(weights(2), weights(1), 1e-12)
+
+
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_weights_that_a_loss_perturbs_for_one_call_are_refused(torch, batch, first_step):
+    steps = []
+
+    def adversarial(model, batch):
+        loss = model(batch["x"]).square().mean()
+        steps.append(None)
+        if len(steps) > first_step:
+            model[0].weight.data += 0.01
+            loss = loss + model(batch["x"]).square().mean()
+            model[0].weight.data -= 0.01
+        return loss
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 3))
+    trainer = Trainer(model, loss=adversarial, optimizer=optim.SGD(0.1), accumulate=3, progress=False)
+    with pytest.raises(PolytrainError, match="changed its weights"):
+        trainer.fit(batch, steps=4, batch_size=9)
+    assert len(steps) == first_step + 1
+
+
 def test_a_split_step_keeps_the_activations_of_two_micro_batches(torch):
     def most_saved(accumulate):
         sizes, held = [0], []

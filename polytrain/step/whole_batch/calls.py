@@ -142,12 +142,16 @@ class SplitCalls:
         is_cut = list(map(bool, sizes))
         if not is_given or self._split.has_rows:
             has_pieces = any(type(leaf) is Pieces for leaf in leaves)
-            rows = trial.rows(_most_rows(parts, is_cut) if has_pieces else leaves, is_cut, _lengths(sizes))
+            tried = _most_rows(parts, is_cut) if has_pieces else leaves
+            rows = trial.rows(tried, is_cut, _lengths(sizes))
             if is_given and rows is Rows.COUPLED:
                 raise self._cannot_join(
                     path, "Its outputs for one row depend on the others, as when time is first"
                 )
             if not agree(rows is Rows.SEPARATE or (is_given and rows is Rows.UNKNOWN)):
+                return False
+            may_mix = not (is_given or self._step is None or self._program.has_buffers)
+            if may_mix and not agree(not trial.mixes_in_training(tried, is_cut, _lengths(sizes))):
                 return False
         # The gradient of one output by another would find no path between them.
         most_outputs = 1 if self._program.whole_batch.differentiates else None

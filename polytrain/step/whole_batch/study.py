@@ -17,7 +17,7 @@ from polytrain.step.loss_trials import Scores, are_same, functions_of, scores_of
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.splitting import rows_of, some_rows
 from polytrain.step.whole_batch import pieces
-from polytrain.step.whole_batch.trials import MOST_ROWS, relative_error, tolerance_of
+from polytrain.step.whole_batch.trials import MOST_ROWS, depends_on_other_rows, relative_error, tolerance_of
 from polytrain.step.whole_batch.users_calls import noting_calls
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -67,6 +67,8 @@ def before_training(strategy: FullStrategy, program: Program, shard: Shard, phas
             )
     elif not plan.communicates:
         plan.is_opaque = _has_mixing_model(strategy, program, shard, phase, plan.has_given_parts)
+        if not plan.is_opaque and _may_mix(strategy, program, plan.has_given_parts):
+            plan.is_opaque = any(strategy.gather(_mixes_in_training(strategy, program, shard, phase)))
     if plan.is_opaque and program.compile == CUDA_GRAPHS and strategy.rank == 0:
         warn(f"The loss sees the whole batch, so the steps run eagerly and not as a graph. {pieces.BY_PARTS}")
 
@@ -104,12 +106,17 @@ def _is_opaque(program: Program) -> bool:
     return program.has_opaque_loss or (isinstance(model, KerasModel) and model.adds_losses and not is_stated)
 
 
+def _may_mix(strategy: FullStrategy, program: Program, is_given: bool) -> bool:
+    """Beside a known loss. Micro-batches that the user has made are the model's as they are, and may be time first."""
+    is_split = program.micro_batches * _replicas(strategy) > 1
+    return is_split and not (is_given or program.step is not None or functions_of(program))
+
+
 def _has_mixing_model(
     strategy: FullStrategy, program: Program, shard: Shard, phase: str | None, is_given: bool
 ) -> bool:
-    """Beside a known loss. Micro-batches that the user has made are the model's as they are, and may be time first."""
-    plan, is_split = program.whole_batch, program.micro_batches * _replicas(strategy) > 1
-    if is_given or not is_split or program.step is not None or functions_of(program):
+    plan = program.whole_batch
+    if not _may_mix(strategy, program, is_given):
         return False
     if plan.mixes_rows is None:
         plan.mixes_rows = any(strategy.gather(mixes_rows(strategy, program, shard, phase, MOST_ROWS)))
@@ -139,6 +146,20 @@ def mixes_rows(
         if joined.shape == both.shape and relative_error(joined, both) > tolerance_of(program.precision):
             return True
     return False
+
+
+def _mixes_in_training(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> bool:
+    count = min(rows := rows_of(shard), MOST_ROWS)
+    if count < 2 or program.has_buffers or not isinstance(strategy, SplittingCalls):
+        return False
+
+    def outputs(some: list[int]) -> Tree:
+        return strategy.rehearse(Shard(*with_labels(some_rows(shard[:2], some, rows))), phase)
+
+    try:
+        return depends_on_other_rows(outputs, count, tolerance_of(program.precision))
+    except Exception:  # the step itself will tell what is wrong
+        return False
 
 
 def _rehearse(strategy: FullStrategy, program: Program, shard: Shard, phase: str | None) -> None:

@@ -83,13 +83,13 @@ class Trial:
 
     def rows(self, leaves: list[Any], is_cut: Sequence[bool], sizes: Sequence[int]) -> Rows:
         """Compares a few rows with two parts of them, for a call whose parts have the given `sizes`."""
-        count = min(MOST_ROWS, max(*sizes, 2))
+        count = _rows_to_try(sizes)
         # A model that squeezes its outputs cannot take a single row.
         middle = 1 if 1 in sizes else count // 2
         halves = list(range(middle)), list(range(middle, count))
 
         def outputs(rows: list[int]) -> list[Any]:
-            some = [_taken(leaf, rows) if cut else leaf for leaf, cut in zip(leaves, is_cut, strict=True)]
+            some = _some(leaves, is_cut, rows)
             with self._trying(False):
                 return [leaf for leaf in tree.leaves(self._call(some, True)) if pieces.is_tensor(leaf)]
 
@@ -105,13 +105,46 @@ class Trial:
             return Rows.SEPARATE
         return Rows.COUPLED if self._are_close(first, again) else Rows.UNKNOWN
 
+    def mixes_in_training(self, leaves: list[Any], is_cut: Sequence[bool], sizes: Sequence[int]) -> bool:
+        def outputs(rows: list[int]) -> Tree:
+            with self._trying(None):
+                return self._call(_some(leaves, is_cut, rows), False)
+
+        try:
+            return depends_on_other_rows(outputs, _rows_to_try(sizes), self._tolerance)
+        except Exception as error:
+            if isinstance(error, OutOfMemory) or self._replica.is_fatal(error):
+                raise
+            return False
+
     def _are_close(self, found: Tree, expected: Tree) -> bool:
-        for pair in zip(tree.leaves(found), tree.leaves(expected), strict=True):
-            if all(map(pieces.is_tensor, pair)):
-                a, b = map(_on_host, pair)
-                if a.shape != b.shape or relative_error(a, b) > self._tolerance:
-                    return False
-        return True
+        return are_close(found, expected, self._tolerance)
+
+
+def depends_on_other_rows(outputs_for: Callable[[list[int]], Tree], count: int, tolerance: float) -> bool:
+    """Whether the first half of `count` rows gets other outputs beside itself than beside the second half.
+
+    Both calls have one shape, so dropout draws the same masks.
+    """
+    kept = count // 2
+
+    def first_half(rows: list[int]) -> list[Tensor]:
+        leaves = tree.leaves(outputs_for(rows))
+        return [leaf[:kept] for leaf in leaves if (pieces.form_of(leaf) or [0])[0] == count]
+
+    expected = first_half(list(range(count)))
+    if are_close(first_half([row % kept for row in range(count)]), expected, tolerance):
+        return False
+    return are_close(first_half(list(range(count))), expected, tolerance)
+
+
+def are_close(found: Tree, expected: Tree, tolerance: float) -> bool:
+    for pair in zip(tree.leaves(found), tree.leaves(expected), strict=True):
+        if all(map(pieces.is_tensor, pair)):
+            a, b = map(_on_host, pair)
+            if a.shape != b.shape or relative_error(a, b) > tolerance:
+                return False
+    return True
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
@@ -130,6 +163,15 @@ def _position() -> bytes:
 
 def _on_host(x: Tensor) -> np.ndarray:
     return as_numpy(x if "complex" in str(x.dtype) else ops.astype(ops.stop_gradient(x), "float64"))
+
+
+def _rows_to_try(sizes: Sequence[int]) -> int:
+    """More than a part has may not fit in memory."""
+    return min(MOST_ROWS, max(*sizes, 2))
+
+
+def _some(leaves: list[Any], is_cut: Sequence[bool], rows: list[int]) -> list[Any]:
+    return [_taken(leaf, rows) if cut else leaf for leaf, cut in zip(leaves, is_cut, strict=True)]
 
 
 def _taken(x: Tensor, rows: list[int]) -> Tensor:
