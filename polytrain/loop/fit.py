@@ -148,6 +148,9 @@ class Fit(FitContext):
             stack.enter_context(streams.surviving_closed_output())
             if self.folder is not None:
                 stack.callback(self.folder.release)
+            for source in (self.train, *self.validation.values()):
+                if isinstance(source, IterableSource):
+                    stack.callback(source.end_workers)
             self._begin(previous)
             if self.takes_signals:
                 stack.enter_context(interrupts.interrupting(state, ctrl_c, can_save=self.store is not None))

@@ -48,7 +48,7 @@ class IterableSource:
         """Whether each process has all of the loader, and trains on every n-th batch."""
         self._contents: Contents | None = None
         self._has_agreed = False
-        self.mark = passes.mark
+        self.mark, self.end_workers = passes.mark, passes.end_workers
 
     def _set_own_length(self, length: int | None) -> None:
         self._own_length = length

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, count, cycle, islice, repeat
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 from polytrain.data.loading import device_tensors, generators, holdings, workers
 from polytrain.data.loading.batch import Shard, copy_of
@@ -101,6 +101,14 @@ class Passes:
         self._marked: list[Hashable] | None = None
         self._in_workers: list[Hashable] | None = None
         _open.add(self)
+        if self.state.workers:
+            # Collected in one cycle with a Trainer, a loader loses its queues first, and waits 5 s for each worker.
+            finalize(self, id, self.given)
+
+    def end_workers(self) -> None:
+        """Those of a pass that was only looked at."""
+        if self.state.workers and not self.runs_once:
+            self._peeked = None
 
     def peek(self) -> Shard | None:
         """Looking costs no batch, and leaves the generators as they were, so that later passes shuffle as they would."""

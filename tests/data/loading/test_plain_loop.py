@@ -1,5 +1,7 @@
 """Data is read as a loop that is written by hand would read it."""
 
+import gc
+import multiprocessing
 import os
 import signal
 
@@ -158,6 +160,26 @@ def test_change_at_an_epochs_end_holds_from_the_next_batch(torch, way, monkeypat
     data.values = np.ones(12)
     assert epoch(3) == {3}
     batches.close()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_end_in_order_and_not_by_a_timeout(torch, tmp_path, monkeypatch, persistent):
+    def fit():
+        loader = torch.utils.data.DataLoader(
+            list(zip(X, Y, strict=True)), 4, num_workers=1, persistent_workers=persistent
+        )
+        make("torch", out=tmp_path).fit(loader, steps=1, resume=True)
+        return set(multiprocessing.active_children()) - others
+
+    others = set(multiprocessing.active_children())
+    workers = fit() | fit()  # the second takes no step
+    assert bool(workers) == persistent
+    # torch terminates a worker that it has waited for in vain.
+    terminated = []
+    monkeypatch.setattr(multiprocessing.Process, "terminate", lambda worker: terminated.append(worker))
+    gc.collect()
+    assert not terminated
+    assert not any(worker.is_alive() for worker in workers)
 
 
 @pytest.mark.parametrize(("fate", "message"), [("killed", "SIGKILL.*memory"), ("exits", "status 3")])
