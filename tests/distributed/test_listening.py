@@ -38,6 +38,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled("*-launch", "*-horovodrun", "*-torchrun")
 def test_two_processes_listen_on_loopback_and_merge_a_state_that_is_no_data(
     engine, launcher, tmp_path, monkeypatch
 ):
