@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import warnings
 from fnmatch import fnmatchcase
 
 import pytest
@@ -16,6 +17,7 @@ os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.pop("POLYTRAIN_BACKEND", None)
 
 from polytrain import backends
+from polytrain.errors import PolytrainWarning
 from tests.support import simulated_cuda
 from tests.support.drawing import leave_charts_blank
 from tests.support.places import REPOSITORY, SHARED_DATA
@@ -113,7 +115,9 @@ def cli(capsys, tmp_path, monkeypatch):
 
     def run(*arguments, status=0):
         capsys.readouterr()
-        found = main([str(argument) for argument in arguments])
+        # A test that ignores warnings elsewhere may look for one in the command's output.
+        with warnings.catch_warnings(action="default", category=PolytrainWarning):
+            found = main([str(argument) for argument in arguments])
         output = capsys.readouterr()
         assert found == status, output
         return output

@@ -116,6 +116,19 @@ def test_a_run_that_has_trained_on_a_copy_is_not_scored_on_it(train):
     assert names(open_run("run")[0], "val") == set(first["val"]) - {"val/a/0.png"}
 
 
+def test_an_older_run_keeps_its_scores_unless_the_current_split_is_asked_for(cli, train):
+    folders("data/train"), folders("data/val")
+    shutil.copy("data/val/a/0.png", "data/train/a/copy.png")
+    train("steps=1", "data.repeats=keep")
+    first = recorded()
+    del first["test_is_apart"]
+    Path("run/split.json").write_text(json.dumps(first))
+    assert names(open_run("run")[0], "val") == set(first["val"])
+    assert "data.split=current" in cli("eval", "run").err
+    current = open_run("run", {"data": {"split": "current"}})[0]
+    assert names(current, "val") == set(first["val"]) - {"val/a/0.png"}
+
+
 def test_weights_are_not_scored_on_their_own_training_data(cli, train):
     folders("data/train"), folders("data/val")
     train("steps=1")

@@ -230,7 +230,10 @@ class KeptSplit:
         chosen = self._choose(run, Comparison(record, [every[at] for at in numbers], is_made))
         sides = {side: [numbers[at] for at in chosen[side]] for side in SIDES}
         entries = [every[at]._replace(side=side) for side in SIDES for at in sides[side]]
-        sides["val"] = list(self._without_copies(finder, sides["val"], sides["train"], "val", "train"))
+        staying = self._recorded_copies(finder, sides, known)
+        others = [at for at in sides["val"] if at not in staying]
+        unseen = {*staying, *self._without_copies(finder, others, sides["train"], "val", "train")}
+        sides["val"] = [at for at in sides["val"] if at in unseen]
         self.epoch_length = record.epoch_length if run.use == "resume" else None
         return {
             side: datasets[side]
@@ -238,6 +241,20 @@ class KeptSplit:
             else _picked(finder, kept, [every[at].name for at in kept])
             for side, kept in sides.items()
         }, entries
+
+    def _recorded_copies(self, finder: CopyFinder, sides: Sides, known: Mapping[int, int]) -> Mapping[int, int]:
+        """An earlier release validated on these too, and its run keeps its scores."""
+        record, data = self._record, self._recipe.config.data
+        if record is None or record.is_test_apart or not self._is_trained or data.split != "recorded":
+            return {}
+        recorded = {number for number, entry in enumerate(record.entries) if entry.side == "val"}
+        if found := finder.among([at for at in sides["val"] if known.get(at) in recorded], sides["train"]):
+            names = [name_of(*finder.locate(at)) for at in found]
+            warn(
+                f"The run's recorded scores include {len(names)} copies of training samples ({listing(names, 3)}), and "
+                "so do these. data.split=current scores without them."
+            )
+        return found
 
     def _skip(self, error: PolytrainError) -> None:
         if not isinstance(error, (faults.MissingFile, faults.UnknownClass)):
