@@ -15,6 +15,7 @@ from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
 from polytrain.step.program import Program
 from polytrain.utils import tree
+from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 from polytrain_tf import devices, randomness, variables
@@ -39,6 +40,7 @@ class KerasOnTensorFlow(keras.KerasModel):
     def place(self, program: Program, device: str | None) -> None:
         self.require_types(program.dtype)
         self._variables, self._layers = self.variables(), self.root._flatten_layers()
+        self._prepared = SharedScope()
         self._global_seeds = self.keras.random.SeedGenerator(0, name="global")
         """Stands in for the generator that functions of `keras.random` use if they are given no seed."""
         # Keras picks cuDNN wherever it sees a GPU, but XLA and a CPU have no kernel for it.
@@ -95,8 +97,7 @@ class KerasOnTensorFlow(keras.KerasModel):
         # Keras's regularisers read only what the scope was given.
         given = [(own, own._value) for own in self._variables.values() if own.regularizer is not None]
         with (
-            self.mixed(half_type),
-            self.choosing_kernels(self._has_cudnn),
+            self._prepared.entered(self.mixed(half_type), self.choosing_kernels(self._has_cudnn)),
             self._draws.seeded(seed),
             randomness.refusing_python_draws(),
             keras.global_seeds(self._global_seeds),

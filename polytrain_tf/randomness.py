@@ -1,8 +1,8 @@
 """Makes what a native model draws follow from the step's seed, and finds the draws that a graph would freeze."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +13,7 @@ from tensorflow.python.ops import gen_random_ops, random_ops, stateful_random_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from polytrain.data.loading import generators, global_draws
+from polytrain.utils.shared_scope import SharedScope
 
 _raw = tf.raw_ops
 # A stateful operation, by the name and the arguments with which `tf.random` calls it.
@@ -41,6 +42,8 @@ _STATELESS: dict[str, Callable[..., tf.Tensor]] = {
     ),
 }
 _PYTHON_OPERATIONS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_make_context = function_context.make_function_context
+_stream: ContextVar[tf.random.Generator | None] = ContextVar("stream", default=None)
 
 
 def _extended(shape: tf.Tensor, parameter: Any) -> tf.Tensor:
@@ -55,30 +58,29 @@ class Draws:
 
     def __init__(self) -> None:
         self._streams: dict[str, tf.random.Generator] = {}
+        self._patched = SharedScope()
 
     @contextmanager
     def seeded(self, seed: tf.Tensor | None) -> Iterator[None]:
         if seed is None:
             yield
             return
-        stream = self._stream(seed.device)
+        stream = self._stream_on(seed.device)
         counter, key = tf.unstack(tf.cast(seed, tf.int64)[::-1])
         stream.state.assign([0, counter, key])
-        make_context = function_context.make_function_context
+        token = _stream.set(stream)
+        try:
+            with self._patched.entered(
+                patch.object(random_ops, "gen_random_ops", _Operations()),
+                patch.object(stateful_random_ops, "global_generator"),
+                patch.object(function_context, "make_function_context", _context_with_stream),
+            ):
+                stateful_random_ops.global_generator = stream
+                yield
+        finally:
+            _stream.reset(token)
 
-        def context_with_stream(*arguments: Any) -> Any:
-            """A function of the model's own may have been traced before, with the usual operations."""
-            found = make_context(*arguments)
-            return found._replace(context=(found.context, stream))
-
-        with (
-            patch.object(random_ops, "gen_random_ops", _Operations(stream)),
-            patch.object(stateful_random_ops, "global_generator", stream),
-            patch.object(function_context, "make_function_context", context_with_stream),
-        ):
-            yield
-
-    def _stream(self, device: str) -> tf.random.Generator:
+    def _stream_on(self, device: str) -> tf.random.Generator:
         """One for each local replica, which a distribution strategy must not mirror."""
         if device not in self._streams:
             with tf.init_scope(), tf.device(device):
@@ -89,18 +91,24 @@ class Draws:
         return self._streams[device]
 
 
-class _Operations:
-    def __init__(self, stream: tf.random.Generator) -> None:
-        self._stream, self._thread = stream, threading.current_thread()
+def _context_with_stream(*arguments: Any) -> Any:
+    """A function of the model's own may have been traced before, with the usual operations."""
+    found = _make_context(*arguments)
+    return found._replace(context=(found.context, _stream.get()))
 
+
+class _Operations:
     def __getattr__(self, name: str) -> Any:
-        if name in _STATELESS and threading.current_thread() is self._thread:
-            return partial(self._draw, _STATELESS[name])
+        if name in _STATELESS and (stream := _stream.get()) is not None:
+            return partial(_draw, stream, _STATELESS[name])
         return getattr(gen_random_ops, name)
 
-    def _draw(self, operation: Callable[..., tf.Tensor], *arguments: Any, **options: Any) -> tf.Tensor:
-        options = {key: value for key, value in options.items() if key not in ("seed", "seed2", "name")}
-        return operation(self._stream.uniform_full_int([2], tf.int32), *arguments, **options)
+
+def _draw(
+    stream: tf.random.Generator, operation: Callable[..., tf.Tensor], *arguments: Any, **options: Any
+) -> tf.Tensor:
+    options = {key: value for key, value in options.items() if key not in ("seed", "seed2", "name")}
+    return operation(stream.uniform_full_int([2], tf.int32), *arguments, **options)
 
 
 class FrozenDraw(BaseException):

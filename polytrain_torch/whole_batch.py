@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from polytrain.data.loading.generators import RandomSource, Sources
 from polytrain.errors import PolytrainError
 from polytrain.native import keras_calls
-from polytrain.native.keras import KerasModel
+from polytrain.native.keras import KerasModel, with_mask_of
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
@@ -212,7 +212,7 @@ class TorchReplica:
             self._weights = self._only_weights(module, outputs, since)
             return outputs
         # The caller may go on to change the whole in place.
-        copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        copies = [with_mask_of(leaf, leaf.clone()) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if self._weights and not any(getattr(leaf, "requires_grad", False) for leaf in leaves):
             return second_pass.run(partial(part, *copies), self._weights, self._device)
         # FSDP must see each of its blocks end.

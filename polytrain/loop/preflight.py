@@ -1,7 +1,7 @@
 """Tries the model, the loss and the metrics on the first rows of the data, so that a mistake shows before any step."""
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from polytrain.losses.own import ModelLoss
 from polytrain.metrics.readings import require_clear_class_axis
 from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
-from polytrain.step import loss_trials
+from polytrain.step import loss_trials, rollback
 from polytrain.step.abilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.whole_batch import study
@@ -105,7 +105,12 @@ def _try_shard(
     if not training and source.windows is not None:
         inputs = source.windows.first(inputs)
     try:
-        outputs = _probed(strategy, program, inputs, phase, passed)
+        with ExitStack() as trial:
+            with rollback.postponed_to(trial):
+                outputs = _probed(strategy, program, inputs, phase, passed)
+            if targets is not None and outputs is not None and (training or source.windows is None):
+                loss_trials.settle_order(strategy, program, outputs, targets)
+                _show_example(strategy, program, outputs, targets, training)
     except Exception:
         # The function may take nothing less than the whole batch.
         if not (has_function and _is_part_of_batch(source, training)):
@@ -115,9 +120,6 @@ def _try_shard(
             return _no_check
         source.evaluates_whole = True  # type: ignore[union-attr]
         return _try_shard(strategy, program, source, source.first_shard(False) or shard, phase, False)
-    if targets is not None and outputs is not None and (training or source.windows is None):
-        loss_trials.settle_order(strategy, program, outputs, targets)
-        _show_example(strategy, program, outputs, targets, training)
     if training:
         is_whole = isinstance(program.model, NativeModel) or type(shard.inputs) is Whole
         _plan_training(

@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -18,10 +20,13 @@ from polytrain.native.loading import LAYERS, RECURRENT_STATE
 from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
 from polytrain.utils import tree
+from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 
 NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that hook out."
+
+_updates: ContextVar[dict[str, list[Any]]] = ContextVar("updates")
 
 
 def is_a(thing: Any, kind: str) -> bool:
@@ -83,6 +88,7 @@ class KerasModel(NativeModel):
         self.last_pass = Pass(None, None, [], {})
         self._own_metrics: dict[str, Any] | None = None
         self._losses: dict[str, Any] = {}
+        self._recorders = SharedScope()
 
     def _joined(self, models: Mapping[str, Any]) -> Any:
         first = next(iter(models))
@@ -284,16 +290,12 @@ class KerasModel(NativeModel):
 
     @contextmanager
     def _recording(self, updates: dict[str, list[Any]]) -> Iterator[dict[str, list[Any]]]:
-        metrics = self.own_metrics() if self.records_metrics else {}
-        for name, own in metrics.items():
-            vars(own)["update_state"] = lambda *arguments, _name=name, **keywords: updates.setdefault(
-                _name, []
-            ).append((arguments, keywords))
+        token = _updates.set(updates)
         try:
-            yield updates
+            with self._recorders.entered(_noting_updates(self.own_metrics() if self.records_metrics else {})):
+                yield updates
         finally:
-            for own in metrics.values():
-                vars(own).pop("update_state", None)
+            _updates.reset(token)
 
     def way_to(self, backend: str) -> str:
         return f"set KERAS_BACKEND={backends.adapters()[backend].FRAMEWORK} before Keras is imported"
@@ -315,6 +317,20 @@ class KerasModel(NativeModel):
         finally:
             for layer, policy in before:
                 layer.dtype_policy = policy
+
+
+@contextmanager
+def _noting_updates(metrics: Mapping[str, Any]) -> Iterator[None]:
+    def note(name: str, /, *arguments: Any, **keywords: Any) -> None:
+        _updates.get().setdefault(name, []).append((arguments, keywords))
+
+    for name, metric in metrics.items():
+        vars(metric)["update_state"] = partial(note, name)
+    try:
+        yield
+    finally:
+        for metric in metrics.values():
+            del vars(metric)["update_state"]
 
 
 def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any]]:

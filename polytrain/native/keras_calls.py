@@ -13,7 +13,9 @@ _CONTEXT = "current_call_ctx"
 
 def layers_of(model: KerasModel, parts: Collection[str]) -> dict[str, Any]:
     """By paths that all processes give alike, and that start with the name of the part that holds the layer."""
-    holders: dict[str, Any] = {"": model.root} | {name: getattr(model.root, name, None) for name in parts}
+    holders: dict[str, Any] = {"": model.root} | {
+        name: getattr(model.root, name, None) for name in parts if name
+    }
     found = {}
     for name, holder in holders.items():
         for number, layer in enumerate(holder._flatten_layers() if is_a(holder, "Layer") else ()):

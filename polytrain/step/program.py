@@ -287,15 +287,12 @@ class Program:
 
         `built` is what a strategy has made of a portable model.
         """
-        rollback = self.rollback(built)
-        try:
-            with (
-                generators.preserved(generators.in_use()),
-                self.model.preserved() if isinstance(self.model, NativeModel) else nullcontext(),
-            ):
-                yield
-        finally:
-            rollback.restore()
+        with (
+            self.rollback(built).restoring(),
+            generators.preserved(generators.in_use()),
+            self.model.preserved() if isinstance(self.model, NativeModel) else nullcontext(),
+        ):
+            yield
 
     def rollback(self, built: Any = None) -> Rollback:
         """Takes note of what a call of the loss or the step may change in the user's objects, a frozen teacher too."""

@@ -6,7 +6,8 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -23,6 +24,17 @@ _VALUES = (type(None), bool, int, float, complex, str, bytes)
 # The Trainer keeps track of these itself.
 _MODES = ("training", "phase")
 _UNSET = object()
+_postponed: ContextVar[ExitStack | None] = ContextVar("postponed", default=None)
+
+
+@contextmanager
+def postponed_to(stack: ExitStack) -> Iterator[None]:
+    """What a trial inside leaves in attributes, which the loss may read, stays there until `stack` is closed."""
+    token = _postponed.set(stack)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
 
 
 class Rollback:
@@ -52,6 +64,14 @@ class Rollback:
         if not any(map(_is_new_weight, new)):
             for _, restore in self._saved:
                 restore()
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.restore)
+            yield
+            if (later := _postponed.get()) is not None:
+                later.push(stack.pop_all())
 
     def _visit(self, value: Any) -> Iterable[Any]:
         kind = type(value)

@@ -49,6 +49,22 @@ def interception(program: Program, built: Built) -> Interception:
     return Interception(built.modules, "__call__")
 
 
+def noted_pass(program: Program, built: Built) -> Callable[[], None]:
+    """Gives what brings back a replica's results in the model's attributes, which all of one process write to."""
+    rollback = (
+        program.rollback(built.root) if program.has_opaque_loss or program.whole_batch.is_opaque else None
+    )
+    last_pass: Any = getattr(built, "last_pass", None)
+
+    def bring_back() -> None:
+        if rollback is not None:
+            rollback.restore()
+        if isinstance(built, keras.KerasModel):
+            built.last_pass = last_pass
+
+    return bring_back
+
+
 class TensorFlowReplica:
     """For one trace of a step. Without `links`, it has no tape and no other replicas, as in a trial."""
 
@@ -82,9 +98,8 @@ class TensorFlowReplica:
         return weights_of(module) | set(map(id, self._statistics))
 
     def summed(self, x: tf.Tensor) -> tf.Tensor:
-        assert self._links is not None
         # Not every collective takes int32 on every device.
-        total = self._links.summed(x if x.dtype.is_floating else tf.cast(x, tf.int64))
+        total = self._in_turn(x if x.dtype.is_floating else tf.cast(x, tf.int64))
 
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             if self.tape is not None and self.tape._recording:
@@ -93,6 +108,15 @@ class TensorFlowReplica:
 
         guarded = tf.custom_gradient(lambda value: (tf.identity(value), backward))(total)
         return tf.ensure_shape(tf.cast(guarded, x.dtype), x.shape)
+
+    def _in_turn(self, x: tf.Tensor) -> tf.Tensor:
+        """The sum. The other replicas of this process run while it waits for that."""
+        assert self._links is not None
+        if len(tf.distribute.get_strategy().extended.worker_devices) == 1:
+            return self._links.summed(x)
+        bring_back, total = noted_pass(self._program, self._built), self._links.summed(x)
+        bring_back()
+        return total
 
     def exchange(
         self, forms: list[list[Any]], sizes: Sequence[Sequence[int]], rows: int | None

@@ -205,13 +205,13 @@ class BaseStrategy:
     def _trace_evaluate(self, static: tuple[Any, ...], pairs: Sequence[Tree]) -> list[Tree]:
         phase, scoring, *parts = static
         self._built.set_mode(False, phase)
-        self._passes: list[keras.Pass] = []
+        self._passes: list[Callable[[], None]] = []
         with self._intercepting(bool(parts)):
             outputs = [_with_masks(*own) for own in self._forward_each([inputs for inputs, _ in pairs])]
 
         def score(replica: int) -> Scored:
-            if isinstance(self._built, keras.KerasModel) and len(self._passes) == len(pairs):
-                self._built.last_pass = self._passes[replica]
+            if len(self._passes) == len(pairs):
+                self._passes[replica]()
             return self.program.score(outputs[replica], pairs[replica][1])
 
         return list(map(score, range(len(pairs)))) if scoring else outputs
@@ -370,8 +370,8 @@ class BaseStrategy:
         def forward(own: Tree, _: None) -> Tree:
             with self._step.evaluating():
                 outputs = self._step.forward(own)
-            if isinstance(self._built, keras.KerasModel):
-                self._passes.append(self._built.last_pass)
+            if len(inputs) > 1:
+                self._passes.append(whole_batch.noted_pass(self.program, self._built))
             return outputs, list(map(keras.mask_of, tree.leaves(outputs)))
 
         return self._on_replicas(forward, inputs, [None] * len(inputs))

@@ -12,6 +12,7 @@ from polytrain.errors import PolytrainError, require_count
 from polytrain.step.options import Device
 from polytrain.utils.tree import Tree
 from polytrain_tf import devices
+from polytrain_tf.step import replica_count
 from polytrain_tf.step.tracing import Traced
 from polytrain_tf.strategies.single import SingleDevice
 
@@ -51,7 +52,8 @@ class Replicated(SingleDevice):
             if (local := int(replica) % self.local_replicas) < len(arrays):
                 results[local] = function(arrays[local], static[local])
 
-        self.engine.run(run_own)
+        with replica_count.hidden():
+            self.engine.run(run_own)
         return results
 
 

@@ -11,6 +11,7 @@ from polytrain.step.options import Device
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import precision
+from polytrain_tf.step import replica_count
 from polytrain_tf.step.tracing import Traced
 from polytrain_tf.strategies.mirrored import Replicated
 
@@ -71,7 +72,7 @@ class TPU(Replicated):
         forms = []
 
         def run_own(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            with precision.without_float64():
+            with precision.without_float64(), replica_count.hidden():
                 results = function(tree.with_leaves(arrays[0], tensors), static[0])
             forms.append(results)
             return [tf.convert_to_tensor(leaf) for leaf in tree.leaves(results)]

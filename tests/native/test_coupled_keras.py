@@ -10,12 +10,18 @@ from tests.support.places import REPOSITORY, environment
 
 tf = pytest.importorskip("tensorflow")
 
+from tensorflow.python.ops import gen_random_ops, random_ops  # noqa: E402
+
 from tests.native import coupled_keras  # noqa: E402
 
 
 @pytest.mark.parametrize("name", coupled_keras.MODELS)
 def test_a_split_step_is_that_of_kerass_fit(name):
     coupled_keras.check(name)
+
+
+def test_a_loss_may_read_what_an_unsplit_pass_left_in_an_attribute():
+    coupled_keras.check("attribute", accumulate=1)
 
 
 def test_the_second_pass_drops_what_the_first_did():
@@ -35,8 +41,10 @@ def _on_replicas(backend, strategy, folder):
     from polytrain_tf.strategies.mirrored import _first_devices
 
     _first_devices(Device("cpu"), 2)
-    for name in ("add_loss", "masked"):
+    for name in ("attribute", "loss object", "masked"):
         coupled_keras.check(name, strategy=strategy, accumulate=2)
+    # The replicas have entered and left polytrain's stand-ins in turns.
+    assert random_ops.gen_random_ops is gen_random_ops
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.data.loading import generators
-from polytrain.native.keras import mask_of
+from polytrain.native.keras import mask_of, with_mask_of
 from polytrain.ops import Tensor
 from polytrain.step.options import Precision
 from polytrain.step.rollback import Rollback
@@ -62,6 +62,7 @@ class Trial:
 
     def is_pure(self, leaves: list[Any], most_outputs: int | None) -> bool:
         """Whether it gives tensors with rows, gives the same again, and leaves nothing behind that a loss could read."""
+        masked = _are_masked(leaves)
         with self._trying(None, gradients=True):
             expected = _copied(tree.leaves(self._call(_copied(leaves), False)))
         with self._trying(None) as has_changed_more:
@@ -76,6 +77,9 @@ class Trial:
             self._call(given, False)
             if warm.has_changed() or has_changed_more() or position != _position():
                 return False
+        # Keras's attention takes the masks off its inputs.
+        if _are_masked(given) != masked:
+            return False
         if most_outputs is not None and len(tree.leaves(expected)) > most_outputs:
             return False
         has_rows = all(pieces.form_of(leaf) or isinstance(leaf, pieces.PLAIN) for leaf in tree.leaves(expected))
@@ -156,6 +160,10 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(abs(found - expected) / (sizes + np.median(sizes[sizes > 0]))))))
 
 
+def _are_masked(leaves: list[Any]) -> list[bool]:
+    return [mask_of(leaf) is not None for leaf in leaves]
+
+
 def _position() -> bytes:
     """Of the generators of Python and NumPy."""
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
@@ -186,5 +194,6 @@ def _taken(x: Tensor, rows: list[int]) -> Tensor:
 def _copied(leaves: list[Any]) -> list[Any]:
     """A module may change its inputs in place."""
     return [
-        leaf.detach().clone() if pieces.is_tensor(leaf) and hasattr(leaf, "clone") else leaf for leaf in leaves
+        with_mask_of(leaf, leaf.detach().clone()) if pieces.is_tensor(leaf) and hasattr(leaf, "clone") else leaf
+        for leaf in leaves
     ]
