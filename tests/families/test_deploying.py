@@ -258,11 +258,9 @@ def test_an_export_that_differs_from_the_run_is_not_written(cli, run_of, torch, 
         "open_export",
         lambda *where: lambda given: {"output": opened(*where)(given)["output"] + 1},
     )
-    assert (
-        "differs from the model's"
-        in cli("export", run_of("classification"), "--format", "onnx", "--out", "m.onnx", status=2).err
-    )
-    assert not list(Path().iterdir())
+    output = cli("export", run_of("classification"), "--format", "onnx", "--out", "export/m.onnx", status=2)
+    assert "differs from the model's" in output.err
+    assert not list(Path().glob("export/*"))
 
 
 def test_a_blank_example_is_not_what_an_export_is_checked_on():

@@ -125,7 +125,7 @@ def test_an_older_run_keeps_its_scores_unless_the_current_split_is_asked_for(cli
     Path("run/split.json").write_text(json.dumps(first))
     assert names(open_run("run")[0], "val") == set(first["val"])
     assert "data.split=current" in cli("eval", "run").err
-    current = open_run("run", {"data": {"split": "current"}})[0]
+    current = open_run("run", overrides={"data": {"split": "current"}})[0]
     assert names(current, "val") == set(first["val"]) - {"val/a/0.png"}
 
 
