@@ -116,13 +116,16 @@ def test_a_run_that_has_trained_on_a_copy_is_not_scored_on_it(train):
     assert names(open_run("run")[0], "val") == set(first["val"]) - {"val/a/0.png"}
 
 
-def test_an_older_run_keeps_its_scores_unless_the_current_split_is_asked_for(cli, train):
+@pytest.mark.parametrize("has_record", [True, False])
+def test_an_older_run_keeps_its_scores_unless_the_current_split_is_asked_for(cli, train, has_record):
     folders("data/train"), folders("data/val")
     shutil.copy("data/val/a/0.png", "data/train/a/copy.png")
     train("steps=1", "data.repeats=keep")
     first = recorded()
     del first["test_is_apart"]
     Path("run/split.json").write_text(json.dumps(first))
+    if not has_record:
+        Path("run/split.json").unlink()
     assert names(open_run("run")[0], "val") == set(first["val"])
     assert "data.split=current" in cli("eval", "run").err
     current = open_run("run", overrides={"data": {"split": "current"}})[0]

@@ -1,7 +1,7 @@
 """Opens a recipe's data with the split that a run recorded, and records it for a new one."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -116,11 +116,15 @@ class KeptSplit:
         datasets = self._open_both("val" if self._is_scored else "train", is_strict=False)
         finder, count = self._finder(datasets), len(datasets["train"])
         sides = {"train": range(count), "val": range(count, count + len(datasets["val"]))}
-        has_left_them_out = not self._is_trained or bool(self.earlier and self.earlier.summary)
-        side, other = SIDES if has_left_them_out else SIDES[::-1]
-        if (kept := self._without_copies(finder, sides[side], sides[other], side, other)) is not sides[side]:
-            datasets[side] = _picked(finder, kept)
-        data, is_made = self._recipe.config.data, getattr(datasets["val"], "is_split_made", False)
+        data, kept = self._recipe.config.data, {}
+        if self.earlier and self._is_trained and not self.earlier.summary:
+            # Release 0.1.0 recorded only a split that it had made.
+            is_its_data = self.earlier.data.get("root") == data.root
+            kept["val"] = self._to_score(finder, sides, sides["val"] if is_its_data else ())
+        else:
+            kept["train"] = list(self._without_copies(finder, sides["train"], sides["val"], "train", "val"))
+        datasets |= {side: _picked(finder, kept[side]) for side in kept if len(kept[side]) < len(sides[side])}
+        is_made = getattr(datasets["val"], "is_split_made", False)
         if self.earlier and self._is_scored and is_made and data.split == "recorded":
             self.earlier.require_same_split(list(self._entries(datasets)), data.root)
         return datasets
@@ -230,10 +234,8 @@ class KeptSplit:
         chosen = self._choose(run, Comparison(record, [every[at] for at in numbers], is_made))
         sides = {side: [numbers[at] for at in chosen[side]] for side in SIDES}
         entries = [every[at]._replace(side=side) for side in SIDES for at in sides[side]]
-        staying = self._recorded_copies(finder, sides, known)
-        others = [at for at in sides["val"] if at not in staying]
-        unseen = {*staying, *self._without_copies(finder, others, sides["train"], "val", "train")}
-        sides["val"] = [at for at in sides["val"] if at in unseen]
+        recorded = {number for number, entry in enumerate(record.entries) if entry.side == "val"}
+        sides["val"] = self._to_score(finder, sides, {at for at in known if known[at] in recorded})
         self.epoch_length = record.epoch_length if run.use == "resume" else None
         return {
             side: datasets[side]
@@ -242,19 +244,23 @@ class KeptSplit:
             for side, kept in sides.items()
         }, entries
 
-    def _recorded_copies(self, finder: CopyFinder, sides: Sides, known: Mapping[int, int]) -> Mapping[int, int]:
-        """An earlier release validated on these too, and its run keeps its scores."""
-        record, data = self._record, self._recipe.config.data
-        if record is None or record.is_test_apart or not self._is_trained or data.split != "recorded":
-            return {}
-        recorded = {number for number, entry in enumerate(record.entries) if entry.side == "val"}
-        if found := finder.among([at for at in sides["val"] if known.get(at) in recorded], sides["train"]):
-            names = [name_of(*finder.locate(at)) for at in found]
+    def _to_score(
+        self, finder: CopyFinder, sides: Mapping[str, Sequence[int]], logged: Container[int]
+    ) -> list[int]:
+        """Validation without copies of training. A run of an earlier release keeps those that it has `logged` scores of."""
+        is_older = not (self._record and self._record.is_test_apart)
+        keeps_scores = is_older and self._is_trained and self._recipe.config.data.split == "recorded"
+        if staying := finder.among(
+            [at for at in sides["val"] if keeps_scores and at in logged], sides["train"]
+        ):
+            names = [name_of(*finder.locate(at)) for at in staying]
             warn(
                 f"The run's recorded scores include {len(names)} copies of training samples ({listing(names, 3)}), and "
                 "so do these. data.split=current scores without them."
             )
-        return found
+        others = [at for at in sides["val"] if at not in staying]
+        kept = {*staying, *self._without_copies(finder, others, sides["train"], "val", "train")}
+        return [at for at in sides["val"] if at in kept]
 
     def _skip(self, error: PolytrainError) -> None:
         if not isinstance(error, (faults.MissingFile, faults.UnknownClass)):
