@@ -46,7 +46,7 @@ plugins:
 extra_css: [tables.css]
 
 hooks: [scripts/changelog_page.py]
-watch: [polytrain, polytrain_torch, polytrain_tf, CHANGELOG.md]
+watch: [polytrain, polytrain_keras, polytrain_torch, polytrain_tf, CHANGELOG.md]
 
 nav:
   - Home: index.md

@@ -65,7 +65,7 @@ def test_prediction(record, name, monkeypatch):
         """Each twin is torch's own layer, in channels-last memory."""
         with monkeypatch.context() as patch, torch.inference_mode():
             patch.setattr(fusion, "_FEWEST_OUTPUTS", np.inf)
-            patch.setattr("polytrain_torch.products.CPU_GAINS", False)
+            patch.setattr("polytrain_torch.kernels.products.CPU_GAINS", False)
             return [trainer.native(batch) for batch in torch.from_numpy(inputs).split(rows)]
 
     ours = timed(lambda: trainer.predict(inputs, batch_size=rows), 2)

@@ -14,10 +14,10 @@ from PIL import Image
 
 from benchmarks.timing import Comparison
 from polytrain.data import ClassFolders
-from polytrain.data.io import duplicates
+from polytrain.data.listing import duplicates
 from polytrain.families.assembly import Training
-from polytrain.families.common import opening
 from polytrain.families.loading import load_recipe
+from polytrain.families.splits import opening
 from tests.support.processes import in_new_process
 from tests.support.recipes import flags
 

@@ -10,12 +10,12 @@ from polytrain.version import __version__ as __version__
 if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
     from polytrain.distributed.launcher import launch
-    from polytrain.distributed.submission import submit
     from polytrain.families.common.predicting import Prediction
     from polytrain.families.prediction import predict
     from polytrain.hooks.base import Hook
+    from polytrain.integrations.slurm import submit
     from polytrain.native.optimizers import NativeOptimizer
-    from polytrain.picking import pick
+    from polytrain.selectors import pick
     from polytrain.step.options import Device, Precision
     from polytrain.trainer import Trainer
     from polytrain.tuning.search import tune
@@ -51,11 +51,11 @@ _DEFINED_IN = {
     "NativeOptimizer": "native.optimizers",
     "predict": "families.prediction",
     "Prediction": "families.common.predicting",
-    "pick": "picking",
+    "pick": "selectors",
     "Trainer": "trainer",
     "launch": "distributed.launcher",
     "tune": "tuning.search",
-    "submit": "distributed.submission",
+    "submit": "integrations.slurm",
 }
 
 gpu_memory.allow_growth()

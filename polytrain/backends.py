@@ -72,8 +72,8 @@ def adapters() -> dict[str, Backend]:
     found = {entry.name: entry.module for entry in entry_points(group="polytrain.backends")}
     if not found:
         # Run from a checkout that was never installed, where the adapters lie beside this package.
-        beside = Path(__file__).parents[1].glob("polytrain_*/__init__.py")
-        found = {path.parent.name.removeprefix("polytrain_"): path.parent.name for path in sorted(beside)}
+        beside = [path.parent.name for path in Path(__file__).parents[1].glob("polytrain_*/strategies")]
+        found = {package.removeprefix("polytrain_"): package for package in sorted(beside)}
     return {name: cast(Backend, import_module(module)) for name, module in found.items()}
 
 

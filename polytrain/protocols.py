@@ -9,7 +9,7 @@ from polytrain.hooks.base import Hook
 from polytrain.metrics.base import Metric
 from polytrain.schedules import LRSchedule
 from polytrain.state import Report, Result, RunState, Status, Trainer
-from polytrain.step.abilities import (
+from polytrain.step.capabilities import (
     Average,
     Averaging,
     BatchMoments,

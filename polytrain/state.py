@@ -12,7 +12,7 @@ import numpy as np
 from polytrain.data.loading.batch import Batch
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.runs.folder import RunFolder
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.storage.writing import Writer
 from polytrain.utils.tree import Tree

@@ -15,21 +15,21 @@ from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.checked import CheckedStore
 from polytrain.data.loading.collation import as_pair
 from polytrain.data.loading.sources import Source
-from polytrain.distributed import ray_session, watchdog
+from polytrain.distributed import watchdog
 from polytrain.distributed.progress import tick
 from polytrain.distributed.replicas import on_chief, require_weights, share_start
 from polytrain.errors import PolytrainError
+from polytrain.evaluation import preflight, scoring
+from polytrain.evaluation.data_sources import open_data
 from polytrain.export.writing import Export
 from polytrain.hooks.base import Hook
 from polytrain.hooks.guards import HangGuard
-from polytrain.hooks.ray import RayReport, Start
-from polytrain.loop import evaluation, preflight, weight_loading
+from polytrain.integrations.ray import session
+from polytrain.integrations.ray.report import RayReport, Start
 from polytrain.loop.context import FitOptions, Run
-from polytrain.loop.data_opening import open_data
 from polytrain.loop.fit import Fit
 from polytrain.loop.interrupts import CtrlC
 from polytrain.loop.logger import Logger
-from polytrain.loop.optimizer_settings import GivenSettings
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.loop.stepping import take_step
 from polytrain.losses.base import Loss
@@ -43,11 +43,11 @@ from polytrain.native.loading import LoadReport
 from polytrain.native.models import NativeModel, adopt, saved_weights
 from polytrain.native.optimizers import as_optimizer
 from polytrain.runs.record import recorded
+from polytrain.scheduling.optimizer_settings import GivenSettings
 from polytrain.state import Due, Result, RunState, Status
 from polytrain.step import precision_choice
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.defaults import choose_strategy, require, set_up
-from polytrain.step.keras_compiled import Compiled
 from polytrain.step.model_scope import ModelScope
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
@@ -57,6 +57,8 @@ from polytrain.storage.paths import Location
 from polytrain.trackers.base import Tracker
 from polytrain.utils.durations import Duration
 from polytrain.utils.tree import Tree
+from polytrain.weights import loading
+from polytrain_keras.compiled import Compiled
 
 
 def _train(fit: Fit, strategy: FullStrategy, state: RunState) -> None:
@@ -363,7 +365,7 @@ class Trainer:
             return sweep.find(self._state, self._model_scope, opening, options, ctrl_c)
 
     def _ray_report(self) -> RayReport | None:
-        if ray_session.in_train_worker() and not any(isinstance(hook, RayReport) for hook in self.hooks):
+        if session.in_train_worker() and not any(isinstance(hook, RayReport) for hook in self.hooks):
             self.hooks.append(RayReport())
         return next((hook for hook in self.hooks if isinstance(hook, RayReport) and hook.enabled), None)
 
@@ -400,7 +402,7 @@ class Trainer:
             require_weights(self._strategy)
             source, phase = self._open(data, "The evaluation data", batch_size), self._state.phase
             check = preflight.try_source(self._strategy, self.program, source, phase, training=False)
-            values = evaluation.evaluate(self._strategy, self.program, source, phase, check)
+            values = scoring.evaluate(self._strategy, self.program, source, phase, check)
         return {key: value for key, value in values.items() if isinstance(value, float)}
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Tree:
@@ -423,7 +425,7 @@ class Trainer:
                 self._strategy, self.program, source, self._state.phase, False, self._predicted
             )
             self._example = source.example
-            return evaluation.predict(self._strategy, self.program, source, self._state.phase)
+            return scoring.predict(self._strategy, self.program, source, self._state.phase)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return copies of the parameters and buffers, by name.
@@ -462,7 +464,7 @@ class Trainer:
             PolytrainError: If no weight fits, or under `strict` if any does not. The model is then unchanged.
         """
         with self._watching(), self._model_scope.call():
-            matched, report, phase = weight_loading.load(
+            matched, report, phase = loading.load(
                 self._strategy, self.program, source, strict, best, strip_prefix, add_prefix
             )
         if phase in self.phases:

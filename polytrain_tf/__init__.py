@@ -53,7 +53,9 @@ def open_export(format: str, path: Path) -> Any:
 
 
 def _writer(format: str) -> Any:
-    return import_module("polytrain_tf.litert" if format == "tflite" else "polytrain_tf.exporting")
+    return import_module(
+        "polytrain_tf.exporting.litert" if format == "tflite" else "polytrain_tf.exporting.saved_model"
+    )
 
 
 def bf16_pays(device: Any, model: Any) -> bool:

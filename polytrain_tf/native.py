@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from polytrain.errors import PolytrainError
-from polytrain.native import keras, loss_weights
+from polytrain.native import loss_weights
 from polytrain.native.calling import Caller
 from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
@@ -18,7 +18,9 @@ from polytrain.utils import tree
 from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
-from polytrain_tf import devices, randomness, variables
+from polytrain_keras import models as keras
+from polytrain_tf import devices, variables
+from polytrain_tf.step import randomness
 
 
 def adopt(model: Any) -> NativeModel | None:

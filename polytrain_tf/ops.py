@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 import polytrain.ops
-from polytrain.native import keras
 from polytrain.ops import Axes
+from polytrain_keras import models as keras
 from polytrain_tf import precision
-from polytrain_tf.reductions import reporting as reporting_reductions  # noqa: F401
+from polytrain_tf.step.reductions import reporting as reporting_reductions  # noqa: F401
 
 TENSOR_TYPES = (tf.Tensor, tf.Variable)
 

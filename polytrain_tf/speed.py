@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from polytrain.native.keras import KerasModel
 from polytrain.step.options import Device
 from polytrain.step.program import Program
+from polytrain_keras.models import KerasModel
 from polytrain_tf import devices
 
 _FIRST_GPU_WITH_BF16 = (8, 0)

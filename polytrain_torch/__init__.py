@@ -70,11 +70,11 @@ def adopt_metric(metric: Any) -> Any:
 def export(
     format: str, model: Any, example: Any, path: Path, facts: Mapping[str, Any], pipeline: Any = None
 ) -> None:
-    import_module("polytrain_torch.exporting").write(model, example, path, facts, pipeline)
+    import_module("polytrain_torch.exporting.writing").write(model, example, path, facts, pipeline)
 
 
 def open_export(format: str, path: Path) -> Any:
-    return import_module("polytrain_torch.exporting").opened(path)
+    return import_module("polytrain_torch.exporting.writing").opened(path)
 
 
 def bf16_pays(device: Any, model: Any) -> bool:

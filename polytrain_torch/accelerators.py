@@ -16,7 +16,7 @@ from polytrain.data.loading.batch import Opaque
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
 from polytrain.step.options import Device, Precision
-from polytrain_torch import autocasting
+from polytrain_torch.step import autocasting
 
 
 class CPU:

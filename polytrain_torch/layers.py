@@ -18,15 +18,9 @@ from polytrain.nn import statistics, twins
 from polytrain.nn.fusion import finished
 from polytrain.nn.module import Weight
 from polytrain.nn.translated import Translated
-from polytrain_torch import (
-    arrays,
-    fusion,
-    ops,  # noqa: F401  (registered before torch.compile can meet it)
-    pooling,
-    products,
-    winograd,
-)
-from polytrain_torch.pooled_norm import Pool, PooledNorm
+from polytrain_torch import arrays
+from polytrain_torch.kernels import fusion, pooling, products, winograd
+from polytrain_torch.kernels.pooled_norm import Pool, PooledNorm
 
 KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ONEDNN_BLOCK = 16

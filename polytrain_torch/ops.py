@@ -15,8 +15,8 @@ from torch.nn import functional
 import polytrain.ops
 from polytrain.ops import Axes
 from polytrain_torch import arrays
-from polytrain_torch.focal import focal_loss  # noqa: F401
-from polytrain_torch.products import matmul  # noqa: F401
+from polytrain_torch.kernels.focal import focal_loss  # noqa: F401
+from polytrain_torch.kernels.products import matmul  # noqa: F401
 
 TENSOR_TYPES = (Tensor,)
 
@@ -156,7 +156,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None) -> T
 
 
 def reporting_reductions(reductions: Any) -> AbstractContextManager[Any]:
-    from polytrain_torch.reductions import Reporting
+    from polytrain_torch.step.reductions import Reporting
 
     return Reporting(reductions)
 

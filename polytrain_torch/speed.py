@@ -7,8 +7,8 @@ import torch
 from polytrain.native.models import NativeModel
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
-from polytrain_torch import products
 from polytrain_torch.accelerators import kind_of
+from polytrain_torch.kernels import products
 from polytrain_torch.native.models import TorchModel
 
 

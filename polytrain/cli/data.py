@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from polytrain.cli.messages import say
-from polytrain.data.io import account, downloads
+from polytrain.data.io import downloads
 from polytrain.data.io.files import SHEET_ENDING
+from polytrain.data.listing import account
 from polytrain.errors import PolytrainError, printable, require_choice
 from polytrain.families.checking import DataCheck
 from polytrain.families.common.outputs import require_free_for_sheet

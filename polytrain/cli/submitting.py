@@ -7,8 +7,8 @@ from typing import Any
 from polytrain.cli import training
 from polytrain.cli.messages import say
 from polytrain.cli.using import as_replica
-from polytrain.distributed.submission import submit as submit_function
 from polytrain.errors import PolytrainError, RunFailed
+from polytrain.integrations.slurm import submit as submit_function
 from polytrain.runs.redaction import redacted
 from polytrain.storage import contents
 from polytrain.storage.paths import AnyPath

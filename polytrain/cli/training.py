@@ -9,17 +9,18 @@ from typing import NamedTuple
 from polytrain.cli import planning
 from polytrain.cli.messages import say
 from polytrain.cli.using import in_processes, overrides
-from polytrain.data.io import account
 from polytrain.data.io.files import SHEET_ENDING
+from polytrain.data.listing import account
 from polytrain.distributed import cluster
 from polytrain.distributed.launcher import with_restarts
 from polytrain.errors import PolytrainError
 from polytrain.families.advice import advice
 from polytrain.families.assembly import Training
-from polytrain.families.common import opening, outputs, settings
+from polytrain.families.common import outputs, settings
 from polytrain.families.common.recipe import Recipe
 from polytrain.families.common.settings import Settings
 from polytrain.families.loading import follow_earlier_run, load_recipe, read_settings, run_settings
+from polytrain.families.splits import opening
 from polytrain.runs.folder import CONFIG
 from polytrain.runs.record import read_summary
 from polytrain.state import Status

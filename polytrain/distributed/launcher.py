@@ -13,7 +13,8 @@ from multiprocessing.connection import wait
 from typing import Any, NamedTuple, TypeVar
 
 from polytrain.data.loading.prefetch import exit_with_parent, usable_cores
-from polytrain.distributed import cluster, loopback, pickles, ports, watchdog
+from polytrain.distributed import cluster, pickles, watchdog
+from polytrain.distributed.network import loopback, ports
 from polytrain.errors import PolytrainError, ReplicaFailed, RunFailed, require_count
 from polytrain.utils.signals import Interrupted, handling
 from polytrain.utils.streams import surviving_closed_output

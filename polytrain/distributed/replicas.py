@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from polytrain.errors import PolytrainError
-from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
-from polytrain.step.abilities import FullStrategy, Sharded
+from polytrain.step.capabilities import FullStrategy, Sharded
 from polytrain.step.program import Program
+from polytrain_keras.models import KerasModel
 
 T = TypeVar("T")
 

@@ -26,7 +26,7 @@ from polytrain.checkpoint.store import (
 from polytrain.distributed import progress
 from polytrain.distributed.replicas import as_sharded, on_all, on_chief
 from polytrain.errors import PolytrainError
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.storage import writing
 from polytrain.storage.paths import AnyPath
 from polytrain.utils.sharding import ArrayShard, local_values

@@ -21,9 +21,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from polytrain.distributed import cluster, ports, progress, stalls
+from polytrain.distributed import cluster, progress, stalls
+from polytrain.distributed.network import ports
 from polytrain.errors import TRACEBACK, PolytrainError, ReplicaFailed, warn
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 
 # Time for a process to raise by itself, as all do when they share an error.
 GRACE_SECONDS = 8.0

@@ -21,7 +21,7 @@ from polytrain.export import checking, files
 from polytrain.export.files import FACTS_KEY as FACTS_KEY
 from polytrain.export.pipeline import Pipeline
 from polytrain.native.models import NativeModel, adopt, saved_weights
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
 from polytrain.utils import tree

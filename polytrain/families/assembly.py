@@ -20,11 +20,12 @@ from polytrain.data.transforms.images import resize
 from polytrain.distributed import cluster
 from polytrain.distributed.replicas import on_chief, require_same
 from polytrain.errors import PolytrainError, require_choice, warn
-from polytrain.families.common import drawing, opening, outputs, settings
+from polytrain.evaluation.scoring import flat_values
+from polytrain.families.common import drawing, outputs, settings
 from polytrain.families.common.end_to_end import ImagePipeline
 from polytrain.families.common.recipe import Recipe
+from polytrain.families.splits import opening
 from polytrain.hooks.base import Hook
-from polytrain.loop.evaluation import flat_values
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
 from polytrain.nn.translated import Translated

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.io import faults
+from polytrain.data.listing import faults
 from polytrain.data.loading.prefetch import prefetch
 from polytrain.errors import PolytrainError, PolytrainWarning
-from polytrain.families.common import drawing, opening, outputs
-from polytrain.families.common.counts import counted
+from polytrain.families.common import drawing, outputs
 from polytrain.families.common.recipe import Recipe
 from polytrain.families.common.samples import View
+from polytrain.families.splits import opening
+from polytrain.families.splits.counts import counted
 from polytrain.utils import lettering
 
 _SHEET_SAMPLES = 6

@@ -18,10 +18,10 @@ from polytrain.export.writing import FACTS_KEY
 from polytrain.families.assembly import make_trainer, network_settings
 from polytrain.families.catalogue import RECIPES
 from polytrain.families.common import settings
-from polytrain.families.common.earlier_run import EarlierRun
 from polytrain.families.common.planning import AUTO
 from polytrain.families.common.recipe import Recipe
 from polytrain.families.common.settings import Settings
+from polytrain.families.splits.earlier_run import EarlierRun
 from polytrain.runs.folder import CHECKPOINTS, CONFIG, RunFolder
 from polytrain.storage.paths import AnyPath
 from polytrain.trainer import Trainer

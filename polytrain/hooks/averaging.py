@@ -11,7 +11,7 @@ from polytrain.distributed.replicas import own_weights
 from polytrain.errors import require_count, require_number
 from polytrain.hooks.base import OLD_AVERAGE_KEY, AveragedWeights, Hook
 from polytrain.state import Report, RunState
-from polytrain.step.abilities import Average
+from polytrain.step.capabilities import Average
 from polytrain.step.defaults import require
 from polytrain.step.values import Moments
 

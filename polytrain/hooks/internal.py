@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from polytrain.data.iterables.loader_state import packed, unpacked
+from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import generators
-from polytrain.data.loading.iterables import IterableSource
-from polytrain.data.loading.loader_state import packed, unpacked
 from polytrain.data.loading.sources import Reading
 from polytrain.errors import PolytrainError
 from polytrain.hooks.base import Hook

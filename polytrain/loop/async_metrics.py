@@ -6,7 +6,7 @@ import numpy as np
 
 from polytrain.distributed.replicas import on_chief
 from polytrain.errors import RunFailed
-from polytrain.loop.evaluation import Deferred, computed
+from polytrain.evaluation.scoring import Deferred, computed
 from polytrain.state import RunState
 from polytrain.utils.background import in_thread
 

@@ -7,18 +7,18 @@ from typing import Any, Protocol
 
 from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.checked import CheckedStore
-from polytrain.data.loading.iterables import IterableSource
+from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading.sources import PlannedSource, Source
 from polytrain.distributed.replicas import require_same
 from polytrain.errors import PolytrainError, require_count, warn
 from polytrain.hooks.base import Hook
 from polytrain.hooks.runner import HookRunner
 from polytrain.loop.logger import Logger
-from polytrain.loop.optimizer_settings import GivenSettings
-from polytrain.loop.schedule import Schedule
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.loop.triggers import Triggers
 from polytrain.runs.folder import RunFolder, Start
+from polytrain.scheduling.optimizer_settings import GivenSettings
+from polytrain.scheduling.schedule import Schedule
 from polytrain.state import RunState, Trainer
 from polytrain.trackers.base import Tracker
 from polytrain.utils.durations import Duration

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Generator
 
+from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading.batch import Batch
-from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.sources import Source
 from polytrain.loop.interrupts import CtrlC
 from polytrain.state import RunState

@@ -13,9 +13,10 @@ import numpy as np
 from polytrain import trackers
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import FolderStore
-from polytrain.data.loading import fingerprints, workers
+from polytrain.data.iterables import workers
+from polytrain.data.iterables.source import IterableSource
+from polytrain.data.loading import fingerprints
 from polytrain.data.loading.batch import Batch
-from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.sources import Source
 from polytrain.distributed import sharded_runs
@@ -28,21 +29,22 @@ from polytrain.distributed.replicas import (
     share_buffers,
 )
 from polytrain.errors import PolytrainError, require_choice, warn, without_credentials
+from polytrain.evaluation import preflight
 from polytrain.hooks import reuse
 from polytrain.hooks.base import Hook
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.guards import EarlyStopping, NaNGuard
 from polytrain.hooks.internal import LoaderPlace, Scheduling, StepGenerators
-from polytrain.hooks.ray import RayReport
 from polytrain.hooks.runner import HookRunner, averaged_weights
-from polytrain.loop import bad_samples, interrupts, preflight, resume, run_opening
+from polytrain.integrations.ray.report import RayReport
+from polytrain.loop import bad_samples, interrupts, resume, run_opening
 from polytrain.loop.context import ConfiguredTrainer, FitContext, FitOptions, Run
 from polytrain.loop.feeding import Feed
-from polytrain.loop.schedule_check import Length, ScheduleCheck
 from polytrain.loop.validation import Evaluations
 from polytrain.native.models import NativeModel
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.runs import record, redaction
+from polytrain.scheduling.schedule_check import Length, ScheduleCheck
 from polytrain.state import Due, Report, Result, Status
 from polytrain.step import splitting
 from polytrain.utils import streams

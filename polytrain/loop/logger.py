@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from polytrain.errors import warn
+from polytrain.integrations.trackers.relay import Relay
+from polytrain.integrations.trackers.services import ServiceTracker
 from polytrain.metrics.figures import Curves, Matrix
 from polytrain.runs.folder import RunFolder
 from polytrain.state import RunState
 from polytrain.storage.writing import Writer
 from polytrain.trackers.base import Tracker
 from polytrain.trackers.plots import draw_precision
-from polytrain.trackers.relay import Relay
-from polytrain.trackers.services import ServiceTracker
 
 
 class Logger:

@@ -15,13 +15,13 @@ from polytrain.distributed.replicas import is_sharded, own_weights
 from polytrain.errors import PolytrainError, listing
 from polytrain.hooks.base import OLD_AVERAGE_KEY, Hook
 from polytrain.hooks.runner import averaged_weights
-from polytrain.loop import weight_loading
 from polytrain.loop.context import FitContext
 from polytrain.native.models import NativeModel, entries_of, type_name
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.optim.rules import stored_name
 from polytrain.runs.record import plain
 from polytrain.utils.weight_names import LOSS_PREFIX, of_model, plain_name
+from polytrain.weights import loading
 
 _COUNTERS = ("step", "epoch", "position", "samples", "phase", "evaluated_step", "skipped_steps", "metrics")
 _LIKE_A_WEIGHT = re.compile(
@@ -127,7 +127,7 @@ def restore(fit: FitContext, snapshot: Snapshot, history: list[dict[str, float]]
     loss_weights = {name: own for name, own in saved.get("loss_weights", {}).items() if name in program.entries}
     fit.strategy.set_weights(loss_weights)
     weights = _plain(snapshot.weights) | saved["trained"]
-    weight_loading.resume(fit.strategy, program, weights, saved.get("model_state", {}))
+    loading.resume(fit.strategy, program, weights, saved.get("model_state", {}))
     if program.auto_accumulate is not None:
         program.auto_accumulate.size = saved.get("micro_batch_size")
     if hasattr(fit.strategy, "set_traced_shapes"):
@@ -198,7 +198,7 @@ def require_same_run(fit: FitContext, snapshot: Snapshot, location: str) -> None
             )
             raise PolytrainError(f"Cannot resume {location}: {cause}")
     entries, model_state = fit.program.entries, decode(snapshot.state.get("model_state", {}), snapshot.training)
-    changed = weight_loading.known_changes(fit.program, _plain(snapshot.weights), model_state)
+    changed = loading.known_changes(fit.program, _plain(snapshot.weights), model_state)
     of_loss = decode(snapshot.state.get("loss_weights", {}), snapshot.training)
     reshaped = [name for name, own in of_loss.items() if name in entries and own.shape != entries[name].shape]
     if odd := [*changed, *reshaped]:

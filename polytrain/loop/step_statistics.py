@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from polytrain.errors import warn
-from polytrain.loop.evaluation import flat_values
+from polytrain.evaluation.scoring import flat_values
 from polytrain.losses.base import loss_values
 from polytrain.state import Report, RunState
-from polytrain.step.abilities import FullStrategy
-from polytrain.step.keras_logs import EpochMeans
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import LOWEST_SCALE
 from polytrain.step.program import Program
+from polytrain_keras.logs import EpochMeans
 
 _MOST_SKIPS = 1000
 

@@ -10,7 +10,7 @@ from polytrain.data.loading.global_draws import SeededStep
 from polytrain.distributed import progress
 from polytrain.errors import PolytrainError, warn
 from polytrain.step import splitting
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.whole_batch import on_host, study
 from polytrain.utils import seeding, tree

@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import generators
-from polytrain.data.loading.iterables import IterableSource
 from polytrain.distributed.cancellation import NEVER, Cancellation, Cancelled
 from polytrain.distributed.replicas import own_weights
 from polytrain.errors import PolytrainError
+from polytrain.evaluation import preflight, scoring
 from polytrain.hooks.base import Hook
-from polytrain.loop import evaluation, preflight
 from polytrain.loop.async_metrics import Arrival, AsyncMetrics, Evaluated
 from polytrain.loop.context import FitContext
 from polytrain.state import Due, RunState
@@ -27,7 +27,7 @@ class Evaluations(Hook):
         self.missed: dict[str, Any] | None = earlier.missed if earlier else None
         """How the evaluation of the current step came to be due, if it was cut short."""
         self._unscored: Evaluated | None = earlier._unscored if earlier else None
-        self._checks: dict[str, evaluation.TargetCheck] = {}
+        self._checks: dict[str, scoring.TargetCheck] = {}
         self.catches_up: bool = False
         """Whether this `fit` began with something undone."""
 
@@ -96,13 +96,13 @@ class Evaluations(Hook):
             Cancellation(state.strategy, lambda: bool(state.requests.signal)) if may_cancel else NEVER
         )
 
-    def _score(self, phase: str | None) -> tuple[dict[str, Any], evaluation.Deferred]:
+    def _score(self, phase: str | None) -> tuple[dict[str, Any], scoring.Deferred]:
         fit = self._fit
         values: dict[str, Any] = {}
-        jobs: evaluation.Deferred = {}
+        jobs: scoring.Deferred = {}
         for name, source in fit.validation.items():
-            deferred: evaluation.Deferred = {}
-            scores = evaluation.evaluate(
+            deferred: scoring.Deferred = {}
+            scores = scoring.evaluate(
                 fit.strategy,
                 fit.program,
                 source,
@@ -115,11 +115,11 @@ class Evaluations(Hook):
             jobs |= {f"{name}/{key}".removesuffix("/"): job for key, job in deferred.items()}
         return values, jobs
 
-    def _computed(self, jobs: evaluation.Deferred) -> dict[str, Any]:
-        self._state.cancellation.wait_for(future := in_thread(lambda: evaluation.computed(jobs)))
+    def _computed(self, jobs: scoring.Deferred) -> dict[str, Any]:
+        self._state.cancellation.wait_for(future := in_thread(lambda: scoring.computed(jobs)))
         return future.result()
 
-    def _report(self, values: dict[str, Any], jobs: evaluation.Deferred) -> None:
+    def _report(self, values: dict[str, Any], jobs: scoring.Deferred) -> None:
         state, fit = self._state, self._fit
         weights = own_weights(fit.strategy) if jobs and fit.takes_signals else {}
         state.evaluated_step = state.step

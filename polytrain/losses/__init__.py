@@ -7,8 +7,8 @@ from polytrain.losses.base import Loss
 from polytrain.losses.classification import CrossEntropy
 from polytrain.losses.combined import Sum
 from polytrain.losses.elementwise import L1, MSE, BinaryCrossEntropy
+from polytrain.losses.model_loss import OwnLoss
 from polytrain.losses.overlap import Dice, IoU, Tversky
-from polytrain.losses.own import OwnLoss
 from polytrain.losses.separable import Separable
 
 __all__ = [

@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from polytrain.losses import torch_losses
 from polytrain.losses.base import UNDIVIDED, Loss, Weights
 from polytrain.losses.reductions import Call, Reductions
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
+from polytrain_torch import losses as torch_losses
 
 
 class Denominator(NamedTuple):

@@ -7,18 +7,20 @@ from typing import Any
 
 from polytrain.data.loading.sample_weights import TO_DROP
 from polytrain.errors import PolytrainError
-from polytrain.losses import argument_order, counts, keras_losses, reductions, torch_losses
+from polytrain.losses import argument_order, counts, reductions
 from polytrain.losses.base import UNDIVIDED, Loss, Weights, counts_rows, sums_of, times, weight_of
-from polytrain.losses.keras_compiled import CompiledLoss
-from polytrain.losses.own import PENALTY, ModelLoss, OwnLoss, takes_model
+from polytrain.losses.model_loss import PENALTY, ModelLoss, OwnLoss, takes_model
 from polytrain.losses.separable import Separable, stated_weights
 from polytrain.native import loss_weights
 from polytrain.native.calling import is_transformer
-from polytrain.native.keras import KerasModel
 from polytrain.native.models import NativeModel
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils.tree import Tree
+from polytrain_keras import losses as keras_losses
+from polytrain_keras.compiled_loss import CompiledLoss
+from polytrain_keras.models import KerasModel
+from polytrain_torch import losses as torch_losses
 
 
 def as_loss(loss: Loss | Callable[[Tree, Tree], Any] | None) -> Loss | None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from polytrain import schedules
 from polytrain.errors import PolytrainError
-from polytrain.native import keras
-from polytrain.native.keras_optimizers import innermost
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.step.program import Program
+from polytrain_keras import models as keras
+from polytrain_keras.optimizers import innermost
 
 SetRate = Callable[[float], list[float]]
 """Sets the rate of the next step, and returns what `train_step` is to be given."""

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Batch
-from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.sources import PlannedSource, Source
 from polytrain.distributed.replicas import own_weights, require_same, require_weights
 from polytrain.errors import PolytrainError, require_count, require_number, warn
-from polytrain.loop import preflight
+from polytrain.evaluation import preflight
 from polytrain.loop.interrupts import CtrlC
 from polytrain.loop.stepping import take_step
 from polytrain.lr_finder import rates

@@ -9,8 +9,8 @@ from typing import Any
 
 from polytrain import backends
 from polytrain.errors import PolytrainError
-from polytrain.metrics import keras_metrics
 from polytrain.metrics.base import Metric
+from polytrain_keras import metrics as keras_metrics
 
 
 def adopted(metric: Any) -> Metric | None:

@@ -7,12 +7,12 @@ from typing import Any
 from polytrain.errors import PolytrainError
 from polytrain.metrics.classes import OverClasses
 from polytrain.native.calling import is_transformer
-from polytrain.native.keras import KerasModel
 from polytrain.native.loss_weights import reachable
 from polytrain.native.models import NativeModel, entries_of
 from polytrain.utils import tree
 from polytrain.utils.labels import LAST_AXIS, fitting_axes
 from polytrain.utils.tree import Tree
+from polytrain_keras.models import KerasModel
 
 _TAKES_LOGITS = {
     "BinaryCrossEntropy": True,

@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from polytrain.errors import PolytrainError
-from polytrain.native import keras
 from polytrain.native.models import type_name
 from polytrain.optim.base import Optimizer
 from polytrain.utils.durations import Duration
+from polytrain_keras import models as keras
 
 
 @dataclass(frozen=True)

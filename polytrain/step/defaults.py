@@ -10,8 +10,8 @@ from polytrain import backends
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError, listing, require_choice
 from polytrain.native.models import NativeModel
-from polytrain.step import abilities
-from polytrain.step.abilities import FullStrategy
+from polytrain.step import capabilities
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.strategy import Strategy
 from polytrain.step.values import Scored, StepValues
@@ -21,14 +21,14 @@ from polytrain.utils.tree import Tree
 _REQUIRED = [name for name in vars(Strategy) if not name.startswith("_")]
 # The members that have no default, each with its protocol and what needs it.
 _NEEDED_BY = {
-    "predict_step": (abilities.Predicting, "predicting"),
-    "score": (abilities.Predicting, "evaluation in windows"),
-    "built": (abilities.Building, "this export"),
-    "native": (abilities.Building, "Trainer.native"),
-    "build_for": (abilities.Building, "a model that makes its weights at its first call"),
-    "new_average": (abilities.Averaging, "hooks.MovingAverage"),
-    "batch_moments": (abilities.BatchMoments, "hooks.PreciseBatchNorm"),
-    "profile": (abilities.Profiling, "hooks.Profiler"),
+    "predict_step": (capabilities.Predicting, "predicting"),
+    "score": (capabilities.Predicting, "evaluation in windows"),
+    "built": (capabilities.Building, "this export"),
+    "native": (capabilities.Building, "Trainer.native"),
+    "build_for": (capabilities.Building, "a model that makes its weights at its first call"),
+    "new_average": (capabilities.Averaging, "hooks.MovingAverage"),
+    "batch_moments": (capabilities.BatchMoments, "hooks.PreciseBatchNorm"),
+    "profile": (capabilities.Profiling, "hooks.Profiler"),
 }
 
 

@@ -11,9 +11,9 @@ from polytrain.data.loading.sample_weights import split
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import divided, weight_of
 from polytrain.losses.functions import FunctionLoss
-from polytrain.losses.own import ModelLoss
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.loss_weights import reachable
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from polytrain.native.models import NativeModel
-from polytrain.step.abilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 
 

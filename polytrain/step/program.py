@@ -16,11 +16,8 @@ from polytrain.errors import PolytrainError, listing, require_count, require_num
 from polytrain.losses import reductions
 from polytrain.losses.base import Loss, Weights, sums_of, times, weight_of
 from polytrain.losses.functions import by_rows
-from polytrain.losses.keras_compiled import CompiledLoss
-from polytrain.losses.own import Computed, ModelLoss
+from polytrain.losses.model_loss import Computed, ModelLoss
 from polytrain.metrics.base import Metric, reduced_by
-from polytrain.metrics.keras_metrics import CompiledMetrics
-from polytrain.native.keras import KerasModel, is_a
 from polytrain.native.loss_weights import reachable
 from polytrain.native.models import Entry, NativeModel, entries_of
 from polytrain.native.optimizers import NativeOptimizer
@@ -35,6 +32,9 @@ from polytrain.step.splitting import AutoAccumulate
 from polytrain.step.values import Scored
 from polytrain.step.whole_batch.plan import Plan
 from polytrain.utils.tree import Tree
+from polytrain_keras.compiled_loss import CompiledLoss
+from polytrain_keras.metrics import CompiledMetrics
+from polytrain_keras.models import KerasModel, is_a
 
 CUDA_GRAPHS = "cuda-graphs"
 

@@ -1,14 +1,11 @@
 """What the user's code may change when it is called: in its closures, its globals and the objects that those hold."""
 
 import random
-import site
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -17,6 +14,7 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.data.loading import generators
+from polytrain.utils.origins import is_users_module
 from polytrain.utils.references import global_names
 
 _MOST_OBJECTS, _LONGEST_SEARCHED, _MOST_COPIED_BYTES = 200_000, 10_000, 2**28
@@ -95,7 +93,7 @@ class Rollback:
         if self._save_values(value):
             return ()
         is_model = hasattr(kind, "named_modules") or hasattr(kind, "trainable_variables")
-        is_open = is_model or kind is SimpleNamespace or _is_users(kind.__module__)
+        is_open = is_model or kind is SimpleNamespace or is_users_module(kind.__module__)
         return (getattr(value, "__dict__", None), kind) if is_open else ()
 
     def _visit_dict(self, held: dict[Any, Any]) -> Iterable[Any]:
@@ -115,7 +113,7 @@ class Rollback:
 
     def _visit_function(self, function: FunctionType) -> Iterator[Any]:
         namespace = function.__globals__
-        if _is_users(namespace.get("__name__")):
+        if is_users_module(namespace.get("__name__")):
             yield from (*(function.__closure__ or ()), function.__defaults__, vars(function))
             for name in global_names(function.__code__):
                 yield from self._save_variable(namespace.__getitem__, namespace.__setitem__, name)
@@ -124,7 +122,7 @@ class Rollback:
 
     def _visit_namespace(self, owner: Any) -> Iterator[Any]:
         is_class = isinstance(owner, type)
-        if _is_users(owner.__module__ if is_class else owner.__name__):
+        if is_users_module(owner.__module__ if is_class else owner.__name__):
             yield from owner.__bases__ if is_class else ()
             for name in [name for name in vars(owner) if name == "__call__" or not name.startswith("__")]:
                 yield from self._save_variable(vars(owner).__getitem__, partial(setattr, owner), name)
@@ -193,15 +191,3 @@ def _is_new_weight(value: Any) -> bool:
     if isinstance(value, (list, tuple, dict)):
         return any(map(_is_new_weight, value.values() if isinstance(value, dict) else value))
     return hasattr(type(value), "assign_add") or hasattr(type(value), "trainable_variables")
-
-
-def _is_users(module: Any) -> bool:
-    package = str(module).partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("polytrain", "polytrain_torch", "polytrain_tf"):
-        return False
-    return not str(getattr(sys.modules.get(module), "__file__", "")).startswith(_library_folders())
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("purelib"), site.getusersitepackages(), *site.getsitepackages()

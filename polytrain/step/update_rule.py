@@ -7,8 +7,6 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, listing, suggest
-from polytrain.native.keras import KerasModel
-from polytrain.native.layouts import Layout, keras_layouts
 from polytrain.nn.twins import Built
 from polytrain.ops import Tensor
 from polytrain.optim.base import STEP, Context, Optimizer, Slots
@@ -16,6 +14,8 @@ from polytrain.optim.rules import SGD, ignores_layout, is_fusable
 from polytrain.step.program import Program
 from polytrain.step.update import Assignment, Gradients, Kernels, Update
 from polytrain.utils import tree
+from polytrain_keras.layouts import Layout, keras_layouts
+from polytrain_keras.models import KerasModel
 
 
 def rule_of(program: Program) -> Optimizer:

@@ -4,19 +4,26 @@ A run with `out` always has `JSONL` and `TensorBoard`.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from polytrain.state import RunState
 from polytrain.trackers.base import Tracker
-from polytrain.trackers.clearml import ClearML
 from polytrain.trackers.files import CSV, JSONL, FileTracker, TextLog, require_log_or_nothing
-from polytrain.trackers.mlflow import MLflow
 from polytrain.trackers.mlperf import MLPerf
 from polytrain.trackers.plots import Pictures
 from polytrain.trackers.progress import progress_display
 from polytrain.trackers.tensorboard import TensorBoard
-from polytrain.trackers.wandb import WandB
+from polytrain.utils.lazy import names_of
+
+if TYPE_CHECKING:
+    from polytrain.integrations.trackers.clearml import ClearML
+    from polytrain.integrations.trackers.mlflow import MLflow
+    from polytrain.integrations.trackers.wandb import WandB
 
 __all__ = ["CSV", "JSONL", "ClearML", "MLPerf", "MLflow", "TensorBoard", "Tracker", "WandB"]
+__getattr__ = names_of(
+    "polytrain.integrations.trackers", (), {"ClearML": "clearml", "MLflow": "mlflow", "WandB": "wandb"}
+)
 
 
 def for_run(given: Sequence[Tracker], state: RunState, progress: bool) -> list[Tracker]:

@@ -15,7 +15,7 @@ Shapes = list[list[int | None]]
 EXACT_TRACES, MOST_TRACES = 3, 16
 
 # Code that is written for unknown sizes. The networks of the families are written as a user's are.
-_PREPARED = {"tensorflow", "keras", "keras_hub", "numpy", "polytrain", "polytrain_tf"}
+_PREPARED = {"tensorflow", "keras", "keras_hub", "numpy", "polytrain", "polytrain_keras", "polytrain_tf"}
 
 
 def fits(shapes: Shapes, traced: Shapes) -> bool:

@@ -12,8 +12,7 @@ import tensorflow as tf
 from polytrain.errors import PolytrainError, warn
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_tf import randomness
-from polytrain_tf.step import shapes
+from polytrain_tf.step import randomness, shapes
 from polytrain_tf.step.shapes import EXACT_TRACES, MOST_TRACES, Shapes
 
 # Graphs are large, and evaluation may meet images of ever new sizes.

@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from polytrain.data.loading.generators import Sources
 from polytrain.errors import PolytrainError
-from polytrain.losses.own import ModelLoss
-from polytrain.native import keras, keras_calls
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.rollback import weights_of
@@ -20,6 +19,8 @@ from polytrain.step.whole_batch.pieces import DIFFERENTIATES
 from polytrain.step.whole_batch.replica import Replay
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
+from polytrain_keras import calls as keras_calls
+from polytrain_keras import models as keras
 from polytrain_tf import precision, variables
 from polytrain_tf.layers import Pass
 from polytrain_tf.native import KerasOnTensorFlow, ModuleModel

@@ -12,8 +12,7 @@ import tensorflow as tf
 
 from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError
-from polytrain.losses.own import ModelLoss
-from polytrain.native import keras
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.calling import Caller
 from polytrain.native.models import NativeModel
 from polytrain.nn import statistics, twins
@@ -25,6 +24,7 @@ from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import of_model
+from polytrain_keras import models as keras
 from polytrain_tf import compile_cache, devices, layers, variables
 from polytrain_tf.step import whole_batch
 from polytrain_tf.step.replica import AllReduce, ReplicaStep

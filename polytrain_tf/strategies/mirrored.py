@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from polytrain.distributed import loopback
+from polytrain.distributed.network import loopback
 from polytrain.errors import PolytrainError, require_count
 from polytrain.step.options import Device
 from polytrain.utils.tree import Tree

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from polytrain.distributed import cluster, loopback, wildcards
-from polytrain.distributed.addresses import exchange_addresses
+from polytrain.distributed import cluster
 from polytrain.distributed.channel import Channel
+from polytrain.distributed.network import loopback, wildcards
+from polytrain.distributed.network.addresses import exchange_addresses
 from polytrain.errors import PolytrainError
 from polytrain.step.options import Device
 from polytrain_tf import devices

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from polytrain.errors import PolytrainError
-from polytrain.native import keras
-from polytrain.native.keras_optimizers import KerasOptimizer
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.step import update
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
+from polytrain_keras import models as keras
+from polytrain_keras.optimizers import KerasOptimizer
 from polytrain_tf import variables
 from polytrain_tf.updates.kernels import Kernels
 

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from polytrain import optim
 from polytrain.errors import PolytrainError
-from polytrain.native.layouts import Layout, kernel_layout
 from polytrain.nn.twins import Built
 from polytrain.step import update_rule
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients
+from polytrain_keras.layouts import Layout, kernel_layout
 from polytrain_tf import variables
 from polytrain_tf.native import ModuleModel
 from polytrain_tf.updates.base import Update

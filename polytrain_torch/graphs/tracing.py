@@ -43,7 +43,10 @@ def _hooks(value: Tensor | torch.Generator) -> list[Any]:
 
 
 FRAMEWORK = Framework(
-    ("torch", "keras", "polytrain", "polytrain_torch"), (Tensor, torch._C.Generator), _summary, _hooks
+    ("torch", "keras", "polytrain", "polytrain_keras", "polytrain_torch"),
+    (Tensor, torch._C.Generator),
+    _summary,
+    _hooks,
 )
 SHARED_BY_MODULES = [
     ("torch.nn.functional", torch.nn.functional),

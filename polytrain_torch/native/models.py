@@ -14,7 +14,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 
 from polytrain.errors import PolytrainError, listing, warn
-from polytrain.native import keras, loss_weights
+from polytrain.native import loss_weights
 from polytrain.native.loading import Adapter, LoadReport
 from polytrain.native.loss_weights import Held
 from polytrain.native.models import Entry, NativeModel
@@ -22,12 +22,13 @@ from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name, plain_name
+from polytrain_keras import models as keras
 from polytrain_torch import arrays, layers
-from polytrain_torch.calling import taking_inputs
 from polytrain_torch.copies import Backup
 from polytrain_torch.native import adapters, buffers, detectors, extra_state
 from polytrain_torch.native.modes import Modes
 from polytrain_torch.native.state import ModuleState
+from polytrain_torch.step.calling import taking_inputs
 
 
 def adopt(model: Any) -> NativeModel | None:

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError
-from polytrain.losses.own import ModelLoss
-from polytrain.native.keras import KerasModel
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.models import NativeModel
 from polytrain.nn import statistics, twins
 from polytrain.step import manual
@@ -27,12 +26,15 @@ from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree, Whole
 from polytrain.utils.weight_names import of_model
-from polytrain_torch import accelerators, arrays, calling, layers, products, updates
+from polytrain_keras.models import KerasModel
+from polytrain_torch import accelerators, arrays, layers, updates
 from polytrain_torch.copies import Average, Backup
 from polytrain_torch.graphs.capturing import Graphed
-from polytrain_torch.placement import Placement
-from polytrain_torch.randomness import Randomness
-from polytrain_torch.whole_batch import Links, TorchReplica
+from polytrain_torch.kernels import products
+from polytrain_torch.step import calling
+from polytrain_torch.step.placement import Placement
+from polytrain_torch.step.randomness import Randomness
+from polytrain_torch.step.whole_batch import Links, TorchReplica
 
 NO_SCOPE = nullcontext()
 _WITHOUT_GRADIENT = re.compile("(does not|doesn't) require grad")

@@ -17,7 +17,6 @@ from torch.nn import Module, Parameter
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError, listing, require_choice, require_count, warn
 from polytrain.losses.base import Weights
-from polytrain.native.keras import KerasModel
 from polytrain.nn import twins
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS
@@ -25,6 +24,7 @@ from polytrain.utils import seeding
 from polytrain.utils.sharding import rows_of
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, of_model
+from polytrain_keras.models import KerasModel
 from polytrain_torch import accelerators, arrays, updates
 from polytrain_torch.copies import Average
 from polytrain_torch.native import spectral
@@ -32,8 +32,8 @@ from polytrain_torch.sharding import blocks as block_search
 from polytrain_torch.sharding import first_values, misuse, placing, recomputing, updating
 from polytrain_torch.sharding.lockstep import Lockstep
 from polytrain_torch.sharding.model import REDUCES_UNUSED, ShardedModel
+from polytrain_torch.step.whole_batch import Links
 from polytrain_torch.strategies.replicated import InProcessGroup
-from polytrain_torch.whole_batch import Links
 
 
 class FSDP(InProcessGroup):

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from polytrain.distributed import cluster, loopback
+from polytrain.distributed import cluster
 from polytrain.distributed.channel import Channel
+from polytrain.distributed.network import loopback
 from polytrain.errors import PolytrainError
 from polytrain.step.options import Device
 from polytrain_torch import accelerators

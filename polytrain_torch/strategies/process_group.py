@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import distributed
 
-from polytrain.distributed import cluster, interfaces, loopback, ports
+from polytrain.distributed import cluster
 from polytrain.distributed.channel import Channel
+from polytrain.distributed.network import interfaces, loopback, ports
 from polytrain.errors import PolytrainError
 
 _stores: dict[cluster.Cluster, Any] = {}

@@ -16,10 +16,10 @@ from polytrain.step.options import Device
 from polytrain.step.values import StepValues
 from polytrain.step.whole_batch.pieces import DIFFERENTIATES
 from polytrain_torch import accelerators, arrays
+from polytrain_torch.step.whole_batch import Links
 from polytrain_torch.strategies import shared_buffers
 from polytrain_torch.strategies.process_group import ProcessGroup
 from polytrain_torch.strategies.single import SingleDevice
-from polytrain_torch.whole_batch import Links
 
 _BUCKET_VALUES = 2**23
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
-from polytrain.losses.own import ModelLoss
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.step.manual import manual_losses
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.splitting import OutOfMemory
@@ -23,10 +23,11 @@ from polytrain.step.whole_batch.calls import SplitCalls
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_torch import arrays, placement, updates, users_code
-from polytrain_torch.broadcasting import BroadcastCheck
+from polytrain_torch import arrays, updates
 from polytrain_torch.graphs.capturing import Graphed
 from polytrain_torch.native.freezing import Freezing
+from polytrain_torch.step import placement, users_code
+from polytrain_torch.step.broadcasting import BroadcastCheck
 from polytrain_torch.strategies.base import NO_SCOPE, BaseStrategy
 
 Terms = dict[str, Tensor]

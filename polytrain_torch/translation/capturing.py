@@ -24,8 +24,8 @@ from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import plain_name
 from polytrain_torch import arrays
-from polytrain_torch.broadcasting import BroadcastCheck
 from polytrain_torch.native import buffers
+from polytrain_torch.step.broadcasting import BroadcastCheck
 from polytrain_torch.translation import conversion, observing
 from polytrain_torch.translation.rewriting import Rewriting, assignments_in_place
 from polytrain_torch.translation.settings import Settings

@@ -1,12 +1,12 @@
 """What turns gradients into an update: the core's algorithm, with each kind of optimizer."""
 
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.native import keras
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.optim.rules import is_fusable
 from polytrain.step.program import Program
 from polytrain.step.update_rule import rule_of
+from polytrain_keras import models as keras
 from polytrain_torch import accelerators
 from polytrain_torch.updates.apex import ENGINES, ApexUpdate
 from polytrain_torch.updates.base import Update

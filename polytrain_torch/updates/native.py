@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from polytrain.errors import PolytrainError
-from polytrain.native.keras import KerasModel
-from polytrain.native.keras_optimizers import KerasOptimizer
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
-from polytrain_torch import accelerators, arrays, placement
+from polytrain_keras.models import KerasModel
+from polytrain_keras.optimizers import KerasOptimizer
+from polytrain_torch import accelerators, arrays
 from polytrain_torch.native.models import TorchModel
+from polytrain_torch.step import placement
 from polytrain_torch.updates import optimizer_state, skipping
 from polytrain_torch.updates.base import Update
 

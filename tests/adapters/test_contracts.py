@@ -99,7 +99,7 @@ def test_tensorflow_worker_takes_its_gpu_and_asks_for_nccl(variables, gpus, devi
 
 
 def test_apex_focal_kernel_gets_contiguous_labels_and_is_left_out_when_deterministic(torch, monkeypatch):
-    from polytrain_torch import focal
+    from polytrain_torch.kernels import focal
 
     def kernel(*tensors_and_options):
         assert all(tensor.is_contiguous() for tensor in tensors_and_options[:3]), "apex's CHECK_INPUT"

@@ -9,7 +9,7 @@ from polytrain import Device, Trainer, losses, nn, optim
 from tests.support.models import At, make
 
 torch = pytest.importorskip("torch")
-products = pytest.importorskip("polytrain_torch.products")
+products = pytest.importorskip("polytrain_torch.kernels.products")
 speed = pytest.importorskip("polytrain_torch.speed")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 

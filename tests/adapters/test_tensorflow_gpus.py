@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from polytrain import Device, PolytrainError, Trainer, backends
-from polytrain.distributed import cluster, ray_devices
+from polytrain.distributed import cluster
+from polytrain.integrations.ray import devices as ray_devices
 from polytrain.utils.gpu_memory import GROWTH_VARIABLE
 from tests.support.models import assert_close
 from tests.support.places import python

@@ -200,7 +200,7 @@ def test_evaluation_waits_once(simulator, compile):
 
 
 def test_evaluation_reads_early_what_would_take_too_much_room(simulator, monkeypatch):
-    from polytrain.loop import evaluation
+    from polytrain.evaluation import scoring as evaluation
 
     trainer = make("torch", device="cuda", metrics={"auroc": metrics.AUROC()})
     expected = trainer.evaluate(rows(64), batch_size=8)

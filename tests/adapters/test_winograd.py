@@ -7,7 +7,7 @@ from polytrain import losses, nn, optim
 from tests.support.models import make
 
 torch = pytest.importorskip("torch")
-winograd = pytest.importorskip("polytrain_torch.winograd")
+winograd = pytest.importorskip("polytrain_torch.kernels.winograd")
 
 
 def assert_near(found, expected):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from polytrain.distributed.ports import reserve
+from polytrain.distributed.network.ports import reserve
 from tests.distributed.engines import require
 from tests.support.places import REPOSITORY, environment
 

@@ -17,7 +17,7 @@ import pytest
 import polytrain
 from polytrain import Hook, PolytrainError, hooks, nn, optim
 from polytrain.checkpoint import shards, store
-from polytrain.distributed import ports
+from polytrain.distributed.network import ports
 from tests.distributed import preemptible
 from tests.distributed.launchers import started
 from tests.support.isolation import isolated_python

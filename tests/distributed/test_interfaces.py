@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from polytrain.distributed import interfaces
+from polytrain.distributed.network import interfaces
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

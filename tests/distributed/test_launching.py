@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from polytrain import PolytrainError, Trainer, launch
-from polytrain.distributed import cluster, ports
+from polytrain.distributed import cluster
+from polytrain.distributed.network import ports
 from tests.distributed.launchers import finish, slurm, started, tf_config, under
 from tests.distributed.scenarios import hard_fit, hard_trainer
 from tests.support.models import assert_close, read_log, read_summary, saved_steps

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from polytrain.distributed import cluster, loopback, ports, wildcards
-from polytrain.distributed.addresses import exchange_addresses
+from polytrain.distributed import cluster
+from polytrain.distributed.network import loopback, ports, wildcards
+from polytrain.distributed.network.addresses import exchange_addresses
 from tests.distributed.engines import BACKENDS, require
 from tests.distributed.launchers import finish, slurm, started, tf_config, under
 
@@ -130,7 +131,9 @@ def test_ranks_on_the_chiefs_host_are_published_under_its_name(monkeypatch):
     monkeypatch.setattr(
         socket, "create_connection", lambda address, *wait: connect(("127.0.0.1", address[1]), *wait)
     )
-    monkeypatch.setattr("polytrain.distributed.addresses.listen", lambda _, own: ports.listen("127.0.0.1", own))
+    monkeypatch.setattr(
+        "polytrain.distributed.network.addresses.listen", lambda _, own: ports.listen("127.0.0.1", own)
+    )
     with ThreadPoolExecutor(2) as pool:
         places = [cluster.Cluster("slurm", rank, 2, rank, "node7", port - 1) for rank in range(2)]
         chiefs, others = pool.map(exchange_addresses, places)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from polytrain.distributed import loopback, ports
+from polytrain.distributed.network import loopback, ports
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have other rules for TIME_WAIT")

@@ -105,7 +105,7 @@ def test_suppression_equals_torchvisions(torch):
 
 
 def test_focal_loss_hands_apex_what_its_kernel_requires(torch, monkeypatch):
-    from polytrain_torch import focal
+    from polytrain_torch.kernels import focal
 
     oracle, calls = pytest.importorskip("torchvision.ops").sigmoid_focal_loss, []
 

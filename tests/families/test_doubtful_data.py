@@ -15,7 +15,8 @@ from PIL import Image
 
 from polytrain import PolytrainError
 from polytrain.data.datasets import decoding
-from polytrain.data.io import files, index, nifti
+from polytrain.data.io import files, nifti
+from polytrain.data.listing import index
 from polytrain.families.assembly import Training
 from polytrain.families.common import synthetic
 from polytrain.families.loading import load_recipe, open_run

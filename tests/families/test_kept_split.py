@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from polytrain.data import Transformed
-from polytrain.families.common.split_changes import Comparison
-from polytrain.families.common.split_record import Entry, SplitRecord
 from polytrain.families.loading import open_run
+from polytrain.families.splits.split_changes import Comparison
+from polytrain.families.splits.split_record import Entry, SplitRecord
 from tests.support.models import assert_identical, read_log
 from tests.support.recipes import SMALL_RECIPES, flags, small_recipe
 

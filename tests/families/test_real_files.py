@@ -11,7 +11,8 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, f1_score
 
 import polytrain
-from polytrain.data.io import files, index
+from polytrain.data.io import files
+from polytrain.data.listing import index
 from polytrain.families.assembly import Training
 from polytrain.families.backbones import for_bands
 from polytrain.families.loading import load_recipe

@@ -9,7 +9,7 @@ import pytest
 from polytrain import PolytrainError, Trainer, hooks, losses, nn, optim, pick
 from polytrain.distributed.messages import Incoming, Outgoing
 from polytrain.errors import PolytrainWarning
-from polytrain.loop.evaluation import flat_values
+from polytrain.evaluation.scoring import flat_values
 from polytrain.metrics.adoption import adopted, packed
 from polytrain.metrics.direction import is_higher_better
 from tests.distributed.engines import run_on

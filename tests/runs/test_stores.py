@@ -12,8 +12,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from polytrain import PolytrainError
-from polytrain.distributed import ray_session
 from polytrain.errors import PolytrainWarning
+from polytrain.integrations.ray import session
 from polytrain.storage import filesystems, locks
 from polytrain.storage.paths import AnyPath
 from tests.support.models import assert_identical, make, read_summary, rows
@@ -76,9 +76,9 @@ def test_rays_file_system_is_used_as_it_is_configured(tmp_path, monkeypatch):
     api = SimpleNamespace(get_context=lambda: SimpleNamespace(get_storage=lambda: storage))
     monkeypatch.setattr(filesystems, "_mounts", {})
     with monkeypatch.context() as patch:
-        patch.setitem(ray_session.sys.modules, "ray.train", api)
-        patch.setattr(ray_session, "in_train_worker", lambda: True)
-        out = ray_session.open_session().default_out()
+        patch.setitem(session.sys.modules, "ray.train", api)
+        patch.setattr(session, "in_train_worker", lambda: True)
+        out = session.open_session().default_out()
     assert_resumes(out, tmp_path / "bucket/trial #1/polytrain")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from polytrain.errors import PolytrainWarning
-from polytrain.trackers import relay, services
+from polytrain.integrations.trackers import relay, services
 from tests.support.models import At, make, read_log, rows
 
 

@@ -50,7 +50,7 @@ def test_each_run_is_one_tracked_run_with_its_log_and_its_end(service, tmp_path)
 
 @pytest.mark.parametrize("kind", [trackers.WandB, trackers.MLflow])
 def test_missing_client_names_its_extra(kind, monkeypatch):
-    monkeypatch.setattr("polytrain.trackers.services.find_spec", lambda name: None)
+    monkeypatch.setattr("polytrain.integrations.trackers.services.find_spec", lambda name: None)
     with pytest.raises(PolytrainError, match=rf"pip install \"\.\[{kind.__name__.lower()}\]"):
         kind()
 

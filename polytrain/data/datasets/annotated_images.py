@@ -9,8 +9,9 @@ import numpy as np
 
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Objects
 from polytrain.data.formats.finding import Parts
-from polytrain.data.io import account, faults, files, splits
-from polytrain.data.io.fingerprints import digest
+from polytrain.data.io import files
+from polytrain.data.listing import account, faults, splits
+from polytrain.data.listing.fingerprints import digest
 from polytrain.errors import PolytrainError, require_choice
 
 

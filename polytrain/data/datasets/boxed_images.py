@@ -9,7 +9,7 @@ from polytrain.data.datasets import annotated_images
 from polytrain.data.formats.annotations import AnnotatedImage, to_corners
 from polytrain.data.formats.finding import find_annotations
 from polytrain.data.io import files, tables
-from polytrain.data.io.fingerprints import Fingerprint, file_digest
+from polytrain.data.listing.fingerprints import Fingerprint, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.storage.paths import Location

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.io import account, choices, duplicates, faults, files, splits, tables
-from polytrain.data.io.fingerprints import Fingerprint, digest, file_digest
+from polytrain.data.io import files, tables
+from polytrain.data.listing import account, choices, duplicates, faults, splits
+from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError
 from polytrain.storage.contents import is_output

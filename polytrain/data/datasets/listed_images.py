@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data.datasets.class_folders import LabelledImages
-from polytrain.data.io import account, choices, faults, files, splits, tables
+from polytrain.data.io import files, tables
+from polytrain.data.listing import account, choices, faults, splits
 from polytrain.errors import PolytrainError, warn
 from polytrain.storage.paths import Location
 

@@ -8,7 +8,8 @@ import numpy as np
 from polytrain.data.formats import cityscapes
 from polytrain.data.formats.masks import ImagesWithMasks, MaskCoding
 from polytrain.data.formats.pairing import pair_up, split_of
-from polytrain.data.io import account, choices, faults, files, splits, tables
+from polytrain.data.io import files, tables
+from polytrain.data.listing import account, choices, faults, splits
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 

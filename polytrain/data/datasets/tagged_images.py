@@ -7,8 +7,9 @@ import numpy as np
 
 from polytrain.data.datasets.voc import VOCSegmentation
 from polytrain.data.formats.masks import MaskCoding
-from polytrain.data.io import account, faults, files
-from polytrain.data.io.fingerprints import Fingerprint, digest, file_digest
+from polytrain.data.io import files
+from polytrain.data.listing import account, faults
+from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing
 from polytrain.storage.paths import Location

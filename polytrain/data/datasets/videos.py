@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data.datasets.decoding import VIDEO_SUFFIXES, FrameCache, first_frame
-from polytrain.data.io import account, faults, files, splits, tables
-from polytrain.data.io.fingerprints import Fingerprint, digest, file_digest
+from polytrain.data.io import files, tables
+from polytrain.data.listing import account, faults, splits
+from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample, Transform
 from polytrain.data.transforms.images import resize
 from polytrain.errors import PolytrainError

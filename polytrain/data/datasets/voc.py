@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from polytrain.data.formats.masks import ImagesWithMasks, MaskCoding
-from polytrain.data.io import account, choices, faults, files, splits
+from polytrain.data.io import files
+from polytrain.data.listing import account, choices, faults, splits
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from polytrain.data.formats import cases
 from polytrain.data.formats.pairing import is_decathlon_test, pair_up, split_of, stem_of
-from polytrain.data.io import account, choices, documents, faults, files, nifti, splits, tfrecords
-from polytrain.data.io.fingerprints import Fingerprint, digest, file_digest
+from polytrain.data.io import documents, files, nifti, tfrecords
+from polytrain.data.listing import account, choices, faults, splits
+from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import DamagedFile, PolytrainError, listing, warn
 from polytrain.storage.paths import AnyPath

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Objects
-from polytrain.data.io import faults, files, tables
+from polytrain.data.io import files, tables
+from polytrain.data.listing import faults
 from polytrain.errors import PolytrainError
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

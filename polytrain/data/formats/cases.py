@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from polytrain.data.formats.pairing import Pair, stem_of
-from polytrain.data.io import account, faults
+from polytrain.data.listing import account, faults
 from polytrain.errors import PolytrainError, listing
 
 _MASK = re.compile(r"(?:^|[-_. ])(?:seg|segmentation|mask|label|labels|gt|truth)$", re.IGNORECASE)

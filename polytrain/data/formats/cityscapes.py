@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from polytrain.data.io import account, choices, faults, files, splits
+from polytrain.data.io import files
+from polytrain.data.listing import account, choices, faults, splits
 
 # The classes that its benchmark scores, by their ids in the `labelIds` masks.
 CLASSES = {

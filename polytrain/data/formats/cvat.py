@@ -9,8 +9,9 @@ import numpy as np
 from polytrain.data.formats import outlines
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations
 from polytrain.data.formats.shapes import Collector, Shape, blaming
-from polytrain.data.io import faults, files, splits
+from polytrain.data.io import files
 from polytrain.data.io.documents import read_xml
+from polytrain.data.listing import faults, splits
 from polytrain.errors import PolytrainError
 
 

@@ -13,7 +13,8 @@ from polytrain.data.formats.cvat import read_cvat
 from polytrain.data.formats.labelme import read_ade20k, read_labelme
 from polytrain.data.formats.voc_xml import read_voc_xml
 from polytrain.data.formats.yolo import read_yolo
-from polytrain.data.io import account, choices, faults, files, splits
+from polytrain.data.io import files
+from polytrain.data.listing import account, choices, faults, splits
 from polytrain.errors import PolytrainError, require_choice
 
 Parts = list[tuple[str | None, Annotations]]

@@ -12,8 +12,9 @@ import numpy as np
 from polytrain.data.formats import outlines
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations
 from polytrain.data.formats.shapes import Collector, Shape, blaming
-from polytrain.data.io import faults, files
+from polytrain.data.io import files
 from polytrain.data.io.documents import read_json
+from polytrain.data.listing import faults
 
 _POLYGONS = ("polygon", "oriented_rectangle", "rotation")
 

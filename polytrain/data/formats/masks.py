@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data.formats.legends import ADE20K, find_legend, shifted_classes
-from polytrain.data.io import account, choices, faults, files, index
-from polytrain.data.io.fingerprints import Fingerprint, file_digest
+from polytrain.data.io import files
+from polytrain.data.listing import account, choices, faults, index
+from polytrain.data.listing.fingerprints import Fingerprint, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped

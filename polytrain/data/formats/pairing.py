@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from polytrain.data.io import account, choices, faults
 from polytrain.data.io.files import same_spelling
-from polytrain.data.io.splits import split_named_in
+from polytrain.data.listing import account, choices, faults
+from polytrain.data.listing.splits import split_named_in
 from polytrain.errors import PolytrainError
 
 _MASK_WORDS = (

@@ -6,9 +6,9 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Objects
-from polytrain.data.io import faults
 from polytrain.data.io.documents import read_xml
 from polytrain.data.io.files import same_spelling
+from polytrain.data.listing import faults
 from polytrain.errors import PolytrainError
 
 

@@ -11,8 +11,9 @@ import yaml
 
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Objects
 from polytrain.data.formats.outlines import Outline
-from polytrain.data.io import account, choices, faults, files, splits
+from polytrain.data.io import files
 from polytrain.data.io.plain_yaml import read_yaml
+from polytrain.data.listing import account, choices, faults, splits
 from polytrain.errors import PolytrainError, warn
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "class_names.txt")

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.io import account, choices, copies, index, tiffs
-from polytrain.data.io.faults import MissingFile
+from polytrain.data.io import tiffs
+from polytrain.data.listing import account, choices, copies, index
+from polytrain.data.listing.faults import MissingFile
 from polytrain.errors import DamagedFile, PolytrainError, warn
 from polytrain.runs.folder import CHECKPOINTS, ENVIRONMENT
 from polytrain.storage.contents import RUN, is_output, is_run

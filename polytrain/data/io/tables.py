@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from polytrain.data.io import choices, files, splits
+from polytrain.data.io import files
+from polytrain.data.listing import choices, splits
 from polytrain.errors import PolytrainError
 
 _HEADINGS = {

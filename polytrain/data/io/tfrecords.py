@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from polytrain.data.io.fingerprints import file_digest
+from polytrain.data.listing.fingerprints import file_digest
 from polytrain.errors import DamagedFile, PolytrainError
 from polytrain.storage.paths import AnyPath
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from polytrain.data.iterables.sharing import arrays_of
 from polytrain.data.loading import generators, holdings
 from polytrain.data.loading.collation import ArrayReader, Reader, SampleReader
-from polytrain.data.loading.sharing import arrays_of
 from polytrain.utils.arrays import as_numpy
 
 if TYPE_CHECKING:

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from polytrain.data.iterables.passes import GroupedSamples, IndexedBatches
+from polytrain.data.iterables.sharing import require_same_samples
+from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import device_tensors, fingerprints, generators, holdings, lists
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.data.loading.collation import (
@@ -23,13 +26,10 @@ from polytrain.data.loading.collation import (
     for_samples,
     stacked,
 )
-from polytrain.data.loading.iterables import IterableSource
 from polytrain.data.loading.loader import Loader
-from polytrain.data.loading.passes import GroupedSamples, IndexedBatches
 from polytrain.data.loading.plan import BatchPlan, Layout
 from polytrain.data.loading.read_ahead import ReadAhead
 from polytrain.data.loading.sample_weights import Weighted
-from polytrain.data.loading.sharing import require_same_samples
 from polytrain.errors import PolytrainError, require_count
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree

@@ -12,6 +12,7 @@ from polytrain.errors import PolytrainError, listing
 # These handle a batch without knowing what is in it.
 _LIBRARIES = {
     "polytrain",
+    "polytrain_keras",
     "polytrain_torch",
     "polytrain_tf",
     "torch",

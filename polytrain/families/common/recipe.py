@@ -11,9 +11,9 @@ import numpy as np
 
 from polytrain import losses, nn, optim
 from polytrain.data.datasets.decoding import VIDEO_SUFFIXES
-from polytrain.data.io import account, index
 from polytrain.data.io.bands import Bands
 from polytrain.data.io.files import find_files, read_image
+from polytrain.data.listing import account, index
 from polytrain.data.loading.prefetch import usable_cores
 from polytrain.data.loading.windows import Windows
 from polytrain.data.samples import Sample, Transform, mask_or_label
@@ -21,15 +21,16 @@ from polytrain.data.transforms.images import GREY
 from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, listing
 from polytrain.families.backbones import TimmBackbone, for_bands, hub_name
-from polytrain.families.common import config, opening, predicting, settings
-from polytrain.families.common.counts import LabelCounts
+from polytrain.families.common import config, predicting, settings
 from polytrain.families.common.end_to_end import ImagePipeline
-from polytrain.families.common.kept_split import KeptSplit
 from polytrain.families.common.mistakes import Judgement
 from polytrain.families.common.optimizers import make_optimizer, make_schedule
 from polytrain.families.common.planning import Plan, Planner
 from polytrain.families.common.predicting import Found, Prediction
 from polytrain.families.common.samples import Shrunk, View, undamaged
+from polytrain.families.splits import opening
+from polytrain.families.splits.counts import LabelCounts
+from polytrain.families.splits.kept_split import KeptSplit
 from polytrain.hooks.base import Hook
 from polytrain.metrics.base import Metric
 from polytrain.nn.translated import Translated

@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 from polytrain import ops
 from polytrain.errors import PolytrainError
-from polytrain.native.keras import mask_of
 from polytrain.ops import Tensor
 from polytrain.step.whole_batch.replica import Replica
 from polytrain.utils import tree
 from polytrain.utils.tree import Items, Tree
+from polytrain_keras.models import mask_of
 
 Sizes = tuple[tuple[int, ...], ...]
 """Lengths by micro-batch and then by replica, which is the order of the rows."""

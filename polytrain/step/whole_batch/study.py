@@ -9,10 +9,9 @@ from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError, warn
 from polytrain.losses import counts
 from polytrain.losses.functions import FunctionLoss
-from polytrain.losses.own import ModelLoss
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.losses.separable import Separable
-from polytrain.native.keras import KerasModel
-from polytrain.step.abilities import FullStrategy, SplittingCalls
+from polytrain.step.capabilities import FullStrategy, SplittingCalls
 from polytrain.step.loss_trials import Scores, are_same, functions_of, scores_of, watching, with_labels
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.splitting import rows_of, some_rows
@@ -21,6 +20,7 @@ from polytrain.step.whole_batch.trials import MOST_ROWS, depends_on_other_rows, 
 from polytrain.step.whole_batch.users_calls import noting_calls
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
+from polytrain_keras.models import KerasModel
 
 
 def _replicas(strategy: FullStrategy) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.data.loading import generators
-from polytrain.native.keras import mask_of, with_mask_of
 from polytrain.ops import Tensor
 from polytrain.step.options import Precision
 from polytrain.step.rollback import Rollback
@@ -21,6 +20,7 @@ from polytrain.step.whole_batch.replica import Replica
 from polytrain.utils import tree
 from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
+from polytrain_keras.models import mask_of, with_mask_of
 
 MOST_ROWS = 4
 

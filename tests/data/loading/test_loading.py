@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from polytrain.data import Loader, Sample, Subset, Transformed
 from polytrain.data.loading.plan import Layout
 from polytrain.data.loading.sources import Reading, open_source
-from polytrain.families.common.counts import LabelCounts
+from polytrain.families.splits.counts import LabelCounts
 from tests.support.models import assert_identical, make, rows
 
 

@@ -50,7 +50,7 @@ def test_endless_data_needs_steps_and_cannot_be_evaluated(backend):
 
 
 def test_loader_that_may_be_endless_is_named_while_it_runs(backend, monkeypatch):
-    monkeypatch.setattr("polytrain.data.loading.passes._LONG_PASS", 5)
+    monkeypatch.setattr("polytrain.data.iterables.passes._LONG_PASS", 5)
     with pytest.warns(PolytrainWarning, match="no length, and has given 5 batches"):
         assert make(backend).fit((rows(4) for _ in range(7)), epochs=1).step == 7
 

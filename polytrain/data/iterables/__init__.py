@@ -1,0 +1,1 @@
+"""Loaders of ready batches, which the user brings."""

@@ -1,0 +1,1 @@
+"""Which files are samples, and which split each belongs to."""

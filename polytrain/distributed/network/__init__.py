@@ -1,0 +1,1 @@
+"""The addresses and ports at which a job's processes listen."""

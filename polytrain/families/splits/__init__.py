@@ -1,0 +1,1 @@
+"""The split that a run records, and that later commands keep to."""

@@ -1,0 +1,1 @@
+"""Outside services, which reach a run through its public hooks and trackers."""

@@ -1,0 +1,1 @@
+"""The trackers that report to a service."""

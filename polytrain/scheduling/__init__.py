@@ -1,0 +1,1 @@
+"""The learning rates and the phase of each step."""

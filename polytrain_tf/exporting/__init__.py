@@ -1,0 +1,1 @@
+"""Writes SavedModel and LiteRT files."""

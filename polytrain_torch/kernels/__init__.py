@@ -1,0 +1,1 @@
+"""Kernels that are faster, smaller or more repeatable than torch's."""

@@ -1,0 +1,262 @@
+"""torch's part in splitting the model's calls, as `polytrain.step.whole_batch.replica.Replica` describes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from polytrain.data.loading.generators import RandomSource, Sources
+from polytrain.errors import PolytrainError
+from polytrain.nn.layers import BatchNorm
+from polytrain.nn.twins import Built
+from polytrain.step.program import Program
+from polytrain.step.rollback import weights_of
+from polytrain.step.whole_batch.intercepting import Interception
+from polytrain.step.whole_batch.pieces import BY_PARTS
+from polytrain.step.whole_batch.replica import Replay
+from polytrain.step.whole_batch.trials import are_close, tolerance_of
+from polytrain.utils.tree import Tree
+from polytrain_keras import calls as keras_calls
+from polytrain_keras.models import KerasModel, with_mask_of
+from polytrain_torch import arrays, loading
+from polytrain_torch.step import second_pass
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+class Links(NamedTuple):
+    """What the strategy does for its replica."""
+
+    gather: Callable[[Any], list[Any]]
+    summed: Callable[[Tensor], Tensor]
+    part_scope: Callable[[Any, bool], AbstractContextManager[Any]]
+    """Surrounds each part's call. It is given the call's key, or None if that is made again, and whether it counts."""
+    is_fatal: Callable[[Exception], bool]
+    is_sharded: bool
+
+
+class TorchReplica:
+    keeps_first = True
+
+    def __init__(self, program: Program, built: Built, device: torch.device, index: int, links: Links) -> None:
+        self.index, self._program, self._built, self._device, self._links = index, program, built, device, links
+        self.summed, self.is_fatal = links.summed, links.is_fatal
+        self._keras = built if isinstance(built, KerasModel) else None
+        self._compiled: dict[Any, Callable[..., Tree]] = {}
+        self._interception = Interception({}, "forward")
+        self.takes_pieces = False
+        self._weights: list[Tensor] = []
+        self._repeated: set[Any] = set()
+        """The calls whose second pass has been seen to give what the first did."""
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        root = self._built.root
+        if self._keras is None:
+            self._interception = Interception(dict(root.named_modules()), "forward")
+            self.takes_pieces = self._interception.covers(root) and not root._forward_pre_hooks
+        else:
+            self._interception = Interception(
+                keras_calls.layers_of(self._keras, self._program.parts), "__call__"
+            )
+        with self._interception.installed():
+            yield
+
+    def random_sources(self) -> Sources:
+        sources = loading.random_sources()
+        if self._device.type != "cpu":
+            api = getattr(torch, self._device.type)
+            state, set_state = (
+                partial(call, device=self._device) for call in (api.get_rng_state, api.set_rng_state)
+            )
+            sources["device"] = RandomSource(state, set_state, api.manual_seed)
+        return sources
+
+    def mode_of(self, module: Module) -> Any:
+        if self._keras is not None:
+            return self._built.phase, keras_calls.mode_of(module)
+        parts = list(module.modules())
+        hooks = sum(len(getattr(part, name)) for part in parts for name in _HOOKS)
+        return self._built.phase, sum(part.training for part in parts), hooks
+
+    def ignored(self, module: Module) -> set[int]:
+        return weights_of(module) | {id(part._buffers) for part in _norms(module)}
+
+    def exchange(
+        self, forms: list[list[Any]], sizes: Sequence[Sequence[int]], rows: int | None
+    ) -> list[list[list[Any]]]:
+        return self._links.gather(forms)
+
+    def agree(self, verdict: bool) -> bool:
+        return all(self._links.gather(verdict))
+
+    def can_split(self) -> bool:
+        return not (torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling())
+
+    def can_try(self) -> bool:
+        return True
+
+    def replay(self, module: Module) -> Replay:
+        if self._keras is not None:
+            return partial(self._on_keras, keras_calls.replay(self._keras, module))
+        parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
+        copied = _HOOKS if self._links.is_sharded else (*_HOOKS, "_parameters")
+        states = [vars(part) | {name: getattr(part, name).copy() for name in copied} for part in parts]
+        buffers = [_cloned(part._buffers) for part in parts]
+        flags = (
+            {} if self._links.is_sharded else {weight: weight.requires_grad for weight in module.parameters()}
+        )
+
+        @contextmanager
+        def replayed() -> Iterator[None]:
+            now = [dict(vars(part)) for part in parts]
+            changed = [weight for weight, flag in flags.items() if weight.requires_grad != flag]
+            try:
+                _set(
+                    parts,
+                    [state | {"_buffers": _cloned(held)} for state, held in zip(states, buffers, strict=True)],
+                )
+                _toggle(changed)
+                yield
+            finally:
+                _set(parts, now)
+                _toggle(changed)
+
+        return replayed
+
+    @contextmanager
+    def _on_keras(self, replayed: Callable[..., Any], training: bool | None = None) -> Iterator[Any]:
+        model: Any = self._keras
+        with (
+            model.keras.device(str(self._device)),
+            model.mixed(self._program.precision.half_type),
+            replayed(training) as has_changed_more,
+        ):
+            yield has_changed_more
+
+    @contextmanager
+    def trying(self, module: Module, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
+        # FSDP would wait for the backward pass.
+        is_recording = torch.is_grad_enabled() and not self._links.is_sharded
+        modes = {part: part.training for part in module.modules()} if training is not None else {}
+        statistics = [(part, part._buffers) for part in _norms(module)]
+        scope = self._keras and self._on_keras(keras_calls.replay(self._keras, module), training)
+        try:
+            for part, buffers in statistics:
+                vars(part)["_buffers"] = _cloned(buffers)
+            for part in modes:
+                part.training = bool(training)
+            with (
+                torch.set_grad_enabled(
+                    (gradients and is_recording) or self._program.whole_batch.needs_gradients
+                ),
+                scope or nullcontext(bool) as more,
+            ):
+                yield more
+        finally:
+            for part, buffers in statistics:
+                vars(part)["_buffers"] = buffers
+            for part, mode in modes.items():
+                part.training = mode
+            # Autocast would go on using the weights that it has cast without a gradient.
+            torch.clear_autocast_cache()
+
+    def prepared(self, method: Any) -> Callable[..., Tree]:
+        if self._program.compile is not True or self._links.is_sharded:
+            return method
+        compiled = self._compiled.setdefault(method, torch.compile(method))
+
+        def call(*args: Any, **kwargs: Any) -> Tree:
+            # The compiler would trace the interception too.
+            with self._interception.removed():
+                return compiled(*args, **kwargs)
+
+        return call
+
+    def run(
+        self,
+        module: Any,
+        call: Callable[[list[Any]], Tree],
+        leaves: list[Any],
+        key: Any,
+        valid: bool,
+        replay: Replay | None,
+    ) -> Tree:
+        calls = count()
+        first: list[Tensor] = []
+        is_compared = replay is not None and key not in self._repeated
+
+        def part(*given: Any) -> Tree:
+            is_again = next(calls) > 0
+            with (
+                replay() if replay and is_again else nullcontext(),
+                self._links.part_scope(None if is_again else key, valid),
+            ):
+                outputs = call(list(given))
+            if is_compared and not is_again:
+                first.extend(leaf.detach().clone() for leaf in arrays.tensors_in(outputs))
+            elif is_compared:
+                self._require_same(key, arrays.tensors_in(outputs), first)
+            return outputs
+
+        if not torch.is_grad_enabled():
+            return part(*leaves)
+        if replay is None:
+            since, outputs = second_pass.clock(), part(*leaves)
+            self._weights = self._only_weights(module, outputs, since)
+            return outputs
+        # The caller may go on to change the whole in place.
+        copies = [with_mask_of(leaf, leaf.clone()) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        if self._weights and not any(getattr(leaf, "requires_grad", False) for leaf in leaves):
+            return second_pass.run(partial(part, *copies), self._weights, self._device)
+        # FSDP must see each of its blocks end.
+        with set_checkpoint_early_stop(not (self._links.is_sharded or is_compared)):
+            return checkpoint(part, *copies, use_reentrant=False, preserve_rng_state=False)
+
+    def _require_same(self, key: Any, again: list[Tensor], first: list[Tensor]) -> None:
+        if not are_close(again, first, tolerance_of(self._program.precision)):
+            raise PolytrainError(
+                "Accumulation calls the model again in the backward pass, and there it gave other outputs. The loss may "
+                f"have changed its weights since the call, as adversarial training does. {BY_PARTS}"
+            )
+        self._repeated.add(key)
+
+    def _only_weights(self, module: Module, outputs: Tree, since: int) -> list[Tensor]:
+        """The module's, if its first part has used all of them and nothing else. The others then need no first graph."""
+        # In evaluation mode, torch's attention takes another path where it sees no gradient.
+        is_plain = (
+            module.training and self._keras is None and not (self._links.is_sharded or self._program.compile)
+        )
+        weights: list[Tensor] = [weight for weight in module.parameters() if is_plain and weight.requires_grad]
+        is_detached = any(
+            leaf.is_floating_point() and not leaf.requires_grad for leaf in arrays.tensors_in(outputs)
+        )
+        if not weights or is_detached or any(weight._backward_hooks for weight in weights):
+            return []
+        return weights if second_pass.weights_behind(outputs, since) == set(map(id, weights)) else []
+
+
+def _norms(module: Module) -> list[Module]:
+    return [part for part in module.modules() if isinstance(part, (_NormBase, BatchNorm))]
+
+
+def _cloned(buffers: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
+    return {name: None if buffer is None else buffer.clone() for name, buffer in buffers.items()}
+
+
+def _set(modules: list[Module], states: list[dict[str, Any]]) -> None:
+    for module, state in zip(modules, states, strict=True):
+        vars(module).clear()
+        vars(module).update(state)
+
+
+def _toggle(weights: list[torch.nn.Parameter]) -> None:
+    for weight in weights:
+        weight.requires_grad_(not weight.requires_grad)
