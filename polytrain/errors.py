@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
+from importlib.util import find_spec
 from numbers import Integral, Real
 
 # C0, DEL and C1; the marks, overrides and isolates of text direction; line and paragraph separators; surrogates.
@@ -118,3 +119,11 @@ def require_number(name: str, value: object, low: float = 0.0, below: float = ma
         upper = "" if below == math.inf else f" and below {below:g}"
         raise PolytrainError(f"{name} must be a finite number, {low:g} or more{upper}, but it is {value!r}.")
     return float(value)
+
+
+def require_package(module: str, purpose: str, extra: str) -> None:
+    """Refuses `purpose` if the package that it imports as `module` is missing, and names the extra that brings it."""
+    if find_spec(module) is None:
+        raise PolytrainError(
+            f'{purpose} needs {module}, which is not installed. Run `pip install ".[{extra}]"` in polytrain\'s folder.'
+        )
