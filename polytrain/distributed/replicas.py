@@ -41,30 +41,29 @@ def on_all(strategy: FullStrategy, work: Callable[[], T]) -> T:
 
 
 def is_sharded(strategy: FullStrategy) -> bool:
-    return hasattr(strategy, "weight_shards")
+    return strategy.is_sharded  # UNTIL loop, storage, models, portable: read the member
 
 
 def as_sharded(strategy: FullStrategy) -> Sharded:
-    return cast(Sharded, strategy)
+    return strategy  # UNTIL storage, models, portable: call the strategy itself
 
 
 def own_weights(strategy: FullStrategy, names: Sequence[str] | None = None) -> dict[str, Any]:
     """Copies that `set_weights` takes back: whole, or this process's shards."""
-    return getattr(strategy, "weight_shards", strategy.weights)(names)
+    return strategy.weight_shards(names)  # UNTIL loop, models: call the strategy itself
 
 
 def require_weights(strategy: FullStrategy) -> None:
-    if is_sharded(strategy):
-        as_sharded(strategy).initialise()
+    strategy.initialise()  # UNTIL loop, models: call the strategy itself
 
 
 def require_same(strategy: FullStrategy, settings: Mapping[str, Any]) -> None:
     chiefs, *others = strategy.gather(settings)
-    for rank, own in enumerate(others, 1):
+    for rank, theirs in enumerate(others, 1):
         for name, value in chiefs.items():
-            if own.get(name) != value:
+            if theirs.get(name) != value:
                 raise PolytrainError(
-                    f"The processes differ in {name}: {value} on replica 0, and {own.get(name)} on replica {rank}. "
+                    f"The processes differ in {name}: {value} on replica 0, and {theirs.get(name)} on replica {rank}. "
                     "Give each the same data and settings; polytrain splits the data itself."
                 )
 
@@ -73,15 +72,14 @@ def share_buffers(strategy: FullStrategy, program: Program) -> None:
     """Give every replica the first one's buffers, as unsynchronised batch norm lets them drift apart."""
     if strategy.processes * strategy.local_replicas == 1:
         return
-    if hasattr(strategy, "share_buffers"):
-        strategy.share_buffers()
+    strategy.share_buffers()
     if names := [name for name, entry in program.entries.items() if entry.is_buffer]:
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(names)))
 
 
 def share_start(strategy: FullStrategy, program: Program) -> None:
     """Each process has drawn a native model's weights for itself. A strategy that shards them has seen to that."""
-    if strategy.processes > 1 and isinstance(program.model, NativeModel) and not is_sharded(strategy):
+    if strategy.processes > 1 and isinstance(program.model, NativeModel) and not strategy.is_sharded:
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(list(program.entries))))
         if isinstance(program.model, KerasModel):
             # Each process may have adapted a layer to its own data.

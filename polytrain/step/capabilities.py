@@ -1,4 +1,4 @@
-"""What a strategy may do beyond the least. Each ability is a protocol of its own."""
+"""What a strategy may do beyond the least. Each capability is a protocol of its own."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ import numpy as np
 from polytrain.data.loading.batch import Shard
 from polytrain.nn.twins import Built
 from polytrain.step.strategy import Strategy
-from polytrain.step.values import Moments, Scored, StepValues
+from polytrain.step.values import Moments, Scored, ScoredStep, StepValues
 from polytrain.utils.tree import Tree
 
 
@@ -71,6 +71,7 @@ class DeferredScores(Protocol):
         """Return what several calls of `eval_step` gave, in NumPy."""
 
 
+# UNTIL losses: study.py reads `strategy.splits_calls`
 @runtime_checkable
 class SplittingCalls(Protocol):
     """A strategy that shows a loss the whole batch while the model runs in parts. Any other is given that batch."""
@@ -188,7 +189,9 @@ class Describing(Protocol):
 class FullStrategy(
     Strategy,
     Distributed,
+    Sharded,
     DeferredSteps,
+    DeferredScores,
     Predicting,
     Building,
     NativeTraining,
@@ -199,4 +202,48 @@ class FullStrategy(
     Describing,
     Protocol,
 ):
-    """A strategy as the loop sees it, with a default or a clear error for each ability that it lacks."""
+    """A strategy as the loop sees it, with a default or a clear error for each capability that it lacks.
+
+    The members below are between the core and the adapters, and may change in any release.
+    """
+
+    timeout: float
+    """The seconds that a collective may wait."""
+    is_sharded: bool
+    """Whether it follows `Sharded`. Otherwise there is one shard, which holds all weights."""
+    can_score: bool
+    """Whether it has `Predicting.score`."""
+    takes_tensors: bool
+    """Whether a batch may hold tensors that are on its device already."""
+    undoes_steps: bool
+    """Whether a step that runs out of memory is undone and raises `OutOfMemory`, as `accumulate="auto"` needs."""
+    splits_calls: bool
+    """Whether it has `rehearse`, and runs the model in parts for a loss that sees the whole batch. Any other
+    strategy is given that batch joined."""
+    traces_steps: bool
+    """Whether a step is traced for each new shape, so that errors must be found before the first one."""
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether the next step may run the user's code, for which Python's generators are seeded."""
+
+    def rehearse(self, shard: Shard, phase: str | None) -> Tree:
+        """Return the outputs of a pass in training mode, with the model's loss or the user's step. Change nothing."""
+
+    def verify(self, inputs: Tree, outputs: Tree, targets: Tree, phase: str | None) -> None:
+        """Compare what is translated with its original. Before training there are `outputs`, to try the loss on."""
+
+    def read_scores(self) -> list[ScoredStep]:
+        """Return what the training metrics made of each step since the last call."""
+
+    def running_statistics(self) -> list[str]:
+        """Return the names of batch norm's buffers that a step changes."""
+
+    def share_buffers(self) -> None:
+        """Give every replica the chief's buffers that `set_weights` cannot: those that have grown, or are not saved."""
+
+    def traced_shapes(self) -> list[Any]:
+        """Return the shapes that have graphs. Those for open sizes round otherwise, so an exact resume needs this."""
+
+    def set_traced_shapes(self, saved: Sequence[Any]) -> None:
+        """Take back what `traced_shapes` gave."""

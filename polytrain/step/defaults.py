@@ -1,24 +1,25 @@
-"""Chooses a Trainer's strategy, and fills in the abilities that it lacks."""
+"""Sets a strategy up, and gives a user's strategy the defaults of the members that it lacks."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 
-from polytrain import backends
 from polytrain.data.loading.batch import Batch, Shard
-from polytrain.errors import PolytrainError, listing, require_choice
+from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
 from polytrain.step import capabilities
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.base import BaseStrategy, T
+from polytrain.step.strategies.choosing import choose_strategy as choose_strategy  # MOVED
 from polytrain.step.strategy import Strategy
 from polytrain.step.values import Scored, StepValues
 from polytrain.utils import tree
+from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
-_REQUIRED = [name for name in vars(Strategy) if not name.startswith("_")]
 # The members that have no default, each with its protocol and what needs it.
 _NEEDED_BY = {
     "predict_step": (capabilities.Predicting, "predicting"),
@@ -26,131 +27,98 @@ _NEEDED_BY = {
     "built": (capabilities.Building, "this export"),
     "native": (capabilities.Building, "Trainer.native"),
     "build_for": (capabilities.Building, "a model that makes its weights at its first call"),
+    "unsharded_model": (capabilities.Sharded, "this export"),
     "new_average": (capabilities.Averaging, "hooks.MovingAverage"),
     "batch_moments": (capabilities.BatchMoments, "hooks.PreciseBatchNorm"),
     "profile": (capabilities.Profiling, "hooks.Profiler"),
 }
 
 
-class MissingAbility(PolytrainError, AttributeError):
+class MissingCapability(PolytrainError, AttributeError):
     """A strategy lacks a member that is needed now."""
 
 
-def choose_strategy(strategy: str | Strategy, backend: str | None, model: Any) -> Strategy:
-    if not isinstance(strategy, str):
-        _require_strategy(strategy)
-        if backend not in (None, own := getattr(strategy, "backend", backend)):
-            raise PolytrainError(
-                f"The strategy {type(strategy).__name__} belongs to the backend {own!r}, not "
-                f'{backend!r}. Use strategy="auto", or change the backend.'
-            )
-        backend = own
-    if isinstance(model, NativeModel):
-        require_choice("backend", backend := backend or model.backend, backends.adapters())
-        model.require_backend(backend)
-    return (
-        backends.adapters()[backends.choose(backend)].strategy(strategy)
-        if isinstance(strategy, str)
-        else strategy
-    )
-
-
-def _require_strategy(strategy: object) -> None:
-    if isinstance(strategy, type) or not any(hasattr(strategy, name) for name in _REQUIRED):
-        raise PolytrainError(f'strategy is {strategy!r}. Give a name such as "auto", or a strategy object.')
-    if missing := [name for name in _REQUIRED if not hasattr(strategy, name)]:
-        raise PolytrainError(
-            f"The strategy {type(strategy).__name__} lacks {listing(missing, 8)}. Add what "
-            "polytrain.protocols.Strategy describes."
-        )
-
-
 def set_up(strategy: Strategy, program: Program, backend: str | None) -> FullStrategy:
-    if program.auto_accumulate is not None and not getattr(strategy, "undoes_steps", False):
+    is_complete = isinstance(strategy, BaseStrategy)
+    full = cast(FullStrategy, strategy if is_complete else _WithDefaults(strategy, program, backend))
+    if program.auto_accumulate is not None and not full.undoes_steps:
         raise PolytrainError(
             f'accumulate="auto" needs a step that can be undone, which {type(strategy).__name__} lacks. Give a number.'
         )
-    strategy.setup(program)
-    members = (name for name in (*dir(FullStrategy), "rank", "backend") if not name.startswith("_"))
-    if set(members) <= set(dir(strategy)):
-        return cast(FullStrategy, strategy)
-    return cast(FullStrategy, _WithDefaults(strategy, program, backend))
+    full.setup(program)
+    return full
 
 
 def require(strategy: FullStrategy, member: str) -> None:
-    """Raise `MissingAbility` now, and not when the member is first used."""
+    """Raise `MissingCapability` now, and not when the member is first used."""
     getattr(strategy, member)
 
 
-class _Defaults:
-    rank, processes, local_replicas, static_shapes = 0, 1, 1, False
+class _Defaults(BaseStrategy):
+    """Those that follow from what the user's strategy does have."""
 
-    def __init__(self, strategy: Any, program: Program, backend: str | None) -> None:
-        self._strategy, self._program = strategy, program
-        self.backend = program.model.backend if isinstance(program.model, NativeModel) else backend
+    def __init__(self, given: Any, program: Program, backend: str | None) -> None:
+        self._given, self.program, self.backend = given, program, backend or ""
         self.steps: list[StepValues] = []
         if isinstance(program.model, NativeModel):
-            self.native = program.model.root
+            self.native, self.backend = program.model.root, program.model.backend
+        self.is_sharded, self.can_score = hasattr(given, "weight_shards"), hasattr(given, "score")
 
-    def broadcast(self, value: Any) -> Any:
-        return self._strategy.gather(value)[0]
+    def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        return self._given.weights(names)
+
+    def broadcast(self, value: T) -> T:
+        return self._given.gather(value)[0]
 
     def read_steps(self) -> list[StepValues]:
         steps, self.steps = self.steps, []
         return steps
 
     def probe(self, inputs: Tree, phase: str | None) -> Tree:
-        if not hasattr(self._strategy, "predict_step"):
+        if not hasattr(self._given, "predict_step"):
             return None
-        with self._program.preserving_buffers():
-            return self._strategy.predict_step([inputs], phase)[0]
+        with self.program.preserving_buffers():
+            return self._given.predict_step([inputs], phase)[0]
 
-    def native_rates(self, optimizer: str) -> list[float]:
-        return []
+    def running_statistics(self) -> list[str]:
+        return self._given.built.running_statistics() if hasattr(self._given, "built") else []
 
-    def model_scope(self, training: bool) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def peak_memory(self) -> int | None:
-        return None
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return False
-
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {
-            "backend": getattr(self._strategy, "backend", self.backend),
-            "strategy": type(self._strategy).__name__,
+            "backend": getattr(self._given, "backend", self.backend),
+            "strategy": type(self._given).__name__,
         }
 
 
 class _WithDefaults:
-    def __init__(self, strategy: Strategy, program: Program, backend: str | None) -> None:
-        self._strategy, self._name = strategy, type(strategy).__name__
-        self._defaults = _Defaults(strategy, program, backend or "")
-        self._is_deferred = hasattr(strategy, "read_steps")
-        has_rank = hasattr(strategy, "rank") and hasattr(strategy, "processes")
-        if not has_rank and (processes := len(strategy.gather(None))) > 1:
+    def __init__(self, given: Strategy, program: Program, backend: str | None) -> None:
+        self._given, self._name = given, type(given).__name__
+        self._defaults = _Defaults(given, program, backend)
+
+    def __getattr__(self, member: str) -> Any:
+        for source in (self._given, self._defaults):
+            with suppress(AttributeError):
+                return getattr(source, member)
+        if member not in _NEEDED_BY:
+            raise AttributeError(member)
+        capability, user = _NEEDED_BY[member]
+        raise MissingCapability(
+            f"The strategy {self._name} has no `{member}`, which {user} needs. Add it as "
+            f"polytrain.protocols.{capability.__name__} describes, or use another strategy."
+        )
+
+    def setup(self, program: Program) -> None:
+        self._given.setup(program)
+        has_rank = hasattr(self._given, "rank") and hasattr(self._given, "processes")
+        if not has_rank and (processes := len(self._given.gather(None))) > 1:
             raise PolytrainError(
                 f"The strategy {self._name} gathers from {processes} processes. Give it the `rank` and `processes` "
                 "that polytrain.protocols.Distributed describes."
             )
 
-    def __getattr__(self, member: str) -> Any:
-        for source in (self._strategy, self._defaults):
-            with suppress(AttributeError):
-                return getattr(source, member)
-        if member not in _NEEDED_BY:
-            raise AttributeError(member)
-        ability, user = _NEEDED_BY[member]
-        raise MissingAbility(
-            f"The strategy {self._name} has no `{member}`, which {user} needs. Add it as "
-            f"polytrain.protocols.{ability.__name__} describes, or use another strategy."
-        )
-
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        values = self._strategy.train_step(batch, rates, phase)
-        if self._is_deferred:
+        values = self._given.train_step(batch, rates, phase)
+        if hasattr(self._given, "read_steps"):
             return
         if not isinstance(values, StepValues):
             raise PolytrainError(
@@ -161,10 +129,9 @@ class _WithDefaults:
         self._defaults.steps.append(values._replace(terms=terms, grad_norm=float(_on_host(values.grad_norm))))
 
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
-        return tree.map_leaves(_on_host, self._strategy.eval_step(shards, phase))
+        return tree.map_leaves(_on_host, self._given.eval_step(shards, phase))
 
 
-def _on_host(leaf: Any) -> Any:
+def _on_host(leaf: Tree) -> Tree:
     """A user's strategy may hand back its framework's tensors."""
-    leaf = leaf.detach().cpu() if hasattr(leaf, "detach") else leaf
-    return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf
+    return as_numpy(leaf) if hasattr(leaf, "__array__") else leaf

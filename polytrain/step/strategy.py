@@ -14,7 +14,7 @@ from polytrain.step.values import Scored, StepValues
 class Strategy(Protocol):
     """Holds the model and the optimizer on this process's replicas, and runs steps on them.
 
-    These eight methods are enough to train, evaluate, save and resume. Each further ability, such as `Predicting` or
+    These eight methods are enough to train, evaluate, save and resume. Each further capability, such as `Predicting` or
     `Profiling`, is a small protocol of its own, and is needed only by what uses it.
 
     Batches, weights and state cross this boundary in NumPy, with torch's names and axis order unless the model is

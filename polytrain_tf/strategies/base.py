@@ -19,6 +19,7 @@ from polytrain.nn import statistics, twins
 from polytrain.nn.graph import Capturer
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
+from polytrain.step.strategies import base as core
 from polytrain.step.values import Moments, Scored
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
@@ -36,9 +37,9 @@ from polytrain_tf.updates.base import KerasUpdate
 from polytrain_tf.updates.translated import TranslatedUpdate
 
 
-class BaseStrategy:
+class BaseStrategy(core.BaseStrategy):
     backend = "tf"
-    rank, processes, local_replicas, static_shapes = 0, 1, 1, False
+    splits_calls = traces_steps = True
     _all_reduce: AllReduce | None = None
     _translated: Translated | None = None
     _revision = 0
@@ -46,9 +47,7 @@ class BaseStrategy:
     """Of a loss or metrics that are written for torch."""
 
     def setup(self, program: Program) -> None:
-        if hasattr(self, "program"):
-            raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
-        self.program = program
+        super().setup(program)
         if program.compile == CUDA_GRAPHS or program.precision.engine is not None:
             option = program.precision.engine or program.compile
             raise PolytrainError(f"{option} belongs to torch. Use that backend, or compile=True for XLA.")
@@ -306,11 +305,8 @@ class BaseStrategy:
         self._flush()
         return variables.Average(self._built.tensors, self.devices[0], self.program.dtype, self._flush)
 
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def broadcast(self, value: Any) -> Any:
-        return value
+    def running_statistics(self) -> list[str]:
+        return self._built.running_statistics()
 
     @contextmanager
     def profile(self, folder: Path) -> Iterator[None]:

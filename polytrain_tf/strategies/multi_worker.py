@@ -55,12 +55,6 @@ class MultiWorker(Replicated):
         parts = [words, *[tf.zeros_like(words)] * (self.local_replicas - 1)]
         return self._on_replicas(lambda own, _: self._all_reduce([own])[0], parts, parts)[0]
 
-    def gather(self, value: Any) -> list[Any]:
-        return self._channel.gather(value)
-
-    def broadcast(self, value: Any) -> Any:
-        return self._channel.broadcast(value)
-
 
 class _Channel(Channel):
     """Moves bytes by sums of 64-bit words, in which all processes but one give zeros."""

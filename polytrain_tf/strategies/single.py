@@ -67,7 +67,7 @@ class SingleDevice(BaseStrategy):
         self._may_queue = is_queued and program.micro_batches == 1 and program.training_metric is None
 
     @property
-    def runs_python(self) -> bool:
+    def runs_python(self) -> bool:  # type: ignore[override]
         """False once steps are graphs, which Python's generators need not be seeded for."""
         return self._advance.runs_python and self._queue.runs_python
 
@@ -199,7 +199,8 @@ class SingleDevice(BaseStrategy):
             raise
         except Exception:  # the loss may need the rows of all processes, and else fails in the step too
             pass
-        if None in (found := self.gather(verdicts)):
+        found = [theirs for theirs in self.gather(verdicts) if theirs is not None]
+        if len(found) < self.processes:
             raise OutOfMemory
         self._step.verdicts = {key: all(each.get(key) for each in found) for key in found[0]}
         self._rehearsed.add(kind)

@@ -26,6 +26,7 @@ class TPU(Replicated):
 
     static_shapes, undoes_steps = True, False
     # All cores run one program, so none can take a share of its own of a joined batch.
+    splits_calls = False
     rehearse = None  # type: ignore[assignment]
 
     def __init__(self, name: str, **resolver_options: Any) -> None:

@@ -21,6 +21,7 @@ from polytrain.step import manual
 from polytrain.step.graphs.python_state import Roots
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
+from polytrain.step.strategies import base as core
 from polytrain.step.values import Moments, Scored
 from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
 from polytrain.utils import tree
@@ -41,16 +42,14 @@ _WITHOUT_GRADIENT = re.compile("(does not|doesn't) require grad")
 _NO_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 
 
-class BaseStrategy:
+class BaseStrategy(core.BaseStrategy):
     backend = "torch"
-    rank, processes, local_replicas, static_shapes = 0, 1, 1, False
+    splits_calls = True
     _valid = True
     """Whether the rows that the model is running on count, and are no padding."""
 
     def setup(self, program: Program) -> None:
-        if hasattr(self, "program"):
-            raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
-        self.program = program
+        super().setup(program)
         self._accelerator = accelerator = self._join(program.device)
         accelerator.require(program.precision)
         self.device, self._put = accelerator.device, accelerator.put
@@ -353,11 +352,8 @@ class BaseStrategy:
     def new_average(self) -> Average:
         return Average(self._built.root, self._built.tensors)
 
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def broadcast(self, value: Any) -> Any:
-        return value
+    def running_statistics(self) -> list[str]:
+        return self._built.running_statistics()
 
     def profile(self, folder: Path) -> AbstractContextManager[None]:
         return self._accelerator.profile(folder)

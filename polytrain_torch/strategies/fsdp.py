@@ -53,6 +53,8 @@ class FSDP(InProcessGroup):
         timeout: The seconds that a collective may wait for the other processes.
     """
 
+    is_sharded = True
+
     def __init__(
         self,
         *,

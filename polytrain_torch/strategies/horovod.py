@@ -100,12 +100,6 @@ class Horovod(Replicated):
     def _broadcast_bytes(self, row: Tensor) -> None:
         self._hvd.broadcast_(row, 0)
 
-    def gather(self, value: Any) -> list[Any]:
-        return self._channel.gather(value)
-
-    def broadcast(self, value: Any) -> Any:
-        return self._channel.broadcast(value)
-
 
 def _sparse_gradient(name: str) -> PolytrainError:
     return PolytrainError(
