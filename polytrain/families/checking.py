@@ -14,7 +14,6 @@ from polytrain.errors import PolytrainError, PolytrainWarning
 from polytrain.families.common import drawing, outputs
 from polytrain.families.common.recipe import Recipe
 from polytrain.families.common.samples import View
-from polytrain.families.splits import opening
 from polytrain.families.splits.counts import counted
 from polytrain.utils import lettering
 
@@ -47,7 +46,7 @@ class DataCheck:
         self.notes += lettering.legend(self.classes)
         self.notes += [sentence for sentence in self._copies.values() if sentence not in self.shared]
         problems, notes = list(dict.fromkeys(self.problems + self.shared)), list(dict.fromkeys(self.notes))
-        files = opening.report(self.recipe.config.data, self.recipe.account)
+        files = self.recipe.kept_split.file_report()
         return {"splits": self.splits, "classes": self.classes, "problems": problems, "notes": notes} | files
 
     def _check_test_split(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from polytrain.data.io import files, tables
 from polytrain.data.listing import account, choices, duplicates, faults, splits
+from polytrain.data.listing.context import DataContext
 from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError
@@ -72,6 +73,7 @@ class ClassFolders(LabelledImages):
         classes: Sequence[str] | None = None,
         val_share: float = 0.2,
         keep_groups: bool = False,
+        context: DataContext | None = None,
     ) -> None:
         splits.require_split(split)
         root = files.require_folder(root)

@@ -10,6 +10,7 @@ import numpy as np
 from polytrain.data.datasets.class_folders import LabelledImages
 from polytrain.data.io import files, tables
 from polytrain.data.listing import account, choices, faults, splits
+from polytrain.data.listing.context import DataContext
 from polytrain.errors import PolytrainError, warn
 from polytrain.storage.paths import Location
 
@@ -46,6 +47,7 @@ class ListedImages(LabelledImages):
         val_share: float = 0.2,
         multi_label: bool | None = None,
         separator: str | None = None,
+        context: DataContext | None = None,
     ) -> None:
         folder, rows = files.data_folder(root), _rows(root)
         if multi_label is not False and separator is None:
@@ -99,7 +101,7 @@ class ListedImages(LabelledImages):
         self.labels = [labels[at] if self.multi_label else int(labels[at][0]) for at in chosen]
 
     @staticmethod
-    def lists(root: Location) -> bool:
+    def lists(root: Location, context: DataContext | None = None) -> bool:
         """Returns whether CSV files give the classes of `root`. One that only repeats class folders does not count."""
         given, chosen = Path(root).expanduser(), choices.current()
         if chosen.format is not None:

@@ -10,6 +10,7 @@ from polytrain.data.formats.masks import ImagesWithMasks, MaskCoding
 from polytrain.data.formats.pairing import pair_up, split_of
 from polytrain.data.io import files, tables
 from polytrain.data.listing import account, choices, faults, splits
+from polytrain.data.listing.context import DataContext
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 
@@ -51,6 +52,7 @@ class MaskedImages(ImagesWithMasks):
         colours: files.Colours | None = None,
         remap: Mapping[int, int] | None = None,
         val_share: float = 0.2,
+        context: DataContext | None = None,
     ) -> None:
         folder = files.data_folder(root)
         found, values = _from_tables(Path(root).expanduser(), folder), None

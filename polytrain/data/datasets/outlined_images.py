@@ -9,6 +9,7 @@ from polytrain.data.datasets import annotated_images
 from polytrain.data.formats import outlines
 from polytrain.data.formats.finding import Parts, find_annotations
 from polytrain.data.io import files, tables
+from polytrain.data.listing.context import DataContext
 from polytrain.data.listing.fingerprints import Fingerprint, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing, warn
@@ -45,6 +46,7 @@ class OutlinedImages(files.ImageReader):
         ignore_index: int = 255,
         remap: Mapping[int, int] | None = None,
         val_share: float = 0.2,
+        context: DataContext | None = None,
     ) -> None:
         given, root = Path(root).expanduser(), files.data_folder(root)
         index = files.FileIndex(root if images is None else files.require_folder(images))

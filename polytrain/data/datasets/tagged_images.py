@@ -9,6 +9,7 @@ from polytrain.data.datasets.voc import VOCSegmentation
 from polytrain.data.formats.masks import MaskCoding
 from polytrain.data.io import files
 from polytrain.data.listing import account, faults
+from polytrain.data.listing.context import DataContext
 from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError, listing
@@ -41,6 +42,7 @@ class TaggedImages(files.ImageReader):
         from_masks: bool = False,
         ignore_index: int = 255,
         sbd: Location | None = None,
+        context: DataContext | None = None,
     ) -> None:
         given = files.require_folder(root)
         root = next((path for path in (given / "VOC2012", given / "VOCdevkit/VOC2012") if path.is_dir()), given)

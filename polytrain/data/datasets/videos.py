@@ -11,6 +11,7 @@ import numpy as np
 from polytrain.data.datasets.decoding import VIDEO_SUFFIXES, FrameCache, first_frame
 from polytrain.data.io import files, tables
 from polytrain.data.listing import account, faults, splits
+from polytrain.data.listing.context import DataContext
 from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample, Transform
 from polytrain.data.transforms.images import resize
@@ -52,6 +53,7 @@ class Videos:
         fold: int = 1,
         val_share: float = 0.2,
         cache: FrameCache | None = None,
+        context: DataContext | None = None,
     ) -> None:
         root = files.require_folder(root)
         paths = [path for path in find_videos(root) if root not in (path, path.parent)]

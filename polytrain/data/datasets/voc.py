@@ -6,6 +6,7 @@ from pathlib import Path
 from polytrain.data.formats.masks import ImagesWithMasks, MaskCoding
 from polytrain.data.io import files
 from polytrain.data.listing import account, choices, faults, splits
+from polytrain.data.listing.context import DataContext
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 
@@ -117,6 +118,7 @@ class VOCSegmentation(ImagesWithMasks):
         colours: files.Colours | None = None,
         remap: Mapping[int, int] | None = None,
         sbd: Location | None = None,
+        context: DataContext | None = None,
     ) -> None:
         layout = _Layout(root)
         self.ignore_index, self.colours = ignore_index, colours

@@ -12,6 +12,7 @@ from polytrain.data.formats import cases
 from polytrain.data.formats.pairing import is_decathlon_test, pair_up, split_of, stem_of
 from polytrain.data.io import documents, files, nifti, tfrecords
 from polytrain.data.listing import account, choices, faults, splits
+from polytrain.data.listing.context import DataContext
 from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
 from polytrain.data.samples import Sample
 from polytrain.errors import DamagedFile, PolytrainError, listing, warn
@@ -158,6 +159,7 @@ class Volumes:
         cache_bytes: float = 2**31,
         fold: int = 0,
         ignore_index: int | None = None,
+        context: DataContext | None = None,
     ) -> None:
         folder = AnyPath.of(root)
         if folder.is_local:
@@ -206,9 +208,11 @@ class Volumes:
         changes |= self.preparation.remap
         return {old: IGNORED if new == self.ignore_index else new for old, new in changes.items()}
 
-    def _prepare_by(self, preparation: Preparation) -> None:
+    def prepare_by(self, preparation: Preparation) -> None:
         if preparation != self.preparation:
             self.preparation, self._cache, self._room = preparation, {}, self._cache_bytes
+
+    _prepare_by = prepare_by  # UNTIL recipes: call prepare_by
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -8,9 +8,12 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from polytrain.data.io import files
-from polytrain.data.listing import choices, faults
+from polytrain.data.io.bands import Bands
+from polytrain.data.listing import account, choices, faults, index
+from polytrain.data.listing.context import DataContext
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.families.common.samples import Picked, name_of
+from polytrain.families.splits import opening
 from polytrain.families.splits.copies import CopyFinder
 from polytrain.families.splits.earlier_run import EarlierRun
 from polytrain.families.splits.entries import Entries, folders_of
@@ -48,7 +51,38 @@ class KeptSplit:
         self._absent: list[Entry] = []
         self._skipped: list[PolytrainError] = []
 
+        self.context, self._account = DataContext(), getattr(recipe, "account", None) or account.Account()
+
+    def file_report(self) -> dict[str, Any]:
+        return opening.report(self._recipe.config.data, self._account)
+
+    def file_lines(self) -> list[str]:
+        return account.as_lines(self.file_report())
+
+    def save_cache(self) -> None:
+        index.save()
+
+    def require_visible(self, paths: Any) -> None:
+        opening.require_visible(self._recipe.config.data, paths)
+
+    def resolve_pixels(self, training: Any, may_change: bool) -> None:
+        opening.settle_pixels(self._recipe.config, training, may_change)
+
+    def read_with(self, bands: Bands) -> None:
+        for reader in self.readers():
+            reader._read_image = bands
+
     def dataset(self, side: str) -> Any:
+        if self._is_opening:
+            return self._open(side)
+        with opening.reading(self._recipe.config.data, self._account):
+            return self._dataset(side)
+
+    def record(self, epoch_length: int) -> SplitRecord | None:
+        with opening.reading(self._recipe.config.data, self._account):
+            return self._make_record(epoch_length)
+
+    def _dataset(self, side: str) -> Any:
         # A recipe's own `dataset` may ask for the other split, or for its classes.
         if self._is_opening:
             return self._open(side)
@@ -60,7 +94,7 @@ class KeptSplit:
         """Those of polytrain's readers of this kind that are open."""
         return [own for own in self._opened.values() if isinstance(own, kind)]
 
-    def record(self, epoch_length: int) -> SplitRecord | None:
+    def _make_record(self, epoch_length: int) -> SplitRecord | None:
         is_test_apart = not self._does_test_validate
         if self._kept is not None:
             return SplitRecord(self._kept[1], self._absent, epoch_length, is_test_apart)
