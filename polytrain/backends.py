@@ -1,16 +1,23 @@
-"""What an adapter package provides, and how one is found by name."""
+"""What an adapter package provides, how one is found by name, and how the core asks those that are loaded."""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from types import ModuleType
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from polytrain.errors import PolytrainError, require_choice
 from polytrain.utils.tree import Tree
+
+T = TypeVar("T")
+Interface = Any
+"""A class of a higher layer, which imports this module. Each docstring names it, and so does an adapter's override."""
 
 _DEFAULT = "torch"
 GPU_GUIDE = "docs/guides/install-gpu.md"
@@ -32,37 +39,128 @@ class Finding(NamedTuple):
         return Finding(what, works, detail if works else advice)
 
 
-class Backend(Protocol):
-    """An adapter package, named in the entry point group `polytrain.backends`.
+class CallStyle(NamedTuple):
+    """How a module wants to be called."""
 
-    Importing the package must not import its framework. It may also define `loading_functions()`, which gives a module
-    that knows the framework's random generators and loaders, as `polytrain_torch.loading` does, and
-    `adopt_metric(metric)`, which gives a `Metric` for a metric of the framework's libraries, or else None. To have its
-    models translated it defines `original` and `loss_capturer`, and to run such models, `interpreter`.
-    `bf16_pays(device, model)` decides `precision="auto"`, and `ways_to_run(program)` lists the options that `tune` tries.
+    forward: Callable[..., Tree]
+    """The function whose signature names its arguments."""
+    is_transformer: bool = False
+    """Whether it is a model of Hugging Face's Transformers, which takes a dict as keywords."""
+    defaults: Mapping[str, object] = {}
+    """Keywords that it is given unless the batch has them."""
+
+
+class _Adopting:
+    """The members of a backend that recognise its framework's objects. They are asked once it has been loaded."""
+
+    def adopt_model(self, model: object) -> Interface | None:
+        """A `NativeModel` for a model of this framework, or for a dict of them. None for anything else."""
+
+    def adopt_loss(self, loss: object) -> Interface | None:
+        """A `Loss` for one of the framework's own losses. None for anything else."""
+
+    def adopt_metric(self, metric: object) -> Interface | None:
+        """A `Metric` for a metric of the framework's libraries. None for anything else."""
+
+    def adopt_optimizer(self, optimizer: object, scheduler: object) -> Interface | None:
+        """`OptimizerControls` for one of the framework's optimizers, with its scheduler. None for anything else."""
+
+    def adopt_loader(self, loader: object) -> Interface | None:
+        """A `NativeLoader` for one of the framework's loaders or pipelines. None for anything else."""
+
+    def conventions(self, model: Interface) -> Interface | None:
+        """The `Conventions` that losses and metrics follow beside one of this backend's `NativeModel`s."""
+
+    def call_style(self, module: object) -> CallStyle | None:
+        """How to call a module that is wrapped, or that follows a library's conventions. None for any other."""
+
+    def is_module(self, value: object) -> bool:
+        """Whether this is one of the framework's modules or layers, which list their weights themselves."""
+        return False
+
+    def has_trainable_weights(self, value: object) -> bool:
+        """Whether this is a module with weights that look meant to be trained."""
+        return False
+
+
+class _Translating:
+    """The members of a backend by which a model of one framework runs on another."""
+
+    INTERPRETS = False
+    """Whether it runs the graphs that another backend has captured."""
+
+    def operators(self) -> Collection[str]:
+        """The operators that such a graph may hold."""
+        return ()
+
+    def original(self, model: object, example: Tree) -> Interface | None:
+        """What `nn.from_torch` wraps, for a model of this framework. None for anything else."""
+
+    def loss_capturer(self, parts: Sequence[object], always: bool) -> Interface | None:
+        """A `Capturer` for a loss that holds these `parts`, if any is this framework's, or if `always` holds."""
+
+    def timm_backbone(self, name: str, seed: int, *options: Any) -> Interface | None:
+        """The feature maps of one of timm's models, from the backend whose framework runs those."""
+
+
+class Backend(_Adopting, _Translating):
+    """The base class of backends. An adapter package has one as `BACKEND`.
+
+    The package is named in the entry point group `polytrain.backends`, and importing it must not import its framework.
+    A backend must give `FRAMEWORK`, `tensor_functions`, `loading_functions` and `strategy`. All else has a default.
     """
 
     FRAMEWORK: str
     """The framework's top-level module."""
-    EXPORTS: tuple[str, ...]
+    EXPORTS: tuple[str, ...] = ()
+    """The formats that `export` writes."""
+    END_TO_END: tuple[str, ...] = ()
+    """Those of them that can hold a recipe's preprocessing too."""
 
-    def tensor_functions(self) -> Any:
+    def tensor_functions(self) -> ModuleType:
         """The module that implements `polytrain.ops` for its `TENSOR_TYPES`."""
+        raise NotImplementedError
 
-    def strategy(self, name: str) -> Any:
+    def loading_functions(self) -> ModuleType:
+        """The module that knows the framework's random generators, and its tensors in a batch."""
+        raise NotImplementedError
+
+    def strategy(self, name: str) -> Interface:
         """A new `Strategy`. "auto" is the one that fits how the process was started."""
+        raise NotImplementedError
 
-    def adopt(self, model: Any) -> Any:
-        """A `NativeModel` for a model of this framework, or a dict of them. None for anything else."""
+    def bf16_pays(self, device: Interface, model: Interface) -> bool:
+        """Whether `precision="auto"` stands for bfloat16, for a large model on this `Device`."""
+        return False
 
-    def export(self, format: str, model: Any, example: Tree, path: Path, facts: Mapping[str, Any]) -> None:
-        """Write a strategy's built model in one of `EXPORTS`, with a free batch size."""
+    def ways_to_run(self, program: Interface) -> list[dict[str, object]]:
+        """The options that `tune` tries for a `Program`."""
+        return []
+
+    def export(
+        self,
+        format: str,
+        model: Interface,
+        example: Tree,
+        path: Path,
+        facts: Mapping[str, object],
+        pipeline: Interface | None = None,
+    ) -> None:
+        """Write a strategy's `Built` model in one of `EXPORTS`, with a free batch size, and inside its `Pipeline`."""
+        raise NotImplementedError
+
+    def open_export(
+        self, format: str, path: Path
+    ) -> Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]:
+        """A function that runs what `export` wrote, on arrays by their names."""
+        raise NotImplementedError
+
+    def read_weights(self, stream: IO[bytes], name: str) -> dict[str, Any] | None:
+        """The arrays and other values in a file of the framework's own format. None for any other file."""
 
     def diagnose(self) -> list[Finding]:
         """What works on this machine, and how to get what does not. It changes no setting and takes no device."""
-
-    def read_weights(self, content: bytes, name: str) -> dict[str, Any] | None:
-        """The tensors in a file of the framework's own format, or None for any other file."""
+        return []
 
 
 @cache
@@ -74,7 +172,7 @@ def adapters() -> dict[str, Backend]:
         # Run from a checkout that was never installed, where the adapters lie beside this package.
         beside = [path.parent.name for path in Path(__file__).parents[1].glob("polytrain_*/strategies")]
         found = {package.removeprefix("polytrain_"): package for package in sorted(beside)}
-    return {name: cast(Backend, import_module(module)) for name, module in found.items()}
+    return {name: import_module(module).BACKEND for name, module in found.items()}
 
 
 def installed() -> list[str]:
@@ -82,7 +180,7 @@ def installed() -> list[str]:
 
 
 def imported() -> list[Backend]:
-    """The adapters whose framework this process has loaded."""
+    """The backends whose framework this process has loaded."""
     return [adapter for adapter in adapters().values() if adapter.FRAMEWORK in sys.modules]
 
 
@@ -98,3 +196,28 @@ def choose(name: str | None) -> str:
             f'Run `pip install ".[{name}]"` in polytrain\'s folder{other}.'
         )
     return name
+
+
+def ask(question: Callable[[Backend], T | None]) -> T | None:
+    """The first answer other than None from a backend whose framework is loaded."""
+    return next((answer for answer in map(question, imported()) if answer is not None), None)
+
+
+def adopt_model(model: object) -> Interface | None:
+    return ask(lambda backend: backend.adopt_model(model))
+
+
+def adopt_loss(loss: object) -> Interface | None:
+    return ask(lambda backend: backend.adopt_loss(loss))
+
+
+def adopt_metric(metric: object) -> Interface | None:
+    return ask(lambda backend: backend.adopt_metric(metric))
+
+
+def adopt_optimizer(optimizer: object, scheduler: object = None) -> Interface | None:
+    return ask(lambda backend: backend.adopt_optimizer(optimizer, scheduler))
+
+
+def adopt_loader(loader: object) -> Interface | None:
+    return ask(lambda backend: backend.adopt_loader(loader))

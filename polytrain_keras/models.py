@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,45 +15,32 @@ import numpy as np
 from polytrain import backends
 from polytrain.errors import PolytrainError, warn
 from polytrain.native import loss_weights
-from polytrain.native.loading import LAYERS, RECURRENT_STATE
 from polytrain.native.loss_weights import Held
-from polytrain.native.models import Entry, NativeModel
+from polytrain.native.models import NativeModel, require_type
+from polytrain.native.weights import ExtraState, Rename, WeightEntry, moved_paths
+from polytrain.ops import Tensor
+from polytrain.optim.layouts import WeightLayout
 from polytrain.utils import tree
 from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
+from polytrain_keras import NO_PRECISE_NORM as NO_PRECISE_NORM  # MOVED
+from polytrain_keras import is_a, layouts, mask_of, refuse_untrained, with_mask_of
 from polytrain_keras import state as keras_state
 
-NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that hook out."
+_LAYERS = "layers"
+_RECURRENT_STATE = "state "
+"""Starts the keys of what a stateful layer carries to its next batch, which only a resume needs."""
 
 _updates: ContextVar[dict[str, list[Any]]] = ContextVar("updates")
 
 
-def is_a(thing: Any, kind: str) -> bool:
-    return "keras" in sys.modules and isinstance(thing, attrgetter(kind)(sys.modules["keras"]))
-
-
-def mask_of(tensor: Any) -> Any:
-    return getattr(tensor, "_keras_mask", None)
-
-
-def with_mask_of(source: Any, tensor: Any) -> Any:
-    if (mask := mask_of(source)) is not None:
-        tensor._keras_mask = mask
-    return tensor
-
-
-def runs_on(model: Any, framework: str) -> bool:
-    first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
-    return is_a(first, "Layer") and sys.modules["keras"].backend.backend() == framework
-
-
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """What a forward pass leaves for the loss and the metrics."""
 
     inputs: Tree
     outputs: Tree
-    losses: list[Any]
+    losses: list[Tensor]
     """Those of `add_loss` and of the regularisers."""
     updates: dict[str, list[tuple[Any, Any]]]
     """By the name of one of the model's own metrics, the arguments of each call of its `update_state`."""
@@ -78,6 +64,7 @@ def global_seeds(generator: Any) -> Iterator[None]:
 
 
 class KerasModel(NativeModel):
+    shares_extra_state = True
     records_metrics = False
     """Whether the metrics that layers update are logged. Their updates are then noted, and not made."""
     revision = 0
@@ -86,7 +73,7 @@ class KerasModel(NativeModel):
     def __init__(self, model: Any) -> None:
         self.keras = sys.modules["keras"]
         super().__init__(self._joined(model) if isinstance(model, Mapping) else model)
-        self.last_pass = Pass(None, None, [], {})
+        self.last_pass = ForwardPass(None, None, [], {})
         self._own_metrics: dict[str, Any] | None = None
         self._losses: dict[str, Any] = {}
         self._recorders = SharedScope()
@@ -100,7 +87,7 @@ class KerasModel(NativeModel):
         return joined
 
     @property
-    def is_built(self) -> bool:  # type: ignore[override]
+    def is_built(self) -> bool:
         return self.root.built
 
     def build(self, inputs: Tree) -> None:
@@ -136,7 +123,11 @@ class KerasModel(NativeModel):
         loss_weights.refuse_network(
             [name for name, own in names.items() if name.startswith(LOSS_PREFIX) and own.trainable]
         )
-        loss_weights.refuse_untrained(held, names.values(), "a Layer")
+        refuse_untrained(held, names.values(), "a Layer")
+
+    def roots(self) -> list[Any]:
+        """The model, and the losses that are layers."""
+        return [self.root, *self._losses.values()]
 
     def _named(self) -> dict[str, tuple[Any, tuple[str, ...]]]:
         losses = (_walk(LOSS_PREFIX + (name and f"{name}."), layer) for name, layer in self._losses.items())
@@ -147,14 +138,24 @@ class KerasModel(NativeModel):
     def variables(self) -> dict[str, Any]:
         return {name: variable for name, (variable, _) in self._named().items()}
 
-    def entries(self) -> dict[str, Entry]:
-        trained = {
-            id(own) for layer in (self.root, *self._losses.values()) for own in layer.trainable_variables
-        }
+    def entries(self) -> dict[str, WeightEntry]:
+        trained = {id(own) for layer in self.roots() for own in layer.trainable_variables}
         return {
-            name: Entry(tuple(variable.shape), id(variable) in trained, id(variable) not in trained, aliases)
+            name: WeightEntry(
+                tuple(variable.shape), id(variable) in trained, id(variable) not in trained, aliases
+            )
             for name, (variable, aliases) in self._named().items()
         }
+
+    def parameter_names(self) -> list[str]:
+        """Keras does not tell a frozen weight from a buffer."""
+        return list(self.variables())
+
+    def buffer_names(self) -> list[str]:
+        return self.changing_buffers()
+
+    def layouts(self) -> dict[str, WeightLayout]:
+        return layouts.of(self.root, self.variables())
 
     def identities(self) -> dict[str, int]:
         # A frozen layer may run otherwise, whether or not it has weights to train.
@@ -180,21 +181,26 @@ class KerasModel(NativeModel):
     def extra_state(self) -> dict[str, Any]:
         states = enumerate(self.recurrent_states())
         saved: dict[str, Any] = {
-            f"{RECURRENT_STATE}{number}": np.array(state.numpy()) for number, state in states
+            f"{_RECURRENT_STATE}{number}": np.array(state.numpy()) for number, state in states
         }
-        return saved | {LAYERS: keras_state.read(self.keras, self._layers_by_path())}
+        return saved | {_LAYERS: keras_state.read(self.keras, self._layers_by_path())}
 
     def set_extra_state(self, saved: Mapping[str, Any]) -> bool:
         for number, state in enumerate(self.recurrent_states()):
-            if (key := f"{RECURRENT_STATE}{number}") in saved:
+            if (key := f"{_RECURRENT_STATE}{number}") in saved:
                 state.assign(saved[key])
         layers = self._layers_by_path()
-        if not keras_state.write(self.keras, layers, saved.get(LAYERS, {})):
+        if not keras_state.write(self.keras, layers, saved.get(_LAYERS, {})):
             return False
         self.revision += 1
         for model in (layer for layer in layers.values() if is_a(layer, "Model")):
             model.train_function = model.test_function = model.predict_function = None
         return True
+
+    def state_to_load(
+        self, saved: ExtraState | None, others: Mapping[str, object], rename: Rename
+    ) -> ExtraState:
+        return {_LAYERS: moved_paths((saved or {}).get(_LAYERS, {}), rename)}
 
     def _layers_by_path(self) -> dict[str, Any]:
         found = by_first_name(part for part in _walk("", self.root) if is_a(part[1], "Layer"))
@@ -210,15 +216,11 @@ class KerasModel(NativeModel):
     def seed_states(self) -> list[Any]:
         return [source.state for layer in self.root._flatten_layers() for source in layer._seed_generators]
 
-    def is_random(self) -> bool:
-        """It may use the framework's global generators."""
-        return True
-
     def forward(self, inputs: Tree) -> Tree:
         """The outputs in the type of the weights, with their masks."""
-        with self._recording({}) as updates:
+        with self.recording({}) as updates:
             outputs = self.root(inputs := self._as_declared(inputs), training=self.training)
-        self.last_pass = Pass(inputs, outputs, list(self.root.losses), updates)
+        self.last_pass = ForwardPass(inputs, outputs, list(self.root.losses), updates)
         self.gives_masks |= any(mask_of(leaf) is not None for leaf in tree.leaves(outputs))
         return tree.map_leaves(self._widened, outputs)
 
@@ -229,7 +231,7 @@ class KerasModel(NativeModel):
         outer.built = True
         self.root._clear_losses()
         outer(training=self.training)
-        self.last_pass = Pass(None, None, list(self.root.losses), {})
+        self.last_pass = ForwardPass(None, None, list(self.root.losses), {})
         return results[-1]
 
     def _widened(self, output: Any) -> Any:
@@ -268,7 +270,7 @@ class KerasModel(NativeModel):
                 root._compute_loss(inputs, targets, outputs, sample_weight, training=False)
         root._losses_override.extend(losses)
         try:
-            with self._recording(updates):
+            with self.recording(updates):
                 value = root._compute_loss(inputs, targets, outputs, sample_weight, training=self.training)
         finally:
             del root._losses_override[:]
@@ -290,7 +292,7 @@ class KerasModel(NativeModel):
         return self._own_metrics
 
     @contextmanager
-    def _recording(self, updates: dict[str, list[Any]]) -> Iterator[dict[str, list[Any]]]:
+    def recording(self, updates: dict[str, list[Any]]) -> Iterator[dict[str, list[Any]]]:
         token = _updates.set(updates)
         try:
             with self._recorders.entered(_noting_updates(self.own_metrics() if self.records_metrics else {})):
@@ -298,12 +300,14 @@ class KerasModel(NativeModel):
         finally:
             _updates.reset(token)
 
+    _recording = recording  # UNTIL losses: polytrain_keras/calls.py calls recording
+
     def way_to(self, backend: str) -> str:
         return f"set KERAS_BACKEND={backends.adapters()[backend].FRAMEWORK} before Keras is imported"
 
     def require_types(self, wanted: np.dtype) -> None:
         state = set(map(id, self.state_variables()))
-        self.require_type({own.dtype for own in self.variables().values() if id(own) not in state}, wanted)
+        require_type({own.dtype for own in self.variables().values() if id(own) not in state}, wanted)
         self._float_type = wanted.name
 
     @contextmanager

@@ -3,13 +3,17 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
-from polytrain_keras import models as keras
+from polytrain.native.optimizers import GroupSettings, OptimizerControls
+from polytrain.schedules import LRSchedule
+from polytrain.utils.origins import package_of
+from polytrain_keras import is_a
 
 
 def innermost(optimizer: Any) -> list[Any]:
@@ -24,6 +28,41 @@ def _wrapped_by(optimizer: Any) -> list[Any]:
 
 def _family(optimizer: Any) -> list[Any]:
     return [optimizer, *(own for inner in _wrapped_by(optimizer) for own in _family(inner))]
+
+
+class KerasControls(OptimizerControls):
+    """Each optimizer that has an LR counts as a group."""
+
+    applies_constraints = True
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self.is_standard = optimizer, package_of(type(optimizer)) == "keras"
+
+    def _rates(self) -> list[Any]:
+        return [optimizer._learning_rate for optimizer in innermost(self._optimizer)]
+
+    def settings(self) -> GroupSettings:
+        return [{"lr": float(lr.numpy())} if is_a(lr, "Variable") else {} for lr in self._rates()]
+
+    def set_settings(self, group: int, values: Mapping[str, object]) -> None:
+        if "lr" in values:
+            self._rates()[group].assign(values["lr"])
+
+    def schedules(self) -> list[LRSchedule]:
+        return [lr for lr in self._rates() if is_a(lr, "optimizers.schedules.LearningRateSchedule")]
+
+    @contextmanager
+    def sweeping(self) -> Iterator[list[float]]:
+        if not all(given := self.settings()):
+            raise PolytrainError(
+                "The Keras optimizer's learning rate is a schedule, which find_lr cannot set. Find the rate with an "
+                "optimizer that has a number, and then make the schedule from it."
+            )
+        try:
+            yield [float(lr.numpy()) for lr in self._rates()]
+        finally:
+            for group, values in enumerate(given):
+                self.set_settings(group, values)
 
 
 class KerasOptimizer:
@@ -93,7 +132,7 @@ class KerasOptimizer:
 
     def _last_rate(self, optimizer: Any) -> Any:
         lr = optimizer._learning_rate
-        if keras.is_a(lr, "optimizers.schedules.LearningRateSchedule"):
+        if is_a(lr, "optimizers.schedules.LearningRateSchedule"):
             return lr(max(int(self._to_numpy(optimizer.iterations)) - 1, 0))
         return lr() if callable(lr) else lr
 

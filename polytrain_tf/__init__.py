@@ -1,79 +1,86 @@
-"""polytrain's TensorFlow adapter. It follows `polytrain.protocols.Backend`, and imports TensorFlow only when used."""
+"""polytrain's TensorFlow adapter, which imports TensorFlow only when it is used."""
 
 from __future__ import annotations
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from polytrain_keras import runs_on
+from polytrain_keras.backend import BackendWithKeras
 from polytrain_tf.quiet import import_tensorflow
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Collection, Mapping
     from pathlib import Path
+    from types import ModuleType
 
     from polytrain.backends import Finding
     from polytrain.native.models import NativeModel
+    from polytrain.nn.twins import Built
+    from polytrain.step.options import Device
+    from polytrain.step.program import Program
     from polytrain.step.strategy import Strategy
+    from polytrain.utils.tree import Tree
 
-FRAMEWORK = "tensorflow"
-END_TO_END = ("savedmodel",)
-EXPORTS = ("savedmodel", "tflite")
-
-
-def tensor_functions() -> Any:
-    return import_module("polytrain_tf.ops")
+_WRITERS = {"savedmodel": "exporting.saved_model", "tflite": "exporting.litert"}
 
 
-def loading_functions() -> Any:
-    return import_module("polytrain_tf.loading")
+class TensorFlowBackend(BackendWithKeras):
+    FRAMEWORK = "tensorflow"
+    EXPORTS, END_TO_END = tuple(_WRITERS), ("savedmodel",)
+    INTERPRETS = True
+
+    def tensor_functions(self) -> ModuleType:
+        return _part("ops")
+
+    def loading_functions(self) -> ModuleType:
+        return _part("loading")
+
+    def strategy(self, name: str) -> Strategy:
+        return _part("strategies").by_name(name)
+
+    def adopt_model(self, model: object) -> NativeModel | None:
+        if runs_on(model, self.FRAMEWORK):
+            return _part("native.keras").KerasOnTensorFlow(model)
+        return _part("native.modules").adopt(model)
+
+    def conventions(self, model: NativeModel) -> object:
+        return _part("conventions").of(model)
+
+    def interpreter(self) -> ModuleType:
+        return _part("translation.interpreter")
+
+    def operators(self) -> Collection[str]:
+        return self.interpreter().OPERATORS
+
+    def bf16_pays(self, device: Device, model: object) -> bool:
+        return _part("speed").bf16_pays(device, model)
+
+    def ways_to_run(self, program: Program) -> list[dict[str, object]]:
+        return _part("speed").ways_to_run(program)
+
+    def export(
+        self,
+        format: str,
+        model: Built,
+        example: Tree,
+        path: Path,
+        facts: Mapping[str, object],
+        pipeline: object = None,
+    ) -> None:
+        _part(_WRITERS[format]).write(model, example, path, facts, *([pipeline] if pipeline else []))
+
+    def open_export(self, format: str, path: Path) -> Any:
+        return _part(_WRITERS[format]).opened(path)
+
+    def diagnose(self) -> list[Finding]:
+        return _part("diagnosis").diagnose()
 
 
-def strategy(name: str) -> Strategy:
+def _part(name: str) -> ModuleType:
+    """A module of this package, with TensorFlow imported before it."""
     import_tensorflow()
-    from polytrain_tf.strategies import by_name
-
-    return by_name(name)
+    return import_module(f"{__name__}.{name}")
 
 
-def adopt(model: Any) -> NativeModel | None:
-    return import_module("polytrain_tf.native").adopt(model)
-
-
-def interpreter() -> Any:
-    import_tensorflow()
-    return import_module("polytrain_tf.translation.interpreter")
-
-
-def export(format: str, model: Any, example: Any, path: Path, facts: Mapping[str, Any], *pipeline: Any) -> None:
-    _writer(format).write(model, example, path, facts, *pipeline)
-
-
-def open_export(format: str, path: Path) -> Any:
-    return _writer(format).opened(path)
-
-
-def _writer(format: str) -> Any:
-    return import_module(
-        "polytrain_tf.exporting.litert" if format == "tflite" else "polytrain_tf.exporting.saved_model"
-    )
-
-
-def bf16_pays(device: Any, model: Any) -> bool:
-    import_tensorflow()
-    return import_module("polytrain_tf.speed").bf16_pays(device, model)
-
-
-def ways_to_run(program: Any) -> list[dict[str, Any]]:
-    return import_module("polytrain_tf.speed").ways_to_run(program)
-
-
-def diagnose() -> list[Finding]:
-    import_tensorflow()
-    return import_module("polytrain_tf.diagnosis").diagnose()
-
-
-def read_weights(content: object, name: str) -> None:
-    """TensorFlow's checkpoints do not name weights as a model's attributes do, so none is read."""
-
-
-stream_weights = read_weights
+BACKEND = TensorFlowBackend()

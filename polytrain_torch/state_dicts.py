@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from polytrain.errors import PolytrainError
-from polytrain.native.loading import plain_values
+from polytrain.native.weights import plain_values
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 # Where training scripts keep the model beside the optimizer.

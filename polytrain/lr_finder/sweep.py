@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from polytrain import schedules
 from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Batch
@@ -20,11 +21,13 @@ from polytrain.errors import PolytrainError, require_count, require_number, warn
 from polytrain.evaluation import preflight
 from polytrain.loop.interrupts import CtrlC
 from polytrain.loop.stepping import take_step
-from polytrain.lr_finder import rates
 from polytrain.lr_finder.curve import LRCurve
-from polytrain.native.models import NativeModel
+from polytrain.native.models import interface_of
+from polytrain.native.optimizers import NativeOptimizer
+from polytrain.scheduling.schedule import batch_factor
 from polytrain.state import RunState
 from polytrain.step.model_scope import ModelScope
+from polytrain.step.program import Program
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def find(
     ctrl_c.hold()
     with (
         generators.borrowed(getattr(train, "loader", None)),
-        rates.controlled(program, state.step, _epoch_length(state, train), batch_size) as set_rate,
+        _setting_rates(program, state.step, _epoch_length(state, train), batch_size) as set_rate,
         _undone(state, scope),
         scope.call(training=True),
         closing(_batches(state, train, options)) as batches,
@@ -102,6 +105,32 @@ def find(
     curve = LRCurve(tried[: len(losses)], np.array(losses))
     _warn_if_unclear(curve, options)
     return curve
+
+
+@contextmanager
+def _setting_rates(
+    program: Program, step: int, steps_per_epoch: int | None, batch_size: int | None
+) -> Iterator[Callable[[float], list[float]]]:
+    """Gives a function that sets the next step's rate, and returns what `train_step` is to be given.
+
+    Groups keep the ratios that their rates have at `step`, and the optimizer is left as it was.
+    """
+    optimizer = program.optimizer
+    assert optimizer is not None
+    if not isinstance(optimizer, NativeOptimizer):
+        factor = batch_factor(optimizer, batch_size, "find_lr")
+        scales = [float(schedules.in_steps(group.lr_scale, steps_per_epoch)(step)) for group in program.groups]
+        yield lambda lr: [lr * factor * scale for scale in scales]
+        return
+
+    def assign(lr: float) -> list[float]:
+        first = next(filter(None, given), None)
+        for group, rate in enumerate(given):
+            optimizer.controls.set_settings(group, {"lr": lr if first is None else lr * (rate / first)})
+        return [0.0]
+
+    with optimizer.controls.sweeping() as given:
+        yield assign
 
 
 def _epoch_length(state: RunState, train: Source) -> int | None:
@@ -131,14 +160,14 @@ def _batches(state: RunState, train: Source, options: SweepOptions) -> Any:
 def _undone(state: RunState, scope: ModelScope) -> Iterator[None]:
     """Outside the scope of training, at whose end an optimizer may still move the weights."""
     strategy, program = state.strategy, state.trainer.program
-    native = program.model if isinstance(program.model, NativeModel) else None
+    model = interface_of(program.model)
     with scope.call():
         trained = set(program.trained)
         require_weights(strategy)
         weights = own_weights(
             strategy, [name for name, own in program.entries.items() if name in trained or own.is_buffer]
         )
-        slots, extra = strategy.optimizer_state(), native and copy.deepcopy(native.extra_state())
+        slots, extra = strategy.optimizer_state(), copy.deepcopy(model.extra_state())
     try:
         with program.preserving_buffers():
             yield
@@ -148,8 +177,8 @@ def _undone(state: RunState, scope: ModelScope) -> Iterator[None]:
             getattr(strategy, "read_scores", list)()
             strategy.set_weights(weights)
             strategy.set_optimizer_state(slots)
-            if native and extra:
-                native.set_extra_state(extra)
+            if extra:
+                model.set_extra_state(extra)
 
 
 def _has_diverged(losses: list[float]) -> bool:

@@ -1,10 +1,11 @@
 """Finds the weights that a loss has of its own, which are trained and saved with the model's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from polytrain import backends
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils.references import referred_to
 
@@ -21,11 +22,11 @@ class Held(NamedTuple):
     """Only the body of a function refers to it."""
 
 
-def reachable(loss: Any) -> Iterator[Held]:
+def reachable(loss: object) -> Iterator[Held]:
     """Looks into losses, plain callable objects and functions, and not into a framework's modules."""
     seen: set[int] = set()
 
-    def visit(name: str, part: Any, is_referred: bool) -> Iterator[Held]:
+    def visit(name: str, part: object, is_referred: bool) -> Iterator[Held]:
         if id(part) in seen:
             return
         seen.add(id(part))
@@ -37,7 +38,7 @@ def reachable(loss: Any) -> Iterator[Held]:
     return visit("", loss, False)
 
 
-def _parts_of(part: Any) -> list[tuple[str, Any]]:
+def _parts_of(part: Any) -> list[tuple[str, object]]:
     if isinstance(part, FunctionType):
         return list(referred_to(part))
     if isinstance(part, MethodType):
@@ -49,8 +50,8 @@ def _parts_of(part: Any) -> list[tuple[str, Any]]:
     if type(part) in (list, tuple):
         items = [value for value in part if not isinstance(value, (int, float))]
         return [(str(key) if len(items) > 1 else "", value) for key, value in enumerate(items)]
-    is_framework = any(hasattr(part, mark) for mark in ("named_parameters", "trainable_variables"))
-    if (hasattr(part, "sums") or callable(part)) and not is_framework and not isinstance(part, type):
+    is_loss = (hasattr(part, "sums") or callable(part)) and not isinstance(part, type)
+    if is_loss and not any(backend.is_module(part) for backend in backends.imported()):
         return [
             ("" if key in _WRAPPING else key, value) for key, value in getattr(part, "__dict__", {}).items()
         ]
@@ -60,31 +61,15 @@ def _parts_of(part: Any) -> list[tuple[str, Any]]:
 def refuse_trainable(functions: list[Held], model_kind: str) -> None:
     """For losses whose kind of weights the model's adapter cannot train."""
     for _, function, _ in functions:
-        if hasattr(function, "trainable_variables"):
-            learns = bool(function.trainable_variables)
-        else:
-            modules = function.modules() if hasattr(function, "named_parameters") else ()
-            learns = any(own.training and p.requires_grad for own in modules for p in own.parameters(False))
-        if learns:
+        if any(backend.has_trainable_weights(function) for backend in backends.imported()):
             raise PolytrainError(
                 f"The loss {type(function).__name__} has weights of its own, which cannot be trained beside "
                 f"{model_kind}. Move them into the model and return them with its outputs, or freeze them."
             )
 
 
-def refuse_untrained(held: list[Held], trained: Iterable[Any], holder_kind: str) -> None:
-    """For variables of TensorFlow and Keras, whose optimizers do not say which ones they are meant for."""
-    known = set(map(id, trained))
-    for name, value, _ in held:
-        if hasattr(value, "assign") and getattr(value, "trainable", False) and id(value) not in known:
-            raise PolytrainError(
-                f"The loss's variable {name!r} would be neither trained nor saved, as it is not one of the model's. "
-                f"To train it, make the loss {holder_kind} that holds it. Else make it with trainable=False."
-            )
-
-
 def refuse_network(trained: list[str]) -> None:
-    """A network inside a loss is more often a fixed judge, which training would ruin."""
+    """A network inside a loss is more often a fixed critic, which training would ruin."""
     if len({name.rpartition(".")[0] for name in trained if name.rpartition(".")[0]}) > 2:
         raise PolytrainError(
             f"The loss holds a network whose weights would be trained too: {listing(trained)}. Freeze it if it is meant "

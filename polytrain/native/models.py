@@ -1,84 +1,127 @@
-"""Tells a framework's own model from a description, and lists the weights of either."""
+"""One interface for every kind of model, and the base class of an adapter's wrappers."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from polytrain import backends
 from polytrain.errors import PolytrainError
-from polytrain.native.loading import Adapter
+from polytrain.native import loss_weights
 from polytrain.native.loss_weights import Held
+from polytrain.native.weights import Arrays, ModelStorage, WeightEntry
+from polytrain.native.weights import WeightEntry as Entry  # noqa: F401  # MOVED
 from polytrain.nn import ModuleDict
 from polytrain.nn.graph import Capturer
 from polytrain.nn.module import Module, Parameter, weight_paths
 from polytrain.nn.twins import Built
+from polytrain.ops import Tensor
 from polytrain.utils.tree import Tree
-from polytrain.utils.weight_names import by_first_name, of_model
+from polytrain.utils.weight_names import by_first_name
 
 
-class Entry(NamedTuple):
-    """A weight that checkpoints hold."""
+class ModelInterface(ModelStorage):
+    """All that the core asks of a model. `interface_of` gives it for a portable one too."""
 
-    shape: tuple[int, ...]
-    trainable: bool
-    is_buffer: bool
-    aliases: tuple[str, ...] = ()
-    """The other names of a shared tensor."""
-
-
-class NativeModel(Built):
-    """The user's own object, which is trained in place. Each adapter derives from this."""
-
-    backend: str
-    is_built = True
-    """False while the model makes its weights at its first call."""
-    is_detector = False
-    takes_text = False
-    """Whether its framework has tensors of strings."""
-    can_be_captured = False
-    """Whether it has the methods that a backend with an interpreter needs to translate it."""
+    is_native = True
+    """Whether it is the user's own object, which is trained in place."""
     is_watched = False
     """Whether hooks of the user's run between its steps, and may read or change it."""
+    is_detector = False
+    """Whether it gives its losses in training, and its detections in evaluation."""
+    takes_text = False
+    """Whether its framework has tensors of strings."""
     gives_masks = False
-    """Whether its outputs were seen to carry Keras masks."""
+    """Whether its outputs were seen to carry masks, which `outputs_for_masks` then gives."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__({"": model})
-
-    def entries(self) -> dict[str, Entry]:
+    @property
+    def root(self) -> Any:
+        """What the user gave."""
         raise NotImplementedError
+
+    @property
+    def is_built(self) -> bool:
+        """False while the model makes its weights at its first call."""
+        return True
 
     def build(self, inputs: Tree) -> None:
-        """Call the model once, on NumPy arrays."""
-        raise NotImplementedError
+        """Call a model that is not built once, on NumPy arrays."""
 
-    def place(self, program: Any, where: Any, /) -> None:
-        """Make the weights ready for a strategy of this backend, and fill `tensors`."""
-        raise NotImplementedError
-
-    def take_loss(self, held: list[Held], functions: list[Held], optimizer: Any) -> None:
+    def take_loss(self, held: list[Held], functions: list[Held], optimizer: object) -> None:
         """List a loss's own weights among the entries. `functions` are the parts of `held` that are called as losses."""
         raise NotImplementedError
 
-    def identities(self) -> dict[str, int]:
-        """By name, a number that changes when the user puts another parameter there."""
-        raise NotImplementedError
-
-    def held_by(self, optimizer: Any) -> Collection[str] | None:
-        """The names of the weights that a native optimizer was made for. None where it takes any."""
-
-    def scope(self, trained: Collection[str]) -> AbstractContextManager[Any]:
+    def scope(self, trained: Collection[str]) -> AbstractContextManager[object]:
         """Surrounds a call of the Trainer, after which the model is in the modes that it came in."""
+        return nullcontext()
+
+    def preserved(self) -> AbstractContextManager[object]:
+        """Whatever a forward pass inside changes in the model is put back."""
         return nullcontext()
 
     def supplied_arguments(self) -> tuple[str, ...]:
         """The root's arguments that are told whether it is training."""
         return ()
 
-    def collate(self) -> Callable[[list[Any]], Tree] | None:
+    def collate(self) -> Callable[[list[Tree]], Tree] | None:
         """What makes a batch of samples, for a model that does not take them stacked."""
+
+    def penalty(self) -> Tensor | None:
+        """What the last forward pass added to the loss by itself, as Keras's regularisers do. None for nothing."""
+
+    def outputs_for_masks(self, inputs: Tree) -> Tree:
+        """A pass that changes nothing. In a graph, all of it is pruned that the masks do not need."""
+        raise NotImplementedError
+
+
+class PortableModel(ModelInterface):
+    """A description in `polytrain.nn`, which a strategy builds."""
+
+    is_native = False
+
+    def __init__(self, description: Module) -> None:
+        self._description = description
+
+    @property
+    def root(self) -> Module:
+        return self._description
+
+    def entries(self) -> dict[str, WeightEntry]:
+        return {
+            name: WeightEntry(weight.shape, weight.trainable, not isinstance(weight, Parameter), aliases)
+            for name, (weight, aliases) in by_first_name(weight_paths(self.root)).items()
+            if weight.persistent
+        }
+
+    def take_loss(self, held: list[Held], functions: list[Held], optimizer: object) -> None:
+        loss_weights.refuse_trainable(functions, "a polytrain.nn model")
+
+
+class NativeModel(Built, ModelInterface):
+    """The user's own object, as a strategy runs it. Each adapter derives from this."""
+
+    backend: str
+    can_be_captured = False
+    """Whether it has `capturer`, `kernels` and `synchronised`, with which another backend translates it."""
+
+    def __init__(self, model: object) -> None:
+        super().__init__({"": model})
+
+    def place(self, program: Any, device: Any, /) -> None:
+        """Make the weights ready for a strategy of this backend, and fill `tensors`."""
+        raise NotImplementedError
+
+    def set_mode(self, training: bool, phase: str | None) -> None:
+        self.training, self.phase, self.mode = training, phase, (training, phase)
+
+    def is_random(self) -> bool:
+        """It may use the framework's global generators."""
+        return True
+
+    def trainable_flags(self) -> list[bool]:
+        """Quick to read, and other after the user has frozen or unfrozen anything."""
+        return []
 
     def capturer(self) -> Capturer:
         raise NotImplementedError
@@ -91,43 +134,9 @@ class NativeModel(Built):
         """The paths of the batch norm layers that take their statistics over all replicas."""
         return ()
 
-    def constraints(self) -> dict[str, Callable[[Any], Any]]:
-        """By a weight's name, what is applied to it after each update."""
-        return {}
-
-    def extra_state(self) -> dict[str, Any]:
-        """What a checkpoint must hold of the model beside its entries."""
-        return {}
-
-    def set_extra_state(self, saved: Mapping[str, Any]) -> bool:
-        """After the weights are set. Tells whether the model has then loaded them again, in its own way."""
-        return False
-
-    def loads_itself(self, names: Collection[str], saved: Mapping[str, Any]) -> bool:
-        """Whether weights of these names, with this extra state, must go through its method `load`."""
-        return False
-
-    def saved_weights(self, read: Callable[[list[str]], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        """As the model itself saves them. `read` gives entries by their names."""
-        return read(list(of_model(self.entries())))
-
-    def adapter(self) -> Adapter | None: ...
-
-    def preserved(self) -> AbstractContextManager[Any]:
-        """Whatever a forward pass inside changes in the model is put back."""
-        return nullcontext()
-
-    def penalty(self) -> Any:
-        """What the last forward pass added to the loss by itself, as Keras's regularisers do. None for nothing."""
-
-    def set_mode(self, training: bool, phase: str | None) -> None:
-        self.training, self.phase, self.mode = training, phase, (training, phase)
-
     def runs_on(self, backend: str) -> bool:
         """As it is, or by translation."""
-        return backend == self.backend or (
-            self.can_be_captured and hasattr(backends.adapters()[backend], "interpreter")
-        )
+        return backend == self.backend or (self.can_be_captured and backends.adapters()[backend].INTERPRETS)
 
     def require_backend(self, backend: str) -> None:
         if not self.runs_on(backend):
@@ -139,15 +148,17 @@ class NativeModel(Built):
     def way_to(self, backend: str) -> str:
         return "write it in polytrain.nn, which runs on both"
 
-    def require_type(self, found: set[str], wanted: np.dtype) -> None:
-        if odd := {name for name in found if "float" in name} - {wanted.name}:
-            raise PolytrainError(
-                f"The model has {odd.pop()} weights, and this precision keeps them in {wanted.name}. Make those that "
-                f'you train {wanted.name}. precision="bf16" and "fp16" take float32 weights, and "fp64" takes float64.'
-            )
+
+def require_type(found: Iterable[str], wanted: np.dtype) -> None:
+    """`found` names the types of a native model's weights."""
+    if odd := {name for name in found if "float" in name} - {wanted.name}:
+        raise PolytrainError(
+            f"The model has {odd.pop()} weights, and this precision keeps them in {wanted.name}. Make those that "
+            f'you train {wanted.name}. precision="bf16" and "fp16" take float32 weights, and "fp64" takes float64.'
+        )
 
 
-def adopt(model: Any) -> Module | NativeModel:
+def adopt(model: object) -> Module | NativeModel:
     """A dict of models becomes one that has them as attributes, and predicts with the first."""
     if isinstance(model, Mapping) and model:
         kinds = [adopt(part) for part in model.values()]
@@ -157,13 +168,12 @@ def adopt(model: Any) -> Module | NativeModel:
             raise PolytrainError("The dict mixes kinds of model. Write all of them for one framework.")
     elif isinstance(model, Module):
         return model
-    for adapter in backends.imported():
-        if hasattr(adapter, "adopt") and (adopted := adapter.adopt(model)) is not None:
-            return adopted
-    raise PolytrainError(
-        f"The model is a {type_name(model)}. Give a polytrain.nn.Module, a torch.nn.Module, a tf.Module, or a Keras "
-        "model with KERAS_BACKEND set to torch or tensorflow."
-    )
+    if (adopted := backends.adopt_model(model)) is None:
+        raise PolytrainError(
+            f"The model is a {type_name(model)}. Give a polytrain.nn.Module, a torch.nn.Module, a tf.Module, or a Keras "
+            "model with KERAS_BACKEND set to torch or tensorflow."
+        )
+    return adopted
 
 
 class _Several(ModuleDict):
@@ -171,20 +181,17 @@ class _Several(ModuleDict):
         return self.values()[0](x)
 
 
-def entries_of(model: Module | NativeModel) -> dict[str, Entry]:
-    if isinstance(model, NativeModel):
-        return model.entries()
-    return {
-        name: Entry(weight.shape, weight.trainable, not isinstance(weight, Parameter), aliases)
-        for name, (weight, aliases) in by_first_name(weight_paths(model)).items()
-        if weight.persistent
-    }
+def interface_of(model: Module | ModelInterface) -> ModelInterface:
+    return model if isinstance(model, ModelInterface) else PortableModel(model)
 
 
-def saved_weights(
-    model: Module | NativeModel, read: Callable[[list[str]], dict[str, np.ndarray]]
-) -> dict[str, np.ndarray]:
-    return model.saved_weights(read) if isinstance(model, NativeModel) else read(list(entries_of(model)))
+def entries_of(model: Module | NativeModel) -> dict[str, WeightEntry]:  # UNTIL losses, strategies: interface_of
+    return interface_of(model).entries()
+
+
+def saved_weights(model: Module | NativeModel, read: Callable[[list[str]], Arrays]) -> Arrays:
+    # UNTIL loop, portable: interface_of(model).saved_weights(read)
+    return interface_of(model).saved_weights(read)
 
 
 def type_name(value: object) -> str:

@@ -13,6 +13,15 @@ from polytrain.utils import durations
 from polytrain.utils.durations import Duration
 
 
+def batch_factor(optimizer: Optimizer, batch_size: int | None, call: str) -> float:
+    """What `base_batch_size` multiplies the LR by, in the Trainer's `call`."""
+    if optimizer.base_batch_size is None:
+        return 1.0
+    if batch_size is None:
+        raise PolytrainError(f"base_batch_size needs the size of a step's batch. Pass batch_size to {call}.")
+    return batch_size / optimizer.base_batch_size
+
+
 class _Scheduled:
     """The rates of one of polytrain's optimizers."""
 
@@ -21,13 +30,7 @@ class _Scheduled:
         self._lr = schedules.in_steps(schedules.as_schedule(program.optimizer.lr), steps_per_epoch)
         self._scales = [schedules.in_steps(group.lr_scale, steps_per_epoch) for group in program.groups]
         self._keys = [group.log_key for group in program.groups]
-        self._batch_factor = 1.0
-        if program.optimizer.base_batch_size is not None:
-            if batch_size is None:
-                raise PolytrainError(
-                    "base_batch_size needs the size of a step's batch. Pass batch_size to fit."
-                )
-            self._batch_factor = batch_size / program.optimizer.base_batch_size
+        self._batch_factor = batch_factor(program.optimizer, batch_size, "fit")
 
     def rates(self, step: int) -> list[float]:
         lr = float(self._lr(step)) * self._batch_factor

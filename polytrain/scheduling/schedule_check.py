@@ -1,27 +1,25 @@
 """Refuses a schedule that counts steps, but was plainly written for epochs.
 
-Nothing is guessed from names. The schedule is followed ahead, and judged by the rates that it would give.
+Nothing is guessed from names. The schedule is followed ahead, and checked by the rates that it would give.
 """
 
-import copy
-import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import CellType, FunctionType, SimpleNamespace
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from polytrain import schedules
 from polytrain.errors import PolytrainError
 from polytrain.hooks.base import Hook
-from polytrain.native.optimizers import NativeOptimizer
+from polytrain.native.optimizers import NativeOptimizer, SchedulePreview
 from polytrain.optim.base import Optimizer
+from polytrain.schedules import LRSchedule
 from polytrain.state import Report, RunState
-from polytrain_keras import models as keras
-from polytrain_keras.optimizers import innermost
 
 _STALLED = 1e-3
 """The share of its peak at which a rate no longer trains."""
@@ -40,7 +38,7 @@ class Length(NamedTuple):
         return math.ceil(self.steps / (self.steps_per_epoch or self.steps))
 
 
-Check = Callable[[Length], None]
+_LengthCheck = Callable[[Length], None]
 
 
 class ScheduleCheck(Hook):
@@ -48,8 +46,8 @@ class ScheduleCheck(Hook):
 
     every, waits = "1ep", False
 
-    def __init__(self, optimizers: list[Any], epochs: int | None) -> None:
-        self._checks, self._epochs = [check for each in optimizers for check in _checks(each)], epochs
+    def __init__(self, optimizers: Iterable[Optimizer | NativeOptimizer | None], epochs: int | None) -> None:
+        self._checks, self._epochs = [check for optimizer in optimizers for check in _checks(optimizer)], epochs
 
     def run(self, length: Length) -> None:
         checks, self._checks = self._checks, []
@@ -61,99 +59,41 @@ class ScheduleCheck(Hook):
             self.run(Length(self._epochs * state.step // state.epoch, state.step // state.epoch))
 
 
-def _checks(optimizer: Any) -> list[Check]:
+def _checks(optimizer: Optimizer | NativeOptimizer | None) -> list[_LengthCheck]:
     if isinstance(optimizer, Optimizer):
         if not callable(lr := optimizer.lr) or schedules.counts_epochs(lr):
             return []
         way_out = 'Write its lengths in epochs, as in "10ep", or scale them by the steps of an epoch.'
-        return [lambda length: _check_function(lr, length, way_out)]
-    if not isinstance(optimizer, NativeOptimizer) or optimizer.every is not None or optimizer.watch is not None:
+        return [partial(_check_function, lr, way_out)]
+    if optimizer is None or optimizer.every is not None or optimizer.watch is not None:
         return []
-    if keras.is_a(optimizer.optimizer, "Optimizer"):
-        way_out = "Keras's schedules count steps, so multiply its lengths by the steps of an epoch."
-        rates = [inner._learning_rate for inner in innermost(optimizer.optimizer)]
-        return [
-            lambda length, lr=lr: _check_function(lr, length, way_out)  # type: ignore[misc]
-            for lr in rates
-            if keras.is_a(lr, "optimizers.schedules.LearningRateSchedule")
-        ]
-    # timm's are told both the step and the epoch.
-    if optimizer.scheduler is None or hasattr(optimizer.scheduler, "step_update"):
-        return []
-    groups = [
-        {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in group.items()}
-        for group in optimizer.optimizer.param_groups
-    ]
-    defaults = getattr(optimizer.optimizer, "defaults", {})
-    stand_in = SimpleNamespace(param_groups=groups, defaults=defaults, step=lambda: None)
-    try:
-        scheduler = _detached(optimizer.scheduler, optimizer.optimizer, stand_in)
-    except (TypeError, ValueError, RecursionError):  # what cannot be copied is not run ahead
-        return []
-    return [lambda length: _check_scheduler(scheduler, length)]
+    if (scheduler := optimizer.controls.scheduler) and (preview := scheduler.preview()):
+        return [partial(_check_scheduler, preview)]
+    way_out = "Keras's schedules count steps, so multiply its lengths by the steps of an epoch."
+    return [partial(_check_function, lr, way_out) for lr in optimizer.controls.schedules()]
 
 
-def _detached(value: Any, optimizer: Any, stand_in: Any) -> Any:
-    """A copy of a scheduler, and of those inside it, that moves `stand_in`. A deep copy might take the model along."""
-    if value is optimizer:
-        return stand_in
-    if type(value) in (list, tuple):
-        return type(value)(_detached(item, optimizer, stand_in) for item in value)
-    if type(value) is dict:
-        return {key: _detached(item, optimizer, stand_in) for key, item in value.items()}
-    if getattr(value, "optimizer", None) is optimizer:
-        twin = copy.copy(value)
-        twin.__dict__ = _detached(vars(value), optimizer, stand_in)
-        return twin
-    if isinstance(value, FunctionType):
-        return _with_copied_variables(value)
-    if callable(value) and not inspect.isroutine(value):  # LambdaLR takes objects that have a state
-        return copy.copy(value)
-    return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
-def _with_copied_variables(function: FunctionType) -> FunctionType:
-    """A function may count its calls, or take its values from an iterator."""
-
-    def copied(value: Any) -> Any:
-        return copy.copy(value) if isinstance(value, (Iterator, list, dict, set)) else value
-
-    code, names = function.__code__, function.__globals__
-    names = names | {name: copied(names[name]) for name in code.co_names if name in names}
-    cells = tuple(CellType(copied(cell.cell_contents)) for cell in function.__closure__ or ())
-    twin = FunctionType(code, names, None, tuple(map(copied, function.__defaults__ or ())), cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
-
-
-def _check_scheduler(scheduler: Any, length: Length) -> None:
-    groups = scheduler.optimizer.param_groups
-    ahead, rates, fault = min(length.steps, max(_MOST_STEPS_AHEAD // len(groups), 2000)), [], None
-    # torch warns of a scheduler that steps before its optimizer.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        suppress(Exception),
-    ):  # it may need more than the stand-in has
+def _check_scheduler(preview: SchedulePreview, length: Length) -> None:
+    ahead, rates, fault = min(length.steps, max(_MOST_STEPS_AHEAD // preview.groups, 2000)), list[float](), None
+    # torch warns of a scheduler that steps before its optimizer, and a copy may lack what its scheduler needs.
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):
         try:
-            rates.append(max(float(group["lr"]) for group in groups))
-            while len(rates) < ahead:
-                scheduler.step()
-                rates.append(max(float(group["lr"]) for group in groups))
+            rates.extend(islice(preview.rates, ahead))
         except (ValueError, LookupError):
             fault = f"fail after step {len(rates)}" if abs(len(rates) - length.epochs) <= 2 else None
     if len(rates) == ahead:
         steps, values = np.arange(ahead), np.array(rates)
         soon = min(max(length.epochs + 1, min(length.steps // 20, _USUAL_EPOCHS)), ahead // 4)
         fault = _stalls(steps, values, ahead // 2) or _ends(steps, values, soon, length)
-        fault = fault or _swings(scheduler, values, length)
+        fault = fault or _swings(preview, values, length)
     way_out = (
         'Pass polytrain.NativeOptimizer(optimizer, scheduler, every="1ep") as the optimizer, or every=1 if steps '
         "are meant."
     )
-    _refuse(type(scheduler).__name__, fault, length, way_out)
+    _refuse(preview.name, fault, length, way_out)
 
 
-def _check_function(schedule: Callable[[int], Any], length: Length, way_out: str) -> None:
+def _check_function(schedule: LRSchedule, way_out: str, length: Length) -> None:
     """These are known to count steps, so only a schedule that is spent within the count of epochs is refused."""
     if length.epochs > _MOST_EPOCHS or length.steps < _FEWEST_STEPS:
         return
@@ -183,19 +123,17 @@ def _ends(steps: np.ndarray, rates: np.ndarray, by_step: int, length: Length) ->
     )
 
 
-def _swings(scheduler: Any, rates: np.ndarray, length: Length) -> str | None:
+def _swings(preview: SchedulePreview, rates: np.ndarray, length: Length) -> str | None:
     """Whether the rate rises again after as many steps as the run has epochs, or sooner than any cycle in steps."""
     slopes, epochs, per_epoch = np.diff(rates), length.epochs, length.steps_per_epoch
     turns = np.flatnonzero((slopes > 0) & (np.cumsum(slopes < 0) > 0))
-    # torch's CyclicLR is meant for steps.
-    if not len(turns) or per_epoch is None or length.steps < _FEWEST_STEPS or hasattr(scheduler, "step_ratio"):
+    if not len(turns) or per_epoch is None or length.steps < _FEWEST_STEPS or preview.cycles_in_steps:
         return None
     turn = int(turns[0])
     if turn > len(rates) // 4 or (abs(turn - epochs) > 1 and 0 in (turn % per_epoch, (turn + 1) % per_epoch)):
         return None
-    # A cosine without restarts is never meant to rise.
-    latest = max(1.5 * epochs + 1, _USUAL_EPOCHS if hasattr(scheduler, "T_max") else 0)
-    is_plain = turn <= latest and (turn < per_epoch or turn >= epochs - 1 or hasattr(scheduler, "T_max"))
+    latest = max(1.5 * epochs + 1, _USUAL_EPOCHS if preview.is_single_decay else 0)
+    is_plain = turn <= latest and (turn < per_epoch or turn >= epochs - 1 or preview.is_single_decay)
     return f"reach its lowest rate at step {turn} and start to rise again" if is_plain else None
 
 

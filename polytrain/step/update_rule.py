@@ -7,15 +7,15 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, listing, suggest
+from polytrain.native.models import interface_of
 from polytrain.nn.twins import Built
 from polytrain.ops import Tensor
 from polytrain.optim.base import STEP, Context, Optimizer, Slots
+from polytrain.optim.layouts import WeightLayout
 from polytrain.optim.rules import SGD, ignores_layout, is_fusable
 from polytrain.step.program import Program
 from polytrain.step.update import Assignment, Gradients, Kernels, Update
 from polytrain.utils import tree
-from polytrain_keras.layouts import Layout, keras_layouts
-from polytrain_keras.models import KerasModel
 
 
 def rule_of(program: Program) -> Optimizer:
@@ -32,7 +32,7 @@ class RuleUpdate(Update):
         super().__init__(program, built, kernels)
         self.rule, self._rule_name = rule_of(program), type(program.optimizer).__name__
         self._groups = program.groups
-        self._layouts = {} if ignores_layout(self.rule) else self._find_layouts(built)
+        self._layouts = {} if ignores_layout(self.rule) else self._find_layouts()
         self._slots = {
             name: {
                 slot: kernels.variable(value, own if self._is_stored_like(name, value) else None)
@@ -46,9 +46,9 @@ class RuleUpdate(Update):
         self._steps = kernels.variable(np.zeros(len(self.parameters) or 1, self._step_type))
         self._parked: dict[str, np.ndarray] = {}
 
-    def _find_layouts(self, built: Built) -> dict[str, Layout]:
+    def _find_layouts(self) -> dict[str, WeightLayout]:
         """For the weights that are not stored as torch stores them."""
-        return keras_layouts(built) if isinstance(built, KerasModel) else {}
+        return interface_of(self.program.model).layouts()
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return self._layouts[name].shape if name in self._layouts else self.program.entries[name].shape

@@ -1,6 +1,6 @@
 """Puts stored weights into a model, in the model's own way if it has one."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,12 @@ import numpy as np
 from polytrain.distributed import sharded_runs
 from polytrain.distributed.replicas import as_sharded, is_sharded, on_chief
 from polytrain.errors import PolytrainError, listing
-from polytrain.native.loading import METADATA, OTHER_VALUES, LoadReport, moved_paths, moved_state
-from polytrain.native.models import Entry, NativeModel
+from polytrain.native.models import interface_of
+from polytrain.native.weights import Arrays, ExtraState, LoadReport, PeftAdapter, ReportCheck, WeightEntry
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.utils.weight_names import of_model
-from polytrain.weights import adapters, matching, reading
-
-Arrays = dict[str, np.ndarray]
-Check = Callable[[LoadReport], None]
+from polytrain.weights import matching, reading
 
 
 def load(
@@ -29,8 +26,8 @@ def load(
     add_prefix: str,
 ) -> tuple[Arrays, LoadReport, str | None]:
     """Returns the weights that were set, the report, and the phase that a run was in."""
-    model, entries = program.model, of_model(program.entries)
-    adapter = model.adapter() if isinstance(model, NativeModel) else None
+    model, entries = interface_of(program.model), of_model(program.entries)
+    adapter = model.adapter()
     of_adapter = {} if adapter is None else adapter.names
 
     def rename(name: str) -> str:
@@ -42,8 +39,8 @@ def load(
     else:
         found = on_chief(strategy, lambda: reading.read(source, best))
     arrays = {rename(name): value for name, value in found.arrays.items() if hasattr(value, "shape")}
-    adapters.require_same(
-        adapter, on_chief(strategy, lambda: adapters.saved_config(source)), arrays, found.source
+    _require_same_adapter(
+        adapter, on_chief(strategy, lambda: reading.adapter_config(source)), arrays, found.source
     )
     matching.require_equal_ties(arrays, entries, found.source)
     stored = {add_prefix + name.removeprefix(strip_prefix) for name in found.arrays}
@@ -54,20 +51,28 @@ def load(
             report.missing[:] = [name for name in report.missing if name in of_adapter.values()]
         matching.require_fit(report, found.source, strict)
 
-    return *_put(strategy, program, arrays, _state_to_load(found, rename), check), found.phase
-
-
-def _state_to_load(found: reading.Found, rename: Callable[[str], str]) -> dict[str, Any]:
-    if found.model_state is not None:
-        return moved_state(found.model_state, rename)
     others = {name: value for name, value in found.arrays.items() if not hasattr(value, "shape")}
-    versions = moved_paths(others.pop(METADATA, {}), rename)
-    return {OTHER_VALUES: {rename(name): value for name, value in others.items()} | {METADATA: versions}}
+    state = model.state_to_load(found.model_state, others, rename)
+    return *_put(strategy, program, arrays, state, check), found.phase
 
 
-def known_changes(program: Program, weights: Arrays, state: Mapping[str, Any]) -> list[str]:
+def _require_same_adapter(
+    adapter: PeftAdapter | None, config: Mapping[str, object], names: Collection[str], source: str
+) -> None:
+    """A saved PEFT adapter must mean in the model what it meant when it was trained."""
+    if (
+        cause := adapter.difference(config, names)
+        if adapter
+        else config and "holds a PEFT adapter, and the model has none"
+    ):
+        raise PolytrainError(
+            f"{source} {cause}. Load it with peft.PeftModel.from_pretrained, and give the Trainer that model."
+        )
+
+
+def known_changes(program: Program, weights: Arrays, state: ExtraState) -> list[str]:
     """The weights in which the model differs from a checkpoint. If it loads itself, only `resume` can tell."""
-    if _loads_itself(program, weights, state):
+    if interface_of(program.model).loads_itself(weights, state):
         return []
     return _changes(matching.compare(weights, of_model(program.entries)))
 
@@ -76,7 +81,7 @@ def _changes(report: LoadReport) -> list[str]:
     return [*report.mismatched, *report.missing, *report.unexpected]
 
 
-def resume(strategy: FullStrategy, program: Program, weights: Arrays, state: Mapping[str, Any]) -> None:
+def resume(strategy: FullStrategy, program: Program, weights: Arrays, state: ExtraState) -> None:
     before = program.structure().identities
 
     def check(report: LoadReport) -> None:
@@ -94,30 +99,25 @@ def resume(strategy: FullStrategy, program: Program, weights: Arrays, state: Map
     _put(strategy, program, weights, state, check)
 
 
-def _loads_itself(program: Program, names: Collection[str], state: Mapping[str, Any]) -> bool:
-    return isinstance(program.model, NativeModel) and program.model.loads_itself(names, state)
-
-
 def _put(
-    strategy: FullStrategy, program: Program, arrays: Arrays, state: Mapping[str, Any], check: Check
+    strategy: FullStrategy, program: Program, arrays: Arrays, state: ExtraState, check: ReportCheck
 ) -> tuple[Arrays, LoadReport]:
     """`state` is a native model's extra state. Weights for which `check` raises leave the model as it was."""
-    if _loads_itself(program, arrays, state):
+    model = interface_of(program.model)
+    if model.loads_itself(arrays, state):
         return (_put_shards if is_sharded(strategy) else _put_whole)(strategy, program, arrays, state, check)
     check(report := matching.compare(arrays, entries := of_model(program.entries)))
     found = matching.by_entry(arrays, entries)
     strategy.set_weights(matched := {name: found[name] for name in report.loaded})
     # The state of layers that have other shapes now, such as a vocabulary, would not fit them.
-    if isinstance(program.model, NativeModel) and program.model.set_extra_state(
-        {} if report.mismatched else state
-    ):
+    if model.set_extra_state({} if report.mismatched else state):
         # A layer may have stored a copy of a variable, which must not replace the average that was loaded.
         strategy.set_weights(matched)
     return matched, report
 
 
 def _put_whole(
-    strategy: FullStrategy, program: Program, arrays: Arrays, state: Mapping[str, Any], check: Check
+    strategy: FullStrategy, program: Program, arrays: Arrays, state: ExtraState, check: ReportCheck
 ) -> tuple[Arrays, LoadReport]:
     model: Any = program.model
     is_translated, before = strategy.backend != model.backend, _shapes(program.entries)
@@ -141,11 +141,10 @@ def _put_whole(
 
 
 def _put_shards(
-    strategy: FullStrategy, program: Program, arrays: Arrays, state: Mapping[str, Any], check: Check
+    strategy: FullStrategy, program: Program, arrays: Arrays, state: ExtraState, check: ReportCheck
 ) -> tuple[Arrays, LoadReport]:
     """Each process has read only its rows, so they go in by name, and the model then loads them from itself."""
-    model: Any = program.model
-    entries = of_model(program.entries)
+    model, entries = interface_of(program.model), of_model(program.entries)
     buffers = {
         name: array
         for name, array in arrays.items()
@@ -171,5 +170,5 @@ def _put_shards(
     return matched | loaded, report
 
 
-def _shapes(entries: Mapping[str, Entry]) -> dict[str, tuple[int, ...]]:
+def _shapes(entries: Mapping[str, WeightEntry]) -> dict[str, tuple[int, ...]]:
     return {name: entry.shape for name, entry in entries.items()}

@@ -6,13 +6,12 @@ import numpy as np
 
 from polytrain.checkpoint.tensors import Selection
 from polytrain.errors import PolytrainError
-from polytrain.native.loading import LoadReport
-from polytrain.native.models import Entry
+from polytrain.native.weights import LoadReport, WeightEntry
 from polytrain.utils.sharding import local_values
 from polytrain.utils.weight_names import plain_name
 
 
-def compare(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> LoadReport:
+def compare(arrays: Mapping[str, np.ndarray], entries: Mapping[str, WeightEntry]) -> LoadReport:
     """A shared tensor may stand under any one of its names."""
     found = by_entry(arrays, entries)
     known = {alias for name, entry in entries.items() for alias in (name, *entry.aliases)}
@@ -29,12 +28,12 @@ def compare(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> L
     )
 
 
-def by_entry(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> dict[str, np.ndarray]:
+def by_entry(arrays: Mapping[str, np.ndarray], entries: Mapping[str, WeightEntry]) -> dict[str, np.ndarray]:
     names = {name: [key for key in (name, *entry.aliases) if key in arrays] for name, entry in entries.items()}
     return {name: arrays[keys[0]] for name, keys in names.items() if keys}
 
 
-def renamed(name: str, entries: Mapping[str, Entry], of_adapter: Mapping[str, str | None]) -> str:
+def renamed(name: str, entries: Mapping[str, WeightEntry], of_adapter: Mapping[str, str | None]) -> str:
     """PEFT moves the weights of a layer that it adapts into the part `base_layer`."""
     name = plain_name(name)
     adapted = of_adapter.get(name) or "{}.base_layer.{}".format(*name.rpartition(".")[::2])
@@ -42,7 +41,7 @@ def renamed(name: str, entries: Mapping[str, Entry], of_adapter: Mapping[str, st
 
 
 def selection(
-    entries: Mapping[str, Entry], rows: Callable[[str], range | None], rename: Callable[[str], str]
+    entries: Mapping[str, WeightEntry], rows: Callable[[str], range | None], rename: Callable[[str], str]
 ) -> Selection:
     """What a sharded strategy reads of each stored weight: its `rows`, or none at all if the weight does not fit."""
     firsts = {alias: name for name, entry in entries.items() for alias in (*entry.aliases, name)}
@@ -69,7 +68,9 @@ def require_fit(report: LoadReport, source: str, strict: bool) -> None:
         )
 
 
-def require_equal_ties(arrays: Mapping[str, np.ndarray], entries: Mapping[str, Entry], source: str) -> None:
+def require_equal_ties(
+    arrays: Mapping[str, np.ndarray], entries: Mapping[str, WeightEntry], source: str
+) -> None:
     for name in entries.keys() & arrays.keys():
         for other in (alias for alias in entries[name].aliases if alias in arrays and alias > name):
             first, second = local_values(arrays[name]), local_values(arrays[other])

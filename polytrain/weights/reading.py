@@ -18,7 +18,7 @@ from polytrain.checkpoint.format import MANIFEST, TRAINING
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
 from polytrain.errors import PolytrainError
-from polytrain.native.loading import plain_values
+from polytrain.native.weights import plain_values
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.storage.paths import AnyPath, Location
 from polytrain.utils.arrays import as_numpy
@@ -142,6 +142,18 @@ def files_of(source: Location) -> list[AnyPath]:
     return [path / file for file in (_SINGLE_FILE, *_ADAPTER_FILES) if (path / file).is_file()][:1]
 
 
+def adapter_config(source: Source) -> dict[str, object]:
+    """Empty unless the source is a PEFT adapter that has its configuration beside it."""
+    files = files_of(source) if isinstance(source, (str, os.PathLike)) else []
+    if not files or not files[0].name.startswith("adapter_model."):
+        return {}
+    file = AnyPath.of(str(files[0]).removesuffix(files[0].name) + ADAPTER_CONFIG)
+    try:
+        return dict(json.loads(file.read(2**24))) if file.is_file() else {}
+    except (OSError, ValueError, TypeError, RecursionError):
+        raise PolytrainError(f"{file} cannot be read. Save the adapter again.") from None
+
+
 def _indexed(index: AnyPath) -> list[str]:
     try:
         names = sorted(set(json.loads(index.read(2**27))["weight_map"].values()))
@@ -204,16 +216,9 @@ def _read_file(file: AnyPath, select: tensors.Selection | None = None) -> dict[s
         except ValueError as error:
             cause = str(error)
         for adapter in backends.adapters().values():
-            if (arrays := _read_by(adapter, file)) is not None:
-                return arrays
+            with file.streaming() as stream:
+                if (arrays := adapter.read_weights(stream, str(file))) is not None:
+                    return arrays
     except OSError as error:
         raise PolytrainError(f"Cannot read {file}: {error.strerror or 'it is missing'}.") from None
     raise PolytrainError(f"{file} is neither a whole safetensors file ({cause}) nor a torch state dict.")
-
-
-def _read_by(adapter: Any, file: AnyPath) -> dict[str, np.ndarray] | None:
-    """An adapter that can read from a stream spares a copy of the whole file."""
-    if not hasattr(adapter, "stream_weights"):
-        return adapter.read_weights(file.read(), str(file))
-    with file.streaming() as stream:
-        return adapter.stream_weights(stream, str(file))

@@ -13,7 +13,7 @@ from polytrain.nn.twins import Built
 from polytrain.step import update
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
-from polytrain_keras import models as keras
+from polytrain_keras import is_a
 from polytrain_keras.optimizers import KerasOptimizer
 from polytrain_tf import variables
 from polytrain_tf.updates.kernels import Kernels
@@ -46,7 +46,7 @@ class KerasUpdate(Update, NativeUpdate):
         super().__init__(program, model)
         assert isinstance(program.optimizer, NativeOptimizer)
         self._optimizer, self._is_replicated = program.optimizer.optimizer, is_replicated
-        if not keras.is_a(self._optimizer, "Optimizer"):
+        if not is_a(self._optimizer, "Optimizer"):
             raise PolytrainError(
                 "A torch optimizer cannot train on TensorFlow. Give one of Keras, or of polytrain.optim."
             )
@@ -68,7 +68,7 @@ class KerasUpdate(Update, NativeUpdate):
     def _on_first_copies(self) -> Iterator[dict[str, Any]]:
         """Outside its strategy, a mirrored variable cannot be updated by an optimizer."""
         first = {name: getattr(own, "values", [own])[0] for name, own in self.tensors.items()}
-        wrapped = {name: own for name, own in self._variables.items() if keras.is_a(own, "Variable")}
+        wrapped = {name: own for name, own in self._variables.items() if is_a(own, "Variable")}
         try:
             for name, variable in wrapped.items():
                 variable._value = first[name]

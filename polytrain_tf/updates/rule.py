@@ -9,12 +9,11 @@ import tensorflow as tf
 from polytrain import optim
 from polytrain.errors import PolytrainError
 from polytrain.nn.twins import Built
+from polytrain.optim.layouts import WeightLayout, kernel_layout
 from polytrain.step import update_rule
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients
-from polytrain_keras.layouts import Layout, kernel_layout
 from polytrain_tf import variables
-from polytrain_tf.native import ModuleModel
 from polytrain_tf.updates.base import Update
 
 
@@ -23,13 +22,9 @@ class RuleUpdate(Update, update_rule.RuleUpdate):
         super().__init__(program, built)
         self._check()
 
-    def _find_layouts(self, built: Built) -> dict[str, Layout]:
-        """A `tf.Module` does not say what its variables are, so they are taken as TensorFlow's operators take them."""
-        return super()._find_layouts(built) | {
-            name: kernel_layout(own.shape)
-            for name, own in self.parameters.items()
-            if variables.is_kernel(own) or (isinstance(built, ModuleModel) and len(own.shape) > 1)
-        }
+    def _find_layouts(self) -> dict[str, WeightLayout]:
+        kernels = {name: weight for name, weight in self.parameters.items() if variables.is_kernel(weight)}
+        return super()._find_layouts() | {name: kernel_layout(kernel.shape) for name, kernel in kernels.items()}
 
     def _check(self) -> None:
         def run(held: list[Any], context: optim.Context) -> None:

@@ -1,19 +1,44 @@
-"""How PEFT names an adapter's weights when it saves them."""
+"""How PEFT names an adapter's weights when it saves them, and which of its settings change what they mean."""
 
+import json
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from polytrain.native.loading import Adapter
 from polytrain.utils.weight_names import plain_name
 
 _WRAPPER = "base_model.model."
+# No output depends on these settings, or else the names of the weights show them.
+_HARMLESS = re.compile(
+    "dropout|init|inference_mode|version|revision|mapping|path|tokenizer|task_type|modules|layers_"
+)
+# These ways of starting a LoRA leave the base model's weights as they are.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
-def active(root: Module, tensors: Mapping[str, Tensor]) -> Adapter | None:
+@dataclass
+class ActiveAdapter:
+    names: Mapping[str, str | None]
+    config: Mapping[str, object]
+
+    def difference(self, config: Mapping[str, object], names: Collection[str]) -> str | None:
+        for name in names:
+            if self.names.get(name, "") is None:
+                return f"holds {name}, which PEFT computed from other weights"
+        now = json.loads(json.dumps(self.config, default=list))
+        for key in (key for key in config if key in now and config[key] != now[key]):
+            is_plain = config[key] in _PLAIN_STARTS and now[key] in _PLAIN_STARTS
+            if (key == "init_lora_weights" and not is_plain) or not _HARMLESS.search(key):
+                return f"was trained with {key}={config[key]!r}, and the model's adapter has {now[key]!r}"
+        return None
+
+
+def active(root: Module, tensors: Mapping[str, Tensor]) -> ActiveAdapter | None:
     """PEFT itself picks and renames stand-ins for `tensors`, so this holds for each of its methods."""
     holders = ((path, module) for path, module in root.named_modules() if hasattr(module, "peft_config"))
     path, holder = next((found for found in holders if not hasattr(found[1], "_orig_mod")), ("", None))
@@ -43,4 +68,6 @@ def active(root: Module, tensors: Mapping[str, Tensor]) -> Adapter | None:
     # Transformers' own add_adapter leaves the wrapper out, and its files have it.
     is_wrapped = isinstance(holder, (peft.PeftModel, peft.PeftMixedModel))
     starts = {"", prefix} if is_wrapped else {"", prefix, _WRAPPER, prefix + _WRAPPER}
-    return Adapter({start + key: entry for key, entry in names.items() for start in starts}, config.to_dict())
+    return ActiveAdapter(
+        {start + key: entry for key, entry in names.items() for start in starts}, config.to_dict()
+    )

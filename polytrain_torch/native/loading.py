@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from polytrain.errors import PolytrainError
-from polytrain.native.loading import LoadReport
+from polytrain.native.weights import LoadReport
 from polytrain.utils.weight_names import plain_name
 from polytrain_torch import arrays
 from polytrain_torch.native import saving

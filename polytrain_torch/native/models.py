@@ -1,7 +1,7 @@
-"""A `torch.nn.Module`, or a Keras model on torch, as the model of a strategy."""
+"""A `torch.nn.Module` as the model of a strategy."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,25 +15,29 @@ from torch.nn.parameter import is_lazy
 
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.native import loss_weights
-from polytrain.native.loading import Adapter, LoadReport
 from polytrain.native.loss_weights import Held
-from polytrain.native.models import Entry, NativeModel
+from polytrain.native.models import NativeModel, require_type
+from polytrain.native.weights import (
+    Arrays,
+    ExtraState,
+    LoadReport,
+    PeftAdapter,
+    Rename,
+    ReportCheck,
+    WeightEntry,
+)
 from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name, plain_name
-from polytrain_keras import models as keras
 from polytrain_torch import arrays, layers
-from polytrain_torch.copies import Backup
-from polytrain_torch.native import adapters, buffers, detectors, extra_state
+from polytrain_torch.native import adapters, buffers, extra_state, libraries
 from polytrain_torch.native.modes import Modes
-from polytrain_torch.native.state import ModuleState
+from polytrain_torch.native.state import ModuleState, state_to_load
 from polytrain_torch.step.calling import taking_inputs
 
 
 def adopt(model: Any) -> NativeModel | None:
-    if keras.runs_on(model, "torch"):
-        return KerasOnTorch(model)
     if (
         isinstance(model, Mapping)
         and model
@@ -53,7 +57,7 @@ class TorchModel(NativeModel):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
-        self.wrapper, self.is_detector = taking_inputs(model), detectors.is_detector(model)
+        self.wrapper, self.is_detector = taking_inputs(model), libraries.is_detector(model)
         self._modes = Modes(model, list(model.values()) if isinstance(model, Models) else [model])
         self._state = ModuleState(model)
         self._loss_modules: dict[str, torch.nn.Module] = {}
@@ -66,7 +70,7 @@ class TorchModel(NativeModel):
 
     def run(self, function: Callable[[], Tree], needs_loss: bool) -> Tree:
         switches = self.is_detector and needs_loss and not self.training
-        with detectors.giving_losses(self.root) if switches else nullcontext():
+        with libraries.giving_losses(self.root) if switches else nullcontext():
             return function()
 
     def capturer(self) -> Any:
@@ -87,10 +91,10 @@ class TorchModel(NativeModel):
         self._scope.__enter__()
 
     def collate(self) -> Callable[[list[Any]], Tree] | None:
-        return detectors.collate if self.is_detector else None
+        return libraries.collate_for_detector if self.is_detector else None
 
     @property
-    def is_built(self) -> bool:  # type: ignore[override]
+    def is_built(self) -> bool:
         return not any(map(is_lazy, chain(self.root.parameters(), self.root.buffers())))
 
     @torch.no_grad()
@@ -128,14 +132,14 @@ class TorchModel(NativeModel):
     def current_tensors(self) -> dict[str, Tensor]:
         return self._state.tensors() | self._loss_parameters
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, WeightEntry]:
         # A shared tensor is saved under each of its names.
         parameters, entries = self._parameters(), {}
         for first, (tensor, others) in by_first_name(self.current_tensors().items()).items():
             for name in (first, *others):
                 aliases = tuple(other for other in (first, *others) if other != name)
                 is_parameter = name in parameters
-                entries[name] = Entry(
+                entries[name] = WeightEntry(
                     tuple(tensor.shape), is_parameter and tensor.requires_grad, not is_parameter, aliases
                 )
         return {name: entries[name] for name in self.current_tensors()}
@@ -183,7 +187,7 @@ class TorchModel(NativeModel):
             id(own) for own in self.root.parameters() if own.dtype in (torch.float16, torch.bfloat16)
         } - trained
         self.has_half_weights = bool(halves)
-        self.require_type(
+        require_type(
             {str(own.dtype).removeprefix("torch.") for own in self.root.parameters() if id(own) not in halves},
             program.dtype,
         )
@@ -268,15 +272,16 @@ class TorchModel(NativeModel):
         for name, module in self._loss_modules.items():
             extra_state.write(module, LOSS_PREFIX + name, saved, self.device)
 
+    def state_to_load(
+        self, saved: ExtraState | None, others: Mapping[str, object], rename: Rename
+    ) -> ExtraState:
+        return state_to_load(saved, others, rename)
+
     def loads_itself(self, names: Collection[str], saved: Mapping[str, Any]) -> bool:
         return self._state.loads_itself(names, saved)
 
     def load(
-        self,
-        values: Mapping[str, np.ndarray],
-        saved: Mapping[str, Any],
-        check: Callable[[LoadReport], None],
-        set_already: Collection[str] = (),
+        self, values: Arrays, saved: ExtraState, check: ReportCheck, set_already: Collection[str] = ()
     ) -> LoadReport:
         """Through `load_state_dict`. It is given copies of the weights that are `set_already`, as shards are."""
         current = self.current_tensors()
@@ -291,8 +296,14 @@ class TorchModel(NativeModel):
     def saved_weights(self, read: Callable[[list[str]], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         return self._state.weights(read)
 
-    def adapter(self) -> Adapter | None:
+    def adapter(self) -> PeftAdapter | None:
         return adapters.active(self.root, self._state.tensors())
+
+    def has_adapters(self) -> bool:
+        return any("peft_config" in vars(module) for module in self.root.modules())
+
+    def frozen_tensors(self) -> list[Tensor]:
+        return [parameter for parameter in self.root.parameters() if not parameter.requires_grad]
 
     def _norms(self, kind: type) -> dict[str, Any]:
         found = self.root.named_modules()
@@ -315,9 +326,6 @@ class TorchModel(NativeModel):
         """Those whose gradients are sparse."""
         kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
         return [own.weight for own in self.root.modules() if isinstance(own, kinds) and own.sparse]
-
-    def is_random(self) -> bool:
-        return True
 
     def seed(self, seed: int) -> None:
         """Its layers draw from torch's own generators."""
@@ -356,57 +364,3 @@ def _parameters_among(held: list[Held]) -> Iterator[tuple[str, Tensor, bool]]:
             for path, module in value.named_modules(prefix=name):
                 for key, parameter in module.named_parameters(path, recurse=False):
                     yield key, parameter, module.training and not is_referred
-
-
-class _KerasCall(torch.nn.Module):
-    def __init__(self, owner: "KerasOnTorch", device: torch.device) -> None:
-        super().__init__()
-        self.model, self._owner, self._device = owner.root, owner, str(device)
-
-    def forward(self, inputs: Tree) -> Tree:
-        with self._owner.keras.device(self._device):
-            return self._owner.forward(inputs)
-
-
-class KerasOnTorch(keras.KerasModel):
-    backend = "torch"
-
-    def place(self, program: Program, device: torch.device) -> None:
-        self.require_types(program.dtype)
-        for layer in (self.root, *self._losses.values()):
-            layer.to(device)
-        self.tensors.clear()
-        self.tensors.update({name: variable.value for name, variable in self.variables().items()})
-        self._call, self._seed_states = _KerasCall(self, device), self.seed_states()
-
-    @property
-    def network(self) -> Any:
-        return self._call
-
-    def run(self, function: Callable[[], Tree], needs_loss: bool) -> Tree:
-        with self.keras.device(self._call._device):
-            return super().run(function, needs_loss)
-
-    @torch.no_grad()
-    def outputs_for_masks(self, inputs: Tree) -> Tree:
-        with self.keras.device(self._call._device):
-            return super().outputs_for_masks(inputs)
-
-    def backup(self) -> Backup:
-        return Backup(self.tensors[name] for name in self.changing_buffers())
-
-    def sparse_parameters(self) -> list[Tensor]:
-        return []
-
-    def has_rnn_dropout(self) -> bool:
-        return False
-
-    def seed(self, seed: int) -> None:
-        # If it is needed, it is made anew from Python's generator, which the step has seeded.
-        keras.set_global_seeds(None)
-        for number, state in enumerate(self._seed_states):
-            # Keras adds the two halves, and counts draws in the second.
-            state.assign([(seed + (number << 16)) % 2**30, 0])
-
-    def observing(self, observe: Any) -> AbstractContextManager[None]:
-        raise PolytrainError(keras.NO_PRECISE_NORM)

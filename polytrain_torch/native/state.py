@@ -10,9 +10,15 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 from polytrain.errors import PolytrainError, listing
-from polytrain.native.loading import METADATA, OTHER_VALUES, STATE_DICT, LoadReport
+from polytrain.native.weights import METADATA, ExtraState, LoadReport, Rename, moved_paths
+from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch import arrays, stored_values
 from polytrain_torch.native import extra_state, loading, saving
+
+STATE_DICT = "state_dict"
+"""In a run's extra state, what the model's `state_dict` does beside listing tensors."""
+OTHER_VALUES = "other values"
+"""In place of that, the values of any other source that are no arrays, such as the `_extra_state` of a torch file."""
 
 
 class ModuleState:
@@ -119,6 +125,24 @@ class ModuleState:
                 if buffer is not None and buffer.is_cpu and device.type != "cpu":
                     module._buffers[key] = buffer.to(device)
         return report
+
+
+def state_to_load(saved: ExtraState | None, others: Mapping[str, Any], rename: Rename) -> ExtraState:
+    if saved is None:
+        values = {rename(name): value for name, value in others.items() if name != METADATA}
+        return {OTHER_VALUES: values | {METADATA: moved_paths(others.get(METADATA, {}), rename)}}
+    state = {
+        rename(key.lstrip(".")) or ".": value
+        for key, value in saved.items()
+        if key != STATE_DICT and not key.startswith(LOSS_PREFIX)
+    }
+    if stored := saved.get(STATE_DICT):
+        state[STATE_DICT] = {
+            "computed": {rename(name): value for name, value in stored["computed"].items()},
+            "metadata": moved_paths(stored["metadata"], rename),
+            **{key: list(map(rename, stored[key])) for key in ("left out", "grown")},
+        }
+    return state
 
 
 def _as_tensor(value: np.ndarray | Tensor, like: Tensor | None) -> Tensor:

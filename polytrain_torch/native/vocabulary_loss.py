@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from polytrain.native.calling import is_transformer
+from polytrain_torch.native.libraries import is_transformer
 
 # Smaller blocks are reused by the allocator. A chunk should stay in the cache.
 _FEWEST_VALUES, _CHUNK_VALUES = 2**23, 2**20

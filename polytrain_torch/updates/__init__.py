@@ -6,7 +6,7 @@ from polytrain.nn.twins import Built
 from polytrain.optim.rules import is_fusable
 from polytrain.step.program import Program
 from polytrain.step.update_rule import rule_of
-from polytrain_keras import models as keras
+from polytrain_keras import is_a
 from polytrain_torch import accelerators
 from polytrain_torch.updates.apex import ENGINES, ApexUpdate
 from polytrain_torch.updates.base import Update
@@ -40,5 +40,5 @@ def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> Upd
 def _for_optimizer(program: Program, built: Built, accelerator: accelerators.CPU) -> Update:
     if not isinstance(program.optimizer, NativeOptimizer):
         return (FusedUpdate if is_fusable(rule_of(program)) else RuleUpdate)(program, built, accelerator)
-    kind = KerasUpdate if keras.is_a(program.optimizer.optimizer, "Optimizer") else TorchUpdate
+    kind = KerasUpdate if is_a(program.optimizer.optimizer, "Optimizer") else TorchUpdate
     return kind(program, built, accelerator)
