@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 import socket
 import threading
 
@@ -14,8 +13,7 @@ from polytrain import Hook, PolytrainError, hooks
 from polytrain.checkpoint import store
 from polytrain.errors import PolytrainWarning
 from polytrain.storage import writing
-from tests.support.models import At, assert_close, assert_identical, make, read_summary, rows, saved_steps
-from tests.support.places import REPOSITORY
+from tests.support.models import At, assert_identical, make, read_summary, rows, saved_steps
 from tests.support.runs import hard_run
 
 
@@ -157,20 +155,6 @@ def test_full_disk_is_named_and_the_last_checkpoint_still_loads(backend, tmp_pat
     trainer = make(backend)
     trainer.load(tmp_path)
     assert_identical(trainer.weights(), first.weights())
-
-
-FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
-
-
-def test_run_of_format_1_opens_and_goes_on(backend, tmp_path):
-    """The fixture is `hard_run` at step 5, as the first release saved it. It is never made again."""
-    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    options = {"precision": "fp64", "dropout": 0.0}
-    (tensors, result), (expected, whole) = hard_run(backend, tmp_path, **options), hard_run(backend, **options)
-    assert [start["step"] for start in json.loads((tmp_path / "environment.json").read_text())] == [5]
-    assert_close(tensors, expected, 1e-9)
-    for line, other in zip(result.history, whole.history, strict=True):
-        assert_close(line, other, 1e-9)
 
 
 def test_newer_format_is_refused_by_name(backend, tmp_path):

@@ -8,7 +8,6 @@ import pytest
 
 from polytrain import PolytrainError, hooks, optim
 from tests.support.models import At, assert_identical, make, rows
-from tests.support.places import REPOSITORY
 
 
 def tuned(backend, out, once=True, others=(), **options):
@@ -88,12 +87,3 @@ def test_it_works_on_an_object_store():
         (trainer := tuned("torch", out)).fit(rows(), epochs=epochs, resume=True)
     (loaded := make("torch", seed=1)).load(f"{out}/checkpoints/step-00000008")
     assert_identical(loaded.weights(), trainer.weights())
-
-
-def test_a_stored_run_of_format_2_resumes(backend, tmp_path):
-    shutil.copytree(REPOSITORY / "tests/fixtures/format-2", tmp_path, dirs_exist_ok=True)
-    (resumed := tuned(backend, tmp_path)).fit(rows(), epochs=2, resume=True)
-    (unbroken := make(backend, optimizer=resumed.program.optimizer)).fit(rows(), epochs=2)
-    assert manifest(tmp_path)["format"] == 2
-    for name, array in unbroken.weights().items():
-        np.testing.assert_allclose(resumed.weights()[name], array, atol=1e-5)

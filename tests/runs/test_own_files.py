@@ -41,7 +41,8 @@ USERS_FILES = (
 def test_overwrite_deletes_all_of_the_run_and_none_of_the_users_files(tmp_path, kind):
     run, fresh = tmp_path / "run", tmp_path / "fresh"
     if kind == "0.1.0, copied without its environment":
-        shutil.copytree(REPOSITORY / "tests/fixtures/format-1", run)
+        shutil.copytree(REPOSITORY / "tests/fixtures/0.1.0/plain", run)
+        (run / "environment.json").unlink()
     else:
         fit(run, 5, trackers.CSV())
     if kind == "0.1.0":
