@@ -4,12 +4,15 @@ import copy
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.format import DamagedCheckpoint
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.errors import PolytrainError, listing
+from polytrain.migration.checkpoints import VERSION_KEY, migrate_checkpoint
+from polytrain.version import __version__
 
 _METHODS = [name for name in vars(Checkpoint) if not name.startswith("_")]
 
@@ -51,7 +54,7 @@ class CheckedStore:
 
     def save(self, snapshot: Snapshot) -> str:
         with self._calling(f"save() at step {snapshot.step}"):
-            location = self.store.save(snapshot)
+            location = self.store.save(replace(snapshot, state=snapshot.state | {VERSION_KEY: __version__}))
             # Older checkpoints are deleted next.
             if snapshot.step not in self.store.steps():
                 raise PolytrainError("steps() does not list that step afterwards")
@@ -66,7 +69,9 @@ class CheckedStore:
                 raise PolytrainError("it gave the snapshot of another step")
             decode(found.state, found.training)  # raises if an array is missing
             # Training may go on in the memory of these arrays, which the store may still hold.
-            return Snapshot(step, *copy.deepcopy((found.state, found.weights, found.training)))
+            snapshot = Snapshot(step, *copy.deepcopy((found.state, found.weights, found.training)))
+            migrate_checkpoint(snapshot.state, snapshot.weights)
+            return snapshot
 
     def delete(self, step: int) -> None:
         with self._calling(f"delete({step})"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from polytrain.checkpoint import shards, tensors
 from polytrain.errors import PolytrainError
+from polytrain.migration.checkpoints import migrate_checkpoint
 from polytrain.version import __version__
 
 FORMAT = 2
@@ -79,6 +80,7 @@ def read(
         state = _read(open_file, _STATE, manifest["files"], lambda stream, size: json.loads(stream.read(size)))
         weights = _read_part(open_file, manifest, WEIGHTS, select)
         training = _read_part(open_file, manifest, TRAINING, select) if with_training else {}
+        migrate_checkpoint(state, weights, manifest["polytrain"])
         return state["step"], state, weights, training
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{label} is damaged: {error} is missing.") from None

@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from polytrain.checkpoint import format, frozen
-from polytrain.checkpoint.format import FILES, MANIFEST
-from polytrain.checkpoint.format import DamagedCheckpoint as DamagedCheckpoint  # where 0.1.0 had it
+from polytrain.checkpoint.format import FILES, MANIFEST, DamagedCheckpoint
 from polytrain.checkpoint.snapshot import Snapshot
 from polytrain.errors import PolytrainError, warn
-from polytrain.storage import legacy, writing
-from polytrain.storage.paths import AnyPath
+from polytrain.storage import writing
+from polytrain.storage.paths import AnyPath, read_json
 
 _TEMPORARY, _REPLACED = ".partial-", ".replaced-"
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
@@ -145,7 +144,7 @@ class FolderStore:
         """A step that is saved again keeps its first checkpoint under another name, until the second is whole."""
         if step not in self.steps():
             return
-        if self.at(step).is_link() or not legacy.is_checkpoint(self.at(step)):
+        if self.at(step).is_link() or not is_checkpoint(self.at(step)):
             self.set_aside(step)
         else:
             _move(self.at(step), self.root / (_REPLACED + self.at(step).name))
@@ -168,7 +167,7 @@ class FolderStore:
     def delete(self, step: int) -> None:
         """Leaves one that is linked from elsewhere, or that no manifest shows to be a checkpoint."""
         folder = self.at(step)
-        if folder.is_link() or not legacy.is_checkpoint(folder):
+        if folder.is_link() or not is_checkpoint(folder):
             return
         # What a full disk or a moved folder leaves here, the next pruning or start takes.
         with suppress(OSError):
@@ -192,7 +191,7 @@ class FolderStore:
         """Delete every checkpoint. What only looks like one is set aside, so that no run goes on from it."""
         self.remove_partial()
         for name in self.root.names():
-            if _SET_ASIDE.fullmatch(name) and legacy.is_checkpoint(self.root / name):
+            if _SET_ASIDE.fullmatch(name) and is_checkpoint(self.root / name):
                 _remove(self.root / name)
         for step in self.steps():
             self.delete(step)
@@ -212,6 +211,11 @@ class FolderStore:
         for name in other.frozen.names():
             with suppress(OSError):
                 os.link((other.root / name).path, (self.root / name).path)
+
+
+def is_checkpoint(folder: AnyPath) -> bool:
+    manifest = read_json(folder / MANIFEST)
+    return isinstance(manifest, dict) and {"format", "polytrain"} <= manifest.keys()
 
 
 def _own_files(folder: AnyPath) -> list[str]:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from polytrain.distributed import environments
 from polytrain.distributed.network import loopback
 from polytrain.errors import PolytrainError
-from polytrain.integrations.ray import devices
 
 LAUNCHED = "POLYTRAIN_LAUNCHED"
 """Set by `polytrain.launch`, which shows the cause of a failure itself."""
@@ -98,22 +98,22 @@ def may_be_restarted() -> bool:
     """Whether the launcher may have started this process in the place of a lost one."""
     # torchrun counts no restart when its hosts change, so its limit tells more than its count.
     counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_MAX_RESTARTS", "SLURM_RESTART_COUNT"))
-    return any(count != "0" for count in counts) or devices.in_worker()
+    return any(count != "0" for count in counts) or environments.current().restarts_processes
 
 
 def allowed_devices(count: int, kind: str = "GPU") -> list[int]:
     """Those of the `count` devices that the framework sees which this process may use. `kind` is "GPU" or "NPU"."""
-    granted = devices.granted(kind)
+    granted = environments.current().granted_devices(kind)
     return list(range(count)) if granted is None else granted
 
 
 def local_device(count: int, kind: str = "GPU", local_rank: int | None = None) -> int | None:
-    """Which of the `count` devices that the framework sees this process takes, or None if Ray gave it none.
+    """Which of the `count` devices that the framework sees this process takes, or None if it was granted none.
 
     It is `count` or more where there are too few. `local_rank` is for a library that knows it better than the
     environment does, as Horovod may.
     """
-    if (granted := devices.granted(kind)) is not None:
+    if (granted := environments.current().granted_devices(kind)) is not None:
         return granted[0] if granted else None
     rank, environment = _local_rank() if local_rank is None else local_rank, os.environ
     # torchrun and `launch` show all their processes the same devices.

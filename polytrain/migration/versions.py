@@ -1,12 +1,11 @@
 """Tells which releases have trained a run."""
 
-import json
+import re
 from contextlib import suppress
+from typing import Any
 
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.paths import AnyPath, read_json
 from polytrain.version import __version__
-
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)
 
 
 def run_versions(run: AnyPath) -> list[str]:
@@ -14,11 +13,26 @@ def run_versions(run: AnyPath) -> list[str]:
 
     A run that was copied without its `environment.json` still has the manifests of its checkpoints.
     """
-    with suppress(*_UNREADABLE):
-        if versions := [str(start["polytrain"]) for start in json.loads((run / "environment.json").read())]:
-            return versions
-    saved, versions = run / "checkpoints", []
-    for name in sorted(name for name in saved.names() if name.startswith("step-")):
-        with suppress(*_UNREADABLE):
-            versions.append(str(json.loads((saved / name / "manifest.json").read())["polytrain"]))
-    return versions or [__version__]
+    return (
+        [str(start["polytrain"]) for start in recorded_starts(run)] or manifest_versions(run) or [__version__]
+    )
+
+
+def recorded_starts(run: AnyPath) -> list[dict[str, Any]]:
+    starts = read_json(run / "environment.json")
+    is_record = isinstance(starts, list) and all(
+        isinstance(start, dict) and {"started", "step", "polytrain"} <= start.keys() for start in starts
+    )
+    return starts if is_record else []
+
+
+def manifest_versions(run: AnyPath) -> list[str]:
+    saved, names = run / "checkpoints", []
+    with suppress(OSError):
+        names = sorted(name for name in saved.names() if re.fullmatch(r"step-\d{8,}", name))
+    manifests = (read_json(saved / name / "manifest.json") for name in names)
+    return [
+        str(manifest["polytrain"])
+        for manifest in manifests
+        if isinstance(manifest, dict) and {"format", "polytrain"} <= manifest.keys()
+    ]

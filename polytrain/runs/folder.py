@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from polytrain.checkpoint.store import FolderStore
 from polytrain.errors import PolytrainError, RunFailed, warn
-from polytrain.storage import contents, legacy
+from polytrain.storage import contents
 from polytrain.storage.contents import RUN, checksum_of
 from polytrain.storage.locks import LOCK, DiskLock, Lease
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.paths import AnyPath, starts_with
 from polytrain.storage.writing import Writer
 
 CHECKPOINTS, CONFIG, METRICS, SUMMARY = "checkpoints", "config.yaml", "metrics.jsonl", "summary.json"
@@ -68,7 +68,7 @@ class RunFolder:
             self._require_run_or_room()
             self._lock = DiskLock(self.root, waits=may_be_restarted) if self.root.is_local else Lease(self.root)
             self.holds_run = contents.is_run(self.root)
-            self._inventory = contents.run_inventory(self.root)
+            self._inventory = contents.Inventory(self.root, RUN)
             if not self.root.is_local:
                 self.path = Path(tempfile.mkdtemp(prefix="polytrain-run-"))
                 self._stored = set(self.root.files())
@@ -85,7 +85,7 @@ class RunFolder:
             return
         names = set(self.root.names())
         clashes = [name for name in _USUAL_NAMES if name in names and not _is_empty_folder(self.root / name)]
-        if LOCK in names and not legacy.starts_with(self.root / LOCK, rb'\{"token": |\Z'):
+        if LOCK in names and not starts_with(self.root / LOCK, rb'\{"token": |\Z'):
             clashes.append(LOCK)
         if clashes:
             raise PolytrainError(

@@ -1,22 +1,20 @@
 """Which files in a folder polytrain wrote. No others are ever deleted or replaced."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
 
 from polytrain.errors import warn
-from polytrain.storage import legacy
-from polytrain.storage.paths import AnyPath
+from polytrain.migration import folders
+from polytrain.storage.paths import AnyPath, as_any_path, read_json
 from polytrain.version import __version__
 
 RUN, EXPORT, PREDICTIONS = ".polytrain-run", ".polytrain-export", ".polytrain-predictions"
-"""The files that hold an inventory. One folder can have several."""
+"""The files that hold an inventory. One folder can have several. A checkpoint's files are listed by its manifest."""
+_MIGRATIONS = {RUN: folders.run_files, EXPORT: folders.export_files}
 
 
 class Inventory:
@@ -26,14 +24,11 @@ class Inventory:
     """
 
     def __init__(self, folder: AnyPath | Path, kind: str) -> None:
-        self.folder = _as_any_path(folder)
+        self.folder = as_any_path(folder)
         self.file = self.folder / kind
-        self.checksums: dict[str, str | None] = {}
-        self.exists = False
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            listed = json.loads(self.file.read())["files"]
-            self.checksums = {name: checksum for name, checksum in listed.items() if _stays_inside(name)}
-            self.exists = True
+        listed = _listed(self.folder, kind)
+        self.exists = listed is not None
+        self.checksums = {name: checksum for name, checksum in (listed or {}).items() if _stays_inside(name)}
 
     def add(self, name: str, checksum: str | None = None) -> None:
         self.checksums[name] = checksum
@@ -62,27 +57,41 @@ class Inventory:
         self.file.replace(self.to_bytes())
 
 
+def _listed(folder: AnyPath, kind: str) -> dict[str, str | None] | None:
+    match read_json(folder / kind):
+        case {"files": dict(checksums)}:
+            return checksums
+    with suppress(OSError):
+        if kind in _MIGRATIONS and (names := _MIGRATIONS[kind](folder)) is not None:
+            return dict.fromkeys(names)
+    return None
+
+
+def _stays_inside(name: str) -> bool:
+    """A folder may come from a stranger, and its inventory with it."""
+    path = Path(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name
+
+
 def checksum_of(content: bytes | AnyPath | Path) -> str:
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
-    digest = hashlib.sha256()
-    with _as_any_path(content).streaming() as stream:
-        while piece := stream.read(2**20):
-            digest.update(piece)
-    return digest.hexdigest()
+    with as_any_path(content).streaming() as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def is_run(folder: AnyPath | Path) -> bool:
-    """Whether polytrain, of any version, has trained into this folder."""
-    return Inventory(folder, RUN).exists or legacy.is_run(_as_any_path(folder))
+    return Inventory(folder, RUN).exists
 
 
-def run_inventory(folder: AnyPath) -> Inventory:
-    """A run's files, but for its checkpoints, whose manifests list their own."""
-    inventory = Inventory(folder, RUN)
-    if not inventory.exists and legacy.is_run(folder):
-        inventory.checksums = dict.fromkeys(legacy.run_files(folder))
-    return inventory
+def is_output(folder: Path) -> bool:
+    """Whether the folder is a run or an export, or holds only what `predict` wrote."""
+    if is_run(folder) or Inventory(folder, EXPORT).exists:
+        return True
+    results = Inventory(folder, PREDICTIONS)
+    return results.exists and all(
+        name.startswith(".") or name in results.checksums for name in results.folder.names()
+    )
 
 
 def free_name(name: str, is_users: Callable[[str], bool], folder: AnyPath) -> str:
@@ -91,26 +100,10 @@ def free_name(name: str, is_users: Callable[[str], bool], folder: AnyPath) -> st
         return name
     path = PurePosixPath(name)
     numbered = (str(path.with_stem(f"{path.stem}-{number}")) for number in count(2))
-    chosen = next(own for own in numbered if not is_users(own))
+    chosen = next(other for other in numbered if not is_users(other))
     warn(f"{folder / name} is not as polytrain wrote it, so it is kept, and the run writes {chosen}.")
     return chosen
 
 
-def is_output(folder: Path) -> bool:
-    """Whether the folder is a run or an export, or holds only what `predict` wrote."""
-    if is_run(folder) or Inventory(folder, EXPORT).exists or legacy.export_files(folder):
-        return True
-    results = Inventory(folder, PREDICTIONS)
-    return results.exists and all(
-        name.startswith(".") or name in results.checksums for name in results.folder.names()
-    )
-
-
-def _as_any_path(path: AnyPath | Path) -> AnyPath:
-    return path if isinstance(path, AnyPath) else AnyPath(os.fspath(path))
-
-
-def _stays_inside(name: str) -> bool:
-    """A folder may come from a stranger, and its inventory with it."""
-    path = Path(name)
-    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name
+def run_inventory(folder: AnyPath) -> Inventory:  # UNTIL recipes: use Inventory(folder, RUN)
+    return Inventory(folder, RUN)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -172,6 +174,25 @@ class AnyPath:
             Path(self.path).unlink(missing_ok=True)
         elif self.is_file():
             self.remote.rm_file(self._key)
+
+
+def as_any_path(path: AnyPath | Path) -> AnyPath:
+    return path if isinstance(path, AnyPath) else AnyPath(os.fspath(path))
+
+
+def starts_with(file: AnyPath | Path, pattern: bytes) -> bool:
+    """Whether it is a file whose first bytes match the regular expression."""
+    file = as_any_path(file)
+    with suppress(OSError):
+        return file.is_file() and re.match(pattern, file.read(2048), re.DOTALL) is not None
+    return False
+
+
+def read_json(file: AnyPath) -> Any:
+    """The content of a small file that may be anyone's, or None if it is missing or holds no JSON."""
+    with suppress(OSError, ValueError, RecursionError):
+        return json.loads(file.read(2**27)) if file.is_file() else None
+    return None
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -60,8 +60,8 @@ def _frozen(out):
     return _torch_trainer(out, freeze, hooks=[hooks.Checkpoints(frozen_once=True)])
 
 
-def _averaged(out):
-    return _torch_trainer(out, hooks=[hooks.MovingAverage(0.5), hooks.EarlyStopping(patience=2)])
+def _averaged(out, **options):
+    return _torch_trainer(out, hooks=[hooks.MovingAverage(0.5), hooks.EarlyStopping(patience=2)], **options)
 
 
 def _compiled(out):

@@ -5,7 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+from polytrain import __version__
+from polytrain.protocols import Snapshot
 from tests.migration import programs
 from tests.support.places import REPOSITORY
 
@@ -58,3 +61,26 @@ def test_a_stored_run_scores_and_goes_on_as_under_its_release(name, tmp_path, mo
 def test_a_stored_run_goes_on_under_the_other_backend(name, tmp_path, both_backends):
     run, settings = copy_of(name, tmp_path), ("--backend", "tf", "compile=false")
     assert_as_its_release_got(name, programs.resume_recipe("digits", run, programs.RESUMED_STEPS, *settings))
+
+
+class Attributes:
+    """A user's store that keeps a snapshot's four attributes, and so no manifest."""
+
+    def __init__(self, checkpoint):
+        state = json.loads((checkpoint / "state.json").read_text())
+        arrays = (load_file(checkpoint / f"{part}.safetensors") for part in ("weights", "training"))
+        self.saved = {state["step"]: Snapshot(state["step"], state, *arrays)}
+        self.load = self.saved.get
+        self.delete = self.set_aside = lambda step: str(self.saved.pop(step).step)
+
+    def steps(self):
+        return sorted(self.saved)
+
+    def save(self, snapshot):
+        self.saved[snapshot.step] = snapshot
+
+
+def test_a_snapshot_without_its_manifest_goes_on_and_then_records_its_version(tmp_path, torch):
+    store = Attributes(FIXTURES / "0.2.0/averaged/checkpoints/step-00000003")
+    assert_as_its_release_got("0.2.0/averaged", programs.train_program("averaged", tmp_path, checkpoint=store))
+    assert store.load(programs.RESUMED_STEPS).state["polytrain"] == __version__
