@@ -94,6 +94,7 @@ nav:
       - reference/protocols.md
       - reference/families.md
       - reference/keys.md
+      - reference/formats.md
   - architecture.md
   - measurements.md
   - Changelog: changelog.md

@@ -1,7 +1,8 @@
-"""The manual's examples run, except fragments, which are marked `py`. Its recipe keys are those of the code."""
+"""The manual's blocks of `python` and `bash` run. Its recipe keys are those of the code."""
 
 import re
 import runpy
+import shlex
 from typing import Literal, get_args, get_origin
 
 import pytest
@@ -11,25 +12,76 @@ from polytrain.families.catalogue import RECIPES
 from polytrain.families.common.descriptions import description
 from polytrain.families.common.settings import all_keys, flat
 from polytrain.families.loading import built_in
-from tests.support.places import REPOSITORY
+from tests.support.places import REPOSITORY, python
 from tests.support.processes import output_of_script
+from tests.support.recipes import flags
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
-EXAMPLES = {
-    page.relative_to(REPOSITORY).as_posix(): re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    for page in PAGES
+PAGES = {
+    page.relative_to(REPOSITORY).as_posix(): page.read_text()
+    for page in [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 }
-del EXAMPLES["docs/tutorial.md"]  # its blocks build on each other, and test_tutorial.py runs them
+BLOCKS = {
+    name: re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE) for name, text in PAGES.items()
+}
+# The tutorial's blocks build on each other, and test_tutorial.py runs them.
+EXAMPLES = {
+    name: [(language, code) for language, code in blocks if language in ("python", "bash")]
+    for name, blocks in BLOCKS.items()
+    if name != "docs/tutorial.md"
+}
+SHORT_RUN = ["steps=2", "eval.max_batches=1", "pictures.count=0"]
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
-def test_examples_run(backend, page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("POLYTRAIN_BACKEND", backend)
-    for block in EXAMPLES[page]:
-        if f"import {'tensorflow' if backend == 'torch' else 'torch'}" in block:
-            continue
-        exec(block.replace('backend="tf"', f"backend={backend!r}"), {"__name__": "example"})
+def starts_processes(page):
+    return any(re.search(r"\b(launch|submit|tune)\(", code) for _, code in EXAMPLES[page])
+
+
+def is_portable(code):
+    return not re.search(r"^(import|from) (torch|keras|tensorflow|polytrain_)", code, re.MULTILINE)
+
+
+def run_commands(cli, code):
+    for program, *words in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
+        assert program == "polytrain"
+        if words[0] == "train":
+            words += [*SHORT_RUN, *flags(words[1])] if words[1] in RECIPES else SHORT_RUN
+        cli(*words)
+
+
+def test_no_block_of_python_is_left_out_and_each_guide_opens_with_an_example():
+    assert {language for blocks in BLOCKS.values() for language, _ in blocks} <= {
+        "python",
+        "bash",
+        "sh",
+        "text",
+        "yaml",
+    }
+    for name in (name for name in PAGES if name.startswith("docs/guides/")):
+        assert BLOCKS[name][0] in EXAMPLES[name], name
+        assert "\n## " not in PAGES[name].partition("```")[0], name
+
+
+@pytest.mark.parametrize("page", [name for name in EXAMPLES if EXAMPLES[name] and not starts_processes(name)])
+def test_examples_run(both_backends, page, cli, tmp_path, monkeypatch):
+    for language, code in EXAMPLES[page]:
+        if language == "bash":
+            run_commands(cli, code)
+        else:
+            exec(code, {"__name__": "example"})
+    monkeypatch.setenv("POLYTRAIN_BACKEND", "tf")
+    (tmp_path / "tf").mkdir()
+    monkeypatch.chdir(tmp_path / "tf")
+    for language, code in EXAMPLES[page]:
+        if language == "python" and is_portable(code):
+            exec(code, {"__name__": "example"})
+
+
+@pytest.mark.launchers
+@pytest.mark.parametrize("page", filter(starts_processes, EXAMPLES))
+def test_examples_that_start_processes_run(torch, page, tmp_path):
+    for _, code in EXAMPLES[page]:
+        (tmp_path / "example.py").write_text(code)
+        python("example.py", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("name", RECIPES)
