@@ -77,7 +77,7 @@ def test_examples_run(both_backends, page, cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.launchers
-@pytest.mark.parametrize("page", filter(starts_processes, EXAMPLES))
+@pytest.mark.parametrize("page", list(filter(starts_processes, EXAMPLES)))
 def test_examples_that_start_processes_run(torch, page, tmp_path):
     for _, code in EXAMPLES[page]:
         (tmp_path / "example.py").write_text(code)
