@@ -1,9 +1,9 @@
 """One training loop for PyTorch and TensorFlow, with the same numbers on either."""
 
+import os
 from typing import TYPE_CHECKING
 
 from polytrain.errors import PolytrainError
-from polytrain.utils import gpu_memory
 from polytrain.utils.lazy import names_of
 from polytrain.version import __version__ as __version__
 
@@ -58,7 +58,8 @@ _DEFINED_IN = {
     "submit": "integrations.slurm",
 }
 
-gpu_memory.allow_growth()
+# TensorFlow reads this at its first operation, which a user's model makes before any adapter is loaded.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 __getattr__ = names_of(__name__, __all__, _DEFINED_IN)
 
 
