@@ -66,10 +66,13 @@ class _Adopting:
         """`OptimizerControls` for one of the framework's optimizers, with its scheduler. None for anything else."""
 
     def adopt_loader(self, loader: object) -> Interface | None:
-        """A `NativeLoader` for one of the framework's loaders or pipelines. None for anything else."""
+        """A `UserLoader` for one of the framework's loaders or pipelines. None for anything else."""
 
     def conventions(self, model: Interface) -> Interface | None:
         """The `Conventions` that losses and metrics follow beside one of this backend's `NativeModel`s."""
+
+    def watched_calls(self) -> Interface | None:
+        """The framework's functions whose use in a loss means that it must see the whole batch."""
 
     def call_style(self, module: object) -> CallStyle | None:
         """How to call a module that is wrapped, or that follows a library's conventions. None for any other."""
@@ -107,7 +110,7 @@ class Backend(_Adopting, _Translating):
     """The base class of backends. An adapter package has one as `BACKEND`.
 
     The package is named in the entry point group `polytrain.backends`, and importing it must not import its framework.
-    A backend must give `FRAMEWORK`, `tensor_functions`, `loading_functions` and `strategy`. All else has a default.
+    A backend must give `FRAMEWORK`, `tensor_functions`, `framework_objects` and `strategy`. All else has a default.
     """
 
     FRAMEWORK: str
@@ -121,7 +124,11 @@ class Backend(_Adopting, _Translating):
         """The module that implements `polytrain.ops` for its `TENSOR_TYPES`."""
         raise NotImplementedError
 
-    def loading_functions(self) -> ModuleType:
+    def framework_objects(self) -> Interface:
+        """Its `FrameworkObjects`, which know the random generators, tensors and models in the user's data and code."""
+        raise NotImplementedError
+
+    def loading_functions(self) -> ModuleType:  # UNTIL loaders: framework_objects and adopt_loader
         """The module that knows the framework's random generators, and its tensors in a batch."""
         raise NotImplementedError
 

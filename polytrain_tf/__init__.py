@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from types import ModuleType
 
     from polytrain.backends import Finding
+    from polytrain.data.iterables.user_loader import UserLoader
+    from polytrain.data.loading.frameworks import FrameworkObjects
     from polytrain.native.models import NativeModel
     from polytrain.nn.twins import Built
     from polytrain.step.options import Device
@@ -33,6 +36,9 @@ class TensorFlowBackend(BackendWithKeras):
     def tensor_functions(self) -> ModuleType:
         return _part("ops")
 
+    def framework_objects(self) -> FrameworkObjects:
+        return _part("loading").OBJECTS
+
     def loading_functions(self) -> ModuleType:
         return _part("loading")
 
@@ -43,6 +49,12 @@ class TensorFlowBackend(BackendWithKeras):
         if runs_on(model, self.FRAMEWORK):
             return _part("native.keras").KerasOnTensorFlow(model)
         return _part("native.modules").adopt(model)
+
+    def adopt_loader(self, loader: object) -> UserLoader | None:
+        return _part("loading").adopt_loader(loader)
+
+    def watched_calls(self) -> object:
+        return _part("conventions").WATCHED_CALLS
 
     def conventions(self, model: NativeModel) -> object:
         return _part("conventions").of(model)
@@ -77,6 +89,7 @@ class TensorFlowBackend(BackendWithKeras):
         return _part("diagnosis").diagnose()
 
 
+@cache
 def _part(name: str) -> ModuleType:
     """A module of this package, with TensorFlow imported before it."""
     import_tensorflow()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import cache
 from importlib import import_module
 from typing import IO, TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from types import ModuleType
 
     from polytrain.backends import CallStyle, Finding
+    from polytrain.data.iterables.user_loader import UserLoader
+    from polytrain.data.loading.frameworks import FrameworkObjects
     from polytrain.losses.base import Loss
     from polytrain.metrics.base import Metric
     from polytrain.native.models import NativeModel
@@ -35,6 +38,9 @@ class TorchBackend(BackendWithKeras):
 
     def tensor_functions(self) -> ModuleType:
         return _part("ops")
+
+    def framework_objects(self) -> FrameworkObjects:
+        return _part("loading").OBJECTS
 
     def loading_functions(self) -> ModuleType:
         return _part("loading")
@@ -61,6 +67,12 @@ class TorchBackend(BackendWithKeras):
         if hasattr(optimizer, "param_groups"):
             return _part("native.optimizers").TorchControls(optimizer, scheduler)
         return super().adopt_optimizer(optimizer, scheduler)
+
+    def adopt_loader(self, loader: object) -> UserLoader | None:
+        return _part("loading").adopt_loader(loader)
+
+    def watched_calls(self) -> object:
+        return _part("conventions").WATCHED_CALLS
 
     def conventions(self, model: NativeModel) -> object:
         return _part("conventions").of(model)
@@ -116,6 +128,7 @@ class TorchBackend(BackendWithKeras):
         return _part("diagnosis").diagnose()
 
 
+@cache
 def _part(name: str) -> ModuleType:
     """A module of this package, with torch imported before it."""
     try:
