@@ -1,33 +1,41 @@
-"""A Keras optimizer: its state by the names of the model's weights, and its growth when more of them are trained."""
+"""A Keras optimizer: its rates, its state by the names of the model's weights, and its part in an update."""
+
+from __future__ import annotations
 
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
+from polytrain.migration.checkpoints import named_keras_slots
 from polytrain.native.optimizers import GroupSettings, OptimizerControls
 from polytrain.schedules import LRSchedule
+from polytrain.step.update import Gradients, NativeUpdate
 from polytrain.utils.origins import package_of
 from polytrain_keras import is_a
 
+if TYPE_CHECKING:
+    from keras import Optimizer, Variable
 
-def innermost(optimizer: Any) -> list[Any]:
-    """The optimizers that have an LR of their own. Some only wrap others."""
-    return [own for own in _family(optimizer) if not _wrapped_by(own)]
+_SCHEDULE = "optimizers.schedules.LearningRateSchedule"
 
 
-def _wrapped_by(optimizer: Any) -> list[Any]:
+def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
     inner = getattr(optimizer, "inner_optimizer", None)
     return list(getattr(optimizer, "optimizers", ())) if inner is None else [inner]
 
 
-def _family(optimizer: Any) -> list[Any]:
-    return [optimizer, *(own for inner in _wrapped_by(optimizer) for own in _family(inner))]
+def _family(optimizer: Optimizer) -> list[Optimizer]:
+    return [optimizer, *(member for inner in _wrapped_by(optimizer) for member in _family(inner))]
+
+
+def _innermost(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that have an LR of their own. Some only wrap others."""
+    return [member for member in _family(optimizer) if not _wrapped_by(member)]
 
 
 class KerasControls(OptimizerControls):
@@ -35,11 +43,11 @@ class KerasControls(OptimizerControls):
 
     applies_constraints = True
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self.is_standard = optimizer, package_of(type(optimizer)) == "keras"
 
-    def _rates(self) -> list[Any]:
-        return [optimizer._learning_rate for optimizer in innermost(self._optimizer)]
+    def _rates(self) -> list[Variable]:
+        return [optimizer._learning_rate for optimizer in _innermost(self._optimizer)]
 
     def settings(self) -> GroupSettings:
         return [{"lr": float(lr.numpy())} if is_a(lr, "Variable") else {} for lr in self._rates()]
@@ -49,7 +57,7 @@ class KerasControls(OptimizerControls):
             self._rates()[group].assign(values["lr"])
 
     def schedules(self) -> list[LRSchedule]:
-        return [lr for lr in self._rates() if is_a(lr, "optimizers.schedules.LearningRateSchedule")]
+        return [lr for lr in self._rates() if is_a(lr, _SCHEDULE)]
 
     @contextmanager
     def sweeping(self) -> Iterator[list[float]]:
@@ -65,42 +73,42 @@ class KerasControls(OptimizerControls):
                 self.set_settings(group, values)
 
 
-class KerasOptimizer:
-    """`variables` has all of the model's by name, and `trained` names those that it is to update."""
+class KerasUpdate(NativeUpdate):
+    """What does not depend on the framework. An adapter decides where and whether the optimizer runs."""
 
-    def __init__(self, optimizer: Any, variables: Mapping[str, Any], trained: Sequence[str]) -> None:
-        self.optimizer, self._to_numpy = optimizer, sys.modules["keras"].ops.convert_to_numpy
+    def _build(self, variables: Mapping[str, Variable]) -> None:
+        """`variables` has all of the model's, by name."""
+        optimizer, wanted = self.optimizer, [variables[name] for name in self.parameters]
         self._names = {id(variable): name for name, variable in variables.items()}
-        wanted = [variables[name] for name in trained]
         if not optimizer.built:
             optimizer.build(wanted)
-        elif any(optimizer._var_key(own) not in optimizer._trainable_variables_indices for own in wanted):
+        elif any(optimizer._var_key(weight) not in optimizer._trainable_variables_indices for weight in wanted):
             self._grow(wanted)
 
-    def _grow(self, wanted: list[Any]) -> None:
+    def _grow(self, wanted: list[Variable]) -> None:
         """Keras builds an optimizer once, for one list of variables. This builds it again, and keeps what it has."""
-        known = [own for own in self.optimizer._trainable_variables if id(own) in self._names]
+        known = [weight for weight in self.optimizer._trainable_variables if id(weight) in self._names]
         before = self._slots()
-        for own in _family(self.optimizer):
-            own._tracker.unlock()
-            own.built, own._trainable_variables_indices = False, {}
-            for slot in list(own._variables):
-                if slot is not own._iterations and slot is not own._learning_rate:
-                    own._tracker.untrack(slot)
-        self.optimizer.build(list({id(own): own for own in (*known, *wanted)}.values()))
+        for member in _family(self.optimizer):
+            member._tracker.unlock()
+            member.built, member._trainable_variables_indices = False, {}
+            for slot in list(member._variables):
+                if slot is not member._iterations and slot is not member._learning_rate:
+                    member._tracker.untrack(slot)
+        self.optimizer.build(list({id(weight): weight for weight in (*known, *wanted)}.values()))
         for key, slot in self._slots().items():
             if key in before and before[key].shape == slot.shape:
                 slot.assign(before[key])
 
-    def _slots(self) -> dict[str, Any]:
+    def _slots(self) -> dict[str, Variable]:
         """Keras starts a slot's name with its variable's path, which has numbers that differ between processes."""
-        slots: dict[str, Any] = {}
-        for number, own in enumerate(_family(self.optimizer)):
+        slots: dict[str, Variable] = {}
+        for number, member in enumerate(_family(self.optimizer)):
             by_path = defaultdict(list)
-            for variable in own._trainable_variables:
+            for variable in member._trainable_variables:
                 path = re.sub("[/:]", "_", getattr(variable, "path", variable.name))
                 by_path[path].append(self._names.get(id(variable), path))
-            for slot in own._variables:
+            for slot in member._variables:
                 cuts = (match.start() for match in reversed(list(re.finditer("_", slot.name))))
                 if cut := next((cut for cut in cuts if slot.name[:cut] in by_path), None):
                     keys = [f"keras/{name}/{slot.name[cut + 1 :]}" for name in by_path[slot.name[:cut]]]
@@ -112,47 +120,40 @@ class KerasOptimizer:
                 slots[key] = slot
         return slots
 
-    def variables(self) -> list[Any]:
-        return [variable for optimizer in _family(self.optimizer) for variable in optimizer._variables]
-
-    def apply(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    def _run_optimizer(self, gradients: Gradients, variables: Mapping[str, Variable]) -> None:
         # An optimizer that expects a scaled loss divides by its scale.
-        self.optimizer.apply([self.optimizer.scale_loss(gradient) for gradient in gradients], variables)
+        scaled = list(map(self.optimizer.scale_loss, gradients.values()))
+        self.optimizer.apply(scaled, [variables[name] for name in gradients])
+
+    def finish(self, is_complete: bool = True) -> None:
+        """With `use_ema`, the weights become their averages, as at the end of Keras's `fit`."""
+        if is_complete:
+            self.optimizer.finalize_variable_values(self.optimizer._trainable_variables)
 
     @property
-    def averages(self) -> bool:
-        return any(own.use_ema for own in _family(self.optimizer))
+    def _averages(self) -> bool:
+        return any(member.use_ema for member in _family(self.optimizer))
 
-    def finish(self) -> None:
-        """With `use_ema`, the weights become their averages, as at the end of Keras's `fit`."""
-        self.optimizer.finalize_variable_values(self.optimizer._trainable_variables)
-
+    @property
     def last_rates(self) -> list[float]:
-        return [float(self._to_numpy(self._last_rate(own))) for own in innermost(self.optimizer)]
+        def last_rate(member: Optimizer) -> float:
+            lr = member._learning_rate
+            if is_a(lr, _SCHEDULE):
+                return float(lr(max(int(member.iterations) - 1, 0)))
+            return float(lr() if callable(lr) else lr.numpy())
 
-    def _last_rate(self, optimizer: Any) -> Any:
-        lr = optimizer._learning_rate
-        if is_a(lr, "optimizers.schedules.LearningRateSchedule"):
-            return lr(max(int(self._to_numpy(optimizer.iterations)) - 1, 0))
-        return lr() if callable(lr) else lr
+        return list(map(last_rate, _innermost(self.optimizer)))
 
     def state(self) -> dict[str, np.ndarray]:
-        return {key: np.array(self._to_numpy(slot)) for key, slot in self._slots().items()}
+        return super().state() | {key: np.array(slot.numpy()) for key, slot in self._slots().items()}
 
-    def set_state(self, saved: Mapping[str, np.ndarray], assign: Callable[[Any, np.ndarray], None]) -> None:
+    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
         """A slot that was not saved belongs to a weight that was frozen then, and starts afresh."""
-        slots = self._numbered_slots(saved) if "keras/0" in saved else self._slots()
-        for key, slot in slots.items():
-            if key in saved:
-                assign(slot, saved[key])
-
-    def _numbered_slots(self, saved: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """Version 0.1.0 stored the slots by their places in one list."""
-        slots = {f"keras/{number}": slot for number, slot in enumerate(self.optimizer.variables)}
-        shapes = {key: array.shape for key, array in saved.items() if key.startswith("keras/")}
-        if shapes != {key: tuple(slot.shape) for key, slot in slots.items()}:
-            raise PolytrainError(
-                "The checkpoint's optimizer had other variables: other layers were frozen, or its LR was of another "
-                "kind. Resume it as it was for one step, after which both may change."
-            )
-        return slots
+        super().set_state(saved)
+        slots = self._slots()
+        keys = {id(slot): key for key, slot in slots.items()}
+        saved = named_keras_slots(
+            saved, {keys.get(id(slot), slot.path): tuple(slot.shape) for slot in self.optimizer.variables}
+        )
+        values = {key: slot.value for key, slot in slots.items()}
+        self._kernels.write(values, {key: saved[key] for key in slots if key in saved})

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,22 +18,18 @@ def torch_axes(rank: int) -> list[int]:
     return [rank - 1, rank - 2, *range(rank - 2)]
 
 
-def is_kernel(variable: Any) -> bool:
+def is_kernel(variable: tf.Variable) -> bool:
     return vars(variable).get("polytrain_kernel", False)
 
 
-def create(value: Any, name: str, *, trainable: bool = False, kernel: bool = False) -> tf.Variable:
+def create(value: np.ndarray, name: str, *, trainable: bool = False, kernel: bool = False) -> tf.Variable:
     """`value` is in TensorFlow's axis order."""
     variable = tf.Variable(value, name=re.sub(r"[^A-Za-z0-9_.]", "_", name).lstrip("_"), trainable=trainable)
     vars(variable)["polytrain_kernel"] = kernel
     return variable
 
 
-def like(variable: Any, value: Any) -> tf.Variable:
-    return create(value, "copy", kernel=is_kernel(variable))
-
-
-def placed(variable: Any, device: str | None) -> tf.Variable:
+def placed(variable: tf.Variable, device: str | None) -> tf.Variable:
     """The variable on `device`, or without one in the strategy whose scope is open. It is copied if it is elsewhere."""
     if isinstance(variable, tf.distribute.DistributedValues):
         is_there = device is None and variable.distribute_strategy is tf.distribute.get_strategy()
@@ -51,12 +46,12 @@ def placed(variable: Any, device: str | None) -> tf.Variable:
     )
 
 
-def assign_here(variable: Any, value: tf.Tensor) -> Any:
+def assign_here(variable: tf.Variable, value: tf.Tensor) -> tf.Operation:
     """Write this replica's copy alone. `assign` on a mirrored variable would synchronise all of them."""
     return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
-def read(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def read(variables: Mapping[str, tf.Variable]) -> dict[str, np.ndarray]:
     arrays = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
     return {
         name: array.transpose(torch_axes(array.ndim)) if is_kernel(variables[name]) else array
@@ -64,7 +59,7 @@ def read(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
     }
 
 
-def write(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def write(variables: Mapping[str, tf.Variable], arrays: Mapping[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         variable = variables[name]
         array = np.asarray(array)
@@ -76,7 +71,7 @@ def write(variables: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Non
             variable.assign(np.array(array, variable.dtype.as_numpy_dtype, order="C"))
 
 
-def _write_in_pieces(variable: Any, array: np.ndarray) -> None:
+def _write_in_pieces(variable: tf.Variable, array: np.ndarray) -> None:
     """In place. One `assign` would hold two copies of the array beside the old value."""
     axis = int(np.argmax(array.shape))
     step = max(1, array.shape[axis] * _PIECE_BYTES // array.nbytes)
@@ -100,7 +95,7 @@ class Average:
     """A moving average of the first replica's floating-point variables. `followed` may change between two fits."""
 
     def __init__(
-        self, followed: Mapping[str, Any], device: str, dtype: np.dtype, flush: Callable[[], None]
+        self, followed: Mapping[str, tf.Variable], device: str, dtype: np.dtype, flush: Callable[[], None]
     ) -> None:
         self._followed, self._device, self._dtype, self._flush = followed, device, dtype, flush
         self._average: dict[str, tf.Variable] = {}
@@ -117,7 +112,7 @@ class Average:
                 self._average[name] = before[name]
             elif variable.dtype.is_floating and np.isfinite(value := variable.numpy()).all():
                 with tf.device(self._device):
-                    self._average[name] = like(variable, value)
+                    self._average[name] = create(value, "copy", kernel=is_kernel(variable))
         self._move = tf.function(self._moved, autograph=False)
 
     def _moved(self, share: tf.Tensor) -> None:

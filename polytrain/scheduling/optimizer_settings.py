@@ -53,9 +53,9 @@ class GivenSettings:
         yield
         for name, loaded in self._read().items():
             native, replayed = self._natives[name], wanted[name]
-            if name in saved.get("given", {}):
+            if name in saved["given"]:
                 changes = _changes(saved["given"][name], self.given[name])
-            else:  # UNTIL storage: the migration of runs without given settings
+            else:  # none are recorded, but where nothing else moves them, a difference is the user's
                 is_clear = native.controls.is_standard and not has_users_hooks and native.watch is None
                 changes = _changes(loaded if is_clear else replayed, replayed)
             for number, group in enumerate(replayed):

@@ -5,12 +5,13 @@ All of it is decided on the device. An adapter supplies the `Kernels`, and an op
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
-from typing import NamedTuple, Protocol
+from functools import cached_property, reduce
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from polytrain import ops
+from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.ops import Tensor
 from polytrain.step.options import HIGHEST_SCALE, LOWEST_SCALE
@@ -80,6 +81,17 @@ class Update:
                 "good_steps": kernels.variable(np.zeros((), program.dtype)),
             }
 
+    def start(self) -> None:
+        """As a call of `fit` begins."""
+
+    def finish(self, is_complete: bool = True) -> None:
+        """As a call of the Trainer ends. `is_complete` holds for a `fit` that did not fail."""
+
+    @property
+    def last_rates(self) -> list[float]:
+        """Those with which a native optimizer made its last update."""
+        return []
+
     def scaled(self, loss: Tensor) -> Tensor:
         return loss if self._scale is None else loss * self._scale
 
@@ -133,6 +145,11 @@ class Update:
 
 class NativeUpdate(Update):
     """A framework's own optimizer holds its state itself, so only the loss scale is carried."""
+
+    @cached_property
+    def optimizer(self) -> Any:
+        assert isinstance(self.program.optimizer, NativeOptimizer)
+        return self.program.optimizer.optimizer
 
     def carried_state(self) -> dict[str, np.ndarray]:
         return Update.state(self)

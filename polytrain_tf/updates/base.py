@@ -1,30 +1,69 @@
 """The core's update on TensorFlow, and a Keras optimizer in it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 import tensorflow as tf
 
 from polytrain.errors import PolytrainError
-from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.step import update
 from polytrain.step.program import Program
-from polytrain.step.update import Gradients, NativeUpdate
-from polytrain_keras import is_a
-from polytrain_keras.optimizers import KerasOptimizer
+from polytrain.step.update import Assignment, Gradients
+from polytrain_keras import is_a, optimizers
 from polytrain_tf import variables
-from polytrain_tf.updates.kernels import Kernels
+from polytrain_tf.native.base import TensorFlowModel
 
 Deferred = tuple[tf.Tensor, Gradients] | None
 """An update that is made after the replicas have run: whether the gradient is finite, and the gradient."""
 
 
+class Kernels:
+    """Each replica writes its own copies."""
+
+    infinity = np.inf
+    read, write, copy = staticmethod(variables.read), staticmethod(variables.write), staticmethod(tf.identity)
+
+    def variable(self, value: np.ndarray, like: tf.Variable | None = None) -> tf.Variable:
+        is_kernel = like is not None and variables.is_kernel(like)
+        value = value.transpose(variables.kernel_axes(value.ndim)) if is_kernel else value
+        return variables.create(value, "slot", kernel=is_kernel)
+
+    def norm(self, gradients: Gradients) -> tf.Tensor:
+        dense = map(tf.convert_to_tensor, gradients.values())
+        return tf.sqrt(2 * tf.add_n(list(map(tf.nn.l2_loss, dense))))
+
+    def multiply(self, gradients: Gradients, factor: tf.Tensor) -> Gradients:
+        return {name: tf.scalar_mul(factor, gradient) for name, gradient in gradients.items()}
+
+    def assign(self, targets: Sequence[tf.Variable], values: Sequence[tf.Tensor], /) -> None:
+        for variable, value in zip(targets, values, strict=True):
+            variables.assign_here(variable, value)
+
+    def assign_if(self, condition: tf.Tensor, assignments: Iterable[Assignment]) -> None:
+        def assign_all() -> None:
+            for assignment in assignments:
+                self.assign(*assignment)
+
+        tf.cond(condition, assign_all, lambda: None)
+
+
 class Update(update.Update):
     def __init__(self, program: Program, built: Built) -> None:
         super().__init__(program, built, Kernels())
+
+    def build(self, device: str | None) -> None:
+        """In the scope of `device`, or with replicas, where that is None, outside the strategy's."""
+
+    def is_outdated(self) -> bool:
+        """Whether the user has changed the optimizer in a way that its graphs cannot follow."""
+        return False
+
+    def inputs(self, rates: Sequence[float]) -> Sequence[float]:
+        """The numbers that the next step takes as its rates."""
+        return rates
 
     def take_deferred(self) -> Deferred:
         """On a replica, which must return it: nothing else leaves a TPU's computation."""
@@ -32,21 +71,14 @@ class Update(update.Update):
     def after_replicas(self, deferred: Deferred) -> None:
         """In the same graph, outside the strategy's scope."""
 
-    def start(self) -> None:
-        """As a call of `fit` begins."""
 
-    def finish(self) -> None:
-        """As a call of `fit` ends."""
-
-
-class KerasUpdate(Update, NativeUpdate):
+class KerasUpdate(Update, optimizers.KerasUpdate):
     """With replicas, the optimizer runs once, after them: inside, it would sum the gradient a second time."""
 
-    def __init__(self, program: Program, model: Any, is_replicated: bool) -> None:
+    def __init__(self, program: Program, model: Built, is_replicated: bool) -> None:
         super().__init__(program, model)
-        assert isinstance(program.optimizer, NativeOptimizer)
-        self._optimizer, self._is_replicated = program.optimizer.optimizer, is_replicated
-        if not is_a(self._optimizer, "Optimizer"):
+        self._is_replicated = is_replicated
+        if not is_a(self.optimizer, "Optimizer"):
             raise PolytrainError(
                 "A torch optimizer cannot train on TensorFlow. Give one of Keras, or of polytrain.optim."
             )
@@ -54,18 +86,18 @@ class KerasUpdate(Update, NativeUpdate):
             raise PolytrainError(
                 "With replicas, a step of your own needs the optimizers of polytrain.optim. Give those."
             )
+        assert isinstance(model, TensorFlowModel)
         self._variables = model.optimizer_variables()
         self._deferred: Deferred = None
 
     def build(self, device: str | None) -> None:
-        """In the scope of `device`, or with replicas, where that is None, outside the strategy's."""
         with self._on_first_copies() as first:
-            self.keras = KerasOptimizer(self._optimizer, first, list(self.parameters))
-        for own in self._optimizer.variables if device else ():
+            self._build(first)
+        for own in self.optimizer.variables if device else ():
             own._value = variables.placed(own._value, device)
 
     @contextmanager
-    def _on_first_copies(self) -> Iterator[dict[str, Any]]:
+    def _on_first_copies(self) -> Iterator[dict[str, tf.Variable]]:
         """Outside its strategy, a mirrored variable cannot be updated by an optimizer."""
         first = {name: getattr(own, "values", [own])[0] for name, own in self.tensors.items()}
         wrapped = {name: own for name, own in self._variables.items() if is_a(own, "Variable")}
@@ -94,7 +126,7 @@ class KerasUpdate(Update, NativeUpdate):
 
         def apply() -> None:
             with self._on_first_copies() as first:
-                self.keras.apply(list(gradients.values()), [first[name] for name in gradients])
+                self._run_optimizer(gradients, first)
             self._spread(gradients)
 
         tf.cond(finite, apply, lambda: None)
@@ -105,15 +137,12 @@ class KerasUpdate(Update, NativeUpdate):
             for other in others:
                 other.assign(updated)
 
-    def finish(self) -> None:
-        if self.keras.averages:
+    def finish(self, is_complete: bool = True) -> None:
+        if is_complete and self._averages:
             with self._on_first_copies():
-                self.keras.finish()
+                super().finish()
             self._spread(self.tensors)
 
-    def state(self) -> dict[str, np.ndarray]:
-        return super().state() | self.keras.state()
-
-    def set_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        super().set_state(arrays)
-        self.keras.set_state(arrays, lambda slot, array: variables.write({"": slot.value}, {"": array}))
+    @property
+    def keras(self) -> SimpleNamespace:  # UNTIL strategies: native_rates reads last_rates
+        return SimpleNamespace(last_rates=lambda: self.last_rates)

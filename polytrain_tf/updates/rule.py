@@ -27,7 +27,7 @@ class RuleUpdate(Update, update_rule.RuleUpdate):
         return super()._find_layouts() | {name: kernel_layout(kernel.shape) for name, kernel in kernels.items()}
 
     def _check(self) -> None:
-        def run(held: list[Any], context: optim.Context) -> None:
+        def run(held: list[tf.Variable], context: optim.Context) -> None:
             values = [tf.ones(own.shape, own.dtype) for own in held]
             self._run_rule(values[0], values, context._replace(lr=context.lr + 0, step=context.step + 0))
 
@@ -44,20 +44,20 @@ class RuleUpdate(Update, update_rule.RuleUpdate):
                 ) from None
 
 
-Choice = Callable[[tf.Tensor, Any], tf.Tensor]
+UnlessSkipped = Callable[[tf.Tensor, tf.Tensor | int], tf.Tensor]
 """Gives a value, or for a step that is skipped, the idle one with which the kernels change nothing."""
 
 
-class Settings(NamedTuple):
+class KernelSettings(NamedTuple):
     """One group's, for one step. What is None is not used."""
 
     lr: tf.Tensor
-    decay: Any
+    decay: tf.Tensor | float | None
     is_decoupled: bool
-    momentum: Any
+    momentum: tf.Tensor | None
     """SGD's, or Adam's first beta."""
-    beta2: Any
-    eps: Any
+    beta2: tf.Tensor | None
+    eps: tf.Tensor | None
     nesterov: bool
 
 
@@ -67,7 +67,7 @@ class FusedUpdate(RuleUpdate):
     def _check(self) -> None:
         """The rule does not run."""
 
-    def _settings(self, rates: Sequence[tf.Tensor]) -> list[Settings]:
+    def _settings(self, rates: Sequence[tf.Tensor]) -> list[KernelSettings]:
         rule, dtype = self.rule, self.program.dtype
         if isinstance(rule, optim.Adam):
             options: tuple[Any, ...] = (*(tf.constant(own, dtype) for own in (*rule.betas, rule.eps)), False)
@@ -75,7 +75,7 @@ class FusedUpdate(RuleUpdate):
             assert isinstance(rule, optim.SGD)
             options = tf.constant(rule.momentum, dtype) if rule.momentum else None, None, None, rule.nesterov
         return [
-            Settings(lr, group.weight_decay or None, rule.decoupled, *options)
+            KernelSettings(lr, group.weight_decay or None, rule.decoupled, *options)
             for group, lr in zip(self._groups, rates, strict=True)
         ]
 
@@ -88,24 +88,23 @@ class FusedUpdate(RuleUpdate):
         else:
             tf.cond(finite, lambda: self._update_all(gradients, rates, lambda value, idle: value), lambda: None)
 
-    def _update_all(self, gradients: Gradients, rates: Sequence[tf.Tensor], choose: Choice) -> None:
+    def _update_all(self, gradients: Gradients, rates: Sequence[tf.Tensor], choose: UnlessSkipped) -> None:
         steps = self._advance_steps(gradients) if self._counts_steps else None
         if steps is not None:
             variables.assign_here(self._steps, choose(steps, tf.identity(self._steps)))
         for group, given in zip(self._groups, self._settings(rates), strict=True):
             settings = given._replace(lr=choose(given.lr, 0))
             corrections = {} if steps is None else self._corrections(steps, settings)
-            settings = settings._replace(
-                **{
-                    key: choose(own, 1)
-                    for key in ("momentum", "beta2")
-                    if (own := getattr(given, key)) is not None
-                }
+            momentum, beta2 = (
+                None if beta is None else choose(beta, 1) for beta in (given.momentum, given.beta2)
             )
+            settings = settings._replace(momentum=momentum, beta2=beta2)
             for name in filter(gradients.__contains__, group.parameters):
                 self._update_one(name, gradients[name], settings, corrections.get(name), choose)
 
-    def _corrections(self, steps: tf.Tensor, settings: Settings) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
+    def _corrections(
+        self, steps: tf.Tensor, settings: KernelSettings
+    ) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
         """Each parameter's LR and epsilon. Adam's kernel adds epsilon before the correction, so it is told of none."""
         counts = tf.cast(steps, self.program.dtype)
         first, second = (
@@ -117,7 +116,12 @@ class FusedUpdate(RuleUpdate):
         )
 
     def _update_one(
-        self, name: str, gradient: tf.Tensor, settings: Settings, adam: Any, choose: Choice
+        self,
+        name: str,
+        gradient: tf.Tensor,
+        settings: KernelSettings,
+        adam: tuple[tf.Tensor, tf.Tensor] | None,
+        choose: UnlessSkipped,
     ) -> None:
         parameter, slots, lr = self.parameters[name], self._slots[name], settings.lr
         if settings.decay is not None and settings.is_decoupled:

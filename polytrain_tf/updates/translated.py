@@ -14,7 +14,7 @@ from polytrain.native.models import type_name
 from polytrain.optim.base import STEP, ResolvedGroup
 from polytrain.step.program import Program
 from polytrain_tf.translation.model import Translated
-from polytrain_tf.updates.rule import FusedUpdate, Settings
+from polytrain_tf.updates.rule import FusedUpdate, KernelSettings
 
 _RULES = {
     "torch.optim.sgd.SGD": optim.SGD,
@@ -64,8 +64,15 @@ class TranslatedUpdate(FusedUpdate):
             else _Adam(names=names)
         )
         super().__init__(replace(program, optimizer=rule), built)
-        self.last_rates = [float(group["lr"]) for group in groups]
+        self._last_rates = [float(group["lr"]) for group in groups]
         self.start()
+
+    @property
+    def last_rates(self) -> list[float]:
+        return self._last_rates
+
+    def is_outdated(self) -> bool:
+        return self.form != self.current_form()
 
     def current_form(self) -> Hashable:
         """The settings that decide which operators a step has."""
@@ -74,10 +81,13 @@ class TranslatedUpdate(FusedUpdate):
             (len(own["params"]), *(bool(own.get(key)) for key in keys)) for own in self._optimizer.param_groups
         )
 
-    def numbers(self) -> list[float]:
-        """What the next step takes in place of its rates."""
+    def numbers(self) -> list[float]:  # UNTIL strategies: inputs, and is_outdated for form
+        return self.inputs(())
+
+    def inputs(self, rates: Sequence[float]) -> list[float]:
+        """Each group's settings, in place of its rate."""
         groups = self._optimizer.param_groups
-        self.last_rates = [float(group["lr"]) for group in groups]
+        self._last_rates = [float(group["lr"]) for group in groups]
         # A scheduler warns if it steps first.
         self._optimizer._opt_called = True
         return [
@@ -91,7 +101,7 @@ class TranslatedUpdate(FusedUpdate):
             )
         ]
 
-    def _settings(self, rates: Sequence[tf.Tensor]) -> list[Settings]:
+    def _settings(self, rates: Sequence[tf.Tensor]) -> list[KernelSettings]:
         found = []
         for number, group in enumerate(self._optimizer.param_groups):
             lr, decay, first, second, eps = rates[_NUMBERS * number : _NUMBERS * (number + 1)]
@@ -100,16 +110,18 @@ class TranslatedUpdate(FusedUpdate):
             )
             first = first if group.get("momentum", True) else None
             decay = decay if group["weight_decay"] else None
-            found.append(Settings(lr, decay, is_decoupled, first, second, eps, bool(group.get("nesterov"))))
+            found.append(
+                KernelSettings(lr, decay, is_decoupled, first, second, eps, bool(group.get("nesterov")))
+            )
         return found
 
     def start(self) -> None:
         super().set_state(self._host.optimizer_state())
 
-    def finish(self) -> None:
+    def finish(self, is_complete: bool = True) -> None:
         self._host.set_optimizer_state(self.state())
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, np.ndarray]:
         own = super().state()
         counts = {key: array.astype(np.float32) for key, array in own.items() if key.endswith(f"/{STEP}")}
         return self._host.optimizer_state() | own | counts

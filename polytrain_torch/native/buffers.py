@@ -1,13 +1,13 @@
-"""Undoes what a forward pass did to a `torch.nn.Module`."""
+"""Undoes what a forward pass, a load or a move did to a `torch.nn.Module`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 from polytrain_torch import arrays
@@ -15,34 +15,86 @@ from polytrain_torch.copies import Backup
 
 # A forward pass seldom writes to a parameter, and a large model may have no room for a copy of them all.
 _MOST_PARAMETER_BYTES = 2**28
+_MODES = ("training", "phase")
+
+
+def _snapshot(
+    tables: list[dict[str, Any]], tensors: Iterable[Tensor], copy: Callable[[Tensor], Tensor | None]
+) -> Callable[[], None]:
+    """Gives a function that puts back what the tables hold, and each tensor's memory, with the values of its `copy`."""
+    contents = [dict(table) for table in tables]
+    dense = (tensor for tensor in tensors if not is_lazy(tensor) and arrays.is_dense(tensor))
+    # A view of its own keeps the shape of a tensor that is resized in place.
+    saved = [(tensor, tensor.data, copy(tensor)) for tensor in dense if not arrays.is_sharded(tensor)]
+
+    def restore() -> None:
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
+        for tensor, memory, values in saved:
+            tensor.data = memory
+            if values is not None:
+                arrays.fill(memory, values)
+
+    return restore
+
+
+def _python_modules(root: Module) -> list[Module]:
+    return [module for module in root.modules() if not isinstance(module, torch.jit.ScriptModule)]
 
 
 @contextmanager
 def preserved(root: Module, attributes: bool = True) -> Iterator[None]:
     """Puts back the buffers, and with them the plain attributes, which may describe a buffer that is a cache."""
-    modules = [own for own in root.modules() if not isinstance(own, torch.jit.ScriptModule)]
-    held = [(own, dict(vars(own)), dict(own._buffers)) for own in modules]
-    parameters = [own for own in root.parameters() if not is_lazy(own) and not arrays.is_sharded(own)]
-    is_small = sum(own.numel() * own.element_size() for own in parameters) <= _MOST_PARAMETER_BYTES
-    buffers = [own for own in root.buffers() if not is_lazy(own)]
-    memory = [(own, own.data) for own in (*buffers, *parameters) if arrays.is_dense(own)]
-    copies = [
-        (data, data.clone()) for own, data in memory if is_small or not isinstance(own, torch.nn.Parameter)
+    modules = _python_modules(root)
+    parameters = [
+        weight for weight in root.parameters() if not is_lazy(weight) and not arrays.is_sharded(weight)
     ]
+    is_small = sum(weight.numel() * weight.element_size() for weight in parameters) <= _MOST_PARAMETER_BYTES
+    restore = _snapshot(
+        [*(map(vars, modules) if attributes else ()), *(module._buffers for module in modules)],
+        [*root.buffers(), *parameters],
+        lambda tensor: tensor.data.clone() if is_small or not isinstance(tensor, Parameter) else None,
+    )
     try:
         yield
     finally:
-        for module, own_attributes, own_buffers in held:
-            if attributes:
-                modes = {key: value for key, value in vars(module).items() if key in ("training", "phase")}
-                vars(module).clear()
-                vars(module).update(own_attributes | modes)
-            module._buffers.clear()
-            module._buffers.update(own_buffers)
-        for tensor, data in memory:
-            tensor.data = data
-        for data, copy in copies:
-            arrays.fill(data, copy)
+        modes = [{key: value for key, value in vars(module).items() if key in _MODES} for module in modules]
+        restore()
+        for module, mode in zip(modules, modes, strict=True):
+            vars(module).update(mode)
+
+
+@contextmanager
+def undone_on_error(root: Module) -> Iterator[None]:
+    restore = _snapshot(
+        [
+            table
+            for module in _python_modules(root)
+            for table in (vars(module), module._parameters, module._buffers)
+        ],
+        [*root.parameters(), *root.buffers()],
+        lambda tensor: tensor.data.to("cpu", copy=True),
+    )
+    try:
+        yield
+    except BaseException:
+        restore()
+        raise
+
+
+@contextmanager
+def kept_shared(root: Module) -> Iterator[None]:
+    """Moving or casting a module gives each holder of a shared buffer a copy of its own."""
+    holders: dict[int, list[tuple[Module, str]]] = {}
+    for module in root.modules():
+        for key, buffer in module._buffers.items():
+            if buffer is not None:
+                holders.setdefault(id(buffer), []).append((module, key))
+    yield
+    for (first, first_key), *others in holders.values():
+        for module, key in others:
+            module._buffers[key] = first._buffers[first_key]
 
 
 class _Slot(NamedTuple):

@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from polytrain.native.weights import ExtraState
 from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import plain_name
 from polytrain_torch import arrays
-from polytrain_torch.native.saving import EXTRA_STATE
+from polytrain_torch.native.state_dict import EXTRA_STATE
 
 # In a run on an accelerator, each tensor of a module's extra state stands under one of these keys.
 _ON_HOST, _ON_DEVICE = "torch.host", "torch.device"
 
 
-def read(root: Module, prefix: str, device: torch.device, dense: bool = False) -> dict[str, Any]:
+def read(root: Module, prefix: str, device: torch.device, dense: bool = False) -> dict[str, Tree]:
     """With `dense`, the other buffers too."""
     found = {}
     for name, module in _modules(root, prefix):
@@ -31,7 +32,7 @@ def read(root: Module, prefix: str, device: torch.device, dense: bool = False) -
     return arrays.nested_to_host(found)
 
 
-def as_state_dict(root: Module, saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def as_state_dict(root: Module, saved: ExtraState, device: torch.device) -> dict[str, Tree]:
     """What `get_extra_state` gave, under the keys that `load_state_dict` looks for."""
     return {
         name.lstrip(".") + EXTRA_STATE: _restored(module, saved[name], device)
@@ -40,20 +41,20 @@ def as_state_dict(root: Module, saved: Mapping[str, Any], device: torch.device) 
     }
 
 
-def _restored(module: Module, saved: Any, device: torch.device) -> Any:
+def _restored(module: Module, saved: Tree, device: torch.device) -> Tree:
     return _placed(
         arrays.nested_from_host(saved), None if device.type == "cpu" else _state_so_far(module), device
     )
 
 
-def write(root: Module, prefix: str, saved: Mapping[str, Any], device: torch.device) -> None:
+def write(root: Module, prefix: str, saved: ExtraState, device: torch.device) -> None:
     for name, module in _modules(root, prefix):
         if name in saved:
             module.set_extra_state(_restored(module, saved[name], device))
     write_buffers(root, prefix, saved, device)
 
 
-def write_buffers(root: Module, prefix: str, saved: Mapping[str, Any], device: torch.device) -> None:
+def write_buffers(root: Module, prefix: str, saved: ExtraState, device: torch.device) -> None:
     for name, module in _modules(root, prefix):
         for key, like in list(module._buffers.items()):
             if name + key in saved:
@@ -63,17 +64,17 @@ def write_buffers(root: Module, prefix: str, saved: Mapping[str, Any], device: t
                 module._buffers[key] = value.to(device)
 
 
-def _marked(leaf: Any) -> Any:
+def _marked(leaf: Tree) -> Tree:
     return {_ON_HOST if leaf.is_cpu else _ON_DEVICE: leaf} if isinstance(leaf, Tensor) else leaf
 
 
-def _state_so_far(module: Module) -> Any:
+def _state_so_far(module: Module) -> Tree:
     # A module that has not run may have none to give.
     with suppress(AttributeError, TypeError):
         return module.get_extra_state()
 
 
-def _placed(value: Any, now: Any, device: torch.device) -> Any:
+def _placed(value: Tree, now: Tree, device: torch.device) -> Tree:
     """Each tensor where it was. One from a run on a CPU goes to the device, unless it is on the host `now`."""
     if isinstance(value, Tensor):
         return value if isinstance(now, Tensor) and now.is_cpu else value.to(device)

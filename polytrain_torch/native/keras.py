@@ -12,7 +12,7 @@ from polytrain.step.program import Program
 from polytrain.utils.tree import Tree
 from polytrain_keras import NO_PRECISE_NORM
 from polytrain_keras.models import KerasModel, set_global_seeds
-from polytrain_torch.copies import Backup
+from polytrain_torch.native.base import ModelOnTorch
 
 
 class _KerasCall(torch.nn.Module):
@@ -25,20 +25,18 @@ class _KerasCall(torch.nn.Module):
             return self._owner.forward(inputs)
 
 
-class KerasOnTorch(KerasModel):
-    backend = "torch"
-
+class KerasOnTorch(KerasModel, ModelOnTorch):
     def place(self, program: Program, device: torch.device) -> None:
         self.require_types(program.dtype)
         for layer in self.roots():
             layer.to(device)
         self.tensors.clear()
         self.tensors.update({name: variable.value for name, variable in self.variables().items()})
-        self.wrapper, self._device, self._seed_states = _KerasCall(self), str(device), self.seed_states()
+        self.wrapper, self.device, self._seed_states = _KerasCall(self), device, self.seed_states()
 
     def on_device(self) -> AbstractContextManager[None]:
         """Keras would make new tensors on its default device."""
-        return keras.device(self._device)
+        return keras.device(str(self.device))
 
     def run(self, function: Callable[[], Tree], needs_loss: bool) -> Tree:
         with self.on_device():
@@ -48,18 +46,6 @@ class KerasOnTorch(KerasModel):
     def outputs_for_masks(self, inputs: Tree) -> Tree:
         with self.on_device():
             return super().outputs_for_masks(inputs)
-
-    def frozen_tensors(self) -> list[Tensor]:
-        return [weight for weight in self.root.parameters() if not weight.requires_grad]
-
-    def backup(self) -> Backup:
-        return Backup(self.tensors[name] for name in self.changing_buffers())
-
-    def sparse_parameters(self) -> list[Tensor]:
-        return []
-
-    def has_rnn_dropout(self) -> bool:
-        return False
 
     def seed(self, seed: int) -> None:
         # If it is needed, it is made anew from Python's generator, which the step has seeded.

@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from polytrain.errors import PolytrainError
@@ -14,12 +15,13 @@ from polytrain.nn.twins import Built
 from polytrain.step.options import HIGHEST_SCALE, LOWEST_SCALE
 from polytrain.step.program import Program
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.packaged import PackagedUpdate, kind_of, optimizer_options
+from polytrain_torch.updates.base import Rate
+from polytrain_torch.updates.packaged import PackagedUpdate, ParameterGroups, kind_of, optimizer_options
 
 ENGINES = ("apex", "apex-O1", "apex-O2")
 
 
-def import_apex(part: str) -> Any:
+def import_apex(part: str) -> ModuleType:
     try:
         return import_module(f"apex.{part}")
     except ImportError:
@@ -60,7 +62,7 @@ class ApexUpdate(PackagedUpdate):
 
     def _initialise_amp(self) -> None:
         precision = self.program.precision
-        options: dict[str, Any] = {"min_loss_scale": LOWEST_SCALE, "max_loss_scale": HIGHEST_SCALE}
+        options: dict[str, object] = {"min_loss_scale": LOWEST_SCALE, "max_loss_scale": HIGHEST_SCALE}
         if "combine_grad" in inspect.signature(self._amp.initialize).parameters:
             options |= {"combine_grad": True, "scale_window": precision.growth_interval}
         elif precision.is_dynamic and precision.growth_interval != 2000:
@@ -83,7 +85,7 @@ class ApexUpdate(PackagedUpdate):
         if precision.is_dynamic:
             self._set_scaler_state(precision.initial_scale, 0)
 
-    def _optimizer_for(self, groups: list[dict[str, Any]]) -> Any:
+    def _optimizer_for(self, groups: ParameterGroups) -> torch.optim.Optimizer:
         kind, options = kind_of(self.program.optimizer), optimizer_options(self.program.optimizer)
         if hasattr(self._optimizers, f"NpuFused{kind}"):
             return getattr(self._optimizers, f"NpuFused{kind}")(groups, **options)
@@ -112,7 +114,7 @@ class ApexUpdate(PackagedUpdate):
                 # Leaving it unscales, which must wait until the replicas have summed all gradients.
                 self._scaling = stack.pop_all()
 
-    def _plain_step(self, tensors: Mapping[str, Tensor], rates: Sequence[Any]) -> None:
+    def _plain_step(self, tensors: Mapping[str, Tensor], rates: Sequence[Rate]) -> None:
         super()._plain_step(tensors, rates)
         for name, master in tensors.items():
             if master is not self.parameters[name]:

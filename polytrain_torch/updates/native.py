@@ -2,25 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from polytrain.errors import PolytrainError
-from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
-from polytrain_keras.models import KerasModel
-from polytrain_keras.optimizers import KerasOptimizer
+from polytrain_keras import is_a, optimizers
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.native.models import TorchModel
+from polytrain_torch.native.base import ModelOnTorch
 from polytrain_torch.step import placement
 from polytrain_torch.updates import optimizer_state, skipping
-from polytrain_torch.updates.base import Update
+from polytrain_torch.updates.base import Rate, Update
 
 _TRAINING_WEIGHTS, _COUNTERS = "training weights", "counters"
 
@@ -30,33 +26,31 @@ class TorchUpdate(Update, NativeUpdate):
 
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
-        assert isinstance(program.optimizer, NativeOptimizer)
-        self._optimizer = program.optimizer.optimizer
         self._device = accelerator.device
         self._named()
-        self._attributes_at_start = optimizer_state.attributes(self._optimizer)
+        self._attributes_at_start = optimizer_state.attributes(self.optimizer)
         self._last_rates = self._rates()
         # An optimizer that has stepped before holds its state where the model was.
-        if getattr(self._optimizer, "state", None):
-            self._optimizer.load_state_dict(self._optimizer.state_dict())
-        closure = inspect.signature(self._optimizer.step).parameters.get("closure")
+        if getattr(self.optimizer, "state", None):
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self._requires_closure = closure is not None and closure.default is closure.empty
         self._may_ask_for_closure = closure is not None
         self._takes_closure = False
         if self._requires_closure:
             self._require_reevaluation()
-        has_sparse = isinstance(built, TorchModel) and bool(built.sparse_parameters())
+        has_sparse = isinstance(built, ModelOnTorch) and bool(built.sparse_parameters())
         self._skipping = (
-            None if self._requires_closure else skipping.for_optimizer(self._optimizer, accelerator, has_sparse)
+            None if self._requires_closure else skipping.for_optimizer(self.optimizer, accelerator, has_sparse)
         )
-        self._has_modes = all(callable(getattr(self._optimizer, name, None)) for name in ("train", "eval"))
+        self._has_modes = all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
         self._is_training: bool | None = None
         self._training_weights: dict[str, Tensor] = {}
 
     def _held(self) -> list[Tensor]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
-    def _named(self) -> optimizer_state.Held:
+    def _named(self) -> optimizer_state.NamedParameters:
         names, held = {id(tensor): name for name, tensor in reversed([*self.tensors.items()])}, self._held()
         if strangers := [parameter for parameter in held if id(parameter) not in names]:
             raise PolytrainError(
@@ -69,7 +63,7 @@ class TorchUpdate(Update, NativeUpdate):
         if self.program.prefix or self.program.precision.is_dynamic:
             way_out = "a loss in place of a step of your own" if self.program.prefix else 'precision="bf16"'
             raise PolytrainError(
-                f"{type(self._optimizer).__name__} computes the loss several times in one update, which cannot be done "
+                f"{type(self.optimizer).__name__} computes the loss several times in one update, which cannot be done "
                 f"here. Use {way_out}, or another optimizer."
             )
 
@@ -77,9 +71,9 @@ class TorchUpdate(Update, NativeUpdate):
     def last_rates(self) -> list[float]:
         return [0.0 if lr is None else float(lr) for lr in self._last_rates]
 
-    def _rates(self) -> list[Any]:
+    def _rates(self) -> list[Rate | None]:
         """A scheduler fills a rate that is a tensor in place."""
-        rates = (group.get("lr") for group in self._optimizer.param_groups)
+        rates = (group.get("lr") for group in self.optimizer.param_groups)
         return [lr.clone() if isinstance(lr, Tensor) else lr for lr in rates]
 
     def start(self) -> None:
@@ -88,7 +82,7 @@ class TorchUpdate(Update, NativeUpdate):
         for parameter in self._held():
             parameter.grad = None
 
-    def finish(self, is_complete: bool) -> None:
+    def finish(self, is_complete: bool = True) -> None:
         self.set_training(False)
         self._is_training, self._training_weights = None, {}
         if self._skipping is not None:
@@ -100,14 +94,14 @@ class TorchUpdate(Update, NativeUpdate):
         if not self._has_modes or training == self._is_training:
             return
         if training:
-            self._optimizer.train()
+            self.optimizer.train()
             for name, weight in self._training_weights.items():
                 self.parameters[name].copy_(weight)
             self._training_weights = {}
         else:
             if self._is_training:
                 self._training_weights = {name: own.detach().clone() for name, own in self.parameters.items()}
-            self._optimizer.eval()
+            self.optimizer.eval()
         self._is_training = training
 
     def forget(self, names: Collection[str]) -> None:
@@ -115,7 +109,7 @@ class TorchUpdate(Update, NativeUpdate):
             name: own for name, own in self._training_weights.items() if name not in names
         }
 
-    def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
+    def _apply(self, gradients: Gradients, rates: Sequence[Rate], finite: Tensor) -> None:
         self._last_rates = self._rates()
         if self._skipping is not None:
             return self._skipping.step(finite)
@@ -123,7 +117,7 @@ class TorchUpdate(Update, NativeUpdate):
             return
         if not self._requires_closure and not self._takes_closure:
             try:
-                self._optimizer.step()
+                self.optimizer.step()
                 self._may_ask_for_closure = False
                 return
             except Exception as error:
@@ -132,7 +126,7 @@ class TorchUpdate(Update, NativeUpdate):
                     raise
                 self._require_reevaluation()
                 self._takes_closure = True
-        self._optimizer.step(self._closure())
+        self.optimizer.step(self._closure())
 
     def _closure(self) -> Callable[[], Tensor]:
         """An optimizer that always needs one starts by asking for what this step has already computed."""
@@ -152,53 +146,37 @@ class TorchUpdate(Update, NativeUpdate):
         return closure
 
     def state(self) -> dict[str, Any]:
-        state = optimizer_state.read(self._optimizer, self._named(), self._device)
+        state = optimizer_state.read(self.optimizer, self._named(), self._device)
         exact = (
             {_TRAINING_WEIGHTS: arrays.copy_to_host(self._training_weights)} if self._training_weights else {}
         )
         # One that training never changed is an option, which a resume may change.
-        now = optimizer_state.attributes(self._optimizer).items()
+        now = optimizer_state.attributes(self.optimizer).items()
         counters = {name: value for name, value in now if value != self._attributes_at_start.get(name)}
         return self.carried_state() | state | exact | ({_COUNTERS: counters} if counters else {})
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
         self.set_carried_state(saved)
-        optimizer_state.write(self._optimizer, self._named(), saved, self._device)
-        vars(self._optimizer).update(self._attributes_at_start | saved.get(_COUNTERS, {}))
+        optimizer_state.write(self.optimizer, self._named(), saved, self._device)
+        vars(self.optimizer).update(self._attributes_at_start | saved.get(_COUNTERS, {}))
         exact = arrays.nested_from_host(saved.get(_TRAINING_WEIGHTS, {}))
         self._training_weights = {name: own for name, own in exact.items() if name in self.parameters}
 
 
-class KerasUpdate(Update, NativeUpdate):
-    def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
+class KerasUpdate(Update, optimizers.KerasUpdate):
+    def __init__(self, program: Program, built: Any, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
-        assert isinstance(program.optimizer, NativeOptimizer)
-        if not isinstance(built, KerasModel):
+        if not is_a(built.root, "Layer"):
             raise PolytrainError(
                 "A Keras optimizer needs a Keras model. Give one of torch's, or of polytrain.optim."
             )
-        self._variables, self._here = built.variables(), partial(built.keras.device, str(accelerator.device))
-        with self._here():
-            self._keras = KerasOptimizer(program.optimizer.optimizer, self._variables, list(self.parameters))
+        self._variables, self._on_device = built.variables(), built.on_device
+        with self._on_device():
+            self._build(self._variables)
         # Keras made its rate and its count on the default device.
-        placement.move([variable.value for variable in self._keras.variables()], accelerator.device)
+        placement.move([slot.value for slot in self._slots().values()], accelerator.device)
 
-    @property
-    def last_rates(self) -> list[float]:
-        return self._keras.last_rates()
-
-    def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
+    def _apply(self, gradients: Gradients, rates: Sequence[Rate], finite: Tensor) -> None:
         if finite:
-            with self._here():
-                self._keras.apply(list(gradients.values()), [self._variables[name] for name in gradients])
-
-    def finish(self, is_complete: bool) -> None:
-        if is_complete:
-            self._keras.finish()
-
-    def state(self) -> dict[str, np.ndarray]:
-        return self.carried_state() | self._keras.state()
-
-    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        self.set_carried_state(saved)
-        self._keras.set_state(saved, lambda slot, array: arrays.copy_into({"": slot.value}, {"": array}))
+            with self._on_device():
+                self._run_optimizer(gradients, self._variables)

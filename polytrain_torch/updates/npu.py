@@ -10,7 +10,8 @@ from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain_torch import accelerators
-from polytrain_torch.updates.packaged import PackagedUpdate, kind_of, optimizer_options
+from polytrain_torch.updates.base import Rate
+from polytrain_torch.updates.packaged import PackagedUpdate, ParameterGroups, kind_of, optimizer_options
 
 
 class NPUUpdate(PackagedUpdate):
@@ -28,11 +29,11 @@ class NPUUpdate(PackagedUpdate):
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self._scaler.scale(loss).backward()
 
-    def _optimizer_for(self, groups: list[dict[str, Any]]) -> Any:
+    def _optimizer_for(self, groups: ParameterGroups) -> torch.optim.Optimizer:
         kind = getattr(accelerators.import_torch_npu().optim, f"NpuFused{kind_of(self.program.optimizer)}")
         return kind(groups, **optimizer_options(self.program.optimizer))
 
-    def step(self, rates: Sequence[Any]) -> Outcome:
+    def step(self, rates: Sequence[Rate]) -> Outcome:
         outcome = super().step(rates)
         # A packed parameter points into memory that it does not own, and the model may outlive the optimizer.
         packs = getattr(self.optimizer, "params_all_group_combined", ())

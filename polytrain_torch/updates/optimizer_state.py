@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from polytrain.errors import PolytrainError, listing
 from polytrain_torch import arrays, stored_values
 
-Held = list[tuple[str, Tensor]]
+NamedParameters = list[tuple[str, Tensor]]
 """An optimizer's parameters with their names, in its order."""
 
 WHOLE = "whole state"
@@ -25,11 +26,11 @@ _SHARED, _OTHER_KEYS = "state of no parameter", "other keys"
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def read(optimizer: Any, held: Held, device: torch.device) -> dict[str, Any]:
+def read(optimizer: Optimizer, held: NamedParameters, device: torch.device) -> dict[str, Any]:
     saved: dict[str, Any] = {}
     whole, names, parameters = optimizer.state_dict(), [name for name, _ in held], dict(held)
 
-    def encoded(value: Any) -> Any:
+    def encoded(value: object) -> object:
         return stored_values.encode(value, parameters, device)
 
     if not _has_torch_layout(whole, len(names)):
@@ -61,7 +62,7 @@ def _other_keys(whole: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
 
 
-def _has_torch_layout(whole: Any, count: int) -> bool:
+def _has_torch_layout(whole: object, count: int) -> bool:
     if not isinstance(whole, Mapping) or not whole.keys() >= {"state", "param_groups"}:
         return False
     if not all(isinstance(value, (int, float, str)) for value in _other_keys(whole).values()):
@@ -78,16 +79,18 @@ def _has_torch_layout(whole: Any, count: int) -> bool:
     )
 
 
-def attributes(optimizer: Any) -> dict[str, float]:
+def attributes(optimizer: Optimizer) -> dict[str, float]:
     """Its plain numbers. Some optimizers count their steps in one, which `state_dict` leaves out."""
     return {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}
 
 
-def _is_numbers(value: Any, container: type[list[Any] | tuple[Any, ...]]) -> bool:
-    return all(isinstance(item, (int, float)) for item in (value if isinstance(value, container) else [value]))
+def _is_numbers(value: object, container: type[list[object] | tuple[object, ...]]) -> bool:
+    return all(
+        isinstance(number, (int, float)) for number in (value if isinstance(value, container) else [value])
+    )
 
 
-def write(optimizer: Any, held: Held, saved: Mapping[str, Any], device: torch.device) -> None:
+def write(optimizer: Optimizer, held: NamedParameters, saved: Mapping[str, Any], device: torch.device) -> None:
     """In torch's layout, what belongs to parameters or groups that the optimizer does not have is left out."""
     names, parameters = [name for name, _ in held], dict(held)
 

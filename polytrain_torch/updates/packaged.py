@@ -16,7 +16,9 @@ from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain.step.update_rule import rule_of
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Update
+from polytrain_torch.updates.base import Rate, Update
+
+ParameterGroups = list[dict[str, object]]
 
 
 class PackagedUpdate(Update):
@@ -48,7 +50,7 @@ class PackagedUpdate(Update):
         """The optimizer's own count, which cannot be set after its first step."""
         self._saved: dict[str, np.ndarray] = {}
 
-    def _param_groups(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    def _param_groups(self, tensors: Mapping[str, Tensor]) -> ParameterGroups:
         return [
             {
                 "params": [tensors[name] for name in group.parameters if name in tensors],
@@ -84,7 +86,7 @@ class PackagedUpdate(Update):
         super().zero_grad()
 
     @torch.no_grad()
-    def step(self, rates: Sequence[Any]) -> Outcome:
+    def step(self, rates: Sequence[Rate]) -> Outcome:
         used, rates = self._fill_buffers(), [rates[index] for index in self._groups]
         if self.optimizer is None:
             self.optimizer = self._optimizer_for(self._param_groups(self.parameters))
@@ -121,7 +123,7 @@ class PackagedUpdate(Update):
         counts = {*self._steps.values(), self._fused_steps} - {None}
         return len(used) == len(self.parameters) and len(counts) == 1
 
-    def _fused_step(self, rates: Sequence[Any]) -> None:
+    def _fused_step(self, rates: Sequence[Rate]) -> None:
         count = next(iter(self._steps.values()))
         for group, lr in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = lr
@@ -132,7 +134,7 @@ class PackagedUpdate(Update):
         self.optimizer.step()
         self._fused_steps = count + 1 if "step" in self.slot_names else None
 
-    def _plain_step(self, tensors: Mapping[str, Tensor], rates: Sequence[Any]) -> None:
+    def _plain_step(self, tensors: Mapping[str, Tensor], rates: Sequence[Rate]) -> None:
         spec = self.program.optimizer
         groups = [group | {"lr": lr} for group, lr in zip(self._param_groups(tensors), rates, strict=True)]
         plain = getattr(torch.optim, kind_of(spec))(groups, **optimizer_options(spec))
@@ -170,11 +172,11 @@ class PackagedUpdate(Update):
         self.optimizer, self._is_packed, self._fused_steps = None, False, None
         self._buffers = dict.fromkeys(self.parameters)
 
-    def finish(self, is_complete: bool) -> None:
+    def finish(self, is_complete: bool = True) -> None:
         # The optimizer owns their memory, and the model may outlive it.
         super().zero_grad()
 
-    def _optimizer_for(self, groups: list[dict[str, Any]]) -> Any:
+    def _optimizer_for(self, groups: ParameterGroups) -> torch.optim.Optimizer:
         raise NotImplementedError
 
     def _unscale(self) -> float | None:
@@ -192,7 +194,7 @@ class PackagedUpdate(Update):
         raise NotImplementedError
 
 
-def optimizer_options(spec: object) -> dict[str, Any]:
+def optimizer_options(spec: object) -> dict[str, object]:
     """The keywords that torch's optimizers and their imitations share. The LR is set at each step."""
     if isinstance(spec, optim.Adam):
         return {"lr": 1.0, "betas": spec.betas, "eps": spec.eps}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from polytrain.step import update_rule
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Update
+from polytrain_torch.updates.base import Rate, Update
 
 
 class RuleUpdate(Update, update_rule.RuleUpdate):
@@ -45,11 +45,11 @@ class RuleUpdate(Update, update_rule.RuleUpdate):
                     "undo. Write x = x + y in place of x += y, and return the new values."
                 )
 
-    def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
+    def _apply(self, gradients: Gradients, rates: Sequence[Rate], finite: Tensor) -> None:
         super()._apply(gradients, [self._one * lr for lr in rates], finite)
 
 
-class _Selection(NamedTuple):
+class _UsedParameters(NamedTuple):
     """The parameters that have a gradient in one phase."""
 
     mask: Tensor
@@ -65,7 +65,7 @@ class FusedUpdate(RuleUpdate):
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         self._kernel = _kernel(self.rule)
-        self._selections: dict[tuple[str, ...], _Selection] = {}
+        self._selections: dict[tuple[str, ...], _UsedParameters] = {}
         self._flags = self._steps.new_zeros(()), self._steps.new_ones(())
 
     def _check(self) -> None:
@@ -74,7 +74,7 @@ class FusedUpdate(RuleUpdate):
             if not arrays.is_one_run(own):
                 raise _cannot_update(name, "a slice of another tensor")
 
-    def _apply(self, gradients: Gradients, rates: Sequence[Any], finite: Tensor) -> None:
+    def _apply(self, gradients: Gradients, rates: Sequence[Rate], finite: Tensor) -> None:
         if (used := tuple(gradients)) not in self._selections:
             self._selections[used] = self._select(gradients)
         mask, groups = self._selections[used]
@@ -87,7 +87,7 @@ class FusedUpdate(RuleUpdate):
                     parameters, values[span], *slots, lr=lr, weight_decay=group.weight_decay, found_inf=skipped
                 )
 
-    def _select(self, gradients: Gradients) -> _Selection:
+    def _select(self, gradients: Gradients) -> _UsedParameters:
         steps = zip(self.parameters, self._steps, strict=True)
         state = {name: self._slots[name] | {"step": step} for name, step in steps}
         groups, start = [], 0
@@ -98,7 +98,7 @@ class FusedUpdate(RuleUpdate):
                 slots.insert(2, [])  # AMSGrad's maxima
             groups.append((slice(start, start + len(names)), [self.parameters[name] for name in names], slots))
             start += len(names)
-        return _Selection(self._steps.new_tensor([name in gradients for name in self.parameters]), groups)
+        return _UsedParameters(self._steps.new_tensor([name in gradients for name in self.parameters]), groups)
 
 
 def _cannot_update(name: str, kind: str) -> PolytrainError:

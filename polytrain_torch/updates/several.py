@@ -1,7 +1,6 @@
 """The optimizers of a step of the user's own."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +10,7 @@ from polytrain.step.manual import Share, no_gradient
 from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Update
+from polytrain_torch.updates.base import Rate, Update
 
 
 class SeveralUpdates(Update):
@@ -22,7 +21,7 @@ class SeveralUpdates(Update):
         self.parts, self.on_device = parts, all(part.on_device for part in parts.values())
 
     def manual_step(
-        self, shares: Iterable[Share], rates: Sequence[Any], add_up: Callable[[list[Tensor]], None]
+        self, shares: Iterable[Share], rates: Sequence[Rate], add_up: Callable[[list[Tensor]], None]
     ) -> tuple[dict[str, Tensor], Outcome]:
         """`add_up` sums the gradients of parameters over the replicas."""
         terms: dict[str, Tensor] = {}
@@ -47,7 +46,7 @@ class SeveralUpdates(Update):
         for part in self.parts.values():
             part.start()
 
-    def finish(self, is_complete: bool) -> None:
+    def finish(self, is_complete: bool = True) -> None:
         for part in self.parts.values():
             part.finish(is_complete)
 

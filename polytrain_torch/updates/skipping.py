@@ -1,6 +1,6 @@
 """Steps an optimizer of `torch.optim` on a GPU, where only the device knows whether the update counts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,9 +29,11 @@ class DeviceSkipping:
     The optimizer's options are changed only for the length of its `step`, and only rounding depends on them.
     """
 
-    def __init__(self, optimizer: Any, accelerator: accelerators.CUDA, has_sparse: bool) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, accelerator: accelerators.CUDA, has_sparse: bool
+    ) -> None:
         self._optimizer, self._accelerator, self._has_sparse = optimizer, accelerator, has_sparse
-        self._prepared: tuple[Any, int] = None, 0
+        self._prepared: tuple[object, int] = None, 0
         self._option: str | None = None
         self._stepped: set[Tensor] = set()
 
@@ -92,7 +94,9 @@ class DeviceSkipping:
         is_single = all(parameter.dtype != torch.float64 for parameter in parameters)
         return "capturable" if is_single and all("capturable" in group for group in groups) else None
 
-    def _move_counters(self, groups: list[dict[str, Any]], move: Any, from_host: bool) -> None:
+    def _move_counters(
+        self, groups: list[dict[str, Any]], move: Callable[[Tensor], Tensor], from_host: bool
+    ) -> None:
         states = [self._optimizer.state.get(parameter, {}) for group in groups for parameter in group["params"]]
         for name in _COUNTERS:
             if found := [slots for slots in states if getattr(slots.get(name), "is_cpu", None) is from_host]:
@@ -139,7 +143,9 @@ class DeviceSkipping:
         return written if is_small else None
 
 
-def for_optimizer(optimizer: Any, accelerator: accelerators.CPU, has_sparse: bool) -> DeviceSkipping | None:
+def for_optimizer(
+    optimizer: torch.optim.Optimizer, accelerator: accelerators.CPU, has_sparse: bool
+) -> DeviceSkipping | None:
     """None where the host decides. Another library's optimizer may count its steps in Python, which cannot be undone."""
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     return (
