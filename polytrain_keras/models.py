@@ -80,7 +80,7 @@ class KerasModel(NativeModel):
 
     def _joined(self, models: Mapping[str, Any]) -> Any:
         first = next(iter(models))
-        joined = type("Models", (self.keras.Model,), {"call": lambda own, x: getattr(own, first)(x)})()
+        joined = type("Models", (self.keras.Model,), {"call": lambda model, x: getattr(model, first)(x)})()
         for name, model in models.items():
             setattr(joined, name, model)
         joined.built = True
@@ -93,7 +93,7 @@ class KerasModel(NativeModel):
     def build(self, inputs: Tree) -> None:
         # A symbolic call makes the variables and changes none. Not every model takes one.
         with suppress(Exception):
-            specs = tree.map_leaves(lambda own: self.keras.KerasTensor(own.shape, own.dtype.name), inputs)
+            specs = tree.map_leaves(lambda array: self.keras.KerasTensor(array.shape, array.dtype.name), inputs)
             self.root(self._as_declared(specs), training=False)
         with self.preserved():
             self.root(self._as_declared(inputs), training=False)
@@ -110,9 +110,9 @@ class KerasModel(NativeModel):
 
     def take_loss(self, held: list[Held], functions: list[Held], optimizer: Any) -> None:
         """A loss that is a layer is trained. The variables that any other holds are not, as under Keras's `fit`."""
-        self._losses = {name: own for name, own, _ in functions if is_a(own, "Layer")}
+        self._losses = {name: function for name, function, _ in functions if is_a(function, "Layer")}
         loss_weights.refuse_trainable(
-            [own for own in functions if own.name not in self._losses], "a Keras model"
+            [part for part in functions if part.name not in self._losses], "a Keras model"
         )
         for layer in self._losses.values():
             if not layer.built and not getattr(layer.build, "_is_default", False):
@@ -121,7 +121,7 @@ class KerasModel(NativeModel):
                 )
         names = self.variables()
         loss_weights.refuse_network(
-            [name for name, own in names.items() if name.startswith(LOSS_PREFIX) and own.trainable]
+            [name for name, variable in names.items() if name.startswith(LOSS_PREFIX) and variable.trainable]
         )
         refuse_untrained(held, names.values(), "a Layer")
 
@@ -139,7 +139,7 @@ class KerasModel(NativeModel):
         return {name: variable for name, (variable, _) in self._named().items()}
 
     def entries(self) -> dict[str, WeightEntry]:
-        trained = {id(own) for layer in self.roots() for own in layer.trainable_variables}
+        trained = {id(variable) for layer in self.roots() for variable in layer.trainable_variables}
         return {
             name: WeightEntry(
                 tuple(variable.shape), id(variable) in trained, id(variable) not in trained, aliases
@@ -160,22 +160,30 @@ class KerasModel(NativeModel):
     def identities(self) -> dict[str, int]:
         # A frozen layer may run otherwise, whether or not it has weights to train.
         frozen = {
-            f"{number}/frozen": 0 for number, own in enumerate(self.root._flatten_layers()) if not own.trainable
+            f"{number}/frozen": 0
+            for number, layer in enumerate(self.root._flatten_layers())
+            if not layer.trainable
         }
         return {name: id(variable._value) for name, variable in self.variables().items()} | frozen
 
     def constraints(self) -> dict[str, Callable[[Any], Any]]:
-        return {name: own.constraint for name, own in self.variables().items() if own.constraint is not None}
+        return {
+            name: variable.constraint
+            for name, variable in self.variables().items()
+            if variable.constraint is not None
+        }
 
     def state_variables(self) -> list[Any]:
         """Those that a forward pass is meant to change, which a frozen weight is not."""
-        listed = [own for layer in self.root._flatten_layers() for own in layer._non_trainable_variables]
+        listed = [
+            variable for layer in self.root._flatten_layers() for variable in layer._non_trainable_variables
+        ]
         return listed + self.recurrent_states()
 
     def recurrent_states(self) -> list[Any]:
         """What stateful layers carry from batch to batch. Keras lists these variables nowhere."""
-        layers = [own for own in self.root._flatten_layers() if getattr(own, "stateful", False)]
-        found = (self.keras.tree.flatten(getattr(own, "states", None)) for own in layers)
+        layers = [layer for layer in self.root._flatten_layers() if getattr(layer, "stateful", False)]
+        found = (self.keras.tree.flatten(getattr(layer, "states", None)) for layer in layers)
         return [state for states in found for state in states if is_a(state, "Variable")]
 
     def extra_state(self) -> dict[str, Any]:
@@ -227,7 +235,9 @@ class KerasModel(NativeModel):
     def run(self, function: Callable[[], Tree], needs_loss: bool) -> Tree:
         """Keras tells the mode to the layers that are called inside another, so the function runs inside one."""
         results = []
-        outer = type("Mode", (self.keras.Layer,), {"call": lambda own, training: results.append(function())})()
+        outer = type(
+            "Mode", (self.keras.Layer,), {"call": lambda layer, training: results.append(function())}
+        )()
         outer.built = True
         self.root._clear_losses()
         outer(training=self.training)
@@ -256,7 +266,7 @@ class KerasModel(NativeModel):
 
     def penalty(self) -> Any:
         penalties = [
-            self.keras.ops.sum(self.keras.ops.cast(own, self._float_type)) for own in self.last_pass.losses
+            self.keras.ops.sum(self.keras.ops.cast(loss, self._float_type)) for loss in self.last_pass.losses
         ]
         return sum(penalties[1:], penalties[0]) if penalties else None
 
@@ -280,14 +290,14 @@ class KerasModel(NativeModel):
         """Those that the model's layers and methods update, by name."""
         if self._own_metrics is None:
             root, self._own_metrics = self.root, {}
-            for own in root.metrics:
-                if own is root._loss_tracker or own is root._compile_metrics:
+            for metric in root.metrics:
+                if metric is root._loss_tracker or metric is root._compile_metrics:
                     continue
-                if type(own).update_state.__module__.startswith("keras."):
-                    self._own_metrics[own.name] = own
+                if type(metric).update_state.__module__.startswith("keras."):
+                    self._own_metrics[metric.name] = metric
                 else:
                     warn(
-                        f"The model's metric {own.name} has an update_state of its own, and is not logged. Use a Mean."
+                        f"The model's metric {metric.name} has an update_state of its own, and is not logged. Use a Mean."
                     )
         return self._own_metrics
 
@@ -307,7 +317,9 @@ class KerasModel(NativeModel):
 
     def require_types(self, wanted: np.dtype) -> None:
         state = set(map(id, self.state_variables()))
-        require_type({own.dtype for own in self.variables().values() if id(own) not in state}, wanted)
+        require_type(
+            {variable.dtype for variable in self.variables().values() if id(variable) not in state}, wanted
+        )
         self._float_type = wanted.name
 
     @contextmanager

@@ -90,7 +90,7 @@ def find(
         losses: list[float] = []
         for lr in tried:
             take_step(strategy, state.trainer.program, next(batches), set_rate(float(lr)), state.phase)
-            loss = sum(sum(own[-1].terms.values()) for own in strategy.gather(strategy.read_steps()))
+            loss = sum(sum(steps[-1].terms.values()) for steps in strategy.gather(strategy.read_steps()))
             if not math.isfinite(loss) or ctrl_c.presses:
                 break
             losses.append(loss)
@@ -152,7 +152,9 @@ def _batches(state: RunState, train: Source, options: SweepOptions) -> Any:
                 for shard in micro_batch:
                     check(shard.targets)
             yield batch._replace(
-                shards=[list(map(weights.added_to, own)) for own in batch.shards] if weights else batch.shards
+                shards=[list(map(weights.added_to, shards)) for shards in batch.shards]
+                if weights
+                else batch.shards
             )
 
 
@@ -165,7 +167,7 @@ def _undone(state: RunState, scope: ModelScope) -> Iterator[None]:
         trained = set(program.trained)
         require_weights(strategy)
         weights = own_weights(
-            strategy, [name for name, own in program.entries.items() if name in trained or own.is_buffer]
+            strategy, [name for name, entry in program.entries.items() if name in trained or entry.is_buffer]
         )
         slots, extra = strategy.optimizer_state(), copy.deepcopy(model.extra_state())
     try:

@@ -186,9 +186,10 @@ class Optimizer:
         if remaining:
             resolved.append(ResolvedGroup("lr", remaining, schedules.Constant(1.0), self.weight_decay))
         trained = [
-            own._replace(parameters=[name for name in own.parameters if name not in frozen]) for own in resolved
+            group._replace(parameters=[name for name in group.parameters if name not in frozen])
+            for group in resolved
         ]
-        return trained if any(own.parameters for own in trained) else []
+        return trained if any(group.parameters for group in trained) else []
 
 
 def zeros(slots: Sequence[str], shape: tuple[int, ...]) -> dict[str, np.ndarray]:

@@ -72,7 +72,9 @@ class Muon(Optimizer):
         require_choice("adjust_lr_fn", self.adjust_lr_fn, _LR_FACTORS)
         require_betas(self.betas)
         require_eps(self.eps)
-        if not isinstance(self.adamw, (list, tuple)) or not all(isinstance(own, str) for own in self.adamw):
+        if not isinstance(self.adamw, (list, tuple)) or not all(
+            isinstance(pattern, str) for pattern in self.adamw
+        ):
             raise PolytrainError(
                 f'adamw must be a list of patterns, such as ["head.*"], but it is {self.adamw!r}.'
             )

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, require_number
 from polytrain.ops import Tensor
 from polytrain.optim.base import STEP, Context, Optimizer, Slots, has_rule_of
 from polytrain.schedules import LRSchedule
+from polytrain.utils.origins import is_polytrains
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -282,11 +283,12 @@ def ignores_layout(optimizer: Optimizer) -> bool:
     return has_rule_of(optimizer, SGD, Adam, RMSprop, LAMB, Lion)
 
 
-def stored_name(optimizer: Any) -> str:
+def stored_name(optimizer: object) -> str:
     """What a checkpoint calls it. A user's rule may have the name of a built-in one, and must not resume as that."""
-    kind = type(optimizer)
-    is_own = isinstance(optimizer, Optimizer) and not kind.__module__.startswith("polytrain.optim.")
-    return kind.__name__ + (" (your own)" if is_own and not is_fusable(optimizer) else "")
+    is_users = (
+        isinstance(optimizer, Optimizer) and not is_polytrains(type(optimizer)) and not is_fusable(optimizer)
+    )
+    return type(optimizer).__name__ + (" (your own)" if is_users else "")
 
 
 def averaged(average: Tensor, value: Tensor, beta: float) -> Tensor:

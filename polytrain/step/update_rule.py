@@ -35,10 +35,10 @@ class RuleUpdate(Update):
         self._layouts = {} if ignores_layout(self.rule) else self._find_layouts()
         self._slots = {
             name: {
-                slot: kernels.variable(value, own if self._is_stored_like(name, value) else None)
+                slot: kernels.variable(value, parameter if self._is_stored_like(name, value) else None)
                 for slot, value in self._first_slots(name).items()
             }
-            for name, own in self.parameters.items()
+            for name, parameter in self.parameters.items()
         }
         # One vector, so that all counts advance together. Fused SGD alone keeps none.
         self._counts_steps = STEP in self.rule.slots or not is_fusable(self.rule)
@@ -130,17 +130,21 @@ class RuleUpdate(Update):
     def _samples(self) -> Iterator[tuple[list[Tensor], Context]]:
         """The variables of one parameter of each kind, on which an adapter tries the rule before training starts."""
         kinds = {
-            (len(own.shape), *self._slots[name]): (name, group.weight_decay)
+            (len(parameter.shape), *self._slots[name]): (name, group.weight_decay)
             for group in self._groups
             for name in group.parameters
-            for own in [self.parameters[name]]
+            for parameter in [self.parameters[name]]
         }
         for name, decay in kinds.values():
             lr, step = (ops.asarray(value, like=self.parameters[name]) for value in (1e-3, 1.0))
             yield [self.parameters[name], *self._slots[name].values()], Context(name, lr, decay, step)
 
     def state(self) -> dict[str, np.ndarray]:
-        slots = {f"{name}/{slot}": own for name, slots in self._slots.items() for slot, own in slots.items()}
+        slots = {
+            f"{name}/{slot}": variable
+            for name, slots in self._slots.items()
+            for slot, variable in slots.items()
+        }
         counts = self._kernels.read({STEP: self._steps})[STEP] if self._counts_steps else ()
         steps = {
             f"{name}/{STEP}": np.array(n, np.int64) for name, n in zip(self.parameters, counts, strict=False)
@@ -154,11 +158,11 @@ class RuleUpdate(Update):
             name, _, slot = key.rpartition("/")
             by_name.setdefault(name, {})[slot] = array
         for name, variables in self._slots.items():
-            first, own = self._first_slots(name), by_name.get(name, {})
+            first, stored = self._first_slots(name), by_name.get(name, {})
             # Fused SGD may gain or lose its momentum, as a buffer of zeros is a true start.
-            if own and self._counts_steps:
-                self._require_same_slots(name, first, own)
-            self._kernels.write(variables, {slot: own.get(slot, value) for slot, value in first.items()})
+            if stored and self._counts_steps:
+                self._require_same_slots(name, first, stored)
+            self._kernels.write(variables, {slot: stored.get(slot, value) for slot, value in first.items()})
         steps = [saved.get(f"{name}/{STEP}", 0) for name in self.parameters] or [0]
         self._kernels.write({STEP: self._steps}, {STEP: np.array(steps, self._step_type)})
         # The state of weights that are frozen now is kept for when they are trained again.
@@ -166,10 +170,10 @@ class RuleUpdate(Update):
         self._parked = {key: array for key, array in saved.items() if key.rpartition("/")[0] in idle}
         super().set_state(saved)
 
-    def _require_same_slots(self, name: str, own: Mapping[str, np.ndarray], saved: Slots) -> None:
+    def _require_same_slots(self, name: str, expected: Mapping[str, np.ndarray], saved: Slots) -> None:
         now, then = (
             sorted(f"{slot} {list(array.shape)}" for slot, array in slots.items() if slot != STEP)
-            for slots in (own, saved)
+            for slots in (expected, saved)
         )
         if now != then:
             raise PolytrainError(

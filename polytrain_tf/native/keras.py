@@ -40,7 +40,7 @@ class KerasOnTensorFlow(KerasModel, TensorFlowModel):
         self.tensors.update({name: variable._value for name, variable in self._variables.items()})
 
     def trainable_flags(self) -> list[bool]:
-        return [own._trainable for own in (*self._layers, *self._variables.values())]
+        return [part._trainable for part in (*self._layers, *self._variables.values())]
 
     @property
     def network(self) -> Callable[[Tree], Tree]:
@@ -76,7 +76,11 @@ class KerasOnTensorFlow(KerasModel, TensorFlowModel):
             for number, state in enumerate(states)
         ]
         # Keras's regularisers read only what the scope was given.
-        given = [(own, own._value) for own in self._variables.values() if own.regularizer is not None]
+        given = [
+            (variable, variable._value)
+            for variable in self._variables.values()
+            if variable.regularizer is not None
+        ]
         with (
             self._prepared.entered(self.mixed(half_type), self.choosing_kernels()),
             super().passing(half_type, seed),

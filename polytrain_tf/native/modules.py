@@ -56,9 +56,9 @@ class ModuleModel(TensorFlowModel):
 
     def take_loss(self, held: list[Held], functions: list[Held], optimizer: Any) -> None:
         """A loss that is a module is trained."""
-        modules = {name: own for name, own, _ in functions if isinstance(own, tf.Module)}
-        loss_weights.refuse_trainable([own for own in functions if own.name not in modules], "a tf.Module")
-        self._roots |= {LOSS_PREFIX + (name and f"{name}."): own for name, own in modules.items()}
+        modules = {name: function for name, function, _ in functions if isinstance(function, tf.Module)}
+        loss_weights.refuse_trainable([part for part in functions if part.name not in modules], "a tf.Module")
+        self._roots |= {LOSS_PREFIX + (name and f"{name}."): module for name, module in modules.items()}
         refuse_untrained(held, self._variables().values(), "a tf.Module")
 
     def _paths(self) -> list[tuple[str, tuple[Any, ...], tf.Variable]]:
@@ -67,12 +67,14 @@ class ModuleModel(TensorFlowModel):
             (prefix, path, variable)
             for prefix, root in self._roots.items()
             for path, variable in root._flatten(
-                predicate=lambda own: isinstance(own, tf.Variable), with_path=True
+                predicate=lambda value: isinstance(value, tf.Variable), with_path=True
             )
         ]
 
     def _named(self) -> dict[str, tuple[tf.Variable, tuple[str, ...]]]:
-        return by_first_name((prefix + ".".join(map(str, path)), own) for prefix, path, own in self._paths())
+        return by_first_name(
+            (prefix + ".".join(map(str, path)), variable) for prefix, path, variable in self._paths()
+        )
 
     def _variables(self) -> dict[str, tf.Variable]:
         return {name: variable for name, (variable, _) in self._named().items()}
@@ -85,7 +87,9 @@ class ModuleModel(TensorFlowModel):
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """A variable that is made inside is left with its first value."""
-        saved = [(own, own.numpy()) for own in self._variables().values() if not own.trainable]
+        saved = [
+            (variable, variable.numpy()) for variable in self._variables().values() if not variable.trainable
+        ]
 
         def create(make: Any, **options: Any) -> tf.Variable:
             if not (variable := make(**options)).trainable and tf.executing_eagerly():
@@ -105,8 +109,8 @@ class ModuleModel(TensorFlowModel):
 
     def entries(self) -> dict[str, WeightEntry]:
         return {
-            name: WeightEntry(tuple(own.shape), own.trainable, not own.trainable, aliases)
-            for name, (own, aliases) in self._named().items()
+            name: WeightEntry(tuple(variable.shape), variable.trainable, not variable.trainable, aliases)
+            for name, (variable, aliases) in self._named().items()
         }
 
     def identities(self) -> dict[str, int]:
@@ -116,7 +120,11 @@ class ModuleModel(TensorFlowModel):
         return [name for name, variable in self.tensors.items() if not variable.trainable]
 
     def constraints(self) -> dict[str, Callable[[Any], Any]]:
-        return {name: own.constraint for name, own in self.tensors.items() if own.constraint is not None}
+        return {
+            name: variable.constraint
+            for name, variable in self.tensors.items()
+            if variable.constraint is not None
+        }
 
     def layouts(self) -> dict[str, WeightLayout]:
         """It does not say what its variables are, so they are taken as TensorFlow's operators take them."""
@@ -130,15 +138,15 @@ class ModuleModel(TensorFlowModel):
                 f"TensorFlow has no {program.precision.name} mode for a tf.Module. Write the model in Keras or "
                 'polytrain.nn, or set precision="fp32".'
             )
-        for path, layer in self.root._flatten(predicate=lambda own: is_a(own, "Layer"), with_path=True):
+        for path, layer in self.root._flatten(predicate=lambda value: is_a(value, "Layer"), with_path=True):
             if layer.trainable_variables:
                 raise PolytrainError(
                     f"{'.'.join(map(str, path))} is a Keras layer, whose weights a tf.Module does not list, so they "
                     f"would be neither trained nor saved. Derive {type(self.root).__name__} from keras.Model."
                 )
         found = self._variables().values()
-        require_type({own.dtype.name for own in found if own.trainable}, program.dtype)
-        placed = {id(own): variables.placed(own, device) for own in found}
+        require_type({variable.dtype.name for variable in found if variable.trainable}, program.dtype)
+        placed = {id(variable): variables.placed(variable, device) for variable in found}
         for prefix, path, variable in self._paths():
             if placed[id(variable)] is not variable:
                 _replace(self._roots[prefix], path, placed[id(variable)])
@@ -159,7 +167,9 @@ def _replace(holder: Any, path: tuple[Any, ...], value: tf.Variable) -> Any:
     if isinstance(holder, tf.Module):
         setattr(holder, path[0], _replace(getattr(holder, path[0]), path[1:], value))
     elif isinstance(holder, tuple):
-        return tuple(_replace(own, path[1:], value) if at == path[0] else own for at, own in enumerate(holder))
+        return tuple(
+            _replace(part, path[1:], value) if at == path[0] else part for at, part in enumerate(holder)
+        )
     else:
         holder[path[0]] = _replace(holder[path[0]], path[1:], value)
     return holder

@@ -93,14 +93,14 @@ class KerasUpdate(Update, optimizers.KerasUpdate):
     def build(self, device: str | None) -> None:
         with self._on_first_copies() as first:
             self._build(first)
-        for own in self.optimizer.variables if device else ():
-            own._value = variables.placed(own._value, device)
+        for slot in self.optimizer.variables if device else ():
+            slot._value = variables.placed(slot._value, device)
 
     @contextmanager
     def _on_first_copies(self) -> Iterator[dict[str, tf.Variable]]:
         """Outside its strategy, a mirrored variable cannot be updated by an optimizer."""
-        first = {name: getattr(own, "values", [own])[0] for name, own in self.tensors.items()}
-        wrapped = {name: own for name, own in self._variables.items() if is_a(own, "Variable")}
+        first = {name: getattr(variable, "values", [variable])[0] for name, variable in self.tensors.items()}
+        wrapped = {name: variable for name, variable in self._variables.items() if is_a(variable, "Variable")}
         try:
             for name, variable in wrapped.items():
                 variable._value = first[name]

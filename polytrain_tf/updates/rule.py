@@ -28,7 +28,7 @@ class RuleUpdate(Update, update_rule.RuleUpdate):
 
     def _check(self) -> None:
         def run(held: list[tf.Variable], context: optim.Context) -> None:
-            values = [tf.ones(own.shape, own.dtype) for own in held]
+            values = [tf.ones(variable.shape, variable.dtype) for variable in held]
             self._run_rule(values[0], values, context._replace(lr=context.lr + 0, step=context.step + 0))
 
         for held, context in self._samples():
@@ -70,7 +70,10 @@ class FusedUpdate(RuleUpdate):
     def _settings(self, rates: Sequence[tf.Tensor]) -> list[KernelSettings]:
         rule, dtype = self.rule, self.program.dtype
         if isinstance(rule, optim.Adam):
-            options: tuple[Any, ...] = (*(tf.constant(own, dtype) for own in (*rule.betas, rule.eps)), False)
+            options: tuple[Any, ...] = (
+                *(tf.constant(number, dtype) for number in (*rule.betas, rule.eps)),
+                False,
+            )
         else:
             assert isinstance(rule, optim.SGD)
             options = tf.constant(rule.momentum, dtype) if rule.momentum else None, None, None, rule.nesterov
@@ -108,7 +111,7 @@ class FusedUpdate(RuleUpdate):
         """Each parameter's LR and epsilon. Adam's kernel adds epsilon before the correction, so it is told of none."""
         counts = tf.cast(steps, self.program.dtype)
         first, second = (
-            -tf.math.expm1(counts * tf.math.log(own)) for own in (settings.momentum, settings.beta2)
+            -tf.math.expm1(counts * tf.math.log(beta)) for beta in (settings.momentum, settings.beta2)
         )
         rates, epsilons = settings.lr * tf.sqrt(second) / first, tf.sqrt(second) * settings.eps
         return dict(

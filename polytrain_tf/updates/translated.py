@@ -30,7 +30,7 @@ class _Grouped:
     names: Sequence[list[str]]
 
     def resolve(self, parameters: Sequence[str], frozen: Collection[str] = ()) -> list[ResolvedGroup]:
-        return [ResolvedGroup("lr", own, schedules.Constant(1.0), 0.0) for own in self.names]
+        return [ResolvedGroup("lr", names, schedules.Constant(1.0), 0.0) for names in self.names]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +55,11 @@ class TranslatedUpdate(FusedUpdate):
                 f"{type(self._optimizer).__name__} is none of them. Give one of polytrain.optim, or a rule of your own."
             )
         held = [built.source.held_by(SimpleNamespace(param_groups=[group])) or () for group in groups]
-        names = [[name for name in program.trained if name in own] for own in held]
+        names = [[name for name in program.trained if name in group_names] for group_names in held]
         self.form = self.current_form()
         is_sgd = "momentum" in groups[0]
         rule = (
-            _SGD(names=names, momentum=0.5 * any(own["momentum"] for own in groups))
+            _SGD(names=names, momentum=0.5 * any(group["momentum"] for group in groups))
             if is_sgd
             else _Adam(names=names)
         )
@@ -78,7 +78,8 @@ class TranslatedUpdate(FusedUpdate):
         """The settings that decide which operators a step has."""
         keys = "momentum", "nesterov", "weight_decay", "decoupled_weight_decay", *_LACKING
         return tuple(
-            (len(own["params"]), *(bool(own.get(key)) for key in keys)) for own in self._optimizer.param_groups
+            (len(group["params"]), *(bool(group.get(key)) for key in keys))
+            for group in self._optimizer.param_groups
         )
 
     def numbers(self) -> list[float]:  # UNTIL strategies: inputs, and is_outdated for form
@@ -92,12 +93,12 @@ class TranslatedUpdate(FusedUpdate):
         self._optimizer._opt_called = True
         return [
             float(number)
-            for own in groups
+            for group in groups
             for number in (
-                own["lr"],
-                own["weight_decay"],
-                *own.get("betas", (own.get("momentum"), 0)),
-                own.get("eps", 0),
+                group["lr"],
+                group["weight_decay"],
+                *group.get("betas", (group.get("momentum"), 0)),
+                group.get("eps", 0),
             )
         ]
 
@@ -122,9 +123,9 @@ class TranslatedUpdate(FusedUpdate):
         self._host.set_optimizer_state(self.state())
 
     def state(self) -> dict[str, np.ndarray]:
-        own = super().state()
-        counts = {key: array.astype(np.float32) for key, array in own.items() if key.endswith(f"/{STEP}")}
-        return self._host.optimizer_state() | own | counts
+        slots = super().state()
+        counts = {key: array.astype(np.float32) for key, array in slots.items() if key.endswith(f"/{STEP}")}
+        return self._host.optimizer_state() | slots | counts
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
         self._host.set_optimizer_state(saved)

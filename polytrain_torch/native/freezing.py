@@ -13,10 +13,16 @@ class Freezing:
         self._parameters = [tensors[name] for name in program.structure().identities if name in tensors]
         self._trained = {id(tensors[name]) for name in program.trained}
         optimizers = [getattr(part.optimizer, "optimizer", None) for part in program.parts.values()]
-        self._optimizers: list[Any] = [own for own in optimizers if hasattr(own, "param_groups")]
+        self._optimizers: list[Any] = [
+            optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")
+        ]
 
     def __enter__(self) -> Self:
-        self._switched = [own for own in self._parameters if own.requires_grad != (id(own) in self._trained)]
+        self._switched = [
+            parameter
+            for parameter in self._parameters
+            if parameter.requires_grad != (id(parameter) in self._trained)
+        ]
         for parameter in self._switched:
             parameter.requires_grad_(id(parameter) in self._trained)
         self._seen = self._flags()

@@ -58,7 +58,9 @@ class Modes:
         for flags in (given, given | earlier) if earlier else (given,):
             for name, part in self._kept("", self._root, flags):
                 _apply(part, flags)
-                has_modes = any(isinstance(own, (_NormBase, _DropoutNd)) for own in list(part.modules())[1:])
+                has_modes = any(
+                    isinstance(module, (_NormBase, _DropoutNd)) for module in list(part.modules())[1:]
+                )
                 odd += [name] if has_modes and self._learns(part) else []
         if odd:
             warn(

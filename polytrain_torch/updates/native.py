@@ -100,13 +100,15 @@ class TorchUpdate(Update, NativeUpdate):
             self._training_weights = {}
         else:
             if self._is_training:
-                self._training_weights = {name: own.detach().clone() for name, own in self.parameters.items()}
+                self._training_weights = {
+                    name: parameter.detach().clone() for name, parameter in self.parameters.items()
+                }
             self.optimizer.eval()
         self._is_training = training
 
     def forget(self, names: Collection[str]) -> None:
         self._training_weights = {
-            name: own for name, own in self._training_weights.items() if name not in names
+            name: weight for name, weight in self._training_weights.items() if name not in names
         }
 
     def _apply(self, gradients: Gradients, rates: Sequence[Rate], finite: Tensor) -> None:
@@ -160,7 +162,7 @@ class TorchUpdate(Update, NativeUpdate):
         optimizer_state.write(self.optimizer, self._named(), saved, self._device)
         vars(self.optimizer).update(self._attributes_at_start | saved.get(_COUNTERS, {}))
         exact = arrays.nested_from_host(saved.get(_TRAINING_WEIGHTS, {}))
-        self._training_weights = {name: own for name, own in exact.items() if name in self.parameters}
+        self._training_weights = {name: weight for name, weight in exact.items() if name in self.parameters}
 
 
 class KerasUpdate(Update, optimizers.KerasUpdate):

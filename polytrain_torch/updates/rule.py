@@ -35,11 +35,11 @@ class RuleUpdate(Update, update_rule.RuleUpdate):
     @torch.no_grad()
     def _check(self) -> None:
         for variables, context in self._samples():
-            gradient, values = torch.ones_like(variables[0]), [own.clone() for own in variables]
+            gradient, values = torch.ones_like(variables[0]), [variable.clone() for variable in variables]
             given = [gradient, *values, context.lr, context.step]
-            versions = [own._version for own in given]
+            versions = [tensor._version for tensor in given]
             self._run_rule(gradient, values, context)
-            if versions != [own._version for own in given]:
+            if versions != [tensor._version for tensor in given]:
                 raise PolytrainError(
                     f"{self._rule_name}.update changes one of its arguments in place, which a skipped step could not "
                     "undo. Write x = x + y in place of x += y, and return the new values."
@@ -70,8 +70,8 @@ class FusedUpdate(RuleUpdate):
 
     def _check(self) -> None:
         """The kernels take a parameter's memory as one run of numbers."""
-        for name, own in self.parameters.items():
-            if not arrays.is_one_run(own):
+        for name, parameter in self.parameters.items():
+            if not arrays.is_one_run(parameter):
                 raise _cannot_update(name, "a slice of another tensor")
 
     def _apply(self, gradients: Gradients, rates: Sequence[Rate], finite: Tensor) -> None:

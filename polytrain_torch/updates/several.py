@@ -36,7 +36,7 @@ class SeveralUpdates(Update):
             terms[name] = terms.get(name, 0) + arrays.widened(loss.detach())
             del loss
             if is_last:
-                if all(own.grad is None for own in part.parameters.values()):
+                if all(parameter.grad is None for parameter in part.parameters.values()):
                     raise no_gradient(name)
                 add_up(list(part.parameters.values()))
                 outcomes.append(part.step(rates[self.program.rates_of(name)]))

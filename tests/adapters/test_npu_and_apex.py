@@ -286,7 +286,7 @@ def _real_parameters(node):
     return [argument.arg for argument in (*node.args.args, *node.args.kwonlyargs) if argument.arg != "self"]
 
 
-def _own_parameters(function):
+def _stand_in_parameters(function):
     return [
         name
         for name, parameter in inspect.signature(function).parameters.items()
@@ -315,5 +315,5 @@ def test_stand_in_has_the_real_wheels_names_and_signatures():
                         if name[0] != "_" and name != "get_scale"
                     ]
                 for function, real in pairs:
-                    own = _own_parameters(function)
-                    assert own == _real_parameters(real)[: len(own)], function
+                    parameters = _stand_in_parameters(function)
+                    assert parameters == _real_parameters(real)[: len(parameters)], function

@@ -43,11 +43,11 @@ def fit(steps=10, model=None, **options):
     result = trainer.fit(rows(), val=rows(9), steps=steps, batch_size=8, resume="out" in options)
     import keras
 
-    own = {
-        f"own {number}": keras.ops.convert_to_numpy(variable) for number, variable in enumerate(model.weights)
+    held = {
+        f"held {number}": keras.ops.convert_to_numpy(variable) for number, variable in enumerate(model.weights)
     }
     return (
-        trainer.weights() | own | {key: value for key, value in result.metrics.items() if "train/" not in key}
+        trainer.weights() | held | {key: value for key, value in result.metrics.items() if "train/" not in key}
     )
 
 

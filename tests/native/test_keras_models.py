@@ -91,7 +91,9 @@ def test_tf_module_ends_as_the_hand_written_loop(optimizer):
     trainer = Trainer(model, loss=losses.CrossEntropy(), optimizer=optimizer(), progress=False)
     trainer.fit(batches(), epochs=1)
     assert_close(
-        trainer.weights(), {f"layers.{number}": own.numpy() for number, own in enumerate(twin.layers)}, 1e-6
+        trainer.weights(),
+        {f"layers.{number}": variable.numpy() for number, variable in enumerate(twin.layers)},
+        1e-6,
     )
 
 

@@ -99,11 +99,11 @@ class Uncertain(layers.Layer):
 
 
 def test_loss_that_is_a_layer_is_trained_and_resumed(tmp_path):
-    twin, own, (x, y) = dense(), Uncertain(), regression()
-    variables, optimizer = [*twin.trainable_variables, own.log_variance], keras.optimizers.Adam(0.05)
+    twin, twins_loss, (x, y) = dense(), Uncertain(), regression()
+    variables, optimizer = [*twin.trainable_variables, twins_loss.log_variance], keras.optimizers.Adam(0.05)
     for _ in range(4):
         with tf.GradientTape() as tape:
-            value = tf.reduce_mean(own(y, twin(x)))
+            value = tf.reduce_mean(twins_loss(y, twin(x)))
         optimizer.apply(tape.gradient(value, variables), variables)
     for steps in (2, 4):
         trainer = make(
@@ -111,8 +111,8 @@ def test_loss_that_is_a_layer_is_trained_and_resumed(tmp_path):
         )
         trainer.fit((x, y), steps=steps, batch_size=len(x), resume=True)
     assert_close(
-        weights(model) | {"own": loss.log_variance.numpy()},
-        weights(twin) | {"own": own.log_variance.numpy()},
+        weights(model) | {"loss": loss.log_variance.numpy()},
+        weights(twin) | {"loss": twins_loss.log_variance.numpy()},
         1e-5,
     )
 
@@ -126,14 +126,14 @@ def test_layers_that_are_unfrozen_later_start_to_learn_and_the_others_keep_their
         for layer in model.layers[:2]:
             layer.trainable = trainable
 
-    twin, own = keras_model(), keras.optimizers.SGD(0.1, 0.9)
-    own.build(twin.trainable_variables)
+    twin, reference = keras_model(), keras.optimizers.SGD(0.1, 0.9)
+    reference.build(twin.trainable_variables)
     for step, (x, y) in enumerate(batches().repeat(2)):
         set_trainable(twin, step >= 5)
         with tf.GradientTape() as tape:
             value = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, twin(x, training=True)))
             value += sum(twin.losses)
-        own.apply(tape.gradient(value, twin.trainable_variables), twin.trainable_variables)
+        reference.apply(tape.gradient(value, twin.trainable_variables), twin.trainable_variables)
 
     set_trainable(model := keras_model(), False)
     trainer = make(model, optimizer=optimizer(), hooks=[At(5, lambda _: set_trainable(model, by_hook))])
@@ -225,7 +225,7 @@ def _on_another_device():
         make(model, optimizer=optimizer, strategy=strategy, compile=compile).fit(
             batches(), val=rows(8), epochs=1
         )
-        placed = {own.value.device[-5:] for own in (*model.weights, *optimizer.variables)}
+        placed = {variable.value.device[-5:] for variable in (*model.weights, *optimizer.variables)}
         results.append((placed, {"outputs": model.predict(rows()[0], verbose=0)}))
     return results
 

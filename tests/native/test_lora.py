@@ -27,7 +27,7 @@ def adapted(dtype=torch.float32, reentrant=None):
 
 
 def adapters(model):
-    return {name: own.numpy(force=True) for name, own in model.named_parameters() if "lora" in name}
+    return {name: parameter.numpy(force=True) for name, parameter in model.named_parameters() if "lora" in name}
 
 
 def by_hand(dtype=torch.float32):
@@ -69,7 +69,9 @@ def test_a_half_precision_base_stays_so_is_stored_once_and_saves_with_peft(tmp_p
         trainer = Trainer(model, optimizer=optim.SGD(0.5), out=tmp_path, progress=False)
         trainer.fit(tokens("gpt2"), epochs=epochs, shuffle=False, resume=True)
     assert_close(adapters(model), by_hand(torch.bfloat16), 1e-4)
-    assert {own.dtype for own in model.parameters() if not own.requires_grad} == {torch.bfloat16}
+    assert {parameter.dtype for parameter in model.parameters() if not parameter.requires_grad} == {
+        torch.bfloat16
+    }
     (frozen,) = tmp_path.glob("checkpoints/frozen-*")
     with safe_open(frozen, "pt") as stored:
         name = "base_model.model.transformer.wte.weight"
@@ -121,7 +123,7 @@ def test_distilgpt2_that_is_killed_in_mid_epoch_ends_bit_for_bit_as_an_unbroken_
     for name in ("adapter/adapter_model.safetensors", "checkpoints/step-00000016/training.safetensors"):
         # The loader's place holds Python's and NumPy's generators, which the script does not seed or use.
         found, expected = (
-            {key: own for key, own in load_file(run / name).items() if "hooks" not in key}
+            {key: array for key, array in load_file(run / name).items() if "hooks" not in key}
             for run in (broken, whole)
         )
         assert found

@@ -201,8 +201,8 @@ def make_parts(plan):
     head = nn.Linear(WIDTH, 1 if kind == "values" else 3)
     model = nn.Sequential(*(BLOCKS[name]() for name in plan.blocks), head).double()
     loss, by_hand = make_loss()
-    own = list(loss.double().parameters()) if isinstance(loss, nn.Module) else []
-    optimizer = OPTIMIZERS[plan.optimizer]([*model.parameters(), *own])
+    of_loss = list(loss.double().parameters()) if isinstance(loss, nn.Module) else []
+    optimizer = OPTIMIZERS[plan.optimizer]([*model.parameters(), *of_loss])
     return model, loss, by_hand, optimizer, plan.scheduler and SCHEDULERS[plan.scheduler](optimizer)
 
 
@@ -229,10 +229,10 @@ def outcome(model, optimizer):
     """All that the user can see afterwards."""
     parameters = optimizer.param_groups[0]["params"]
     return {
-        **{name: own.nan_to_num(neginf=-1).numpy() for name, own in model.state_dict().items()},
-        **{f"parameter {number}": own.detach().numpy() for number, own in enumerate(parameters)},
-        "requires_grad": [float(own.requires_grad) for own in parameters],
-        "training": [float(own.training) for own in model.modules()],
+        **{name: tensor.nan_to_num(neginf=-1).numpy() for name, tensor in model.state_dict().items()},
+        **{f"parameter {number}": parameter.detach().numpy() for number, parameter in enumerate(parameters)},
+        "requires_grad": [float(parameter.requires_grad) for parameter in parameters],
+        "training": [float(module.training) for module in model.modules()],
     }
 
 

@@ -77,13 +77,15 @@ def test_model_with_its_own_shuffling_loader_ends_as_the_hand_written_loop(libra
 
 
 SCHEDULED = {
-    "one cycle": lambda own: (own, lr_scheduler.OneCycleLR(own, 0.05, total_steps=20)),
-    "by epoch": lambda own: NativeOptimizer(own, lr_scheduler.MultiStepLR(own, [1, 3]), every="1ep"),
-    "plateau": lambda own: NativeOptimizer(
-        own, lr_scheduler.ReduceLROnPlateau(own, "max", patience=0, threshold=1), watch="val/loss"
+    "one cycle": lambda optimizer: (optimizer, lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=20)),
+    "by epoch": lambda optimizer: NativeOptimizer(
+        optimizer, lr_scheduler.MultiStepLR(optimizer, [1, 3]), every="1ep"
     ),
-    "chained": lambda own: lr_scheduler.SequentialLR(
-        own, [lr_scheduler.LinearLR(own), lr_scheduler.ExponentialLR(own, 0.9)], [3]
+    "plateau": lambda optimizer: NativeOptimizer(
+        optimizer, lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0, threshold=1), watch="val/loss"
+    ),
+    "chained": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)], [3]
     ),
 }
 
@@ -188,7 +190,7 @@ def test_own_step_with_native_parts_ends_as_the_hand_written_gan():
     def parts():
         torch.manual_seed(0)
         models = {"generator": torch.nn.Linear(6, 6), "critic": torch.nn.Linear(6, 1)}
-        return models, {name: torch.optim.Adam(own.parameters(), 0.05) for name, own in models.items()}
+        return models, {name: torch.optim.Adam(model.parameters(), 0.05) for name, model in models.items()}
 
     def step(models, noise, real):
         softplus, fake = torch.nn.functional.softplus, models["generator"](noise)

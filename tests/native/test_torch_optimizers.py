@@ -97,15 +97,17 @@ def test_resume_takes_a_new_lr_and_other_new_settings(tmp_path):
 @pytest.mark.parametrize(
     ("lr", "schedule"),
     [
-        (0.1, lambda own: lr_scheduler.CosineAnnealingLR(own, 30)),
-        (0.02, lambda own: lr_scheduler.CosineAnnealingLR(own, 8)),
-        (0.1, lambda own: lr_scheduler.StepLR(own, 3)),
-        (0.1, lambda own: lr_scheduler.LambdaLR(own, lambda step: 0.9**step)),
+        (0.1, lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 30)),
+        (0.02, lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 8)),
+        (0.1, lambda optimizer: lr_scheduler.StepLR(optimizer, 3)),
+        (0.1, lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)),
         (0.1, None),
     ],
 )
 def test_resume_with_another_schedule_goes_on_as_that_one_would_have(lr, schedule, tmp_path):
-    rates_of_epoch(1, tmp_path / "parts", lambda own: lr_scheduler.CosineAnnealingLR(own, 8), lr=0.1)
+    rates_of_epoch(
+        1, tmp_path / "parts", lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 8), lr=0.1
+    )
     expected = rates_of_epoch(2, tmp_path / "whole", schedule, lr=lr)[0]
     assert rates_of_epoch(2, tmp_path / "parts", schedule, lr=lr)[0] == pytest.approx(expected)
 

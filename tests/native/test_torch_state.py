@@ -39,10 +39,10 @@ def training_modules(model, **options):
 def test_frozen_backbone_keeps_its_statistics_and_its_mode(is_whole_in_eval):
     model = backbone_and_head().train(not is_whole_in_eval)
     model[0].requires_grad_(False).eval()
-    before, modes = state(model[0]), [own.training for own in model.modules()]
+    before, modes = state(model[0]), [module.training for module in model.modules()]
     assert training_modules(model) == {"", "1"}
     assert_identical(state(model[0]), before)
-    assert model[1].num_batches_tracked == 8 and [own.training for own in model.modules()] == modes
+    assert model[1].num_batches_tracked == 8 and [module.training for module in model.modules()] == modes
 
 
 def test_pretrained_model_as_its_library_hands_it_over_trains_with_dropout(tmp_path):
@@ -77,7 +77,7 @@ def test_reading_native_between_two_fits_does_not_wipe_out_a_chosen_mode():
     model[0][1].eval()
     trainer = make(model)
     trainer.fit(loader(), epochs=1)
-    assert not any(own.training for own in trainer.native.modules())
+    assert not any(module.training for module in trainer.native.modules())
     trainer.fit(loader(), epochs=2)
     assert (model[0][1].num_batches_tracked, model[1].num_batches_tracked) == (0, 8)
 
@@ -87,7 +87,7 @@ def test_frozen_group_ends_with_its_trainer():
     before = state(model)["0.weight"]
     make(model, optimizer=optim.SGD(0.1, groups=[optim.Group("0.*", frozen=True)])).fit(loader(), epochs=1)
     assert (state(model)["0.weight"] == before).all()
-    assert all(own.requires_grad and own.grad is None for own in model.parameters())
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
     make(model).fit(loader(), epochs=1)
     assert (state(model)["0.weight"] != before).all()
 
@@ -224,7 +224,9 @@ def test_moving_average_under_weight_norm_is_torchs():
 
 def test_lazy_and_scripted_models_train_and_keep_their_mode():
     lazy = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
-    for model in (lazy, torch.jit.script(small())):
+    with pytest.warns(FutureWarning, match="torch.jit.script"):
+        scripted = torch.jit.script(small())
+    for model in (lazy, scripted):
         make(model).fit(loader(), epochs=1)
         assert model.training and state(model)["1.num_batches_tracked"] == 4
 
@@ -233,7 +235,7 @@ def test_model_with_nothing_to_train_is_refused_and_left_alone():
     model = small()
     with pytest.raises(PolytrainError, match="no parameter to train"):
         make(model, optimizer=optim.SGD(0.1, groups=[optim.Group("*", frozen=True)])).fit(loader(), epochs=1)
-    assert all(own.requires_grad for own in model.parameters()) and model.training
+    assert all(parameter.requires_grad for parameter in model.parameters()) and model.training
 
 
 def test_skipped_step_restores_statistics_that_are_columns_of_one_table():

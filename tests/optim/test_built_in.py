@@ -82,9 +82,13 @@ class _MuonAndAdamW:
     """torch's Muon takes only two axes, so it is given a flat view of each kernel."""
 
     def __init__(self, torch, net, adamw=(), **options):
-        matrices = {name: own for name, own in net.named_parameters() if own.ndim > 1 and name not in adamw}
-        self.views = {own: own.detach().flatten(1) for own in matrices.values()}
-        rest = [own for name, own in net.named_parameters() if name not in matrices]
+        matrices = {
+            name: parameter
+            for name, parameter in net.named_parameters()
+            if parameter.ndim > 1 and name not in adamw
+        }
+        self.views = {matrix: matrix.detach().flatten(1) for matrix in matrices.values()}
+        rest = [parameter for name, parameter in net.named_parameters() if name not in matrices]
         self.parts = torch.optim.Muon(self.views.values(), **options), torch.optim.AdamW(rest, weight_decay=0.1)
         self.param_groups = [group for part in self.parts for group in part.param_groups]
 
@@ -107,8 +111,10 @@ def test_muon_equals_torchs_beside_its_adamw(torch, options):
         pytest.skip("this torch has no Muon")
 
     def compare(tolerance, steps, **others):
-        own = options | others
-        _compare(optim.Muon(changing_lr(), **own), partial(_MuonAndAdamW, torch, **own), tolerance, steps)
+        settings = options | others
+        _compare(
+            optim.Muon(changing_lr(), **settings), partial(_MuonAndAdamW, torch, **settings), tolerance, steps
+        )
 
     # torch orthogonalises in bfloat16, whose rounding is amplified where a gradient lacks rank, as the head's does.
     compare(1e-3, 10, adamw=["6.weight"])
@@ -140,7 +146,7 @@ def test_recipes_take_the_name(name, cli, tmp_path):
     cli("train", "digits", f"optimizer.name={name}", "epochs=3", "eval.every=null", "--out", "run")
     assert read_summary(tmp_path / "run")["metrics"]["val/accuracy"] > 0.7
     assert any(
-        type(NEW[name]()).__name__ in own.read_text() for own in tmp_path.glob("run/checkpoints/*/*.json")
+        type(NEW[name]()).__name__ in file.read_text() for file in tmp_path.glob("run/checkpoints/*/*.json")
     )
 
 

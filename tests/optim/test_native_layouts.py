@@ -25,12 +25,12 @@ def _trained(trainer):
 
 
 def _in_keras_order(weights):
-    def stored(name, own):
+    def stored(name, weight):
         if name == "1.weight":
-            return own.reshape(4, 2, 3, 3).transpose(2, 3, 0, 1)
-        return own.transpose(2, 3, 1, 0) if own.ndim == 4 else own.T
+            return weight.reshape(4, 2, 3, 3).transpose(2, 3, 0, 1)
+        return weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
 
-    return [stored(name, own) for name, own in weights.items()]
+    return [stored(name, weight) for name, weight in weights.items()]
 
 
 def _compare_keras_with_portable(backend):

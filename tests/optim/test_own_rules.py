@@ -60,11 +60,11 @@ def test_rule_equals_the_fused_kernel_with_groups_phases_clipping_and_skipped_st
     x[20] = np.nan
     groups = [optim.Group("first.bias", frozen=True), optim.Group("late.b*", lr_scale=0.5, weight_decay=0.0)]
     results = []
-    for own in (kind, unfused(kind)):
+    for rule in (kind, unfused(kind)):
         trainer = make(
             backend,
             TwoHeads(),
-            optimizer=own(changing_lr(), weight_decay=0.1, groups=groups, **options),
+            optimizer=rule(changing_lr(), weight_decay=0.1, groups=groups, **options),
             phases={"first": 0, "both": 6},
             precision=Precision("fp64", loss_scale=1000),
             clip_norm=0.5,
@@ -93,7 +93,7 @@ def test_subclass_that_overrides_the_rule_does_not_get_the_fused_kernel(backend,
     trainer = make(backend, optimizer=type("Mine", (kind,), overrides)(0.1))
     start = trainer.weights()
     trainer.fit(rows(), steps=1)
-    assert_identical(trainer.weights(), {name: factor * own for name, own in start.items()})
+    assert_identical(trainer.weights(), {name: factor * weight for name, weight in start.items()})
 
 
 def test_sgd_with_decoupled_decay_keeps_it_out_of_the_momentum(backend):
@@ -101,7 +101,7 @@ def test_sgd_with_decoupled_decay_keeps_it_out_of_the_momentum(backend):
     trainer = make(backend, optimizer=sgdw, loss=lambda outputs, _: 0 * ops.mean(outputs), precision="fp64")
     start = trainer.weights()
     trainer.fit(rows(), steps=2)
-    assert_close(trainer.weights(), {name: 0.81 * own for name, own in start.items()}, 1e-15)
+    assert_close(trainer.weights(), {name: 0.81 * weight for name, weight in start.items()}, 1e-15)
 
 
 @dataclass(frozen=True)
@@ -160,8 +160,8 @@ def test_state_of_a_part_that_is_frozen_for_a_while_is_kept(backend, tmp_path):
 def test_xla_and_eager_tensorflow_give_the_graphs_weights(compile):
     pytest.importorskip("tensorflow")
     trainers = [
-        make("tf", convnet(), optimizer=optim.Muon(changing_lr()), precision="fp64", compile=own)
-        for own in (None, compile)
+        make("tf", convnet(), optimizer=optim.Muon(changing_lr()), precision="fp64", compile=mode)
+        for mode in (None, compile)
     ]
     for trainer in trainers:
         trainer.fit(images(32), steps=4, batch_size=16)
@@ -181,7 +181,9 @@ def test_sparse_gradients_are_given_to_a_rule_as_dense_ones(torch, backend):
 
 def _rule(update, slots=("m",), **members):
     return type(
-        "Mine", (optim.Optimizer,), {"slots": slots, "update": lambda _, *own: update(*own), **members}
+        "Mine",
+        (optim.Optimizer,),
+        {"slots": slots, "update": lambda _, *arguments: update(*arguments), **members},
     )()
 
 

@@ -53,7 +53,9 @@ def test_large_tensors_of_every_rank_load_whole(backend, dtype):
             return x
 
     trainer, rng = make(backend, Large()), np.random.default_rng(0)
-    given = {name: rng.integers(999, size=own.shape).astype(dtype) for name, own in trainer.weights().items()}
+    given = {
+        name: rng.integers(999, size=weight.shape).astype(dtype) for name, weight in trainer.weights().items()
+    }
     trainer.load(given)
     assert_identical(trainer.weights(), given)
 

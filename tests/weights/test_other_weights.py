@@ -93,9 +93,9 @@ def test_bad_source_is_named(backend, tmp_path, name, message):
 def test_arrays_of_every_type_and_shape_come_back_and_the_file_is_plain_safetensors(tmp_path):
     values = np.arange(6).reshape(2, 3).T * (1 + 2j)
     arrays = {
-        f"{np.dtype(kind)} {number}": np.asarray(own if np.dtype(kind).kind == "c" else own.real, kind)
+        f"{np.dtype(kind)} {number}": np.asarray(array if np.dtype(kind).kind == "c" else array.real, kind)
         for kind in (np.complex128, np.complex64, np.float16, np.int8, bool)
-        for number, own in enumerate(
+        for number, array in enumerate(
             [values, values[2, 1], values[:0], values[:, :0], np.resize(values, 2**18)]
         )
     }
