@@ -1,12 +1,16 @@
-"""What the core needs to know of TensorFlow's global seed and of tf.data."""
+"""What the core needs to know of TensorFlow's global seed, its models and tf.data."""
 
 import random
-from typing import Any
+import sys
+from importlib import import_module
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from polytrain.data.loading.generators import RandomSource
+from polytrain.data.iterables.user_loader import UserLoader
+from polytrain.data.loading.frameworks import FrameworkObjects, RandomSource, Sources
+from polytrain.integrations import hub_streams
+from polytrain.utils.origins import package_of
 
 _MOST_KEPT_SEEDS = 10_000
 _drawn_seeds: set[int] = set()
@@ -33,39 +37,59 @@ class _OperationSeeds:
         return self._random.randint(low, high)
 
 
-def _state() -> tuple[Any, ...]:
-    seeds = getattr(own := context.context(), "_rng", None)
-    return own._seed, seeds, getattr(seeds, "draws", 0)
+def _state() -> tuple[object, ...]:
+    seeds = getattr(eager := context.context(), "_rng", None)
+    return eager._seed, seeds, getattr(seeds, "draws", 0)
 
 
-def _set_state(state: tuple[Any, ...]) -> None:
-    own = context.context()
-    own._seed, own._rng = state[:2]
+def _set_state(state: tuple[object, ...]) -> None:
+    eager = context.context()
+    eager._seed, eager._rng = state[:2]
 
 
-def random_sources() -> dict[str, RandomSource]:
-    source = RandomSource(
-        _state, _set_state, lambda seed: _set_state((seed, _OperationSeeds(seed))), is_storable=False
-    )
-    return {"tensorflow": source}
+class TensorFlowObjects(FrameworkObjects):
+    """It adopts no generator. Those are variables, which a pipeline's threads draw from at any time."""
+
+    packages = "tensorflow", "keras", "datasets"
+    opaque_packages = ("tensorflow",)
+    model_packages = "tensorflow", "keras", "transformers"
+
+    def global_generators(self) -> Sources:
+        return {"tensorflow": _GLOBAL_SEED}
+
+    def fails_on_text(self, collate: object) -> bool:
+        return package_of(type(collate)) == "transformers"
+
+    def is_model(self, kind: type) -> bool:
+        return hasattr(kind, "trainable_variables")
+
+    def weight_ids(self, model: tf.Module) -> set[int]:
+        return set(map(id, model.trainable_variables))
+
+    def is_made_by_first_call(self, kind: type) -> bool:
+        return hasattr(kind, "assign_add") or self.is_model(kind)
 
 
-def as_source(value: Any) -> None:
-    """Its generators are variables, which a pipeline's threads draw from at any time."""
+_GLOBAL_SEED = RandomSource(
+    _state, _set_state, lambda seed: _set_state((seed, _OperationSeeds(seed))), is_storable=False
+)
+OBJECTS = TensorFlowObjects()
 
 
-def is_pipeline(loader: Any) -> bool:
-    """Whether it makes new batches, in an order that follows from its seeds and the number of its earlier passes."""
-    return isinstance(loader, tf.data.Dataset)
+def adopt_loader(data: object) -> UserLoader | None:
+    if isinstance(data, tf.data.Dataset):
+        return DatasetPipeline(data)
+    if hasattr(data, "on_epoch_end") and "keras" in sys.modules:
+        return import_module("polytrain_keras.loading").adopt(data)
+    return hub_streams.adopt(data)
 
 
-def makes_new_batches(loader: Any) -> bool:
-    return is_pipeline(loader)
+class DatasetPipeline(UserLoader):
+    is_pipeline = True
 
+    def __init__(self, data: tf.data.Dataset) -> None:
+        super().__init__(data)
+        self.may_refill = False
 
-def is_endless(loader: Any) -> bool:
-    return isinstance(loader, tf.data.Dataset) and bool(loader.cardinality() == tf.data.INFINITE_CARDINALITY)
-
-
-def batch_sampler(loader: Any) -> None:
-    """A tf.data pipeline is not read by index."""
+    def is_endless(self) -> bool:
+        return bool(self.data.cardinality() == tf.data.INFINITE_CARDINALITY)

@@ -1,109 +1,105 @@
-"""What the core needs to know of torch's generators, its DataLoader and its tensors on a GPU."""
+"""torch's DataLoader, as the core reads it."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from ctypes import c_int
+from functools import partial
+from importlib import import_module
 
-import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from polytrain.data.loading.generators import RandomSource, UnseededDraw
-
-TENSOR_TYPE = torch.Tensor
-_DRAWS = (
-    "rand", "bernoulli", "binomial", "multinomial", "normal", "poisson", "uniform_", "exponential_", "cauchy_",
-    "geometric_", "log_normal_", "dropout", "alpha_dropout", "feature_", "rrelu", "gumbel", "_standard_gamma", "_sample_",
-)  # fmt: skip
-
-
-class _RefusingDraws(TorchFunctionMode):
-    """Acts in one thread, and before the draw, which would take numbers from a step's dropout."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(function, "__name__", "")
-        if name.startswith(_DRAWS) and name != "normalize" and kwargs.get("generator") is None:
-            raise UnseededDraw
-        return function(*args, **kwargs)
+from polytrain.data.iterables import workers
+from polytrain.data.iterables.user_loader import Sampling, UserLoader
+from polytrain.data.loading import generators
+from polytrain.integrations import hub_streams
+from polytrain.utils.origins import package_of
+from polytrain.utils.tree import Tree
+from polytrain_torch.user_objects import OBJECTS as OBJECTS  # UNTIL models: Backend.framework_objects
 
 
-def _source(generator: torch.Generator) -> RandomSource:
-    return RandomSource(
-        lambda: generator.get_state().numpy(),
-        lambda state: generator.set_state(torch.tensor(state)),
-        generator.manual_seed,
-        _RefusingDraws,
-        generator=generator,
-    )
+def adopt_loader(data: object) -> UserLoader | None:
+    if hasattr(data, "on_epoch_end"):
+        return import_module("polytrain_keras.loading").adopt(data) if "keras" in sys.modules else None
+    if stream := hub_streams.adopt(data):
+        return stream
+    # A wrapper, such as one that moves batches to a device, has some of a DataLoader's attributes.
+    is_alike = isinstance(data, Iterable) and any(hasattr(data, name) for name in _ATTRIBUTES)
+    return TorchLoader(data) if is_alike or isinstance(data, IterableDataset) else None
 
 
-def random_sources() -> dict[str, RandomSource]:
-    return {"torch": _source(torch.default_generator)}
+_ATTRIBUTES = "dataset", "sampler", "batch_sampler", "collate_fn", "num_workers"
 
 
-def as_source(value: Any) -> RandomSource | None:
-    return _source(value) if issubclass(type(value), torch.Generator) else None
+class TorchLoader(UserLoader):
+    data: DataLoader
+
+    def __init__(self, data: DataLoader) -> None:
+        super().__init__(data)
+        self.dataset, sampler, batch_sampler, self.collate, count = (
+            getattr(data, name, None) for name in _ATTRIBUTES
+        )
+        inner_sampler = getattr(batch_sampler, "sampler", None)
+        self.samplers = [part for part in (sampler, batch_sampler, inner_sampler) if part is not None]
+        self.workers, self.has_persistent_workers = count or 0, bool(getattr(data, "persistent_workers", False))
+        self.is_stream, self.stacks_samples = (
+            isinstance(data, IterableDataset),
+            package_of(self.collate) == "torch",
+        )
+        self._hub_stream = None if isinstance(self.dataset, dict) else hub_streams.adopt(self.dataset)
+        self.has_state &= self._hub_stream is None or self._hub_stream.has_state
+        if not isinstance(data, DataLoader):
+            return
+        if package_of(data.__iter__) in ("torch", "torchdata"):
+            # Each batch is stacked anew, or comes from another process.
+            self.may_refill = not self.workers and self.collate is not default_collate
+        is_plain = type(data).__iter__ is DataLoader.__iter__ and not isinstance(self.dataset, IterableDataset)
+        if is_plain and batch_sampler is not None:
+            is_distributed = getattr(inner_sampler or batch_sampler, "num_replicas", 1) > 1
+            subset = getattr(sampler, "indices", None)
+            self.sampling = Sampling(batch_sampler, inner_sampler, is_distributed, subset, self._with_batches)
+
+    def _with_batches(self, batches: list[list[int]]) -> UserLoader:
+        """A subclass may have any constructor, and a made loader refuses a new sampler."""
+        reader = copy.copy(self.data)
+        vars(reader).update(batch_sampler=batches, persistent_workers=False, _iterator=None)
+        return TorchLoader(reader)
+
+    def start(self, rank: int) -> Iterator[Tree]:
+        """torch sets a worker's signal handlers itself, and only then calls `worker_init_fn`."""
+        if not self.workers or "worker_init_fn" not in getattr(self.data, "__dict__", ()):
+            return iter(self.data)
+        given = self.data.worker_init_fn
+        self.data.worker_init_fn = partial(_start_worker, workers.shared_count(), rank, given)
+        try:
+            return iter(self.data)
+        finally:
+            self.data.worker_init_fn = given
+
+    def apply_loaded_state(self) -> None:
+        super().apply_loaded_state()
+        if self._hub_stream is not None:
+            self._hub_stream.apply_loaded_state()
+
+    def has_running_workers(self) -> bool:
+        return getattr(self.data, "_iterator", None) is not None
+
+    def drop_workers(self) -> None:
+        vars(self.data)["_iterator"] = None
+
+    def unstarted(self) -> object:
+        if "_iterator" not in getattr(self.data, "__dict__", ()):
+            return self.data
+        vars(loader := copy.copy(self.data)).update(_iterator=None)
+        return loader
 
 
-def as_tensor(array: Any) -> torch.Tensor:
-    return torch.tensor(array)
-
-
-def is_on_device(tensor: torch.Tensor) -> bool:
-    """Whether it can stay where it is, as a leaf of a batch."""
-    return tensor.is_cuda and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex())
-
-
-def converted(tensor: torch.Tensor, float_type: np.dtype) -> torch.Tensor:
-    if tensor.is_floating_point():
-        return tensor.detach().to(getattr(torch, float_type.name))
-    return tensor if tensor.dtype.is_signed or tensor.element_size() == 1 else tensor.long()
-
-
-def start_download(tensor: torch.Tensor) -> tuple[np.ndarray, torch.cuda.Event]:
-    """The array has the tensor's values once the event has passed."""
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").pin_memory()
-    pinned.copy_(tensor, non_blocking=True)
-    return pinned.numpy(), torch.cuda.current_stream(tensor.device).record_event()
-
-
-def worker_data() -> tuple[Any, int] | None:
-    """In a worker of a DataLoader, its copy of the data set and its seed.
-
-    Not for a stream, whose workers may shuffle alike on purpose, and each take a part.
-    """
+def _start_worker(saving_runs: c_int, rank: int, given: Callable[[int], None] | None, number: int) -> None:
+    workers.handle_signals(saving_runs)
     worker = torch.utils.data.get_worker_info()
-    return (
-        None if worker is None or isinstance(worker.dataset, IterableDataset) else (worker.dataset, worker.seed)
-    )
-
-
-def is_pipeline(loader: Any) -> bool:
-    return False
-
-
-def makes_new_batches(loader: Any) -> bool:
-    """Whether each batch is sure to have memory of its own, as it is stacked anew or comes from another process."""
-    is_plain = isinstance(loader, DataLoader) and loader.__iter__.__module__.startswith(
-        ("torch.", "torchdata.")
-    )
-    return is_plain and (loader.num_workers > 0 or loader.collate_fn is default_collate)
-
-
-def is_endless(loader: Any) -> bool:
-    return False
-
-
-def batch_sampler(loader: Any) -> Any:
-    """What gives the indices of each batch of `loader.dataset`, or None for a loader that has no such thing."""
-    reads_by_index = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return loader.batch_sampler if reads_by_index and type(loader).__iter__ is DataLoader.__iter__ else None
-
-
-def with_batches(loader: DataLoader, batches: Sequence[Sequence[int]]) -> DataLoader:
-    """A copy that reads these. A subclass may have any constructor, and a made one refuses a new sampler."""
-    reader = copy.copy(loader)
-    vars(reader).update(batch_sampler=batches, persistent_workers=False, _iterator=None)
-    return reader
+    # The workers of a stream may shuffle alike on purpose, and each take a part.
+    if worker is not None and not isinstance(worker.dataset, IterableDataset):
+        generators.set_apart(generators.held_by(worker.dataset), (worker.seed, rank))
+    if given is not None:
+        given(number)

@@ -1,7 +1,7 @@
 """Arrays nested in tuples, lists, dicts and dataclasses, which is what samples, batches and outputs are."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ class Whole(NamedTuple):
     batch: Tree
 
 
-class Items(list[Any]):
+class Items(list[Tree]):
     """A list with one item for each row, such as a detector's images of several sizes."""
 
 
-def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_leaves(function: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to the leaves that stand at the same place in each tree. None stays None.
 
     Containers keep their classes, so that a model's own kind of output reaches the loss.
@@ -46,7 +46,7 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return None if tree is None else function(tree, *others)
 
 
-def leaves(tree: Tree) -> list[Any]:
+def leaves(tree: Tree) -> list[Tree]:
     if isinstance(tree, (tuple, list)):
         return [leaf for branch in tree for leaf in leaves(branch)]
     if isinstance(tree, dict):
@@ -60,12 +60,12 @@ def _is_record(tree: Tree) -> bool:
     )
 
 
-def _attributes(record: Any) -> dict[str, Tree]:
+def _attributes(record: Tree) -> dict[str, Tree]:
     keys = vars(record) if type(record) is SimpleNamespace else [field.name for field in fields(record)]
     return {key: getattr(record, key, None) for key in keys}
 
 
-def with_leaves(tree: Tree, values: Iterable[Any]) -> Tree:
+def with_leaves(tree: Tree, values: Iterable[Tree]) -> Tree:
     """A tree of the same form that holds `values`, in the order of `leaves`."""
     remaining = iter(values)
     return map_leaves(lambda _: next(remaining), tree)
@@ -84,22 +84,20 @@ def count_rows(tree: Tree) -> int:
     return getattr(first, "num_graphs", None) or (len(first) if hasattr(first, "__len__") else 1)
 
 
-def first_with_rows(tree: Tree) -> Any:
+def first_with_rows(tree: Tree) -> Tree:
     """An array, a list of `Items`, or a framework's own kind of batch."""
     is_one = hasattr(tree, "shape") or isinstance(tree, Items) or hasattr(tree, "batch_sizes")
     if is_one or not (isinstance(tree, (tuple, list, dict)) or _is_record(tree)):
         return tree
-    branches = (
-        tree
-        if isinstance(tree, (tuple, list))
-        else (tree if isinstance(tree, dict) else _attributes(tree)).values()
+    named = _attributes(tree) if not isinstance(tree, (tuple, list, dict)) else tree
+    branches = named.values() if isinstance(named, dict) else named
+    with_rows = (
+        branch for branch in branches if any(len(getattr(leaf, "shape", "?")) for leaf in leaves(branch))
     )
-    return first_with_rows(
-        next(own for own in branches if any(len(getattr(leaf, "shape", "?")) for leaf in leaves(own)))
-    )
+    return first_with_rows(next(with_rows))
 
 
-def signature(tree: Tree) -> Any:
+def signature(tree: Tree) -> Hashable:
     """A hashable value that is equal for trees of one form, with leaves of equal shapes and types."""
     if isinstance(tree, (tuple, list)):
         return tuple([signature(branch) for branch in tree])
@@ -113,7 +111,7 @@ def signature(tree: Tree) -> Any:
 def describe(tree: Tree) -> str:
     """Types and shapes, for messages: `(float32[32, 64], int64[32])`."""
 
-    def leaf_text(leaf: Any) -> str:
+    def leaf_text(leaf: Tree) -> str:
         if not hasattr(leaf, "shape"):
             return type(leaf).__name__
         return f"{getattr(leaf.dtype, 'name', str(leaf.dtype).split('.')[-1])}{list(leaf.shape)}"
@@ -139,12 +137,8 @@ def names(tree: Tree, default: str) -> list[str]:
     if not isinstance(tree, dict) and _is_record(tree):
         return names(_attributes(tree), default)
     if isinstance(tree, dict):
-        pairs = [(str(key), branch) for key, branch in tree.items()]
-        return [
-            own
-            for key, branch in pairs
-            for own in names(branch, key if default in ("input", "output") else f"{default}_{key}")
-        ]
+        prefix = "" if default in ("input", "output") else f"{default}_"
+        return [name for key, branch in tree.items() for name in names(branch, f"{prefix}{key}")]
     if isinstance(tree, (tuple, list)):
-        return [own for index, branch in enumerate(tree) for own in names(branch, f"{default}_{index}")]
+        return [name for index, branch in enumerate(tree) for name in names(branch, f"{default}_{index}")]
     return [] if tree is None else [default]

@@ -1,175 +1,166 @@
 """What can be read, stored and set of the state of a user's loader."""
 
 import pickle
-import re
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
-from polytrain.data.loading import generators
+from polytrain.data.iterables.packing import packed, unpacked
+from polytrain.data.iterables.user_loader import UserLoader
+from polytrain.data.loading import device_tensors, generators, holdings
+from polytrain.utils import tree
 from polytrain.utils.arrays import as_numpy
+from polytrain.utils.tree import Tree
 
-Saved = dict[str, Any]
+Saved = dict[str, Tree]
 
-# Other attributes of a loader may be its data, of which a part must not be put back without the rest.
-_ORDERING = re.compile("epoch|seed|index|indices|idx|order|perm")
-_KIND = "stored as"
+# The holders of attributes are numbered: the loader, its data set, and then its samplers.
+_FIRST_SAMPLER = 2
+_FIRST_CHECKED = 1024
 
 
-def samplers_of(loader: Any) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    found = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
-    return [own for own in found if own is not None]
+class PassStart(TypedDict):
+    """All that is known to decide what a pass gives."""
+
+    random: Saved
+    attributes: Saved
+    passes: int | None
+    """For a pipeline, how many were started before."""
+    starts_workers: bool
 
 
 class LoaderState:
-    """What can be read and set of a loader: generators, counters and orders, and what its `state_dict` gives."""
+    """A loader's random generators, its counters and orders, and what its `state_dict` gives.
 
-    def __init__(self, loader: Any, reads_in_order: bool) -> None:
-        self._loader, self._sources = loader, generators.in_use(loader)
-        holders = [loader, getattr(loader, "dataset", None)]
-        self.hub_stream: Any = next(filter(_is_hub_stream, holders), None)
-        """The streaming data set of Hugging Face that the loader is or reads, if any."""
-        self.has_epoch_calls = hasattr(loader, "on_epoch_end")
-        self._holders = [*holders, *samplers_of(loader)]
-        self.at_first = self.attributes()
-        self.has_own = (
-            reads_in_order
-            and all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
-            and not _has_shuffle_buffer(getattr(self.hub_stream, "_ex_iterable", None))
-        )
-        """Whether the loader can tell its own place."""
-        self.workers = getattr(loader, "num_workers", 0)
+    Its other attributes may be its data or its settings, of which a part must not be put back without the rest. So
+    a counter is a whole number that reading has changed, and an order is a list of whole numbers without repeats.
+    All of a sampler's whole numbers count.
+    """
+
+    def __init__(self, loader: UserLoader, is_confirmed: bool) -> None:
+        """Without `is_confirmed`, no checksum would show that a counter is wrong, so none is set."""
+        self._loader, self._sources, self._is_confirmed = loader, generators.in_use(loader.data), is_confirmed
+        self._attributes = {
+            number: vars(holder)
+            for number, holder in enumerate([loader.data, loader.dataset, *loader.samplers])
+            if hasattr(holder, "__dict__") and holdings.may_be_configured(type(holder))
+        }
+        is_stream = not hasattr(loader.dataset, "__getitem__") or hasattr(loader.dataset, "__iter__")
+        counting = () if loader.has_state else (0, 1) if is_stream else (0,)
+        self._counting = {number: self._attributes[number] for number in counting if number in self._attributes}
+        self._counters: set[str] = set()
+        self._at_first = self.attributes()
 
     def random(self) -> Saved:
-        return {name: own.state() for name, own in self._sources.items() if own.is_storable}
+        return {name: source.state() for name, source in self._sources.items() if source.is_storable}
 
-    def set_random(self, saved: Saved) -> None:
-        generators.set_states(self._sources, saved)
+    def set_random(self, saved: Saved | None) -> None:
+        generators.set_states(self._sources, unpacked(saved or {}))
+
+    def counting(self, read: Callable[..., Tree], *arguments: object) -> Tree:
+        """Calls what reads from the loader, and notes which of its whole numbers that changes."""
+        if not self._counting:
+            return read(*arguments)
+        before = {number: attributes.copy() for number, attributes in self._counting.items()}
+        result = read(*arguments)
+        for number, attributes in self._counting.items():
+            for name, value in attributes.copy().items():
+                if type(value) is int and before[number].get(name) is not value:
+                    self._counters.add(f"{number}.{name}")
+        return result
 
     def attributes(self) -> Saved:
-        """Copies of the whole numbers and lists of them that a sampler has, or that order a loader's data."""
+        """Copies of all that may turn out to be counters or orders."""
         return {
             f"{number}.{name}": packed(value)
-            for number, holder in enumerate(self._holders)
-            if not type(holder).__module__.startswith(("torch.", "tensorflow.", "datasets."))
-            for name, value in getattr(holder, "__dict__", {}).items()
-            if (number > 1 or _ORDERING.search(name) or self._is_epochal(value)) and _is_order(value)
+            for number, attributes in self._attributes.items()
+            for name, value in attributes.items()
+            if type(value) is int or (_is_integral(value) if number >= _FIRST_SAMPLER else _is_order(value))
         }
-
-    def _is_epochal(self, value: Any) -> bool:
-        """A counter or a permutation, by whatever name, of a loader that is told of each epoch's end."""
-        if not self.has_epoch_calls or not _is_order(value):
-            return False
-        is_flat = (type(value) is list and set(map(type, value)) == {int}) or getattr(value, "ndim", 0) == 1
-        return type(value) is int or (is_flat and np.array_equal(np.sort(value), np.arange(len(value))))
 
     def set_attributes(self, saved: Saved) -> None:
         for key, value in saved.items():
             number, _, name = key.partition(".")
-            if int(number) < len(self._holders) and hasattr(holder := self._holders[int(number)], "__dict__"):
-                device, value = getattr(vars(holder).get(name), "device", None), unpacked(value)
-                vars(holder)[name] = value.to(device) if device and hasattr(value, "to") else value
+            is_set = not _is_number(key, value) or (self._is_confirmed and key in self._counters)
+            if is_set and (attributes := self._attributes.get(int(number))) is not None:
+                attributes[name] = unpacked(value, attributes.get(name))
 
-    def changed(self, *standings: Saved) -> list[Saved]:
+    def only_moved(self, *starts: PassStart) -> list[PassStart]:
         """Without the attributes that reading has left alone. They are settings, which a resume may change."""
-        names = {
-            name
-            for own in standings
-            for name, value in own["attributes"].items()
-            if not generators.are_equal(value, self.at_first.get(name))
+        moved = {
+            key
+            for start in starts
+            for key, value in start["attributes"].items()
+            if (
+                key in self._counters
+                if _is_number(key, value)
+                else not generators.are_equal(value, self._at_first.get(key))
+            )
         }
         return [
-            own | {"attributes": {name: value for name, value in own["attributes"].items() if name in names}}
-            for own in standings
+            {**start, "attributes": {key: value for key, value in start["attributes"].items() if key in moved}}
+            for start in starts
         ]
 
-    def own(self) -> bytes | None:
-        """A copy that is quick to take at each step. These bytes stay in memory, and `stored_own` makes data of them."""
+    def take_for_counters(self, stored: PassStart) -> None:
+        self._counters |= stored["attributes"].keys()
+
+    def completed(self, start: PassStart) -> PassStart:
+        """The reverse of `only_moved`."""
+        self.take_for_counters(start)
+        return {**start, "attributes": self._at_first | start["attributes"]}
+
+    def follow(self, earlier: "LoaderState") -> None:
+        """`earlier` has known the same loader for longer."""
+        self._at_first = earlier._at_first
+        self._counters |= earlier._counters
+
+    def copied_state(self) -> bytes | None:
+        """What its `state_dict` gives, in a copy that is quick to take at each step. These bytes stay in memory."""
         try:
-            return pickle.dumps(self._loader.state_dict()) if self.has_own else None
+            return pickle.dumps(self._loader.data.state_dict()) if self._loader.has_state else None
         except Exception:  # the loader is then resumed as one that has no state
-            self.has_own = False
+            self._loader.has_state = False
             return None
 
-    def stored_own(self, copy: bytes | None) -> Saved | None:
+    def stored_state(self, copy: bytes | None) -> Saved | None:
         with suppress(TypeError):
-            return None if copy is None else {"workers": self.workers, "state": packed(pickle.loads(copy))}
+            return (
+                None if copy is None else {"workers": self._loader.workers, "state": packed(pickle.loads(copy))}
+            )
         return None
 
-    def can_take(self, own: Saved | None) -> bool:
-        return own is not None and self.has_own and own["workers"] == self.workers
+    def can_load(self, stored: Saved | None) -> bool:
+        return stored is not None and self._loader.has_state and stored["workers"] == self._loader.workers
 
-    def set_own(self, own: Saved) -> None:
-        self._loader.load_state_dict(unpacked(own["state"]))
-
-    def settle_own(self) -> None:
-        """torchdata applies a state only when it is next asked, and Hugging Face again at each pass of that epoch."""
-        self._loader.state_dict()
-        if self.hub_stream is not None:
-            self.hub_stream.load_state_dict({})
+    def load(self, stored: Saved) -> None:
+        self._loader.data.load_state_dict(unpacked(stored["state"]))
 
 
-def _is_hub_stream(data: Any) -> bool:
-    return any(
-        kind.__name__ == "IterableDataset" and kind.__module__.startswith("datasets.")
-        for kind in type(data).__mro__
-    )
+def _is_number(key: str, value: Tree) -> bool:
+    """Whether it is a whole number of the loader or its data set, which may be a setting."""
+    return type(value) is int and int(key.partition(".")[0]) < _FIRST_SAMPLER
 
 
-def _has_shuffle_buffer(stage: Any) -> bool:
-    """The state of Hugging Face's streams leaves out the samples that wait in such a buffer."""
-    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return hasattr(stage, "buffer_size") or any(_has_shuffle_buffer(own) for own in inner if own is not None)
-
-
-def _is_order(value: Any) -> bool:
+def _is_integral(value: Tree) -> bool:
     if type(value) is list:
-        return all(map(_is_order, value))
-    return type(value) is int or (
-        hasattr(value, "__array__")
-        and str(getattr(value, "dtype", "")).removeprefix("torch.").startswith("int")
-    )
+        return all(map(_is_integral, value))
+    is_array = isinstance(value, (np.ndarray, np.generic)) or device_tensors.is_dense(value)
+    return type(value) is int or (is_array and str(value.dtype).rpartition(".")[2].startswith("int"))
 
 
-def packed_standing(standing: Saved) -> Saved:
-    return standing | {"random": packed(standing["random"])}
+def _is_order(value: Tree) -> bool:
+    """It may be cut into batches. Data soon repeats a number, and may be large, so its start is checked first."""
+    has_rows = type(value) is list or (_is_integral(value) and value.ndim in (1, 2))
+    return has_rows and _has_no_repeats(value[:_FIRST_CHECKED]) and _has_no_repeats(value)
 
 
-def unpacked_standing(standing: Saved) -> Saved:
-    return standing | {"random": unpacked(standing["random"])}
-
-
-def packed(value: Any) -> Any:
-    """A copy that a checkpoint can hold, with long lists as arrays. Raises TypeError if there is none."""
-    if value is None or isinstance(value, (bool, int, float, str, np.number, np.bool_)):
-        return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.copy()
-    if isinstance(value, bytes):
-        return {_KIND: "bytes", "values": np.frombuffer(value, np.uint8)}
-    if hasattr(value, "detach"):
-        return {_KIND: "tensor", "values": as_numpy(value).copy()}
-    if type(value) in (list, tuple):
-        if len(value) > 16 and set(map(type, value)) == {int}:
-            with suppress(OverflowError):
-                return {_KIND: type(value).__name__, "values": np.array(value, np.int64)}
-        return type(value)(map(packed, value))
-    if isinstance(value, dict) and all(isinstance(key, (str, int)) for key in value):
-        return {key: packed(item) for key, item in value.items()}
-    raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}")
-
-
-def unpacked(value: Any) -> Any:
-    if isinstance(value, dict) and _KIND in value:
-        kind, values = value[_KIND], value["values"]
-        if kind == "tensor":
-            able = [own for own in generators.loading_modules() if hasattr(own, "as_tensor")]
-            return able[0].as_tensor(values) if able else values.copy()
-        return values.tobytes() if kind == "bytes" else (tuple if kind == "tuple" else list)(values.tolist())
-    if isinstance(value, dict):
-        return {key: unpacked(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(map(unpacked, value))
-    return value.copy() if isinstance(value, np.ndarray) else value
+def _has_no_repeats(value: Tree) -> bool:
+    if not _is_integral(value):
+        return False
+    is_flat = type(value) is not list or set(map(type, value)) <= {int}
+    parts = [value] if is_flat else tree.leaves(value)
+    numbers = np.sort(np.concatenate([[], *(as_numpy(part).ravel() for part in parts)]))
+    return not (numbers[1:] == numbers[:-1]).any()

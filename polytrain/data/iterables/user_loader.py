@@ -37,6 +37,8 @@ class UserLoader:
     has_persistent_workers = False
     dataset: Any = None
     collate: Callable[[list[Any]], Tree] | None = None
+    stacks_samples = False
+    """Whether `collate` is known to do nothing else."""
     samplers: Sequence[object] = ()
     sampling: Sampling | None = None
 

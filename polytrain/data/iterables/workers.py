@@ -1,4 +1,4 @@
-"""Prepares the worker processes of a user's loader: each gets its own random draws, and outlives a signal.
+"""Lets the worker processes of a user's loader outlive a signal.
 
 Schedulers and torchrun signal a whole process group. A replica whose loader died could not reach the step at which all
 agree to stop, and nothing would be saved.
@@ -7,58 +7,45 @@ agree to stop, and nothing would be saved.
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from ctypes import c_int
+from functools import cache
 from types import FrameType
-from typing import Any
 
-from polytrain.data.loading import generators
 from polytrain.utils.signals import SIGNALS
 
-
-class _Runs:
-    """The number of runs that save on a signal. Once there are workers, it is in memory that they share."""
-
-    count = 0
-    shared: Any = None
-
-    @classmethod
-    def add(cls, change: int) -> None:
-        cls.count += change
-        if cls.shared is not None:
-            cls.shared.value = cls.count
+_saving_runs = c_int(0)
 
 
 @contextmanager
-def sheltering() -> Iterator[None]:
-    """Meanwhile, the workers that `start_pass` has started ignore the signals that ask a job to end."""
-    _Runs.add(1)
+def ignoring_signals() -> Iterator[None]:
+    """Meanwhile, the workers that have called `handle_signals` ignore those that ask a job to end."""
+    _saving_runs.value += 1
     try:
         yield
     finally:
-        _Runs.add(-1)
+        _saving_runs.value -= 1
 
 
-def start_pass(loader: Any, rank: int) -> Iterator[Any]:
-    """Starts the workers of a loader like torch's. It sets their handlers itself, and only then calls `worker_init_fn`."""
-    if not getattr(loader, "num_workers", 0) or "worker_init_fn" not in getattr(loader, "__dict__", ()):
-        return iter(loader)
-    if _Runs.shared is None:
-        from multiprocessing.sharedctypes import RawValue
-
-        _Runs.shared = RawValue("i", _Runs.count)
-    given = loader.worker_init_fn
-    loader.worker_init_fn = partial(_start_worker, _Runs.shared, rank, given)
-    try:
-        return iter(loader)
-    finally:
-        loader.worker_init_fn = given
+sheltering = ignoring_signals  # UNTIL loop: say ignoring_signals
 
 
-def _start_worker(runs: Any, rank: int, given: Callable[[int], None] | None, worker: int) -> None:
+@cache
+def shared_count() -> c_int:
+    """The number of runs that save on a signal, which from now on is in memory that workers can share."""
+    from multiprocessing.sharedctypes import RawValue
+
+    global _saving_runs
+    _saving_runs = RawValue(c_int, _saving_runs.value)
+    return _saving_runs
+
+
+def handle_signals(saving_runs: c_int) -> None:
+    """In a worker, with what `shared_count` gave its parent."""
+
     def handle(number: int, frame: FrameType | None) -> None:
-        if runs.value:
+        if saving_runs.value:
             return
         if number == signal.SIGINT:
             raise KeyboardInterrupt
@@ -69,8 +56,3 @@ def _start_worker(runs: Any, rank: int, given: Callable[[int], None] | None, wor
     for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
         if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler) or number == signal.SIGTERM:
             signal.signal(number, handle)
-    for adapter in generators.loading_modules():
-        if found := getattr(adapter, "worker_data", lambda: None)():
-            generators.set_apart(generators.held_by(found[0]), (found[1], rank))
-    if given is not None:
-        given(worker)

@@ -1,1 +1,1 @@
-"""Turns arrays, data sets and loaders into the batches of each replica."""
+"""What all ways to read data share: batches, their collation, and the random generators that data draws from."""

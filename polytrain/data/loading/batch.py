@@ -1,7 +1,7 @@
 """Batches as strategies receive them, and the stacking of samples into them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from polytrain.errors import PolytrainError
 from polytrain.utils import tree
 from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
+
+Moved = TypeVar("Moved")
 
 
 class Shard(NamedTuple):
@@ -25,11 +27,6 @@ class Shard(NamedTuple):
     """What the loss and the metrics compare its outputs with."""
     valid: bool = True
     """False for padding, which keeps a replica without rows in the collectives and contributes nothing."""
-
-    @property
-    def live(self) -> bool:
-        """The name that `valid` had in version 0.1.0."""
-        return self.valid
 
 
 def copy_of(shard: Shard) -> Shard:
@@ -59,33 +56,24 @@ class Batch(NamedTuple):
 class Opaque:
     """A framework's own object that holds a batch, such as packed sequences or graphs. It moves itself with `to`."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Tree) -> None:
         self.value, self.dtype, self.shape = value, type(value).__name__, (tree.count_rows(value),)
 
-    @staticmethod
-    def is_needed(value: Any) -> bool:
-        layout = str(getattr(value, "layout", ""))
-        return (
-            hasattr(value, "to")
-            and not isinstance(value, np.ndarray)
-            and not (layout == "torch.strided" and not value.is_nested)
-        )
 
-
-class DeviceCache:
+class DeviceCache(Generic[Moved]):
     """Keeps what `move` made of a batch that repeats."""
 
-    def __init__(self, move: Callable[[Batch], Any]) -> None:
+    def __init__(self, move: Callable[[Batch], Moved]) -> None:
         self._move = move
-        self._shards: Any = None
+        self._shards: list[list[Shard]] | None = None
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> Moved:
         if batch.shards is not self._shards:
             self._shards, self._moved = batch.shards, self._move(batch)
         return self._moved
 
 
-def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
+def to_array(value: Tree, float_type: np.dtype) -> np.ndarray:
     """An array that every framework takes as it is."""
     array = value if type(value) is np.ndarray else as_numpy(value)
     kind = array.dtype.kind
@@ -101,7 +89,7 @@ def to_array(value: Any, float_type: np.dtype) -> np.ndarray:
     return array
 
 
-def _stacked(*leaves: Any) -> Any:
+def _stacked(*leaves: Tree) -> Tree:
     if set(map(type, leaves)) != {np.ndarray}:
         kinds = {(leaf.shape, leaf.device) if device_tensors.is_on_device(leaf) else None for leaf in leaves}
         if len(kinds) == 1 and None not in kinds:

@@ -3,34 +3,39 @@
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from polytrain.data.loading import generators
+from polytrain.data.loading import holdings
+from polytrain.data.loading.frameworks import DeviceTensors, Transfer
 from polytrain.utils import tree
 from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 
 @cache
-def _adapter_for(kind: type) -> Any:
-    adapters = (adapter for adapter in generators.loading_modules() if hasattr(adapter, "TENSOR_TYPE"))
-    return next((adapter for adapter in adapters if issubclass(kind, adapter.TENSOR_TYPE)), None)
+def _functions_for(kind: type) -> DeviceTensors | None:
+    return next((tensors for tensors in holdings.tensor_kinds() if issubclass(kind, tensors.TYPE)), None)
 
 
-def is_on_device(leaf: Any) -> bool:
-    adapter = _adapter_for(type(leaf))  # type: ignore[arg-type]
-    return adapter is not None and adapter.is_on_device(leaf)
+def is_dense(leaf: Tree) -> bool:
+    """Whether it is an ordinary tensor of a framework, on any device."""
+    tensors = _functions_for(type(leaf))  # type: ignore[arg-type]
+    return tensors is not None and tensors.is_dense(leaf)
+
+
+def on_device(leaf: Tree) -> DeviceTensors | None:
+    """For a tensor on a GPU, its framework's functions."""
+    tensors = _functions_for(type(leaf))  # type: ignore[arg-type]
+    return tensors if tensors is not None and tensors.is_on_device(leaf) else None
+
+
+def is_on_device(leaf: Tree) -> bool:
+    return type(leaf) is not np.ndarray and on_device(leaf) is not None
 
 
 def has_any(batch: Tree) -> bool:
     return any(map(is_on_device, tree.leaves(batch)))
-
-
-def converted(tensor: Any, float_type: np.dtype) -> Any:
-    """As `to_array`, on the device."""
-    return _adapter_for(type(tensor)).converted(tensor, float_type)  # type: ignore[arg-type]
 
 
 def on_host(batch: Tree) -> Tree:
@@ -40,10 +45,10 @@ def on_host(batch: Tree) -> Tree:
     return tree.map_leaves(lambda leaf: as_numpy(leaf) if is_on_device(leaf) else leaf, batch)
 
 
-def copied(leaf: Any) -> Any:
+def copied(leaf: Tree) -> Tree:
     if isinstance(leaf, np.ndarray):
         return leaf.copy(order="K")
-    return leaf.clone() if is_on_device(leaf) else leaf
+    return tensors.copied(leaf) if (tensors := on_device(leaf)) else leaf
 
 
 class Downloads:
@@ -54,28 +59,28 @@ class Downloads:
 
     def __init__(self, consume: Callable[[Tree], None]) -> None:
         self._consume = consume
-        self._pending: deque[tuple[Tree, list[Any]]] = deque()
+        self._pending: deque[tuple[Tree, list[Transfer]]] = deque()
 
     def __call__(self, batch: Tree) -> None:
         if not self._pending and not has_any(batch):
             return self._consume(batch)
-        events = []
+        transfers = []
 
-        def start(leaf: Any) -> Any:
-            if not is_on_device(leaf):
+        def start(leaf: Tree) -> Tree:
+            if (tensors := on_device(leaf)) is None:
                 return copied(leaf)
-            array, event = _adapter_for(type(leaf)).start_download(leaf)  # type: ignore[arg-type]
-            events.append(event)
+            array, transfer = tensors.start_download(leaf)
+            transfers.append(transfer)
             return array
 
-        self._pending.append((tree.map_leaves(start, batch), events))
-        while self._pending and all(event.query() for event in self._pending[0][1]):
+        self._pending.append((tree.map_leaves(start, batch), transfers))
+        while self._pending and all(transfer.query() for transfer in self._pending[0][1]):
             self._consume(self._pending.popleft()[0])
 
     def finish(self) -> None:
         """Waits for the rest."""
         while self._pending:
-            batch, events = self._pending.popleft()
-            for event in events:
-                event.synchronize()
+            batch, transfers = self._pending.popleft()
+            for transfer in transfers:
+                transfer.synchronize()
             self._consume(batch)

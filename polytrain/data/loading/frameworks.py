@@ -69,6 +69,8 @@ class FrameworkObjects:
     """Those of the framework and its companions, whose classes hold no settings of the user's."""
     opaque_packages: tuple[str, ...] = ()
     """Those whose objects hold none either."""
+    model_packages: tuple[str, ...] = ()
+    """Those that pass a batch on to a model, without knowing what is in it."""
     plain_datasets: tuple[type, ...] = ()
     """Data sets that only hold their samples, and run no code of the user's."""
     tensors: DeviceTensors | None = None
@@ -89,6 +91,10 @@ class FrameworkObjects:
     def weight_ids(self, model: Any) -> set[int]:
         """Those of the weights of one of its models, and of whatever holds nothing else."""
         return set()
+
+    def frozen_weights(self, model: Any) -> list[object]:
+        """Those among them that are not trained, but may be changed by the user's code."""
+        return []
 
     def is_made_by_first_call(self, kind: type) -> bool:
         """Whether it is a variable or a layer, of the kind that a model may make when it is first called."""

@@ -3,38 +3,15 @@
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain import backends
 from polytrain.data.loading import holdings
-
-
-class UnseededDraw(BaseException):
-    """No Exception, so that a data set that skips its own errors lets it pass."""
-
-
-class HeldDraw(UnseededDraw):
-    """From a generator that the data holds."""
-
-
-class RandomSource(NamedTuple):
-    state: Callable[[], Any]
-    set_state: Callable[[Any], Any]
-    seed: Callable[[int], Any]
-    refusing: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Inside, a draw by this thread raises `UnseededDraw`."""
-    is_storable: bool = True
-    generator: Any = None
-    """The object itself, where data may hold it."""
-
-
-Sources = Mapping[str, RandomSource]
-
+from polytrain.data.loading.frameworks import RandomSource, Sources
+from polytrain.utils.tree import Tree
 
 _PYTHON = RandomSource(random.getstate, random.setstate, random.seed, generator=random.seed.__self__)  # type: ignore[attr-defined]
 _NUMPY = RandomSource(
@@ -45,32 +22,28 @@ _NUMPY = RandomSource(
 )
 
 
-def loading_modules() -> list[Any]:
-    """What each loaded framework's adapter knows of its generators and loaders."""
-    return [own.loading_functions() for own in backends.imported() if hasattr(own, "loading_functions")]
-
-
-def in_use(loader: Any = None) -> Sources:
-    """The global ones, and those that `loader` has of its own."""
+def in_use(loader: object = None) -> Sources:
+    """The global ones, and those that `loader` holds."""
     found = {"python": _PYTHON, "numpy": _NUMPY}
-    for adapter in loading_modules():
-        found |= adapter.random_sources()
+    for framework in holdings.frameworks():
+        found |= framework.global_generators()
     return found if loader is None else found | held_by(loader)
 
 
-def held_by(loader: Any, but: Any = None) -> dict[str, RandomSource]:
+def held_by(loader: object, but: object = None) -> dict[str, RandomSource]:
     """Those of a loader, its samplers, its data set and their transforms, by their paths. `but` is not searched."""
-    found, adapters = {}, loading_modules()
+    adopters = [as_source, *(framework.adopt_generator for framework in holdings.frameworks())]
     shared = {id(source.generator) for source in in_use().values()}
-    for path, value in holdings.walk(loader, but=but):
-        if id(value) not in shared:
-            sources = _as_source(value), *(adapter.as_source(value) for adapter in adapters)
-            if source := next(filter(None, sources), None):
-                found[path] = source._replace(generator=value)
-    return found
+    return {
+        path: source._replace(generator=value)
+        for path, value in holdings.walk(loader, but=but)
+        for adopt in adopters
+        if id(value) not in shared and (source := adopt(value))
+    }
 
 
-def _as_source(value: Any) -> RandomSource | None:
+def as_source(value: Tree) -> RandomSource | None:
+    """For a generator of Python or NumPy."""
     kind = type(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return RandomSource(value.getstate, value.setstate, value.seed)
@@ -86,20 +59,21 @@ def _as_source(value: Any) -> RandomSource | None:
     return None
 
 
-def states(sources: Sources) -> dict[str, Any]:
+def states(sources: Sources) -> dict[str, Tree]:
     return {name: source.state() for name, source in sources.items()}
 
 
-def fingerprint(sources: Sources) -> bytes:
+def position(sources: Sources) -> bytes:
+    """Differs after any draw."""
     return pickle.dumps(states(sources))
 
 
-def are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Tree, second: Tree) -> bool:
     """For states, which hold arrays."""
     return pickle.dumps(first) == pickle.dumps(second)
 
 
-def set_states(sources: Sources, saved: Mapping[str, Any]) -> None:
+def set_states(sources: Sources, saved: Mapping[str, Tree]) -> None:
     for name in sources.keys() & saved.keys():
         sources[name].set_state(saved[name])
 
@@ -110,7 +84,7 @@ def seed_all(sources: Sources, seed: int) -> None:
         source.seed(seed ^ (zlib.crc32(name.encode()) if name.startswith("loader") else number))
 
 
-def set_apart(sources: Sources, salt: Any) -> None:
+def set_apart(sources: Sources, salt: object) -> None:
     """For copies of the same generators in several processes. What they were seeded with still counts."""
     for source in sources.values():
         source.seed(zlib.crc32(pickle.dumps((source.state(), salt))))
@@ -125,6 +99,9 @@ def preserved(sources: Sources) -> Iterator[Sources]:
         set_states(sources, before)
 
 
-def borrowed(loader: Any = None) -> AbstractContextManager[Sources]:
-    """The generators, which are left as they were found."""
+def left_unchanged(loader: object = None) -> AbstractContextManager[Sources]:
+    """Preserves the global generators, and those that `loader` holds."""
     return preserved(in_use(loader))
+
+
+borrowed = left_unchanged  # UNTIL loop, models, storage: say left_unchanged

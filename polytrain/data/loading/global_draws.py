@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from polytrain.data.loading import generators
+from polytrain.data.loading.frameworks import UnseededDraw
+from polytrain.data.loading.prefetch import Job, Output
 
 _lock = threading.Lock()
 _watchers = 0
@@ -20,26 +21,25 @@ _drawing_steps = 0
 
 
 @lru_cache(1)
-def _memory(bits: Any) -> Any:
+def _memory(bits: np.random.BitGenerator) -> "ctypes.Array[ctypes.c_char] | None":
     """The Mersenne Twister's 624 words and its position. NumPy's own accessors take as long as a small step."""
     if type(bits) is np.random.MT19937:
         return (ctypes.c_char * (625 * 4)).from_address(bits.ctypes.state_address)
     return None
 
 
-def _numpy_position() -> Any:
+def _numpy_position() -> bytes | str:
     memory = _memory(bits := get_bit_generator())
     return repr(bits.state) if memory is None else memory.raw
 
 
-def _saved_numpy() -> tuple[Any, Callable[[], None]]:
+def _saved_numpy() -> tuple[object, Callable[[], None]]:
     """Its position, and what brings it back there. It may be moved meanwhile."""
-    position, memory = _numpy_position(), _memory(bits := get_bit_generator())
-    if memory is None:
+    if (memory := _memory(bits := get_bit_generator())) is None:
         state = np.random.get_state(legacy=False)
-        return position, lambda: np.random.set_state(state)
+        return _numpy_position(), lambda: np.random.set_state(state)
     # Normal numbers are made in pairs. If one is left over, drawing it does not move the generator.
-    normal = np.random.standard_normal()
+    position, normal = memory.raw, np.random.standard_normal()
     is_left_over = memory.raw == position
 
     def restore() -> None:
@@ -51,7 +51,7 @@ def _saved_numpy() -> tuple[Any, Callable[[], None]]:
     return position, restore
 
 
-def position() -> tuple[Any, Any]:
+def position() -> tuple[object, object]:
     """Differs after any draw."""
     return random.getstate(), _numpy_position()
 
@@ -94,13 +94,13 @@ def watched() -> Iterator[None]:
         _watchers -= 1
 
 
-def _mark() -> Any:
+def _mark() -> object:
     """The same for as long as nothing is drawn, however many steps have seeded the generators meanwhile."""
     with _lock:
         return (_drawing_steps + _step.has_drawn(), _step.outside) if _step else (_drawing_steps, position())
 
 
-def without_draws(work: Callable[[Any], Any], job: Any) -> Any:
+def without_draws(work: Callable[[Job], Output], job: Job) -> Output:
     """Raises `UnseededDraw` if the job may have drawn from a global generator."""
     before = _mark()
     with ExitStack() as stack:
@@ -108,5 +108,5 @@ def without_draws(work: Callable[[Any], Any], job: Any) -> Any:
             stack.enter_context(source.refusing())
         result = work(job)
     if _mark() != before:
-        raise generators.UnseededDraw
+        raise UnseededDraw
     return result

@@ -1,14 +1,14 @@
 """Wrappers round data sets."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from polytrain.data.loading.windows import Windows
 from polytrain.errors import PolytrainError, require_count
-from polytrain.utils.tree import Part
+from polytrain.utils.tree import Part, Tree
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Loader:
     """Where the inputs are in a sample or batch that is not a pair: a key, an index, or a function of it."""
     targets: Part = None
     """Where the targets are in a sample or batch that is not a pair: a key, an index, or a function of it."""
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Callable[[list[Tree]], Tree] | None = None
     """Makes a batch of a list of samples, as in torch's `DataLoader`. By default the samples are stacked."""
     batched: bool | None = None
     """Whether the items of `data` are ready batches. By default they are if it can only be iterated over."""
@@ -59,10 +59,12 @@ class Loader:
         if self.batch_size is not None:
             require_count("The Loader's batch_size", self.batch_size)
 
-    def _is_like(self, other: Any) -> bool:
-        """Whether `other` wraps the same object in the same way."""
-        is_same_data = isinstance(other, Loader) and other.data is self.data
-        return is_same_data and vars(self) | {"data": None} == vars(other) | {"data": None}
+
+def is_same_data(first: object, second: object) -> bool:
+    """Whether they are one object, or wrap one object in the same way."""
+    if isinstance(first, Loader) and isinstance(second, Loader) and first.data is second.data:
+        return replace(first, data=None) == replace(second, data=None)
+    return first is second
 
 
 class Subset:
@@ -85,5 +87,5 @@ class Subset:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Tree:
         return self.data[int(self.indices[index])]

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from polytrain.errors import PolytrainError
 from polytrain.utils.signals import SIGNALS
@@ -18,30 +18,30 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 Job = TypeVar("Job")
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
-_work_of_this_process: Any = None
+_work_of_this_process: Callable[[Any], Any]
 
 
 def prefetch(
-    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, processes: bool = False
-) -> Generator[Result, None, None]:
+    work: Callable[[Job], Output], jobs: Iterable[Job], workers: int, processes: bool = False
+) -> Generator[Output, None, None]:
     if not workers:
         yield from (work(job) for job in jobs)
         return
-    with closing((Processes if processes else Threads)(work, workers)) as pool:
+    with closing((WorkerProcesses if processes else WorkerThreads)(work, workers)) as pool:
         yield from pool.map(jobs)
 
 
-class Threads:
-    def __init__(self, work: Callable[[Any], Any], workers: int) -> None:
+class WorkerThreads(Generic[Job, Output]):
+    def __init__(self, work: Callable[[Job], Output], workers: int) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
         self._pool: Any = ThreadPoolExecutor(workers, "polytrain-loader")
         self._work, self._workers = work, workers
 
-    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
-        pending: deque[Future[Any]] = deque()
+    def map(self, jobs: Iterable[Job]) -> Generator[Output, None, None]:
+        pending: deque[Future[Output]] = deque()
         for job in jobs:
             pending.append(self._pool.submit(self._work, job))
             # A few more than the workers, so that one slow job does not hold the consumer up.
@@ -50,17 +50,17 @@ class Threads:
         while pending:
             yield self._result(pending.popleft())
 
-    def _result(self, future: Future[Any]) -> Any:
+    def _result(self, future: Future[Output]) -> Output:
         return future.result()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-class Processes(Threads):
+class WorkerProcesses(WorkerThreads[Job, Output]):
     """Each has a copy of `work`, as it was when the process started."""
 
-    def __init__(self, work: Callable[[Any], Any], workers: int) -> None:
+    def __init__(self, work: Callable[[Job], Output], workers: int) -> None:
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import get_context
 
@@ -69,7 +69,7 @@ class Processes(Threads):
         self._work, self._workers = _work_in_process, workers
         self._children, self._results = self._pool._processes, self._pool._result_queue
 
-    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+    def map(self, jobs: Iterable[Job]) -> Generator[Output, None, None]:
         from concurrent.futures import BrokenExecutor
 
         try:
@@ -82,7 +82,7 @@ class Processes(Threads):
                 raise
             raise _death_error(code) from error
 
-    def _result(self, future: Future[Any]) -> Any:
+    def _result(self, future: Future[Output]) -> Output:
         from concurrent.futures import wait
 
         # The pool itself would wait for ever for the rest of a result whose sender has died.

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,12 +39,12 @@ def split(targets: Tree) -> tuple[Tree, Tree]:
     return targets if type(targets) is Weighted else (targets, None)
 
 
-def takes_weights(function: Callable[..., Any]) -> bool:
+def takes_weights(function: Callable[..., object]) -> bool:
     return _names_weights(getattr(function, "__func__", function))
 
 
 @cache
-def _names_weights(function: Callable[..., Any]) -> bool:
+def _names_weights(function: Callable[..., object]) -> bool:
     return "sample_weight" in inspect.signature(function).parameters
 
 
@@ -66,7 +66,7 @@ def aligned_weights(sample_weight: Tree, values: Tensor, user: str) -> Tensor:
     while len(weights.shape) > len(shape) and weights.shape[-1] == 1:
         weights = ops.squeeze(weights, -1)
     pairs = zip(weights.shape, shape, strict=False)
-    if len(weights.shape) > len(shape) or any(own not in (1, size) for own, size in pairs):
+    if len(weights.shape) > len(shape) or any(side not in (1, size) for side, size in pairs):
         raise PolytrainError(
             f"{user} has values of shape {shape}, which sample weights of shape {tuple(sample_weight.shape)} do not "
             f"fit. Give one weight for each row, or for each value. {TO_DROP}"
@@ -101,7 +101,7 @@ class ClassWeights:
     `outputs` are those of any batch, or None. They tell one-hot rows from rows of labels.
     """
 
-    def __init__(self, by_class: Any, dtype: np.dtype, outputs: Tree) -> None:
+    def __init__(self, by_class: Mapping[int, float], dtype: np.dtype, outputs: Tree) -> None:
         keys = list(by_class) if isinstance(by_class, Mapping) else []
         if not keys or not all(str(key).isdigit() for key in keys):
             raise PolytrainError(

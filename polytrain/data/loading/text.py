@@ -1,27 +1,19 @@
 """Columns of text, which reach the model where its framework has strings, and are never dropped if it reads them."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from polytrain.data.loading import holdings
 from polytrain.errors import PolytrainError, listing
+from polytrain.utils.origins import PACKAGES
+from polytrain.utils.tree import Tree
 
-# These handle a batch without knowing what is in it.
-_LIBRARIES = {
-    "polytrain",
-    "polytrain_keras",
-    "polytrain_torch",
-    "polytrain_tf",
-    "torch",
-    "tensorflow",
-    "keras",
-    "transformers",
-    "peft",
-    *sys.stdlib_module_names,
-}
+# These handle a batch without knowing what is in it, as the frameworks do.
+_LIBRARIES = {*PACKAGES, *sys.stdlib_module_names}
 
 
 class TextUse(NamedTuple):
@@ -35,7 +27,7 @@ class TextUse(NamedTuple):
     arguments: Collection[str] = ()
     """The names of the model's arguments, which a column of that name is meant for."""
 
-    def sorted_out(self, columns: dict[Any, Any]) -> dict[Any, Any]:
+    def given_columns(self, columns: dict[Hashable, Tree]) -> dict[Hashable, Tree]:
         """The columns that the model is given."""
         text = tuple(key for key, column in columns.items() if is_text(column))
         if not text:
@@ -52,18 +44,18 @@ class TextUse(NamedTuple):
         return WithoutText(kept, text=text) if wanted and not self.is_given else kept
 
 
-class WithoutText(dict[Any, Any]):
+class WithoutText(dict[Hashable, Tree]):
     """A batch whose columns of text, such as file names, were left out. It refuses code that asks for them."""
 
-    def __init__(self, *columns: Any, text: tuple[Any, ...] = ()) -> None:
+    def __init__(self, *columns: Tree, text: tuple[Hashable, ...] = ()) -> None:
         super().__init__(*columns)
         self.text = text
 
-    def _check(self, key: Any) -> None:
+    def _check(self, key: Hashable) -> None:
         if key in self.text:
             raise _refusal([key])
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: Hashable) -> Tree:
         self._check(key)
         raise KeyError(key)
 
@@ -71,11 +63,11 @@ class WithoutText(dict[Any, Any]):
         self._check(key)
         return super().__contains__(key)
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: Hashable, default: Tree = None) -> Tree:
         self._check(key)
         return super().get(key, default)
 
-    def pop(self, key: Any, *default: Any) -> Any:
+    def pop(self, key: Hashable, *default: Tree) -> Tree:
         self._check(key)
         return super().pop(key, *default)
 
@@ -86,23 +78,26 @@ class WithoutText(dict[Any, Any]):
 
     def _check_caller(self) -> None:
         """The user's code that goes through all columns would have met the text."""
-        if str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        package = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+        if package not in _LIBRARIES and not any(
+            package in known.model_packages for known in holdings.frameworks()
+        ):
             self.require_text()
 
-    def items(self) -> Any:
+    def items(self) -> Tree:
         self._check_caller()
         return super().items()
 
-    def values(self) -> Any:
+    def values(self) -> Tree:
         self._check_caller()
         return super().values()
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Tree:
         self._check_caller()
         return super().__iter__()
 
 
-def _refusal(keys: Collection[Any]) -> PolytrainError:
+def _refusal(keys: Collection[Hashable]) -> PolytrainError:
     return PolytrainError(
         f"The data has text under {listing(map(repr, keys))}, which the model or the loss may read, but only a Keras "
         "model or a tf.Module on TensorFlow, without compile=True, can be given text. Turn it into numbers in the "
@@ -110,7 +105,7 @@ def _refusal(keys: Collection[Any]) -> PolytrainError:
     )
 
 
-def is_text(value: Any) -> bool:
+def is_text(value: Tree) -> bool:
     first = value[0] if isinstance(value, (list, tuple)) and value else value
     if isinstance(first, (str, bytes, PurePath)):
         return True
@@ -120,7 +115,7 @@ def is_text(value: Any) -> bool:
     return getattr(dtype, "kind", None) in ("U", "S", "T") or getattr(dtype, "name", "") == "string"
 
 
-def as_array(text: Any) -> np.ndarray:
+def as_array(text: Tree) -> np.ndarray:
     """Of Python's strings, so that its type does not depend on their lengths."""
     array = np.array(text.numpy() if hasattr(text, "numpy") else text, dtype=object)
     return array.astype(str).astype(object) if isinstance(next(array.flat, None), PurePath) else array

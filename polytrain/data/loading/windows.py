@@ -72,7 +72,7 @@ class Windows:
             outputs = self._mirrored(network, self._cut(inputs, np.subtract(corner, self.margin).tolist()))
             if total is None:
                 total = np.zeros((len(inputs), *sides, outputs.shape[-1]), outputs.dtype)
-            weights = reduce(np.multiply.outer, [own[at] for own, at in zip(shares, corner, strict=True)])
+            weights = reduce(np.multiply.outer, [share[at] for share, at in zip(shares, corner, strict=True)])
             whole, part = overlap_of(corner, inner.tolist(), sides)
             total[:, *whole] += outputs[:, *part] * weights[..., None].astype(outputs.dtype)
         assert total is not None
@@ -96,13 +96,14 @@ class Windows:
 
     def _mirrored(self, network: Callable[[np.ndarray], np.ndarray], window: np.ndarray) -> np.ndarray:
         axes = [(), *((axis + 1,) for axis in self.flips)]
-        outputs = network(np.concatenate([np.flip(window, own) for own in axes]))
+        outputs = network(np.concatenate([np.flip(window, flipped) for flipped in axes]))
         if getattr(outputs, "shape", ())[1:-1] != tuple(self._inner):
             raise PolytrainError(
                 f"For windows, the model must give one array with {tuple(self._inner.tolist())} cells a row."
             )
         return np.mean(
-            [np.flip(part, own) for part, own in zip(np.split(outputs, len(axes)), axes, strict=True)], 0
+            [np.flip(part, flipped) for part, flipped in zip(np.split(outputs, len(axes)), axes, strict=True)],
+            0,
         )
 
 
@@ -114,7 +115,7 @@ def overlap_of(
         slice(max(at, 0), max(min(at + n, side), 0)) for at, n, side in zip(corner, size, sides, strict=True)
     ]
     return whole, [
-        slice(own.start - at, max(own.stop, own.start) - at) for own, at in zip(whole, corner, strict=True)
+        slice(met.start - at, max(met.stop, met.start) - at) for met, at in zip(whole, corner, strict=True)
     ]
 
 

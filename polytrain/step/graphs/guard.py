@@ -32,7 +32,7 @@ class Trace(NamedTuple):
         return {place for place, number in self.numbers.items() if number != other.numbers[place]}
 
 
-class Graph(Protocol):
+class CapturedGraph(Protocol):
     def set_numbers(self, numbers: Mapping[int, float]) -> None:
         """Take those that are its inputs."""
 
@@ -49,7 +49,7 @@ class Capturable(Protocol):
     def trace(self, inputs: Tree) -> tuple[Tree, Trace]:
         """Run it, in this thread, and note its operations."""
 
-    def capture(self, inputs: Tree, trace: Trace, variable: Set[int]) -> Graph:
+    def capture(self, inputs: Tree, trace: Trace, variable: Set[int]) -> CapturedGraph:
         """Make a graph of it, which takes the numbers at the places `variable` as inputs."""
 
 
@@ -58,7 +58,7 @@ class Guard:
 
     def __init__(self, function: Capturable, roots: Roots) -> None:
         self._function, self._roots = function, roots
-        self.graph: Graph | None = None
+        self.graph: CapturedGraph | None = None
         self._verified: PythonState | None = None
         """The state in which the last trace is the program."""
         self._trace: Trace | None = None

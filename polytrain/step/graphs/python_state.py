@@ -12,35 +12,40 @@ import random
 import sys
 import weakref
 import zlib
-from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import count, cycle, takewhile
-from operator import is_, is_not, length_hint
+from operator import is_not, length_hint
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain.utils.references import global_names, imported_names
+from polytrain.utils.references import (
+    MOST_VISITED,
+    Named,
+    are_same,
+    global_names,
+    imported_names,
+    is_same,
+    visit_all,
+)
 
-_MOST_OBJECTS, _MOST_COMPARED_BYTES = 200_000, 2**20
-_VALUES = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
+_MOST_COMPARED_BYTES = 2**20
 _IRRELEVANT = (CodeType, FrameType, io.IOBase, logging.Logger)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 # Its one referent keeps those of neighbouring holders apart.
 _SEPARATOR = (object(),)
 
 Summary = Callable[[], Hashable]
-Named = tuple[str, Any]
 
 
 class Roots(NamedTuple):
     objects: list[Named]
     """The user's, which a function calls."""
-    ignored: list[Any]
+    ignored: list[object]
 
 
 class Framework(NamedTuple):
@@ -72,24 +77,23 @@ class PythonState:
     def __init__(self, roots: Roots, code: Set[CodeType], framework: Framework) -> None:
         self._code, self._framework = code, framework
         self._words = {word for part in code for word in (*part.co_names, *part.co_consts) if type(word) is str}
-        self._holders: list[Any] = []
+        self._holders: list[object] = []
         self._names: list[str] = []
-        self._variables: list[tuple[dict[str, Any], str]] = []
+        self._variables: list[tuple[dict[str, object], str]] = []
         self._summaries: list[tuple[str, Summary]] = []
         self._generators: list[tuple[str, Summary]] = []
         self._skipped: set[CodeType] = set()
-        self._is_whole = True
-        self._search(roots)
+        self._is_whole = len(visit_all(roots.objects, self._visit, map(id, roots.ignored))) < MOST_VISITED
         self._referents, self._values = gc.get_referents(*self._holders), self._read_variables()
         self._summarised, self._drawn = _read(self._summaries), _read(self._generators)
 
     def change(self) -> str | None:
         """Names something that is not as it was."""
-        if not _are_same(self._referents, gc.get_referents(*self._holders)):
+        if not are_same(self._referents, gc.get_referents(*self._holders)):
             return self._changed_holder()
-        if not _are_same(self._values, values := self._read_variables()):
+        if not are_same(self._values, values := self._read_variables()):
             pairs = zip(self._variables, self._values, values, strict=True)
-            return next(name for (_, name), old, new in pairs if not _is_same(old, new))
+            return next(name for (_, name), old, new in pairs if not is_same(old, new))
         return _changed(self._summaries, self._summarised)
 
     def side_effect(self) -> str | None:
@@ -99,16 +103,6 @@ class PythonState:
     def covers(self, code: Set[CodeType]) -> bool:
         """Whether all was followed that a call which ran `code` can read."""
         return self._is_whole and self._skipped.isdisjoint(code)
-
-    def _search(self, roots: Roots) -> None:
-        # The objects are held, so that no id is used again.
-        waiting, seen = deque(roots.objects), {id(part): part for part in roots.ignored}
-        while waiting and len(seen) < _MOST_OBJECTS:
-            name, value = waiting.popleft()
-            if type(value) not in _VALUES and id(value) not in seen:
-                seen[id(value)] = value
-                waiting += self._visit(name, value)
-        self._is_whole = not waiting
 
     def _visit(self, name: str, value: Any) -> Iterable[Named]:
         """Notes how to compare `value`, and returns its parts. It goes by the type, as a proxy's attributes run code."""
@@ -140,11 +134,11 @@ class PythonState:
             return self._visit_holder(name, value)
         return ()
 
-    def _is_users(self, module: Any) -> bool:
+    def _is_users(self, module: object) -> bool:
         package = str(module).partition(".")[0]
         return package not in self._framework.packages and package not in sys.stdlib_module_names
 
-    def _visit_module(self, namespace: dict[str, Any]) -> list[Named]:
+    def _visit_module(self, namespace: dict[str, object]) -> list[Named]:
         name = str(namespace.get("__name__"))
         package = name.partition(".")[0]
         parts = [] if package == "sys" else self._watch_variables(namespace, self._words & namespace.keys())
@@ -166,7 +160,7 @@ class PythonState:
                 yield f"{kind.__name__}.{key}", part
         yield from ((base.__name__, base) for base in kind.__bases__)
 
-    def _hold(self, name: str, holder: Any) -> None:
+    def _hold(self, name: str, holder: object) -> None:
         self._holders += [holder, _SEPARATOR]
         self._names.append(name)
 
@@ -185,7 +179,7 @@ class PythonState:
                 self._hold("a global", namespace)
             yield from ((name, sys.modules.get(name)) for name in imported_names(code))
 
-    def _watch_variables(self, namespace: dict[str, Any], names: Collection[str]) -> list[Named]:
+    def _watch_variables(self, namespace: dict[str, object], names: Collection[str]) -> list[Named]:
         self._variables += [(namespace, name) for name in names]
         return [(name, namespace.get(name)) for name in names]
 
@@ -199,30 +193,22 @@ class PythonState:
             yield from ((_joined(name, key), part) for key, part in list(dict.items(holder)))
         yield from ((name, part) for part in gc.get_referents(holder))
 
-    def _read_variables(self) -> list[Any]:
+    def _read_variables(self) -> list[object]:
         return [namespace.get(name) for namespace, name in self._variables]
 
     def _changed_holder(self) -> str:
         before = iter(self._referents)
         for name, holder in zip(self._names, self._holders[::2], strict=True):
             old, new = list(takewhile(partial(is_not, *_SEPARATOR), before)), gc.get_referents(holder)
-            if not _are_same(old, new):
+            if not are_same(old, new):
                 entries = dict.items(holder) if issubclass(type(holder), dict) else ()
-                fresh = [part for earlier, part in zip(old, new, strict=False) if not _is_same(earlier, part)]
+                fresh = [part for earlier, part in zip(old, new, strict=False) if not is_same(earlier, part)]
                 return next((_joined(name, key) for key, part in entries if fresh and part is fresh[0]), name)
         return "something that another thread writes"
 
 
-def _joined(name: str, key: Any) -> str:
+def _joined(name: str, key: object) -> str:
     return f"{name}.{key}" if type(key) in (str, int) else name
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and issubclass(type(old), _VALUES) and old == new)
-
-
-def _are_same(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and (all(map(is_, old, new)) or all(map(_is_same, old, new)))
 
 
 def _read(summaries: list[tuple[str, Summary]]) -> list[Hashable]:
@@ -235,7 +221,7 @@ def _changed(summaries: list[tuple[str, Summary]], before: list[Hashable]) -> st
     return next(name for (name, _), old, new in zip(summaries, before, now, strict=True) if old != new)
 
 
-def _position(source: Any) -> Hashable:
+def _position(source: object) -> Hashable:
     """How far a generator or an iterator has come, beyond what its referents show."""
     if isinstance(source, (random.SystemRandom, cycle)):
         return object()  # they do not tell

@@ -1,0 +1,1 @@
+"""Arrays and data sets, which polytrain itself orders, batches and splits among the replicas."""
