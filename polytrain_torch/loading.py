@@ -103,3 +103,6 @@ def _start_worker(saving_runs: c_int, rank: int, given: Callable[[int], None] | 
         generators.set_apart(generators.held_by(worker.dataset), (worker.seed, rank))
     if given is not None:
         given(number)
+
+
+random_sources = OBJECTS.global_generators  # UNTIL losses: step/whole_batch.py asks OBJECTS

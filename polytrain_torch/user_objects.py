@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
-from polytrain.data.loading.frameworks import FrameworkObjects, RandomSource, Sources, UnseededDraw
+from polytrain.data.loading.frameworks import FrameworkObjects, RandomSource, UnseededDraw
 from polytrain.utils.origins import package_of
 
 _DRAWS = (
@@ -62,6 +62,10 @@ class TorchTensors:
         pinned.copy_(tensor, non_blocking=True)
         return pinned.numpy(), torch.cuda.current_stream(tensor.device).record_event()
 
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+        return (tensor.detach().float() if is_narrow else tensor).numpy(force=True)
+
     def from_numpy(self, array: np.ndarray, like: object) -> Tensor:
         return torch.tensor(array).to(like.device) if isinstance(like, Tensor) else torch.tensor(array)
 
@@ -75,7 +79,7 @@ class TorchObjects(FrameworkObjects):
     plain_datasets = (TensorDataset,)
     tensors = TorchTensors()
 
-    def global_generators(self) -> Sources:
+    def global_generators(self) -> dict[str, RandomSource]:
         return {"torch": _source(torch.default_generator)}
 
     def adopt_generator(self, value: object) -> RandomSource | None:

@@ -13,7 +13,7 @@ from polytrain.data.indexed.readers import ArrayReader, SampleReader
 from polytrain.data.indexed.source import PlannedSource
 from polytrain.data.iterables.source import IterableSource
 from polytrain.data.iterables.user_loader import IndexedBatches, UserLoader
-from polytrain.data.loading import holdings
+from polytrain.data.loading import frameworks
 from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.sample_weights import Weighted
 from polytrain.data.loading.source import DEFAULT_BATCH_SIZE, BatchSource, Reading
@@ -30,7 +30,7 @@ def open_source(data: Any, reading: Reading) -> BatchSource:
         data = _with_lists_read(data, reading)
         options = Loader(data, workers=0 if _is_arrays(data) else 1)
     data, name, collate = options.data, reading.name, options.collate
-    if any(framework.fails_on_text(collate) for framework in holdings.frameworks()):
+    if collate and any(framework.fails_on_text(collate) for framework in frameworks.loaded()):
         collate = partial(_without_text, collate)
     reading = replace(
         reading,
@@ -78,11 +78,9 @@ def unstarted(data: object) -> object:
 
 
 def _adopted(data: object) -> UserLoader:
-    for backend in backends.imported():
-        # UNTIL models: backend.adopt_loader(data)
-        if (loader := backend.loading_functions().adopt_loader(data)) is not None:  # type: ignore[attr-defined]
-            return loader
-    return IndexedBatches(data) if hasattr(data, "on_epoch_end") else UserLoader(data)
+    return backends.adopt_loader(data) or (IndexedBatches if hasattr(data, "on_epoch_end") else UserLoader)(
+        data
+    )
 
 
 def _array_reader(data: Tree, reading: Reading) -> ArrayReader:

@@ -19,16 +19,12 @@ class Scheduling(Hook):
     waits = False
 
     def __init__(self, native: NativeOptimizer) -> None:
-        self.every, self._scheduler, self._watch = native.interval, native.scheduler, native.watch
+        assert native.controls.scheduler is not None
+        self.every, self._scheduler, self._watch = native.interval, native.controls.scheduler, native.watch
 
     def after_step(self, state: RunState, report: Report) -> None:
-        if hasattr(
-            self._scheduler, "step_update"
-        ):  # timm's are told the time, and use the unit that they count
-            self._scheduler.step_update(state.step)
-            self._scheduler.step(state.epoch)
-        elif self._watch is None:
-            self._scheduler.step()
+        if self._watch is None:
+            self._scheduler.advance(state.step, state.epoch)
 
     def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
         # A run that was not stopped here would not have made this evaluation.
@@ -36,7 +32,7 @@ class Scheduling(Hook):
             return
         if self._watch not in metrics:
             raise PolytrainError(f"The scheduler watches {self._watch!r}. Choose from {', '.join(metrics)}.")
-        self._scheduler.step(metrics[self._watch])
+        self._scheduler.observe(metrics[self._watch])
 
     def state_dict(self) -> dict[str, Tree]:
         return self._scheduler.state_dict()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from polytrain import ops
-from polytrain.data.loading import generators, holdings
+from polytrain.data.loading import frameworks, generators
 from polytrain.data.loading.frameworks import FrameworkObjects
 from polytrain.utils.origins import is_users_module
 from polytrain.utils.references import PLAIN, are_same, global_names, visit_all
@@ -43,7 +43,7 @@ class Rollback:
     def __init__(self, roots: Iterable[object], ignored: Collection[int] = ()) -> None:
         self._saved: list[tuple[Callable[[], bool], Callable[[], object]]] = []
         self._readers: list[Callable[[], list[object]]] = []
-        self._room, self._frameworks = _MOST_COPIED_BYTES, holdings.frameworks()
+        self._room, self._frameworks = _MOST_COPIED_BYTES, frameworks.loaded()
         unnamed = partial(zip, repeat(""))
         # The objects are held, so that no id is used again.
         self._objects = visit_all(unnamed(roots), lambda _, value: unnamed(self._visit(value)), ignored)
@@ -182,7 +182,7 @@ def weights_of(model: object) -> set[int]:
 
 
 def _frameworks_of(model: object) -> list[FrameworkObjects]:
-    return [framework for framework in holdings.frameworks() if framework.is_model(type(model))]
+    return [framework for framework in frameworks.loaded() if framework.is_model(type(model))]
 
 
 def _refill(container: list[object] | deque[object] | set[object], items: list[object]) -> None:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from polytrain.data.loading import generators, global_draws, holdings
+from polytrain.data.loading import frameworks, generators, global_draws
 from polytrain.data.loading.frameworks import Sources, UnseededDraw
 from polytrain.data.loading.loader import Subset
 from polytrain.data.loading.prefetch import Job, Output
@@ -40,7 +40,7 @@ class DataDraws:
             inner = inner.data
         kind = type(inner)
         self.held = {} if kind is list and collate is None else generators.held_by((data, collate))
-        is_plain = any(kind in framework.plain_datasets for framework in holdings.frameworks())
+        is_plain = any(kind in framework.plain_datasets for framework in frameworks.loaded())
         is_known = kind is list or is_plain or is_polytrains(kind) or hasattr(data, "sample")
         self.needs_watching = collate is not None or not is_known or bool(self.held)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.data.loading.source import ModelProbe
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.data.loading.source import ReplicaLayout
 from polytrain.errors import PolytrainError
 from polytrain.utils import seeding
-from polytrain.utils.arrays import as_numpy
 
 # Batch norm refuses a single row.
 _PADDING_ROWS = 2

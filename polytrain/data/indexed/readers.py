@@ -13,13 +13,13 @@ from polytrain.data.indexed.plan import PlannedStep, ShardRows
 from polytrain.data.loading import device_tensors, fingerprints, generators, holdings
 from polytrain.data.loading.batch import Shard, copy_of, stack, to_array
 from polytrain.data.loading.collation import add_note, note_origin
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.data.loading.fingerprints import Fingerprint
 from polytrain.data.loading.sample_weights import Absent, Weighted
 from polytrain.data.loading.source import Reading
 from polytrain.data.loading.text import TextUse, as_array, is_text
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils import seeding, tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree, Whole
 
 _COMPARED_ROWS = 64
@@ -149,7 +149,8 @@ class SampleReader(Reader):
         if self._collate is not None:
             return [self._shard(samples, numbers)]
         runs = groupby(zip(samples, numbers, strict=True), lambda pair: tree.signature(pair[0]))
-        return [self._shard(*zip(*run, strict=True)) for _, run in runs]
+        columns = (zip(*run, strict=True) for _, run in runs)
+        return [self._shard(alike, their_numbers) for alike, their_numbers in columns]
 
     def _shard(self, samples: Sequence[Tree], indices: Sequence[int], valid: bool = True) -> Shard:
         inputs, targets = stack(samples, indices) if self._collate is None else samples[0]

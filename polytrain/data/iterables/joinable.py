@@ -1,6 +1,10 @@
 # UNTIL losses: evaluation/preflight.py calls source.require_joinable(), and this file goes
-from polytrain.data.loading.source import BatchSource
+import numpy as np
+
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 
 
-def require_joinable(source: BatchSource, name: str) -> None:
-    source.require_joinable()
+def require_joinable(loader: object, name: str) -> None:
+    if hasattr(loader, "collate_fn"):
+        open_source(loader, Reading(name, ReplicaLayout(), 0, np.dtype(float))).require_joinable()

@@ -10,8 +10,8 @@ import numpy as np
 from polytrain.data.iterables.packing import packed, unpacked
 from polytrain.data.iterables.user_loader import UserLoader
 from polytrain.data.loading import device_tensors, generators, holdings
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 Saved = dict[str, Tree]

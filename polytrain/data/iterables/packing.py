@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors, holdings
-from polytrain.utils.arrays import as_numpy
+from polytrain.data.loading import device_tensors, frameworks
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.utils.tree import Tree
 
 _KIND = "stored as"
@@ -37,7 +37,7 @@ def unpacked(value: Tree, like: object = None) -> Tree:
         kind, values = value[_KIND], value["values"]
         if kind == "tensor":
             return next(
-                (tensors.from_numpy(values, like) for tensors in holdings.tensor_kinds()), values.copy()
+                (tensors.from_numpy(values, like) for tensors in frameworks.tensor_kinds()), values.copy()
             )
         return values.tobytes() if kind == "bytes" else (tuple if kind == "tuple" else list)(values.tolist())
     if isinstance(value, dict):

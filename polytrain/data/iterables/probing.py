@@ -10,9 +10,9 @@ import numpy as np
 from polytrain.data.indexed.readers import SampleReader
 from polytrain.data.iterables.user_loader import UserLoader
 from polytrain.data.loading import fingerprints, generators, holdings
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.data.loading.source import Reading
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 _SAMPLES = 4
@@ -27,7 +27,7 @@ def fingerprint(loader: UserLoader, reading: Reading) -> fingerprints.Fingerprin
     else:
         return None
     # What a data set counts or opens as it is read is put back, so the loader goes on as it would have.
-    attributes = [
+    attributes: list[tuple[Tree, dict[str, object]]] = [
         (vars(value), dict(vars(value)))
         for _, value in holdings.walk(data, through_code=False)
         if hasattr(type(value), "__getitem__") and hasattr(value, "__dict__") and not isinstance(value, type)

@@ -199,9 +199,10 @@ class IterableSource(BatchSource):
 
     def eval_shards(self) -> Generator[tuple[int, Shard], None, None]:
         if self._shared is not None:
-            part, self.row_indices = (
-                (self._shared.dealt(), None) if self._shared.is_whole else self._shared.without_repeats()
-            )
+            if self._shared.is_whole:
+                part = self._shared.dealt()
+            else:
+                part, self.row_indices = self._shared.without_repeats()
             yield from enumerate(self._passes.start(None, lambda: part))
         elif self.reading.layout.processes > 1 and self.reading.sharded is None:
             self._contents = PassContents()

@@ -7,9 +7,9 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.data.loading import device_tensors
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.errors import PolytrainError
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 Moved = TypeVar("Moved")

@@ -2,31 +2,36 @@
 
 from collections import deque
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
-from polytrain.data.loading import holdings
-from polytrain.data.loading.frameworks import DeviceTensors, Transfer
+from polytrain.data.loading.frameworks import DeviceTensors, Transfer, tensors_of
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 
-@cache
-def _functions_for(kind: type) -> DeviceTensors | None:
-    return next((tensors for tensors in holdings.tensor_kinds() if issubclass(kind, tensors.TYPE)), None)
+def as_numpy(value: Tree) -> np.ndarray:
+    """Of whatever holds numbers, which may be a tensor or a list of them."""
+    if tensors := tensors_of(type(value)):
+        return tensors.to_numpy(value)
+    return np.asarray([as_numpy(row) for row in value] if _holds_tensors(value) else value)
+
+
+def _holds_tensors(value: object) -> bool:
+    if not isinstance(value, (list, tuple)) or not value:
+        return False
+    return tensors_of(type(value[0])) is not None or _holds_tensors(value[0])
 
 
 def is_dense(leaf: Tree) -> bool:
     """Whether it is an ordinary tensor of a framework, on any device."""
-    tensors = _functions_for(type(leaf))  # type: ignore[arg-type]
+    tensors = tensors_of(type(leaf))
     return tensors is not None and tensors.is_dense(leaf)
 
 
 def on_device(leaf: Tree) -> DeviceTensors | None:
     """For a tensor on a GPU, its framework's functions."""
-    tensors = _functions_for(type(leaf))  # type: ignore[arg-type]
+    tensors = tensors_of(type(leaf))
     return tensors if tensors is not None and tensors.is_on_device(leaf) else None
 
 

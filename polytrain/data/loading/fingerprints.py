@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from polytrain.data.loading.batch import Opaque
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 Digest = list[float] | None
@@ -36,7 +36,7 @@ def _arrays(leaf: Tree) -> list[np.ndarray]:
     if not isinstance(leaf, Opaque):
         array = as_numpy(leaf)
         return [np.vectorize(_text_checksum, [np.int64])(array) if array.dtype.hasobject else array]
-    parts = leaf.value if isinstance(leaf.value, tuple) else getattr(leaf.value, "to_dict", dict)()
+    parts: Tree = leaf.value if isinstance(leaf.value, tuple) else getattr(leaf.value, "to_dict", dict)()
     return [as_numpy(part) for part in tree.leaves(parts) if hasattr(part, "__array__")]
 
 
@@ -138,9 +138,10 @@ def are_same_everywhere(
 
 def _differing_parts(first: list[list[Digest]], second: list[list[Digest]]) -> set[int]:
     """Which of a sample's arrays differ in any sample, or are missing from it."""
+    missing: list[Digest] = []
     return {
         number
-        for samples in zip_longest(first, second, fillvalue=[])
+        for samples in zip_longest(first, second, fillvalue=missing)
         for number, pair in enumerate(zip_longest(*samples))
         if pair.count(None) == 1 or _differs(pair[0], pair[1], _ARRAY_TOLERANCE)
     }

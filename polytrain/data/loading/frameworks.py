@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from polytrain import backends
 from polytrain.utils.tree import Tree
 
 
@@ -55,6 +57,9 @@ class DeviceTensors(Protocol):
 
     def start_download(self, tensor: Any) -> tuple[np.ndarray, Transfer]: ...
 
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        """It may be on a device, part of a graph of gradients, or of a narrow type that NumPy lacks."""
+
     def from_numpy(self, array: np.ndarray, like: object) -> Tree:
         """On the device of `like`, if that is a tensor."""
 
@@ -99,3 +104,21 @@ class FrameworkObjects:
     def is_made_by_first_call(self, kind: type) -> bool:
         """Whether it is a variable or a layer, of the kind that a model may make when it is first called."""
         return False
+
+
+def loaded() -> list[FrameworkObjects]:
+    """Those of the frameworks that this process has imported."""
+    return [backend.framework_objects() for backend in backends.imported()]
+
+
+def tensor_kinds() -> list[DeviceTensors]:
+    return [framework.tensors for framework in loaded() if framework.tensors]
+
+
+@cache
+def _tensors_of(kind: type) -> DeviceTensors | None:
+    return next((tensors for tensors in tensor_kinds() if issubclass(kind, tensors.TYPE)), None)
+
+
+tensors_of: Callable[[type], DeviceTensors | None] = _tensors_of
+"""The functions for a class of tensors. None for any other class."""

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from polytrain.data.loading import holdings
+from polytrain.data.loading import frameworks, holdings
 from polytrain.data.loading.frameworks import RandomSource, Sources
 from polytrain.utils.tree import Tree
 
@@ -25,14 +25,14 @@ _NUMPY = RandomSource(
 def in_use(loader: object = None) -> Sources:
     """The global ones, and those that `loader` holds."""
     found = {"python": _PYTHON, "numpy": _NUMPY}
-    for framework in holdings.frameworks():
+    for framework in frameworks.loaded():
         found |= framework.global_generators()
     return found if loader is None else found | held_by(loader)
 
 
 def held_by(loader: object, but: object = None) -> dict[str, RandomSource]:
     """Those of a loader, its samplers, its data set and their transforms, by their paths. `but` is not searched."""
-    adopters = [as_source, *(framework.adopt_generator for framework in holdings.frameworks())]
+    adopters = [as_source, *(framework.adopt_generator for framework in frameworks.loaded())]
     shared = {id(source.generator) for source in in_use().values()}
     return {
         path: source._replace(generator=value)

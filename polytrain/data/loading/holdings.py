@@ -22,10 +22,9 @@ from typing import Any
 
 import numpy as np
 
-from polytrain import backends
-from polytrain.data.loading.frameworks import DeviceTensors, FrameworkObjects
+from polytrain.data.loading import frameworks
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.utils import references
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.origins import is_users_module, package_of
 from polytrain.utils.references import PLAIN, Named, referred_to
 
@@ -39,16 +38,6 @@ _OPENED_FOLDERS = ("polytrain.data.", "polytrain.families.", "polytrain.nn.", "p
 
 Variable = tuple[type | FunctionType, str, object]
 """A class and its attribute, or a function and one of its globals, with the value."""
-
-
-def frameworks() -> list[FrameworkObjects]:
-    """Those that this process has loaded."""
-    # UNTIL models: backend.framework_objects()
-    return [backend.loading_functions().OBJECTS for backend in backends.imported()]  # type: ignore[attr-defined]
-
-
-def tensor_kinds() -> list[DeviceTensors]:
-    return [framework.tensors for framework in frameworks() if framework.tensors]
 
 
 def walk(root: object, through_code: bool = True, but: object = None) -> Iterator[Named]:
@@ -102,7 +91,10 @@ def _may_hold_state(kind: type) -> bool:
         return False
     if (package := package_of(kind)) == "polytrain":
         return kind.__module__.startswith(_OPENED_FOLDERS)
-    opaque = [*_ARRAY_LIBRARIES, *(name for framework in frameworks() for name in framework.opaque_packages)]
+    opaque = [
+        *_ARRAY_LIBRARIES,
+        *(name for framework in frameworks.loaded() for name in framework.opaque_packages),
+    ]
     is_opaque = package in opaque or package in sys.stdlib_module_names
     return kind is SimpleNamespace or kind.__name__ == "Namespace" or not is_opaque
 
@@ -122,7 +114,7 @@ def _references(value: Any) -> Iterable[Named]:
             [*referred_to(value), ("defaults", value.__defaults__)] if is_users_module(value.__module__) else ()
         )
     if not issubclass(kind, type):
-        return [("class", kind)] if may_be_configured(kind) else ()  # type: ignore[arg-type]
+        return [("class", kind)] if may_be_configured(kind) else ()
     # What `__init__` has kept is among the attributes.
     return [
         (name, getattr(member, "fget" if type(member) is property else "__func__", member))
@@ -137,7 +129,9 @@ def _references(value: Any) -> Iterable[Named]:
 @lru_cache(1024)
 def _is_frameworks(kind: type) -> bool:
     package = package_of(kind)
-    return package in _ARRAY_LIBRARIES or any(package in framework.packages for framework in frameworks())
+    return package in _ARRAY_LIBRARIES or any(
+        package in framework.packages for framework in frameworks.loaded()
+    )
 
 
 def may_be_configured(kind: type) -> bool:
@@ -193,19 +187,18 @@ def _summary(value: Hashable) -> Hashable:
         parts = gc.get_referents(*items)
         inner = gc.get_referents(*(part for part in parts if type(part) in _CONTAINERS))
         return hash(tuple(map(id, (*items, *parts, *inner))))
-    if hasattr(kind, "__array__") and _is_frameworks(kind) and kind is not np.memmap:  # type: ignore[arg-type]
+    if hasattr(kind, "__array__") and _is_frameworks(kind) and kind is not np.memmap:
         with suppress(Exception):  # such as a sparse tensor
             return _content(value)
     return id(value)
 
 
 def _content(value: object) -> Hashable:
-    for tensors in tensor_kinds() if type(value) is not np.ndarray else ():
-        if isinstance(value, tensors.TYPE) and (version := tensors.version(value)):
-            return version
+    if (tensors := frameworks.tensors_of(type(value))) and (version := tensors.version(value)):
+        return version
     array = as_numpy(value)
     values = array.flat[:: array.size // _MOST_COMPARED_VALUES + 1]
-    return array.shape, hash(tuple(values)) if array.dtype.hasobject else zlib.crc32(values)
+    return array.shape, hash(tuple(values)) if array.dtype.hasobject else zlib.crc32(values.tobytes())
 
 
 def variables(root: object) -> list[Variable]:

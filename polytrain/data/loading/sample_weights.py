@@ -101,14 +101,15 @@ class ClassWeights:
     `outputs` are those of any batch, or None. They tell one-hot rows from rows of labels.
     """
 
-    def __init__(self, by_class: Mapping[int, float], dtype: np.dtype, outputs: Tree) -> None:
-        keys = list(by_class) if isinstance(by_class, Mapping) else []
-        if not keys or not all(str(key).isdigit() for key in keys):
+    def __init__(self, by_class: Mapping[int, float] | None, dtype: np.dtype, outputs: Tree) -> None:
+        if not (isinstance(by_class, Mapping) and by_class and all(str(key).isdigit() for key in by_class)):
             raise PolytrainError(
                 f"class_weight is {by_class!r}. Give a dict of weights by class index, such as {{0: 1.0, 1: 5.0}}."
             )
         self._dtype, self._rank = dtype, getattr(outputs, "ndim", None)
-        self._by_class = {int(key): require_number("Each class_weight", float(by_class[key])) for key in keys}
+        self._by_class = {
+            int(key): require_number("Each class_weight", float(by_class[key])) for key in by_class
+        }
 
     def added_to(self, shard: Shard) -> Shard:
         targets = shard.targets

@@ -167,7 +167,7 @@ class BatchSource:
     def begin_fit(
         self, previous: "BatchSource | None", position: int, is_saved: bool, is_watched: bool
     ) -> None:
-        """`previous` is the last `fit`'s. Checkpoints are written if `is_saved`, and the user's hooks run if `is_watched`."""
+        """`previous` is the last `fit`'s. `is_saved` if checkpoints are written, `is_watched` if the user's hooks run."""
 
     def goes_on(self, data: object, epoch: int, position: int) -> bool:
         """Whether another `fit` on `data` can take up the pass where the last has left it."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading import holdings
+from polytrain.data.loading import frameworks
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils.origins import PACKAGES
 from polytrain.utils.tree import Tree
@@ -80,7 +80,7 @@ class WithoutText(dict[Hashable, Tree]):
         """The user's code that goes through all columns would have met the text."""
         package = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
         if package not in _LIBRARIES and not any(
-            package in known.model_packages for known in holdings.frameworks()
+            package in known.model_packages for known in frameworks.loaded()
         ):
             self.require_text()
 

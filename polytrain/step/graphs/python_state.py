@@ -77,7 +77,7 @@ class PythonState:
     def __init__(self, roots: Roots, code: Set[CodeType], framework: Framework) -> None:
         self._code, self._framework = code, framework
         self._words = {word for part in code for word in (*part.co_names, *part.co_consts) if type(word) is str}
-        self._holders: list[object] = []
+        self._holders: list[Any] = []
         self._names: list[str] = []
         self._variables: list[tuple[dict[str, object], str]] = []
         self._summaries: list[tuple[str, Summary]] = []

@@ -10,8 +10,8 @@ import pytest
 from polytrain import Trainer, losses, nn, optim
 from polytrain.data import Loader
 from polytrain.data.loading.global_draws import SeededStep
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 from tests.data.loading.test_own_loaders import Drawing, drawn
 from tests.support.models import Reports, make, rows
 
@@ -201,7 +201,9 @@ def test_generators_that_data_holds_follow_from_the_position(draw):
     assert len({*expected, *drawn(Drawing(draw()), seed=1)}) == 48
     assert drawn(Drawing(draw()), 2, start=(1, 1)) == expected[16:]
     assert drawn(Drawing(draw(), 9), shuffle=False)[9:12] == drawn(Drawing(draw()), shuffle=False)[9:12]
-    evaluated = open_source(Drawing(draw()), Reading("data", Layout(), 0, np.dtype(float), 12)).eval_shards()
+    evaluated = open_source(
+        Drawing(draw()), Reading("data", ReplicaLayout(), 0, np.dtype(float), 12)
+    ).eval_shards()
     assert set(next(evaluated)[1].inputs).isdisjoint(expected)
     evaluated.close()
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polytrain.data import Loader, Sample, Subset, Transformed
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 from polytrain.families.splits.counts import LabelCounts
 from tests.support.models import assert_identical, make, rows
 
@@ -31,7 +31,7 @@ class Draws:
 
 def stream(data, steps, batch_size=4, layout=None, start=(0, 0), seed=0):
     """For each step and micro-batch, the (draw, index) pairs of this process."""
-    source = open_source(data, Reading("data", layout or Layout(), seed, np.dtype(float), batch_size))
+    source = open_source(data, Reading("data", layout or ReplicaLayout(), seed, np.dtype(float), batch_size))
     with closing(source.batches(0, *start)) as batches:
         return [
             [
@@ -52,7 +52,8 @@ def test_every_split_of_a_step_holds_the_same_rows(length, batch_size, accumulat
     data = Loader(Draws(length), workers=0)
     whole = stream(data, 7, batch_size)
     ranks = [
-        stream(data, 7, batch_size, Layout(accumulate, rank, processes, local)) for rank in range(processes)
+        stream(data, 7, batch_size, ReplicaLayout(accumulate, rank, processes, local))
+        for rank in range(processes)
     ]
     for step, parts in zip(whole, zip(*ranks, strict=True), strict=True):
         assert [pair for micro in zip(*parts, strict=True) for part in micro for pair in part] == step[0]

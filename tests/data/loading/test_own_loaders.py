@@ -10,8 +10,8 @@ import pytest
 
 from polytrain import PolytrainError
 from polytrain.data import Loader
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 from polytrain.errors import PolytrainWarning
 from tests.data.loading.test_loading import stream
 from tests.support.models import assert_identical, make, rows
@@ -82,7 +82,7 @@ def generator(request):
 
 def drawn(data, steps=6, shuffle=True, seed=0, start=(0, 0)):
     """As `fit` reads them, after a look at the first batch."""
-    source = open_source(data, Reading("data", Layout(), seed, np.dtype(float), 4, shuffle))
+    source = open_source(data, Reading("data", ReplicaLayout(), seed, np.dtype(float), 4, shuffle))
     source.first_shard(training=True)
     batches = source.batches(0, *start)
     found = [value for _ in range(steps) for value in next(batches).shards[0][0].inputs]

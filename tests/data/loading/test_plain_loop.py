@@ -10,8 +10,8 @@ import pytest
 
 from polytrain import Hook, PolytrainError
 from polytrain.data import Loader, Subset
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 from tests.support.models import make, rows
 
 X, Y = rows(8)
@@ -138,7 +138,7 @@ class Changing:
 
 
 def opened(data):
-    return open_source(data, Reading("The data", Layout(), 0, np.dtype(float), 4, epoch=0))
+    return open_source(data, Reading("The data", ReplicaLayout(), 0, np.dtype(float), 4, epoch=0))
 
 
 @pytest.mark.parametrize("way", ["thread", "process", "persistent"])
