@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Job = TypeVar("Job")
 Output = TypeVar("Output")
 
+# Once a worker has died, the pool ends the others: in order, or by SIGTERM if they are still starting.
+_ENDED_BY_POOL = 0, -signal.SIGTERM
 _work_of_this_process: Callable[[Any], Any]
 
 
@@ -76,7 +78,7 @@ class WorkerProcesses(WorkerThreads[Job, Output]):
             yield from super().map(jobs)
         except (BrokenExecutor, BrokenPipeError) as error:
             for child in list(self._children.values()):
-                if self._exit_code() in (None, -signal.SIGTERM):
+                if self._exit_code() in (None, *_ENDED_BY_POOL):
                     child.join(0.2)
             if (code := self._exit_code()) is None and isinstance(error, BrokenPipeError):
                 raise
@@ -92,9 +94,8 @@ class WorkerProcesses(WorkerThreads[Job, Output]):
         return future.result()
 
     def _exit_code(self) -> int | None:
-        """Once one has died, the pool ends those that are still starting, by SIGTERM."""
         codes = [code for child in list(self._children.values()) if (code := child.exitcode) is not None]
-        return min(codes, key=lambda code: code == -signal.SIGTERM, default=None)
+        return min(codes, key=lambda code: code in _ENDED_BY_POOL, default=None)
 
     def close(self) -> None:
         if self._exit_code() is not None:
