@@ -137,10 +137,8 @@ class Polynomial(_Derived):
         self, lr: float | LRSchedule, length: Duration, *, power: float = 1.0, end: float = 0.0
     ) -> None:
         super().__init__(lr, length)
-        self.power, self.end = (
-            require_number("Polynomial's power", power),
-            require_number("Polynomial's end", end),
-        )
+        self.power = require_number("Polynomial's power", power)
+        self.end = require_number("Polynomial's end", end)
 
     def _change(self, lr: float, step: int, lengths: list[int]) -> float:
         return self.end + (lr - self.end) * (1 - _fraction(step, lengths[0])) ** self.power

@@ -1,13 +1,13 @@
 """What both adapters know of Keras.
 
-Importing Keras loads a framework, so only this module, `backend` and `masks` may be imported before the user has done that.
-The others use Keras's private attributes, as they are in the versions of `TESTED_VERSIONS`.
+Importing Keras loads a framework, so only this module, `backend` and `optimizers` may be imported before the user has
+done that. The package uses Keras's private attributes, as they are in the versions of `TESTED_VERSIONS`.
 """
 
 import sys
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from polytrain.errors import PolytrainError
 
@@ -17,6 +17,17 @@ NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that ho
 
 def is_loaded() -> bool:
     return "keras" in sys.modules
+
+
+class _Loaded:  # UNTIL losses, strategies, portable: nothing imports polytrain_keras.models before Keras is loaded
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules["keras"], name)
+
+
+if TYPE_CHECKING:
+    import keras as loaded
+else:
+    loaded = _Loaded()
 
 
 def is_a(thing: object, kind: str) -> bool:

@@ -1,14 +1,15 @@
 """Which of a Keras layer's weights have another form than the same layer's in torch."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from polytrain.optim.layouts import WeightLayout, kernel_layout
-from polytrain_keras import is_a
+from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 
 
-def of(model: Any, variables: Mapping[str, Any]) -> dict[str, WeightLayout]:
+def of(model: keras.Layer, variables: Mapping[str, keras.Variable]) -> dict[str, WeightLayout]:
     """For kernels and biases. Other weights, such as an embedding's table, are as in torch."""
     owners = {id(weight): layer for layer in model._flatten_layers() for weight in layer._trainable_variables}
     return {
@@ -18,15 +19,16 @@ def of(model: Any, variables: Mapping[str, Any]) -> dict[str, WeightLayout]:
     }
 
 
-def _layout(weight: Any, layer: Any) -> WeightLayout:
+def _layout(weight: keras.Variable, layer: keras.Layer) -> WeightLayout:
     shape, rank = tuple(weight.shape), len(weight.shape)
+    depthwise = keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D
     if weight.name == "bias":
         # Those of attention and of a GRU have two axes.
         return WeightLayout(tuple(range(rank)), (math.prod(shape),))
-    if weight.name == "depthwise_kernel" or any(is_a(layer, f"layers.DepthwiseConv{n}D") for n in (1, 2)):
+    if weight.name == "depthwise_kernel" or isinstance(layer, depthwise):
         # The last two axes are the channel and its multiplier, which together number torch's filters.
         return WeightLayout((rank - 2, rank - 1, *range(rank - 2)), (shape[-2] * shape[-1], 1, *shape[:-2]))
-    if weight.name == "kernel" and is_a(layer, "layers.EinsumDense"):
+    if weight.name == "kernel" and isinstance(layer, keras.layers.EinsumDense):
         # Attention keeps its heads on an axis of their own, among the outputs or among the inputs.
         _, labels, result = layer.equation.replace("->", ",").split(",")
         outputs = [axis for axis in range(rank) if labels[axis] in result]

@@ -16,11 +16,11 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "defaultd
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, int, float)}
 
 
-def encode(value: Any, parameters: Mapping[str, Tensor], device: torch.device) -> Any:
+def encode(value: object, parameters: Mapping[str, Tensor], device: torch.device) -> object:
     """A copy. One of `parameters` stands as its name, and so does its `id`, by which some optimizers key their state."""
     names = {id(parameter): name for name, parameter in parameters.items()}
 
-    def stored(value: Any) -> Any:
+    def stored(value: Any) -> object:
         if id(value) in names:
             return {_KIND: ["parameter", names[id(value)]]}
         match value:
@@ -40,7 +40,7 @@ def encode(value: Any, parameters: Mapping[str, Tensor], device: torch.device) -
                 return {_KIND: ["device", value.type == "cpu" != device.type]}
             case Mapping():
                 factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-                pairs = [[stored(key), stored(item)] for key, item in value.items()]
+                pairs = [[stored(key), stored(part)] for key, part in value.items()]
                 return {_KIND: ["mapping", type(value).__name__, factory, pairs]}
             case deque():
                 return {_KIND: ["deque", list(map(stored, value)), value.maxlen]}
@@ -53,10 +53,10 @@ def encode(value: Any, parameters: Mapping[str, Tensor], device: torch.device) -
     return stored(value)
 
 
-def decode(value: Any, parameters: Mapping[str, Tensor], device: torch.device) -> Any:
+def decode(value: object, parameters: Mapping[str, Tensor], device: torch.device) -> Any:
     """What was on an accelerator goes to `device`."""
 
-    def restored(value: Any) -> Any:
+    def restored(value: object) -> Any:
         if isinstance(value, (list, tuple)):
             return type(value)(map(restored, value))
         match value.get(_KIND) if isinstance(value, dict) else None:

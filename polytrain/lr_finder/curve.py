@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from polytrain.errors import PolytrainError
+from polytrain.errors import PolytrainError, require_package
 from polytrain.trackers.plots import draw_sweep
 
 _FEWEST_STEPS = 10
+_GAUSSIAN = np.exp(-0.5 * (np.arange(-8, 9) / 2) ** 2)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -26,12 +28,11 @@ class LRCurve:
     @cached_property
     def smoothed(self) -> np.ndarray:
         """The losses with the noise of single batches averaged out."""
-        from scipy.ndimage import gaussian_filter1d, median_filter
-
         # The median keeps a loss that has exploded from leaking into the steps before it.
-        steady = median_filter(self.losses, 5, mode="nearest")
+        steady = np.median(sliding_window_view(np.pad(self.losses, 2, "edge"), 5), axis=1)
         start = np.median(self.losses[: _FEWEST_STEPS // 2])
-        smoothed = gaussian_filter1d(np.minimum(steady, start + abs(start)), 2, mode="nearest")
+        smoothed = np.convolve(np.pad(np.minimum(steady, start + abs(start)), 8, "edge"), _GAUSSIAN, "valid")
+        smoothed /= _GAUSSIAN.sum()
         return np.where(steady > start + abs(start), steady, smoothed)
 
     @cached_property
@@ -43,10 +44,8 @@ class LRCurve:
         if len(self.losses) < _FEWEST_STEPS or (lowest := int(self.smoothed.argmin())) < _FEWEST_STEPS // 2:
             return None
         start = np.median(self.losses[: max(lowest // 4, 5)])
-        fall, noise = (
-            start - self.smoothed[lowest],
-            np.median(np.abs(np.diff(self.losses[: max(lowest, len(self.losses) // 2)]))),
-        )
+        fall = start - self.smoothed[lowest]
+        noise = np.median(np.abs(np.diff(self.losses[: max(lowest, len(self.losses) // 2)])))
         if fall <= max(2 * noise, 0.01 * abs(start)):
             return None
         halfway = np.flatnonzero(self.smoothed[: lowest + 1] >= start - fall / 2).max(initial=0)
@@ -58,19 +57,21 @@ class LRCurve:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture to `path`, whose ending, such as `.png`, chooses the format."""
-        from PIL import Image
-
         try:
-            Image.fromarray(self.draw()).save(Path(path).expanduser())
+            self._write(Path(path).expanduser())
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise PolytrainError(f"Cannot write {path}: {cause}. Give a path that ends in .png.") from None
 
     def _repr_png_(self) -> bytes:
+        self._write(content := io.BytesIO(), "PNG")
+        return content.getvalue()
+
+    def _write(self, target: Path | io.BytesIO, format: str | None = None) -> None:
+        require_package("PIL", "Saving the curve", "recipes")
         from PIL import Image
 
-        Image.fromarray(self.draw()).save(content := io.BytesIO(), "PNG")
-        return content.getvalue()
+        Image.fromarray(self.draw()).save(target, format)
 
     def __repr__(self) -> str:
         return f"LRCurve(suggestion={self.suggestion}, steps={len(self.rates)})"

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,7 @@ from polytrain.data.loading.batch import Batch
 from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.sources import PlannedSource, Source
-from polytrain.distributed.replicas import own_weights, require_same, require_weights
+from polytrain.distributed.replicas import require_same
 from polytrain.errors import PolytrainError, require_count, require_number, warn
 from polytrain.evaluation import preflight
 from polytrain.loop.interrupts import CtrlC
@@ -139,13 +139,12 @@ def _epoch_length(state: RunState, train: Source) -> int | None:
     return train.steps_per_epoch
 
 
-def _batches(state: RunState, train: Source, options: SweepOptions) -> Any:
+def _batches(state: RunState, train: Source, options: SweepOptions) -> Generator[Batch, None, None]:
     strategy, program = state.strategy, state.trainer.program
     check = preflight.try_source(strategy, program, train, state.phase, training=True)
     weights = None
     if options.class_weight is not None and (first := train.first_shard(training=True)):
         weights = ClassWeights(options.class_weight, program.dtype, strategy.probe(first.inputs, state.phase))
-    batch: Batch
     with closing(train.batches(0, 0, 0)) as batches:
         for batch in batches:
             for micro_batch in batch.shards:
@@ -165,9 +164,9 @@ def _undone(state: RunState, scope: ModelScope) -> Iterator[None]:
     model = interface_of(program.model)
     with scope.call():
         trained = set(program.trained)
-        require_weights(strategy)
-        weights = own_weights(
-            strategy, [name for name, entry in program.entries.items() if name in trained or entry.is_buffer]
+        strategy.initialise()
+        weights = strategy.weight_shards(
+            [name for name, entry in program.entries.items() if name in trained or entry.is_buffer]
         )
         slots, extra = strategy.optimizer_state(), copy.deepcopy(model.extra_state())
     try:
@@ -176,7 +175,7 @@ def _undone(state: RunState, scope: ModelScope) -> Iterator[None]:
     finally:
         with scope.call():
             strategy.read_steps()
-            getattr(strategy, "read_scores", list)()
+            strategy.read_scores()
             strategy.set_weights(weights)
             strategy.set_optimizer_state(slots)
             if extra:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from polytrain import backends
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils.references import referred_to
+from polytrain.utils.weight_names import LOSS_PREFIX
+
+T = TypeVar("T")
 
 # The attributes by which polytrain's wrappers hold a loss, which would only lengthen those names.
 _WRAPPING = {"function", "loss", "parts", "_user"}
@@ -66,6 +69,14 @@ def refuse_trainable(functions: list[Held], model_kind: str) -> None:
                 f"The loss {type(function).__name__} has weights of its own, which cannot be trained beside "
                 f"{model_kind}. Move them into the model and return them with its outputs, or freeze them."
             )
+
+
+def take_modules(functions: list[Held], kind: type[T], model_kind: str) -> dict[str, T]:
+    """The losses that are modules of this kind, by what starts the names of their weights. No other may learn."""
+    refuse_trainable([function for function in functions if not isinstance(function.value, kind)], model_kind)
+    return {
+        LOSS_PREFIX + (name and f"{name}."): value for name, value, _ in functions if isinstance(value, kind)
+    }
 
 
 def refuse_network(trained: list[str]) -> None:

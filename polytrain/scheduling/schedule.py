@@ -59,7 +59,9 @@ class _Observed:
         return {f"lr/{number}" if number else "lr": rate for number, rate in enumerate(self._read())}
 
 
-class Schedule:
+class StepSchedule:
+    """The rates of all optimizers, and the phase."""
+
     def __init__(
         self,
         program: Program,
@@ -79,7 +81,7 @@ class Schedule:
         }
         if starts and min(starts.values()):
             raise PolytrainError(f"No phase starts at step 0: phases is {dict(phases)}. Start the first at 0.")
-        self._phases = sorted(starts.items(), key=lambda item: item[1])[::-1]
+        self._phases = sorted(starts.items(), key=lambda phase: phase[1])[::-1]
 
     def lr(self, step: int) -> float:
         return next(iter(self._parts.values())).logged(step).get("lr", math.nan)
@@ -99,3 +101,6 @@ class Schedule:
             if step >= start:
                 return name
         return None
+
+
+Schedule = StepSchedule  # UNTIL loop: import StepSchedule

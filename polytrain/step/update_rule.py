@@ -1,7 +1,6 @@
 """Keeps the slots of an optimizer of `polytrain.optim`, and runs its rule on any backend."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -33,13 +32,7 @@ class RuleUpdate(Update):
         self.rule, self._rule_name = rule_of(program), type(program.optimizer).__name__
         self._groups = program.groups
         self._layouts = {} if ignores_layout(self.rule) else self._find_layouts()
-        self._slots = {
-            name: {
-                slot: kernels.variable(value, parameter if self._is_stored_like(name, value) else None)
-                for slot, value in self._first_slots(name).items()
-            }
-            for name, parameter in self.parameters.items()
-        }
+        self._slots = {name: self._new_slots(name) for name in self.parameters}
         # One vector, so that all counts advance together. Fused SGD alone keeps none.
         self._counts_steps = STEP in self.rule.slots or not is_fusable(self.rule)
         # TensorFlow's workers crash on a variable without values.
@@ -53,8 +46,13 @@ class RuleUpdate(Update):
     def _shape(self, name: str) -> tuple[int, ...]:
         return self._layouts[name].shape if name in self._layouts else self.program.entries[name].shape
 
-    def _is_stored_like(self, name: str, slot: np.ndarray) -> bool:
-        return name not in self._layouts and slot.shape == self._shape(name)
+    def _new_slots(self, name: str) -> dict[str, Tensor]:
+        """One in the parameter's shape is laid out in memory as that is."""
+        like, shape = None if name in self._layouts else self.parameters[name], self._shape(name)
+        first = self._first_slots(name).items()
+        return {
+            slot: self._kernels.variable(value, like if value.shape == shape else None) for slot, value in first
+        }
 
     def _first_slots(self, name: str) -> dict[str, np.ndarray]:
         if not isinstance(self.rule.slots, (tuple, list)):
@@ -87,10 +85,8 @@ class RuleUpdate(Update):
             for name in filter(gradients.__contains__, group.parameters):
                 variables = [self.parameters[name], *self._slots[name].values()]
                 context = Context(name, lr, group.weight_decay, counts[places[name]])
-                yield (
-                    variables,
-                    self._run_rule(gradients[name], list(map(ops.stop_gradient, variables)), context),
-                )
+                values = list(map(ops.stop_gradient, variables))
+                yield variables, self._run_rule(gradients[name], values, context)
         yield [self._steps], [steps]
 
     def _run_rule(self, gradient: Tensor, values: Sequence[Tensor], context: Context) -> list[Tensor]:
@@ -114,7 +110,7 @@ class RuleUpdate(Update):
                 )
         return [layout.from_torch(after[0], values[0].shape) if layout else after[0], *after[1:]]
 
-    def _unpacked(self, result: Any, slots: Sequence[str], name: str) -> list[Tensor]:
+    def _unpacked(self, result: object, slots: Sequence[str], name: str) -> list[Tensor]:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise PolytrainError(
                 f"{self._rule_name}.update must return the new weight and a dict of the new slots, as in "
@@ -130,10 +126,9 @@ class RuleUpdate(Update):
     def _samples(self) -> Iterator[tuple[list[Tensor], Context]]:
         """The variables of one parameter of each kind, on which an adapter tries the rule before training starts."""
         kinds = {
-            (len(parameter.shape), *self._slots[name]): (name, group.weight_decay)
+            (len(self.parameters[name].shape), *self._slots[name]): (name, group.weight_decay)
             for group in self._groups
             for name in group.parameters
-            for parameter in [self.parameters[name]]
         }
         for name, decay in kinds.values():
             lr, step = (ops.asarray(value, like=self.parameters[name]) for value in (1e-3, 1.0))
@@ -184,7 +179,7 @@ class RuleUpdate(Update):
 
 
 class _GivenSlots(dict[str, Tensor]):
-    def __init__(self, rule: str, slots: Any) -> None:
+    def __init__(self, rule: str, slots: Iterable[tuple[str, Tensor]]) -> None:
         super().__init__(slots)
         self._rule = rule
 

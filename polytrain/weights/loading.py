@@ -1,14 +1,13 @@
 """Puts stored weights into a model, in the model's own way if it has one."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
 from polytrain.distributed import sharded_runs
-from polytrain.distributed.replicas import as_sharded, is_sharded, on_chief
+from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, listing
-from polytrain.native.models import interface_of
+from polytrain.native.models import NativeModel, interface_of
 from polytrain.native.weights import Arrays, ExtraState, LoadReport, PeftAdapter, ReportCheck, WeightEntry
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
@@ -19,7 +18,7 @@ from polytrain.weights import matching, reading
 def load(
     strategy: FullStrategy,
     program: Program,
-    source: reading.Source,
+    source: reading.WeightSource,
     strict: bool,
     best: bool,
     strip_prefix: str,
@@ -33,8 +32,8 @@ def load(
     def rename(name: str) -> str:
         return matching.renamed(add_prefix + name.removeprefix(strip_prefix), entries, of_adapter)
 
-    if is_sharded(strategy):
-        select = matching.selection(entries, as_sharded(strategy).shard_rows, rename)
+    if strategy.is_sharded:
+        select = matching.selection(entries, strategy.shard_rows, rename)
         found = sharded_runs.read_weights(strategy, source, best, select)
     else:
         found = on_chief(strategy, lambda: reading.read(source, best))
@@ -105,7 +104,7 @@ def _put(
     """`state` is a native model's extra state. Weights for which `check` raises leave the model as it was."""
     model = interface_of(program.model)
     if model.loads_itself(arrays, state):
-        return (_put_shards if is_sharded(strategy) else _put_whole)(strategy, program, arrays, state, check)
+        return (_put_shards if strategy.is_sharded else _put_whole)(strategy, program, arrays, state, check)
     check(report := matching.compare(arrays, entries := of_model(program.entries)))
     found = matching.by_entry(arrays, entries)
     strategy.set_weights(matched := {name: found[name] for name in report.loaded})
@@ -119,7 +118,8 @@ def _put(
 def _put_whole(
     strategy: FullStrategy, program: Program, arrays: Arrays, state: ExtraState, check: ReportCheck
 ) -> tuple[Arrays, LoadReport]:
-    model: Any = program.model
+    model = program.model
+    assert isinstance(model, NativeModel)
     is_translated, before = strategy.backend != model.backend, _shapes(program.entries)
     # Either brings the user's object up to date.
     _ = strategy.native if is_translated else strategy.weights([])

@@ -17,8 +17,8 @@ from polytrain.checkpoint.checked import CheckedStore
 from polytrain.checkpoint.format import MANIFEST, TRAINING
 from polytrain.checkpoint.snapshot import Snapshot, decode
 from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
-from polytrain.errors import PolytrainError
-from polytrain.native.weights import plain_values
+from polytrain.errors import PolytrainError, require_package
+from polytrain.native.weights import ExtraState, plain_values
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.storage.paths import AnyPath, Location
 from polytrain.utils.arrays import as_numpy
@@ -29,16 +29,20 @@ _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADAPTER_FILES, ADAPTER_CONFIG = ("adapter_model.safetensors", "adapter_model.bin"), "adapter_config.json"
 
-Source = Location | Mapping[str, Any] | Checkpoint
+WeightSource = Location | Mapping[str, object] | Checkpoint
 
 
-class Found(NamedTuple):
+class FoundWeights(NamedTuple):
     source: str
     arrays: dict[str, Any]
     """A state dict may hold other values too."""
     phase: str | None = None
-    model_state: Mapping[str, Any] | None = None
+    model_state: ExtraState | None = None
     """What a run's native model kept beside its weights. None for any other source."""
+
+
+Found = FoundWeights  # UNTIL storage: sharded_runs.py and test_messages.py use the new name
+Source = WeightSource  # UNTIL storage: sharded_runs.py uses the new name
 
 
 def find_checkpoint(
@@ -80,11 +84,11 @@ def _last_or_best(
     return load(ranked[0][0])
 
 
-def read(source: Source, best: bool = False) -> Found:
+def read(source: WeightSource, best: bool = False) -> FoundWeights:
     # A store may derive from dict.
     if isinstance(source, Mapping) and not hasattr(source, "set_aside"):
         values = plain_values(source, lambda value: as_numpy(value) if hasattr(value, "shape") else value)
-        return Found("the dict", {name: _as_weight(name, value) for name, value in values.items()})
+        return FoundWeights("the dict", {name: _as_weight(name, value) for name, value in values.items()})
     if not isinstance(source, (str, os.PathLike)):
         if not hasattr(source, "steps"):
             raise PolytrainError(
@@ -94,15 +98,15 @@ def read(source: Source, best: bool = False) -> Found:
         store = CheckedStore(source)
         snapshot = _last_or_best(str(store), store.steps(), store.load, best)
         model_state = decode(snapshot.state.get("model_state", {}), snapshot.training)
-        return Found(store.name, snapshot.weights, snapshot.state["phase"], model_state)
+        return FoundWeights(store.name, snapshot.weights, snapshot.state["phase"], model_state)
     name = os.fspath(source)
     if files := files_of(source):
-        return Found(name, read_files(files, None))
+        return FoundWeights(name, read_files(files, None))
     snapshot = find_checkpoint(AnyPath.of(name), with_training=False, best=best)
-    return Found(name, snapshot.weights, snapshot.state["phase"], model_state_of(name, best, snapshot))
+    return FoundWeights(name, snapshot.weights, snapshot.state["phase"], model_state_of(name, best, snapshot))
 
 
-def _as_weight(name: str, value: Any) -> Any:
+def _as_weight(name: str, value: object) -> object:
     """A dict may give a weight as plain numbers."""
     is_numbers = isinstance(value, (list, tuple, int, float)) and not name.endswith("_extra_state")
     with suppress(ValueError):
@@ -111,7 +115,7 @@ def _as_weight(name: str, value: Any) -> Any:
     return value
 
 
-def model_state_of(name: str, best: bool, snapshot: Snapshot) -> dict[str, Any]:
+def model_state_of(name: str, best: bool, snapshot: Snapshot) -> ExtraState:
     """Its arrays lie among the optimizer's, which `snapshot` was read without."""
 
     def select(part: str, path: str, shape: tuple[int, ...]) -> range | None:
@@ -142,7 +146,7 @@ def files_of(source: Location) -> list[AnyPath]:
     return [path / file for file in (_SINGLE_FILE, *_ADAPTER_FILES) if (path / file).is_file()][:1]
 
 
-def adapter_config(source: Source) -> dict[str, object]:
+def adapter_config(source: WeightSource) -> dict[str, object]:
     """Empty unless the source is a PEFT adapter that has its configuration beside it."""
     files = files_of(source) if isinstance(source, (str, os.PathLike)) else []
     if not files or not files[0].name.startswith("adapter_model."):
@@ -178,6 +182,7 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _download(name: str) -> list[AnyPath]:
+    require_package("huggingface_hub", f"Loading {name} from the hub", "recipes")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import EntryNotFoundError
 

@@ -1,15 +1,16 @@
 """A Keras model on TensorFlow, as the model of a strategy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import tensorflow as tf
 
 from polytrain.step.program import Program
 from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
-from polytrain_keras import is_a
+from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 from polytrain_keras.models import KerasModel, global_seeds
 from polytrain_tf import devices, variables
 from polytrain_tf.native.base import TensorFlowModel
@@ -22,22 +23,20 @@ class KerasOnTensorFlow(KerasModel, TensorFlowModel):
         self.require_types(program.dtype)
         self._variables, self._layers = self.variables(), self.root._flatten_layers()
         self._prepared = SharedScope()
-        self._global_seeds = self.keras.random.SeedGenerator(0, name="global")
+        self._global_seeds = keras.random.SeedGenerator(0, name="global")
         """Stands in for the generator that functions of `keras.random` use if they are given no seed."""
         # Keras picks cuDNN wherever it sees a GPU, but XLA and a CPU have no kernel for it.
         self._has_cudnn = not program.compile and (device is None or devices.is_accelerator(device))
         before = self.identities()
-        for variable in (
-            *self._variables.values(),
-            *([*self.seed_states(), self._global_seeds.state] if device else ()),
-        ):
+        for variable in (*self._variables.values(), *(self._all_seed_states() if device else ())):
             variable._value = variables.placed(variable._value, device)
-        for layer in self._layers if self.identities() != before else ():
-            if is_a(layer, "Model"):
-                # Keras's own graphs would go on reading the variables that were replaced.
-                layer.train_function = layer.test_function = layer.predict_function = None
+        if self.identities() != before:
+            self._drop_graphs()
         self.tensors.clear()
         self.tensors.update({name: variable._value for name, variable in self._variables.items()})
+
+    def _all_seed_states(self) -> list[keras.Variable]:
+        return [*self.seed_states(), self._global_seeds.state]
 
     def trainable_flags(self) -> list[bool]:
         return [part._trainable for part in (*self._layers, *self._variables.values())]
@@ -46,13 +45,13 @@ class KerasOnTensorFlow(KerasModel, TensorFlowModel):
     def network(self) -> Callable[[Tree], Tree]:
         return self.forward
 
-    def optimizer_variables(self) -> Mapping[str, Any]:
+    def optimizer_variables(self) -> Mapping[str, keras.Variable]:
         return self._variables
 
     @contextmanager
     def choosing_kernels(self, has_cudnn: bool | None = None) -> Iterator[None]:
         """Without cuDNN, recurrent layers that leave the choice open run Keras's own loop."""
-        roots = () if (self._has_cudnn if has_cudnn is None else has_cudnn) else self.roots()
+        roots = () if (self._has_cudnn if has_cudnn is None else has_cudnn) else self._roots.values()
         layers = [layer for root in roots for layer in root._flatten_layers()]
         recurrent = [layer for layer in layers if getattr(layer, "use_cudnn", None) == "auto"]
         try:
@@ -70,7 +69,7 @@ class KerasOnTensorFlow(KerasModel, TensorFlowModel):
     @contextmanager
     def passing(self, half_type: str | None, seed: tf.Tensor | None) -> Iterator[None]:
         """Layers draw from the step's seed, and each replica keeps its own batch norm statistics."""
-        states = [*self.seed_states(), self._global_seeds.state] if seed is not None else []
+        states = self._all_seed_states() if seed is not None else []
         seeds = [
             (state, tf.cast(tf.add(seed, [0, number << 10]), state.dtype))
             for number, state in enumerate(states)
@@ -85,11 +84,11 @@ class KerasOnTensorFlow(KerasModel, TensorFlowModel):
             self._prepared.entered(self.mixed(half_type), self.choosing_kernels()),
             super().passing(half_type, seed),
             global_seeds(self._global_seeds),
-            self.keras.StatelessScope(seeds + given, collect_losses=True) as scope,
+            keras.StatelessScope(seeds + given, collect_losses=True) as scope,
         ):
             before, remember = dict(scope.state_mapping), scope.add_update
 
-            def update(assignment: tuple[Any, Any]) -> None:
+            def update(assignment: tuple[keras.Variable, tf.Tensor]) -> None:
                 # Spectral norm assigns to a kernel, and no gradient flows through that.
                 if assignment[0].trainable:
                     variables.assign_here(assignment[0]._value, assignment[1])

@@ -17,7 +17,7 @@ from polytrain.optim.layouts import WeightLayout, kernel_layout
 from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
+from polytrain.utils.weight_names import by_first_name
 from polytrain_keras import is_a, refuse_untrained
 from polytrain_tf import variables
 from polytrain_tf.native.base import TensorFlowModel
@@ -54,14 +54,12 @@ class ModuleModel(TensorFlowModel):
     def is_built(self) -> bool:
         return self._is_built
 
-    def take_loss(self, held: list[Held], functions: list[Held], optimizer: Any) -> None:
+    def take_loss(self, held: list[Held], functions: list[Held], optimizer: object) -> None:
         """A loss that is a module is trained."""
-        modules = {name: function for name, function, _ in functions if isinstance(function, tf.Module)}
-        loss_weights.refuse_trainable([part for part in functions if part.name not in modules], "a tf.Module")
-        self._roots |= {LOSS_PREFIX + (name and f"{name}."): module for name, module in modules.items()}
+        self._roots |= loss_weights.take_modules(functions, tf.Module, "a tf.Module")
         refuse_untrained(held, self._variables().values(), "a tf.Module")
 
-    def _paths(self) -> list[tuple[str, tuple[Any, ...], tf.Variable]]:
+    def _paths(self) -> list[tuple[str, tuple[str | int, ...], tf.Variable]]:
         """Each variable as often as it is held: the key of its root, and its path from there."""
         return [
             (prefix, path, variable)
@@ -91,7 +89,7 @@ class ModuleModel(TensorFlowModel):
             (variable, variable.numpy()) for variable in self._variables().values() if not variable.trainable
         ]
 
-        def create(make: Any, **options: Any) -> tf.Variable:
+        def create(make: Callable[..., tf.Variable], **options: object) -> tf.Variable:
             if not (variable := make(**options)).trainable and tf.executing_eagerly():
                 saved.append((variable, variable.numpy()))
             return variable
@@ -119,7 +117,7 @@ class ModuleModel(TensorFlowModel):
     def changing_buffers(self) -> list[str]:
         return [name for name, variable in self.tensors.items() if not variable.trainable]
 
-    def constraints(self) -> dict[str, Callable[[Any], Any]]:
+    def constraints(self) -> dict[str, Callable[[tf.Tensor], tf.Tensor]]:
         return {
             name: variable.constraint
             for name, variable in self.tensors.items()
@@ -160,12 +158,12 @@ class ModuleModel(TensorFlowModel):
         return self._supplied
 
 
-def _replace(holder: Any, path: tuple[Any, ...], value: tf.Variable) -> Any:
+def _replace(holder: Any, path: tuple[str | int, ...], value: tf.Variable) -> Any:
     """`holder`, with `value` at `path`."""
     if not path:
         return value
     if isinstance(holder, tf.Module):
-        setattr(holder, path[0], _replace(getattr(holder, path[0]), path[1:], value))
+        setattr(holder, str(path[0]), _replace(getattr(holder, str(path[0])), path[1:], value))
     elif isinstance(holder, tuple):
         return tuple(
             _replace(part, path[1:], value) if at == path[0] else part for at, part in enumerate(holder)

@@ -104,7 +104,7 @@ class _Slot(NamedTuple):
     """Where it stands among the saved tensors, if it is saved."""
 
     @property
-    def buffer(self) -> Any:
+    def buffer(self) -> Tensor:
         return self.module._buffers[self.key]
 
 

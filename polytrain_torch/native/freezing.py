@@ -1,9 +1,10 @@
 """Spares the backward pass the parameters of a native model that are not trained, for the length of a `fit`."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from polytrain.step.program import Program
 
@@ -13,7 +14,7 @@ class Freezing:
         self._parameters = [tensors[name] for name in program.structure().identities if name in tensors]
         self._trained = {id(tensors[name]) for name in program.trained}
         optimizers = [getattr(part.optimizer, "optimizer", None) for part in program.parts.values()]
-        self._optimizers: list[Any] = [
+        self._optimizers: list[Optimizer] = [
             optimizer for optimizer in optimizers if hasattr(optimizer, "param_groups")
         ]
 
@@ -36,7 +37,6 @@ class Freezing:
         """Whether a hook has frozen or unfrozen a parameter, moved one, or given an optimizer more of them."""
         return self._flags() != self._seen
 
-    def _flags(self) -> list[Any]:
-        return [(parameter.requires_grad, parameter.is_cpu) for parameter in self._parameters] + [
-            len(optimizer.param_groups) for optimizer in self._optimizers
-        ]
+    def _flags(self) -> tuple[list[tuple[bool, bool]], list[int]]:
+        flags = [(parameter.requires_grad, parameter.is_cpu) for parameter in self._parameters]
+        return flags, [len(optimizer.param_groups) for optimizer in self._optimizers]

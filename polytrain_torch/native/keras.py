@@ -28,7 +28,7 @@ class _KerasCall(torch.nn.Module):
 class KerasOnTorch(KerasModel, ModelOnTorch):
     def place(self, program: Program, device: torch.device) -> None:
         self.require_types(program.dtype)
-        for layer in self.roots():
+        for layer in self._roots.values():
             layer.to(device)
         self.tensors.clear()
         self.tensors.update({name: variable.value for name, variable in self.variables().items()})

@@ -3,12 +3,13 @@
 On a CPU each such tensor comes fresh from the system, and touching its pages costs more than the arithmetic does.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -21,7 +22,7 @@ _PLAIN = {"size_average": None, "reduce": None, "reduction": "mean", "label_smoo
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    def forward(context: FunctionCtx, logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
         log_probabilities = logits.log_softmax(1)
         context.save_for_backward(log_probabilities, labels)
         context.ignored = ignored
@@ -29,7 +30,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:
         """The gradient is written over the log-probabilities, so torch refuses a second backward pass."""
         values, labels = context.saved_tensors
         counted = labels != context.ignored
@@ -46,14 +47,20 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 class _Replacing(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if function is functional.cross_entropy and len(args) == 2 and _is_plain(args[0], args[1], kwargs):
             return _CrossEntropy.apply(*args, kwargs.get("ignore_index", -100))
         return function(*args, **kwargs)
 
 
-def _is_plain(logits: Tensor, labels: Tensor, options: dict[str, Any]) -> bool:
+def _is_plain(logits: Tensor, labels: Tensor, options: dict[str, object]) -> bool:
     return (
         type(logits) is Tensor
         and logits.ndim == 2
@@ -65,6 +72,6 @@ def _is_plain(logits: Tensor, labels: Tensor, options: dict[str, Any]) -> bool:
     )
 
 
-def scope_for(model: torch.nn.Module, device: torch.device) -> type[AbstractContextManager[Any]]:
+def scope_for(model: torch.nn.Module, device: torch.device) -> type[AbstractContextManager[object]]:
     """For the training pass of a model that computes its own loss. Only those of Transformers are known to allow it."""
     return _Replacing if device.type == "cpu" and is_transformer(model) else nullcontext

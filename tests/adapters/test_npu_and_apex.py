@@ -148,9 +148,18 @@ def _by_hand(batches, optimizer, accumulate):
     return {name: weight.numpy() for name, weight in model.state_dict().items()}
 
 
-def _branching(library, routes, backend, strategy, folder):
-    """Each step takes two of the routes."""
-    device, batches = _install(library), _routed(*routes)
+def _branching(library, runs, backend, strategy, folder):
+    """Gives each run's count of fused steps."""
+    device, counts = _install(library), []
+    for number, routes in enumerate(runs):
+        before = packing._Packing.fused_steps
+        _branch(library, device, _routed(*routes), backend, strategy, folder / str(number))
+        counts.append(packing._Packing.fused_steps - before)
+    return counts
+
+
+def _branch(library, device, batches, backend, strategy, folder):
+    """Each step takes two of the batches."""
     precisions = {precision.get("engine"): precision for precision, _ in RUNS[library][::-1]}.values()
     for number, (precision, optimizer) in enumerate(product(precisions, (ADAM, SGD))):
         precision = Precision(**precision | ({"initial_scale": 128.0} if "initial_scale" in precision else {}))
@@ -163,20 +172,20 @@ def _branching(library, routes, backend, strategy, folder):
         assert_close(
             trainer.weights(), _by_hand(batches, optimizer, 2), 1e-6 if precision.name == "fp32" else 2e-4
         )
-    return packing._Packing.fused_steps
 
 
 @pytest.mark.parametrize("library", RUNS)
-@pytest.mark.parametrize("first", ["a", "ab"])
-def test_parameters_that_some_steps_leave_out_are_trained_as_by_torch(library, first, tmp_path):
-    routes = [first, "a", "ab", "a", "b", "b", "a", "a", "b", "a", "b", "b", "ab", "ab"]
-    fused_steps = in_new_process(_branching, library, routes, "torch", "single", tmp_path)
-    assert fused_steps or library == "nvidia"
+def test_parameters_that_some_steps_leave_out_are_trained_as_by_torch(library, tmp_path):
+    routes = ["a", "ab", "a", "b", "b", "a", "a", "b", "a", "b", "b", "ab", "ab"]
+    fused_steps = in_new_process(
+        _branching, library, [["a", *routes], ["ab", *routes]], "torch", "single", tmp_path
+    )
+    assert all(fused_steps) or library == "nvidia"
 
 
 @pytest.mark.parametrize("library", RUNS)
 def test_replicas_take_other_branches(library, tmp_path):
-    run_on("ddp", 2, partial(_branching, library, "aaabbbaababb"), tmp_path)
+    run_on("ddp", 2, partial(_branching, library, ["aaabbbaababb"]), tmp_path)
 
 
 def _channels_last_on_an_npu():

@@ -51,11 +51,14 @@ def fit(steps=10, model=None, **options):
     )
 
 
+def with_polytrains_optimizer():
+    return fit(optimizer=optim.AdamW(0.02, groups=[optim.Group("head.*", lr_scale=2)]))
+
+
 def all_runs(folder):
     fit(4, keras_model(0.3), out=folder / "parts")
     return {
         "keras optimizer": fit(),
-        "polytrain optimizer": fit(optimizer=optim.AdamW(0.02, groups=[optim.Group("head.*", lr_scale=2)])),
         "bf16": fit(precision="bf16"),
         "resumed": fit(model=keras_model(0.3), out=folder / "parts"),
         "whole": fit(model=keras_model(0.3)),
@@ -63,4 +66,5 @@ def all_runs(folder):
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1], "result").write_bytes(pickle.dumps(all_runs(Path(sys.argv[1]))))
+    runs = all_runs(Path(sys.argv[1])) | {"polytrain optimizer": with_polytrains_optimizer()}
+    Path(sys.argv[1], "result").write_bytes(pickle.dumps(runs))

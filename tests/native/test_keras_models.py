@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from polytrain import PolytrainError, Trainer, losses, optim
-from tests.native.keras_runs import all_runs, keras_model, keras_parts
+from tests.native.keras_runs import all_runs, keras_model, keras_parts, with_polytrains_optimizer
 from tests.support.models import assert_close, assert_identical, rows
 from tests.support.places import REPOSITORY, environment, python
 
@@ -21,22 +21,28 @@ def batches():
     return tf.data.Dataset.from_tensor_slices((x.astype(np.float32), y)).batch(8)
 
 
-@pytest.mark.parametrize(("compile", "has_length"), [(None, True), (True, False), (False, True)])
-def test_keras_model_with_tf_data_ends_as_the_hand_written_loop(compile, has_length):
+@pytest.fixture(scope="module")
+def by_hand():
+    """The weights after two epochs, and the last loss."""
     twin, (loss, optimizer) = keras_model(), keras_parts().values()
     for x, y in batches().repeat(2):
         with tf.GradientTape() as tape:
             value = loss(y, twin(x, training=True)) + sum(twin.losses)
         optimizer.apply(tape.gradient(value, twin.trainable_variables), twin.trainable_variables)
+    return twin.get_weights(), float(value)
 
+
+@pytest.mark.parametrize(("compile", "has_length"), [(None, True), (True, False), (False, True)])
+def test_keras_model_with_tf_data_ends_as_the_hand_written_loop(by_hand, compile, has_length):
+    weights, loss = by_hand
     model = keras_model()
     trainer = Trainer(model, **keras_parts(), compile=compile, device="cpu", progress=False)
     result = trainer.fit(
         batches() if has_length else batches().filter(lambda x, y: True), epochs=2, log_every=1
     )
     assert (trainer.backend, trainer.native, result.step) == ("tf", model, 10)
-    assert result.metrics["train/loss"] == pytest.approx(float(value), abs=1e-5)
-    assert_close(dict(enumerate(model.get_weights())), dict(enumerate(twin.get_weights())), 1e-5)
+    assert result.metrics["train/loss"] == pytest.approx(loss, abs=1e-5)
+    assert_close(dict(enumerate(model.get_weights())), dict(enumerate(weights)), 1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +66,8 @@ def test_one_keras_model_trains_alike_on_both_backends(runs, both_backends, tmp_
     command = [sys.executable, "-m", "tests.native.keras_runs", tmp_path]
     subprocess.run(command, check=True, cwd=REPOSITORY, env=environment() | {"KERAS_BACKEND": "torch"})
     check(on_torch := pickle.loads((tmp_path / "result").read_bytes()))
-    for name in ("keras optimizer", "polytrain optimizer"):
-        assert_close(on_torch[name], runs[name], 1e-4)
+    assert_close(on_torch["keras optimizer"], runs["keras optimizer"], 1e-4)
+    assert_close(on_torch["polytrain optimizer"], with_polytrains_optimizer(), 1e-4)
 
 
 def test_keras_model_on_torch_resumes_exactly_on_a_gpu(simulator, tmp_path):

@@ -117,15 +117,13 @@ def test_loss_that_is_a_layer_is_trained_and_resumed(tmp_path):
     )
 
 
-@pytest.mark.parametrize("by_hook", [False, True])
-@pytest.mark.parametrize(
-    "optimizer", [lambda: keras.optimizers.SGD(0.1, 0.9), lambda: optim.SGD(0.1, momentum=0.9)]
-)
-def test_layers_that_are_unfrozen_later_start_to_learn_and_the_others_keep_their_momentum(optimizer, by_hook):
-    def set_trainable(model, trainable):
-        for layer in model.layers[:2]:
-            layer.trainable = trainable
+def set_trainable(model, trainable):
+    for layer in model.layers[:2]:
+        layer.trainable = trainable
 
+
+@pytest.fixture(scope="module")
+def unfrozen_by_hand():
     twin, reference = keras_model(), keras.optimizers.SGD(0.1, 0.9)
     reference.build(twin.trainable_variables)
     for step, (x, y) in enumerate(batches().repeat(2)):
@@ -134,18 +132,27 @@ def test_layers_that_are_unfrozen_later_start_to_learn_and_the_others_keep_their
             value = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, twin(x, training=True)))
             value += sum(twin.losses)
         reference.apply(tape.gradient(value, twin.trainable_variables), twin.trainable_variables)
+    return weights(twin)
 
+
+@pytest.mark.parametrize("by_hook", [False, True])
+@pytest.mark.parametrize(
+    "optimizer", [lambda: keras.optimizers.SGD(0.1, 0.9), lambda: optim.SGD(0.1, momentum=0.9)]
+)
+def test_layers_that_are_unfrozen_later_start_to_learn_and_the_others_keep_their_momentum(
+    unfrozen_by_hand, optimizer, by_hook
+):
     set_trainable(model := keras_model(), False)
     trainer = make(model, optimizer=optimizer(), hooks=[At(5, lambda _: set_trainable(model, by_hook))])
     if not by_hook:
         trainer.fit(batches(), epochs=1)
         set_trainable(model, True)
     trainer.fit(batches(), epochs=2)
-    assert_close(weights(model), weights(twin), 1e-5)
+    assert_close(weights(model), unfrozen_by_hand, 1e-5)
 
 
 def test_resume_takes_a_new_lr(tmp_path):
-    make(dense(), optimizer=keras.optimizers.Adam(0.1), out=tmp_path).fit(batches(), epochs=1)
+    make(dense(), optimizer=keras.optimizers.Adam(0.1), out=tmp_path, compile=False).fit(batches(), epochs=1)
     trainer = make(dense(), optimizer=(optimizer := keras.optimizers.Adam(0.003)), out=tmp_path)
     assert trainer.fit(batches(), epochs=2, resume=True).metrics["lr"] == pytest.approx(0.003)
     assert optimizer.iterations == 10

@@ -20,7 +20,7 @@ torch = pytest.importorskip("torch")
 def adapted(dtype=torch.float32, reentrant=None):
     base = transformer("gpt2").to(dtype)
     if reentrant is not None:
-        base.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        base.activation_checkpointing_enable({"use_reentrant": reentrant})
         base.enable_input_require_grads()
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True, init_lora_weights=False)
     return peft.get_peft_model(base, config)

@@ -30,7 +30,11 @@ def test_defaults_learn_the_digits(backend, kind):
 
 def _fit(backend, optimizer, steps, out=None, **options):
     trainer = make(backend, convnet(), optimizer=optimizer, precision="fp64", out=out, **options)
-    trainer.fit(images(), steps=steps, batch_size=16, resume=out is not None)
+    return _resumed(trainer, steps, out is not None)
+
+
+def _resumed(trainer, steps, resume=True):
+    trainer.fit(images(), steps=steps, batch_size=16, resume=resume)
     return trainer.weights() | trainer.strategy.optimizer_state()
 
 
@@ -38,12 +42,13 @@ def _fit(backend, optimizer, steps, out=None, **options):
 @pytest.mark.sampled("muon", "lamb")
 def test_backends_agree_and_a_run_moves_between_them(both_backends, name, tmp_path):
     groups = [optim.Group("*.bias", weight_decay=0.0), optim.Group("0.*", lr_scale=0.5)]
-    fit = partial(_fit, optimizer=NEW[name](changing_lr(), weight_decay=0.05, groups=groups), clip_norm=1.0)
-    expected = fit("torch", steps=60)
-    assert_close(fit("tf", steps=60), expected, 1e-9)
-    fit("torch", steps=20, out=tmp_path)
-    fit("tf", steps=40, out=tmp_path)
-    assert_close(fit("torch", steps=60, out=tmp_path), expected, 1e-9)
+    options = {"optimizer": NEW[name](changing_lr(), weight_decay=0.05, groups=groups), "clip_norm": 1.0}
+    # One Trainer, as tracing its step takes most of the time.
+    on_tf = make("tf", convnet(), precision="fp64", out=tmp_path, **options)
+    assert_close(_resumed(on_tf, 20), _fit("torch", steps=20, **options), 1e-9)
+    _fit("torch", steps=40, out=tmp_path, **options)
+    on_tf.strategy.set_optimizer_state({})  # so that it must load torch's
+    assert_close(_resumed(on_tf, 60), _fit("torch", steps=60, **options), 1e-9)
 
 
 def _compare(optimizer, make_outside, tolerance=1e-10, steps=60):

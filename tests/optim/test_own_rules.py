@@ -156,16 +156,15 @@ def test_state_of_a_part_that_is_frozen_for_a_while_is_kept(backend, tmp_path):
     assert [fit(5)[f"{layer}.weight/step"] for layer in (0, 2)] == [3, 5]
 
 
-@pytest.mark.parametrize("compile", [True, False])
-def test_xla_and_eager_tensorflow_give_the_graphs_weights(compile):
+def test_xla_and_eager_tensorflow_give_the_graphs_weights():
     pytest.importorskip("tensorflow")
     trainers = [
-        make("tf", convnet(), optimizer=optim.Muon(changing_lr()), precision="fp64", compile=mode)
-        for mode in (None, compile)
+        make("tf", convnet(), optimizer=optim.Muon(changing_lr(), ns_steps=2), precision="fp64", compile=mode)
+        for mode in (None, True, False)
     ]
     for trainer in trainers:
         trainer.fit(images(32), steps=4, batch_size=16)
-    assert_close(everything(trainers[1]), everything(trainers[0]), 1e-10)
+        assert_close(everything(trainer), everything(trainers[0]), 1e-10)
 
 
 def test_sparse_gradients_are_given_to_a_rule_as_dense_ones(torch, backend):
