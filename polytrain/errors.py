@@ -48,12 +48,12 @@ class DamagedFile(PolytrainError):
 class RunFailed(PolytrainError):
     """A run that had started cannot go on."""
 
+    is_loss = False
+    """Whether a process was killed or hangs, and so raised no error that a new start would meet again."""
+
 
 class ReplicaFailed(RunFailed):
     """This replica stops because another has failed, or cannot be reached."""
-
-    is_loss = False
-    """Whether the other was killed or hangs, and so raised no error that a new start would meet again."""
 
 
 class TrainingDiverged(RunFailed):
@@ -81,6 +81,11 @@ def without_credentials(text: str) -> str:
 def _escaped(character: str) -> str:
     is_stray_byte = "\udc80" <= character <= "\udcff"
     return f"\\x{ord(character) & 0xFF:02x}" if is_stray_byte else ascii(character)[1:-1]
+
+
+def cause_of(error: Exception) -> str:
+    """The system's words for an OSError, without its number and path."""
+    return (isinstance(error, OSError) and error.strerror) or str(error)
 
 
 def warn(message: str) -> None:

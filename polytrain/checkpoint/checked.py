@@ -9,9 +9,10 @@ from typing import Any
 
 from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.format import DamagedCheckpoint
-from polytrain.checkpoint.snapshot import Snapshot, decode
+from polytrain.checkpoint.snapshot import Snapshot
 from polytrain.errors import PolytrainError, listing
 from polytrain.migration.checkpoints import VERSION_KEY, migrate_checkpoint
+from polytrain.storage.values import decode
 from polytrain.version import __version__
 
 _METHODS = [name for name in vars(Checkpoint) if not name.startswith("_")]

@@ -4,14 +4,17 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from polytrain.checkpoint import shards, tensors
+from polytrain.checkpoint.shards import Listing, Opener, ShardSet
 from polytrain.errors import PolytrainError
 from polytrain.migration.checkpoints import migrate_checkpoint
 from polytrain.version import __version__
+
+T = TypeVar("T")
 
 FORMAT = 2
 """The newest that is read. It is written only by a checkpoint that is sharded, or that needs a file beside it."""
@@ -21,20 +24,18 @@ FILES = (_WEIGHTS, _TRAINING, _STATE, MANIFEST)
 WEIGHTS, TRAINING = "weights", "training"
 """The two parts of a checkpoint's arrays."""
 
-Selection = Callable[[str, str, tuple[int, ...]], range | None]
+PartRows = Callable[[str, str, tuple[int, ...]], range | None]
 """From an array's part, name and shape, the rows of it to read. None stands for the whole array."""
 Arrays = dict[str, np.ndarray]
 Chunks = Iterable[bytes | memoryview]
-Opener = Callable[[str], tuple[IO[bytes], int]]
-"""Gives the stream and the size of a file, or raises FileNotFoundError."""
 
 
 class DamagedCheckpoint(PolytrainError):
     """A checkpoint is not as it was written. A resume warns of it, and takes the checkpoint before it."""
 
 
-def hashed(chunks: Chunks, listing: dict[str, Any]) -> Chunks:
-    """Once they are all taken, `listing` holds what a manifest says of their file."""
+def hashed(chunks: Chunks, listing: Listing) -> Chunks:
+    """Once they are all taken, `listing` is filled in."""
     digest, size = hashlib.sha256(), 0
     for chunk in chunks:
         digest.update(chunk)
@@ -48,11 +49,11 @@ def write(
     state: dict[str, Any],
     weights: Arrays,
     training: Arrays,
-    needs: dict[str, Any] | None = None,
-    sharded: list[dict[str, Any]] | None = None,
+    needs: dict[str, Listing] | None = None,
+    sharded: list[ShardSet] | None = None,
 ) -> None:
     """The manifest is written last. `needs` lists the files beside the checkpoint, and `sharded` the sets of shards."""
-    files: dict[str, dict[str, Any]] = {}
+    files: dict[str, Listing] = {}
     for name, chunks in (
         (_WEIGHTS, tensors.to_chunks(weights)),
         (_TRAINING, tensors.to_chunks(training)),
@@ -66,7 +67,7 @@ def write(
 
 
 def read(
-    open_file: Opener, label: str, with_training: bool = True, select: Selection | None = None
+    open_file: Opener, label: str, with_training: bool = True, select: PartRows | None = None
 ) -> tuple[int, dict[str, Any], Arrays, Arrays]:
     """The fields of a snapshot. `label` names the checkpoint in errors."""
     try:
@@ -89,9 +90,9 @@ def read(
         raise DamagedCheckpoint(f"{label} is damaged: {cause}.") from None
 
 
-def _read_part(open_file: Opener, manifest: dict[str, Any], part: str, select: Selection | None) -> Arrays:
-    own = select and partial(select, part)
-    parse = partial(tensors.read, select=own)
+def _read_part(open_file: Opener, manifest: dict[str, Any], part: str, select: PartRows | None) -> Arrays:
+    select_rows = select and partial(select, part)
+    parse = partial(tensors.read, select=select_rows)
     arrays = _read(open_file, f"{part}.safetensors", manifest["files"], parse)
     if manifest["format"] == 1:
         return arrays
@@ -102,7 +103,7 @@ def _read_part(open_file: Opener, manifest: dict[str, Any], part: str, select: S
         arrays |= _read(open_file, name, needs, parse)
     for listed in sets:
         if listed["part"] == part:
-            arrays |= shards.read(open_file, listed, own)
+            arrays |= shards.read(open_file, listed, select_rows)
     return arrays
 
 
@@ -122,7 +123,7 @@ class _Hashing:
             self.read(min(2**20, count - start))
 
 
-def _read(open_file: Opener, name: str, files: dict[str, Any], parse: Callable[[Any, int], Any]) -> Any:
+def _read(open_file: Opener, name: str, files: dict[str, Listing], parse: Callable[[Any, int], T]) -> T:
     listed = files[name]
     stream, size = open_file(name)
     with stream:

@@ -1,25 +1,26 @@
 """Frozen weights, which the checkpoints of a run share in one file beside them."""
 
-import hashlib
 import json
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from polytrain.checkpoint import format, tensors
-from polytrain.checkpoint.format import Arrays
+from polytrain.checkpoint.folders import FROZEN
+from polytrain.checkpoint.format import Arrays, Chunks
+from polytrain.checkpoint.shards import Listing
 from polytrain.checkpoint.snapshot import Snapshot
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.contents import checksum_of
+from polytrain.storage.paths import PARTIAL, AnyPath, read_json
 from polytrain.utils.sharding import ArrayShard, local_values
 
-NAME = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
-_PARTIAL, _MARK = ".partial-", {"polytrain": "frozen weights"}
+_MARK = {"polytrain": "frozen weights"}
 _MOST_VALUES_AT_ONCE = 2**26
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass
@@ -29,7 +30,7 @@ class SharingSnapshot(Snapshot):
     file: str
     frozen: Arrays | None
     """None if the folder has that file already."""
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Shapes
     """Those of the whole weights, of which `frozen` may hold one process's rows."""
 
 
@@ -40,93 +41,73 @@ class FrozenFiles:
         self.root = root
 
     def sharing(
-        self,
-        snapshot: Snapshot,
-        shapes: dict[str, tuple[int, ...]],
-        read: Callable[[list[str]], Arrays],
-        shard: int,
+        self, snapshot: Snapshot, shapes: Shapes, read: Callable[[list[str]], Arrays], shard: int
     ) -> Snapshot:
         """Anything may have changed a frozen weight, so each save reads them all, a few at a time."""
-        import google_crc32c
 
-        def described(arrays: Arrays) -> list[Any]:
-            return [
-                [name, own.dtype.str, own.shape, google_crc32c.value(np.ravel(own).view(np.uint8)), *place]
-                for name, array in arrays.items()
-                for own, place in [(local_values(array), [shard] if isinstance(array, ArrayShard) else [])]
-            ]
+        def weights() -> Iterator[tuple[str, np.ndarray]]:
+            return (pair for names in _grouped(shapes) for pair in read(names).items())
 
-        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-        contents = [own for names in _grouped(sizes) for own in described(read(names))]
-        file, frozen = (
-            f"frozen-{hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]}.safetensors",
-            None,
-        )
+        digest = checksum_of(json.dumps([_described(name, array, shard) for name, array in weights()]).encode())
+        file, frozen = f"frozen-{digest[:16]}.safetensors", None
         if self._listing(file) is None:
-            frozen = {
-                name: tensors.narrowed(local_values(own))
-                for names in _grouped(sizes)
-                for name, own in read(names).items()
-            }
+            frozen = {name: tensors.narrowed(local_values(array)) for name, array in weights()}
         return SharingSnapshot(**vars(snapshot), file=file, frozen=frozen, shapes=shapes)
 
     def store(
-        self, snapshot: SharingSnapshot, listed: Callable[..., format.Chunks] = format.hashed
-    ) -> dict[str, Any]:
+        self, snapshot: SharingSnapshot, listed: Callable[[Chunks, Listing], Chunks] = format.hashed
+    ) -> dict[str, Listing]:
         """Write the file unless it is there, and give the entry by which a manifest names it."""
         if (listing := self._listing(snapshot.file)) is None:
             if snapshot.frozen is None:
                 raise OSError(f"{snapshot.file} was removed meanwhile")
-            # An object store shows a file only once it is whole.
-            file = self.root / (_PARTIAL * self.root.is_local + snapshot.file)
-            with file.writing() as stream:
+            with (self.root / snapshot.file).replacing() as stream:
                 stream.writelines(listed(tensors.to_chunks(snapshot.frozen, _MARK), listing := {}))
-            if self.root.is_local:
-                file.move(self.root / snapshot.file)
         return {snapshot.file: listing}
 
-    def _listing(self, name: str) -> dict[str, Any] | None:
-        file, listing = self.root / name, self._needed()[0].get(name)
+    def _listing(self, name: str) -> Listing | None:
+        file = self.root / name
+        listing = next((needs[name] for needs in self._needs() if needs and name in needs), None)
         return listing if listing and file.is_file() and file.size() == listing["bytes"] else None
 
-    def _needed(self) -> tuple[dict[str, Any], bool]:
-        """By every checkpoint here, whatever it is called, and whether all their manifests could be read."""
-        needed: dict[str, Any] = {}
-        is_sure = True
-        for name in self.root.names():
-            if not (self.root / name).is_file() and (manifest := self.root / name / format.MANIFEST).is_file():
-                try:
-                    needed |= json.loads(manifest.read()).get("needs", {})
-                except (OSError, ValueError, TypeError, AttributeError, RecursionError):
-                    is_sure = False
-        return needed, is_sure
-
-    def names(self) -> list[str]:
-        return [name for name in self.root.names() if NAME.fullmatch(name.removeprefix(_PARTIAL))]
+    def _needs(self) -> list[dict[str, Listing] | None]:
+        """Those of every checkpoint here, whatever it is called. None stands for a manifest that cannot be read."""
+        files = (
+            self.root / name / format.MANIFEST for name in self.root.names() if not (self.root / name).is_file()
+        )
+        manifests = (read_json(file) for file in files if file.is_file())
+        found = (manifest.get("needs", {}) if isinstance(manifest, dict) else None for manifest in manifests)
+        return [needs if isinstance(needs, dict) else None for needs in found]
 
     def remove_unneeded(self) -> None:
         """Only the run that holds the folder may call this, and not during a save."""
-        if not (names := self.names()):
-            return
-        needed, is_sure = self._needed()
-        for file in (self.root / name for name in names if name not in needed and is_sure):
-            with suppress(OSError):
-                if not file.is_link() and (file.name.startswith(_PARTIAL) or _is_own(file)):
+        names = {name for name in self.root.names() if FROZEN.fullmatch(name.removeprefix(PARTIAL))}
+        for needs in self._needs() if names else ():
+            names = set() if needs is None else names - needs.keys()
+        for file in (self.root / name for name in names):
+            with suppress(OSError, ValueError):
+                if not file.is_link() and (file.name.startswith(PARTIAL) or _is_marked(file)):
                     file.remove()
 
 
-def _is_own(file: AnyPath) -> bool:
-    with suppress(ValueError), file.streaming() as stream:
+def _described(name: str, array: np.ndarray | ArrayShard, shard: int) -> list[object]:
+    import google_crc32c
+
+    values, place = local_values(array), [shard] if isinstance(array, ArrayShard) else []
+    return [name, values.dtype.str, values.shape, google_crc32c.value(np.ravel(values).view(np.uint8)), *place]
+
+
+def _is_marked(file: AnyPath) -> bool:
+    with file.streaming() as stream:
         return _MARK.items() <= tensors.read_metadata(stream, file.size()).items()
-    return False
 
 
-def _grouped(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+def _grouped(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
     group: list[str] = []
     total = 0
-    for name, size in sizes.items():
-        if group and total + size > _MOST_VALUES_AT_ONCE:
+    for name, shape in shapes.items():
+        if group and total + math.prod(shape) > _MOST_VALUES_AT_ONCE:
             yield group
             group, total = [], 0
-        group, total = [*group, name], total + size
+        group, total = [*group, name], total + math.prod(shape)
     yield group

@@ -1,9 +1,7 @@
 """The files of a sharded checkpoint. Each has checksums by the block, so that a part of it can be read and verified."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import numpy as np
 
@@ -12,6 +10,19 @@ from polytrain.utils.sharding import ArrayShard, rows_of
 
 _BLOCK_BYTES, _MOST_BLOCKS_AT_ONCE = 2**18, 64
 
+Opener = Callable[[str], tuple[IO[bytes], int]]
+"""Gives the stream and the size of a file, or raises FileNotFoundError."""
+Listing = dict[str, Any]
+"""What a manifest says of a file: its size and its checksums."""
+
+
+class ShardSet(TypedDict):
+    """As a manifest lists it: the arrays of one part that are split over the same files."""
+
+    part: str
+    shapes: dict[str, tuple[int, ...]]
+    files: dict[str, Listing]
+
 
 def _checksum(block: bytes) -> str:
     import google_crc32c
@@ -19,8 +30,8 @@ def _checksum(block: bytes) -> str:
     return f"{google_crc32c.value(block):08x}"
 
 
-def checksummed(chunks: Iterable[bytes | memoryview], listing: dict[str, Any]) -> Iterator[bytes]:
-    """The same bytes in blocks. Once they are all taken, `listing` holds what a manifest says of their file."""
+def checksummed(chunks: Iterable[bytes | memoryview], listing: Listing) -> Iterator[bytes]:
+    """The same bytes in blocks. Once they are all taken, `listing` is filled in."""
     sums, size = [], 0
     for block in _blocks(chunks):
         sums.append(_checksum(block))
@@ -46,7 +57,7 @@ def _blocks(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
 class _Verified:
     """Fetches the blocks that are asked for, and no others."""
 
-    def __init__(self, name: str, stream: IO[bytes], size: int, listing: dict[str, Any]) -> None:
+    def __init__(self, name: str, stream: IO[bytes], size: int, listing: Listing) -> None:
         if size != listing["bytes"]:
             raise tensors.Mismatch(f"{name} does not match its checksum")
         self._name, self._stream, self._sums, self._block = name, stream, listing["crc32c"], listing["block"]
@@ -79,31 +90,30 @@ class _Verified:
         self._held, self._held_from = memoryview(content), first * self._block
 
 
-def read(
-    open_file: Callable[[str], tuple[IO[bytes], int]], listed: dict[str, Any], select: tensors.Selection | None
-) -> dict[str, Any]:
-    """The arrays of one set of files: each whole, or the rows that `select` gives. `listed` is the manifest's entry."""
-    shapes = {name: tuple(shape) for name, shape in listed["shapes"].items()}
+def read(open_file: Opener, shard_set: ShardSet, select: tensors.RowChoice | None) -> dict[str, Any]:
+    """Its arrays: each whole, or the rows that `select` gives."""
+    shapes, files = {name: tuple(shape) for name, shape in shard_set["shapes"].items()}, shard_set["files"]
     chosen = {name: select(name, shape) if select else None for name, shape in shapes.items()}
     pieces: dict[str, list[np.ndarray]] = {name: [] for name in shapes}
-    for index, (file, listing) in enumerate(listed["files"].items()):
+    for index, (file, listing) in enumerate(files.items()):
         needs = {}
         for name, shape in shapes.items():
-            own, wanted = rows_of(shape[0], index, len(listed["files"])), chosen[name]
-            wanted = range(shape[0]) if wanted is None else wanted
-            if common := range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
-                needs[name] = (len(own), *shape[1:]), range(common.start - own.start, common.stop - own.start)
+            held, wanted = rows_of(shape[0], index, len(files)), chosen[name]
+            wanted = held if wanted is None else wanted
+            if rows := range(
+                max(wanted.start, held.start) - held.start, min(wanted.stop, held.stop) - held.start
+            ):
+                needs[name] = (len(held), *shape[1:]), rows
         if needs:
-            with ExitStack() as stack:
-                stream, size = open_file(file)
-                verified = _Verified(file, stack.enter_context(stream), size, listing)
-                for name, piece in _read_rows(verified, size, needs):
+            stream, size = open_file(file)
+            with stream:
+                for name, piece in _read_rows(_Verified(file, stream, size, listing), size, needs):
                     pieces[name].append(piece)
     arrays: dict[str, Any] = {}
     for name, shape in shapes.items():
-        found, rows = pieces.pop(name) or [np.empty((0, *shape[1:]), np.float32)], chosen[name]
+        found, wanted = pieces.pop(name) or [np.empty((0, *shape[1:]), np.float32)], chosen[name]
         values = found[0] if len(found) == 1 else np.concatenate(found)
-        arrays[name] = values if rows is None else ArrayShard(values, rows.start, shape)
+        arrays[name] = values if wanted is None else ArrayShard(values, wanted.start, shape)
     return arrays
 
 
@@ -111,11 +121,12 @@ def _read_rows(
     stream: Any, size: int, needs: dict[str, tuple[tuple[int, ...], range]]
 ) -> Iterator[tuple[str, np.ndarray]]:
     """`needs` has the shape that each array must have in this file, and the rows of it to read."""
-    stored = tensors.read_layout(stream, size)
-    for name in sorted(needs, key=lambda name: stored[name].start):
-        (shape, rows), entry = needs[name], stored[name]
-        if entry.shape != shape:
+    layout = tensors.read_layout(stream, size)
+    for name in sorted(needs, key=lambda name: layout[name].start):
+        (shape, rows), location = needs[name], layout[name]
+        if location.shape != shape:
             raise tensors.Mismatch(f"{name} does not have the shape that the manifest gives")
-        width = math.prod(shape[1:]) * entry.dtype.itemsize
-        stream.aim(entry.start + rows.start * width, entry.start + rows.stop * width)
-        yield name, tensors.read_array(stream, (len(rows), *shape[1:]), entry)
+        stream.aim(
+            location.start + rows.start * location.row_bytes, location.start + rows.stop * location.row_bytes
+        )
+        yield name, tensors.read_array(stream, (len(rows), *shape[1:]), location)

@@ -1,7 +1,6 @@
 """A run at one step, in a form that no framework owns."""
 
 import io
-import math
 import zipfile
 from dataclasses import dataclass
 from typing import IO, Any
@@ -9,8 +8,8 @@ from typing import IO, Any
 import numpy as np
 
 from polytrain.checkpoint import format
-from polytrain.errors import PolytrainError
-from polytrain.utils.sharding import ArrayShard
+from polytrain.storage.values import decode as decode  # MOVED
+from polytrain.storage.values import encode as encode  # MOVED
 
 
 @dataclass
@@ -70,48 +69,3 @@ class Snapshot:
                 return Snapshot(*format.read(open_file, "The checkpoint"))
         except (zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError) as error:
             raise format.DamagedCheckpoint(f"The checkpoint is damaged: {error!r}.") from None
-
-
-def encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
-    """A copy of `value` as strict JSON. Its arrays are put in `arrays`, under their paths."""
-    if isinstance(value, ArrayShard) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
-        while path in arrays:
-            path += "'"
-        arrays[path] = value
-        return {"$array": path}
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$float": str(value)}
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if isinstance(value, (list, tuple)):
-        items = [encode(item, f"{path}/{index}", arrays) for index, item in enumerate(value)]
-        return {"$tuple": items} if isinstance(value, tuple) else items
-    if isinstance(value, dict):
-        pairs = [
-            [encode(key, path, arrays), encode(item, f"{path}/{key}", arrays)] for key, item in value.items()
-        ]
-        is_plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
-        return dict(pairs) if is_plain else {"$dict": pairs}
-    raise PolytrainError(
-        f"{path} is of type {type(value).__name__}, which a checkpoint cannot hold. Use numbers, text, NumPy "
-        "arrays, and lists, tuples and dicts of them."
-    )
-
-
-def decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    match value:
-        case {"$array": path}:
-            return arrays[path]
-        case {"$float": text}:
-            return float(text)
-        case {"$tuple": items}:
-            return tuple(decode(items, arrays))
-        case {"$dict": pairs}:
-            return dict(decode(pairs, arrays))
-        case dict():
-            return {key: decode(item, arrays) for key, item in value.items()}
-        case list():
-            return [decode(item, arrays) for item in value]
-    return value

@@ -23,15 +23,16 @@ _PAIRED = "polytrain.complex128"
 """The format lacks that type. This metadata lists the arrays that stand for it, as pairs of F64 on a last axis."""
 _MOST_HEADER_BYTES, _PIECE_BYTES, _ALIGNMENT = 10**8, 2**20, 64
 
-Selection = Callable[[str, tuple[int, ...]], range | None]
+RowChoice = Callable[[str, tuple[int, ...]], range | None]
 """From an array's name and shape, the rows of it to read. None stands for the whole array."""
+Selection = RowChoice  # MOVED
 
 
 class Mismatch(ValueError):
     """A file is not as its manifest says."""
 
 
-class Stored(NamedTuple):
+class ArrayLocation(NamedTuple):
     """Where and how an array lies in a file."""
 
     start: int
@@ -39,6 +40,10 @@ class Stored(NamedTuple):
     dtype: np.dtype
     is_bfloat16: bool
     is_paired: bool
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
 def to_chunks(
@@ -73,35 +78,31 @@ def narrowed(array: np.ndarray) -> np.ndarray:
     if not (bits & 0xFFFF).any():
         return (bits >> 16).astype(np.uint16).view(_BFLOAT16)
     with np.errstate(over="ignore"):
-        return (
-            half
-            if not (bits & 0x1FFF).any() and np.array_equal(half := array.astype(np.float16), array)
-            else array
-        )
+        if not (bits & 0x1FFF).any() and np.array_equal(half := array.astype(np.float16), array):
+            return half
+    return array
 
 
-def read(stream: IO[bytes], size: int, select: Selection | None = None) -> dict[str, Any]:
+def read(stream: IO[bytes], size: int, select: RowChoice | None = None) -> dict[str, Any]:
     """Reads a file of `size` bytes once, in order, straight into its arrays. Raises ValueError for another format.
 
     The library's readers hold the file beside the arrays, or map it, which an object store cannot do.
     """
     arrays: dict[str, Any] = {}
-    for name, entry in read_layout(stream, size).items():
-        rows = select(name, entry.shape) if select and entry.shape and not entry.is_paired else None
+    for name, location in read_layout(stream, size).items():
+        rows = select(name, location.shape) if select and location.shape and not location.is_paired else None
         if rows is None:
-            array = read_array(stream, entry.shape, entry)
-            arrays[name] = array.view(np.complex128)[..., 0] if entry.is_paired else array
+            array = read_array(stream, location.shape, location)
+            arrays[name] = array.view(np.complex128)[..., 0] if location.is_paired else array
             continue
-        width = math.prod(entry.shape[1:]) * entry.dtype.itemsize
-        stream.seek(rows.start * width, io.SEEK_CUR)
-        arrays[name] = ArrayShard(
-            read_array(stream, (len(rows), *entry.shape[1:]), entry), rows.start, entry.shape
-        )
-        stream.seek((entry.shape[0] - rows.stop) * width, io.SEEK_CUR)
+        stream.seek(rows.start * location.row_bytes, io.SEEK_CUR)
+        values = read_array(stream, (len(rows), *location.shape[1:]), location)
+        arrays[name] = ArrayShard(values, rows.start, location.shape)
+        stream.seek((location.shape[0] - rows.stop) * location.row_bytes, io.SEEK_CUR)
     return arrays
 
 
-def read_layout(stream: IO[bytes], size: int) -> dict[str, Stored]:
+def read_layout(stream: IO[bytes], size: int) -> dict[str, ArrayLocation]:
     """From the header, in the order of the file."""
     header, left = _read_header(stream, size)
     try:
@@ -117,10 +118,8 @@ def read_layout(stream: IO[bytes], size: int) -> dict[str, Stored]:
                 raise ValueError(f"{name} does not lie where the header says")
             if name in paired and (code, shape[-1]) != ("F64", 2):
                 raise ValueError(f"{name} holds no pairs")
-            layout[name], offset = (
-                Stored(size - left + offset, shape, dtype, code == "BF16", name in paired),
-                end,
-            )
+            layout[name] = ArrayLocation(size - left + offset, shape, dtype, code == "BF16", name in paired)
+            offset = end
         if offset != left:
             raise ValueError("it is longer than its header says")
         return layout
@@ -128,11 +127,11 @@ def read_layout(stream: IO[bytes], size: int) -> dict[str, Stored]:
         raise ValueError(f"its header is malformed: {error!r}") from None
 
 
-def from_bytes(content: bytes) -> dict[str, np.ndarray]:
+def from_bytes(content: bytes) -> dict[str, np.ndarray]:  # UNTIL models: tests call read
     return read(io.BytesIO(content), len(content))
 
 
-def read_metadata(stream: IO[bytes], size: int) -> Any:
+def read_metadata(stream: IO[bytes], size: int) -> dict[str, str]:
     return _read_header(stream, size)[0].get(_METADATA) or {}
 
 
@@ -150,8 +149,9 @@ def _read_header(stream: IO[bytes], size: int) -> tuple[dict[str, Any], int]:
     return header, size - 8 - length
 
 
-def read_array(stream: IO[bytes], shape: tuple[int, ...], entry: Stored) -> np.ndarray:
-    stored, is_bfloat16 = entry.dtype, entry.is_bfloat16
+def read_array(stream: IO[bytes], shape: tuple[int, ...], location: ArrayLocation) -> np.ndarray:
+    """From where the stream stands: the whole array, or as many of its rows as `shape` has."""
+    stored, is_bfloat16 = location.dtype, location.is_bfloat16
     dtype, count = np.dtype(np.float32) if is_bfloat16 else stored, math.prod(shape)
     # Aligned as the frameworks align their own tensors, so that they can use this memory as it is.
     memory = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)

@@ -17,27 +17,30 @@ class Channel:
     rank: int
     size: int
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         """Each process's value, by rank. This one's is a copy too, so that a caller may merge into any of them."""
         progress.mark()
-        own = Outgoing(value)
-        lengths = self._all_gather(as_bytes(np.array(len(own.body), np.int64))).view(np.int64)[:, 0]
-        rows = self._all_gather(np.frombuffer(bytearray(own.body.ljust(lengths.max())), np.uint8))
+        outgoing = Outgoing(value)
+        lengths = self._all_gather(as_bytes(np.array(len(outgoing.body), np.int64))).view(np.int64)[:, 0]
+        rows = self._all_gather(np.frombuffer(bytearray(outgoing.body.ljust(lengths.max())), np.uint8))
         messages = [Incoming(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)]
-        for array, buffer in zip(own.large, messages[self.rank].large, strict=True):
+        for array, buffer in zip(outgoing.large, messages[self.rank].large, strict=True):
             buffer[:] = as_bytes(array)
         for root, message in enumerate(messages):
             for buffer in message.large:
                 self._share(buffer, root)
-        return [message.value(expects_pickle=own.has_pickle) for message in messages]
+        return [message.value() for message in messages]
 
-    def broadcast(self, value: Any) -> Any:
+    def broadcast(self, value: object) -> Any:
         """The value of rank 0. Large arrays go from its memory straight into the others'."""
         progress.mark()
         if self.rank == 0:
-            own = Outgoing(value)
-            head: list[np.ndarray] = [np.array(len(own.body), np.int64), np.frombuffer(own.body, np.uint8)]
-            for array in head + own.large:
+            outgoing = Outgoing(value)
+            head: list[np.ndarray] = [
+                np.array(len(outgoing.body), np.int64),
+                np.frombuffer(outgoing.body, np.uint8),
+            ]
+            for array in head + outgoing.large:
                 self._share(as_bytes(array), 0)
             return value
         length = self._share(np.empty(8, np.uint8), 0).view(np.int64)[0]
@@ -49,7 +52,7 @@ class Channel:
     def _share(self, buffer: np.ndarray, root: int) -> np.ndarray:
         for start in range(0, len(buffer), _PIECE_BYTES):
             self._broadcast(np.require(buffer[start : start + _PIECE_BYTES], None, "W"), root)
-            progress.own.ticks += 1
+            progress.current.ticks += 1
         return buffer
 
     def _all_gather(self, row: np.ndarray) -> np.ndarray:

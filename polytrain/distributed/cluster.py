@@ -54,15 +54,10 @@ def _detect(env: Mapping[str, str]) -> Cluster:
         host = _chief(env["MASTER_ADDR"], _is_one_node(env, ranks[1]))
         return Cluster("torchrun", *ranks, host, int(env["MASTER_PORT"]))
     if (config := json.loads(env.get("TF_CONFIG") or "{}")).get("cluster"):
-        tasks = [
-            (kind, index)
-            for kind in ("chief", "worker")
-            for index in range(len(config["cluster"].get(kind, [])))
-        ]
-        hosts, _, ports = zip(
-            *(config["cluster"][kind][index].rpartition(":") for kind, index in tasks), strict=True
-        )
-        rank = tasks.index((config["task"]["type"], int(config["task"]["index"])))
+        listed = {kind: config["cluster"].get(kind, []) for kind in ("chief", "worker")}
+        tasks = {(kind, index): address for kind in listed for index, address in enumerate(listed[kind])}
+        hosts, _, ports = zip(*(address.rpartition(":") for address in tasks.values()), strict=True)
+        rank = list(tasks).index((config["task"]["type"], int(config["task"]["index"])))
         host = _chief(hosts[0], len(set(hosts)) == 1)
         return Cluster("tf_config", rank, len(tasks), hosts[:rank].count(hosts[rank]), host, int(ports[0]))
     # A batch script has SLURM_NTASKS too, but only what srun starts belongs to a step.
@@ -70,10 +65,10 @@ def _detect(env: Mapping[str, str]) -> Cluster:
         ranks = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"])
         # Below the ports that Linux hands out itself, and different for jobs that share a node.
         port = 20000 + 2 * ((int(env["SLURM_JOB_ID"]) * 7 + int(env.get("SLURM_STEP_ID", 0))) % 5000)
-        host = env.get("MASTER_ADDR") or _first_node(env["SLURM_STEP_NODELIST"])
-        return Cluster(
-            "slurm", *ranks, _chief(host, _is_one_node(env, ranks[1])), int(env.get("MASTER_PORT", port))
+        host = _chief(
+            env.get("MASTER_ADDR") or _first_node(env["SLURM_STEP_NODELIST"]), _is_one_node(env, ranks[1])
         )
+        return Cluster("slurm", *ranks, host, int(env.get("MASTER_PORT", port)))
     return Cluster()
 
 

@@ -9,7 +9,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import SpawnProcess
 from typing import Any, NamedTuple, TypeVar
 
 from polytrain.data.loading.prefetch import exit_with_parent, usable_cores
@@ -23,8 +24,6 @@ T = TypeVar("T")
 
 
 class _Killed(RunFailed):
-    """A process was ended by a signal that it could not catch."""
-
     is_loss = True
 
 
@@ -33,7 +32,7 @@ class _Outcome(NamedTuple):
     error: BaseException | None = None
 
 
-def launch(function: Callable[..., T], *arguments: Any, nproc: int, restarts: int = 0) -> T:
+def launch(function: Callable[..., T], *arguments: object, nproc: int, restarts: int = 0) -> T:
     """Runs `function(*arguments)` in several processes on this machine, whose Trainers then train as one.
 
     A script must call this under `if __name__ == "__main__":`. If one process fails, the others are ended and
@@ -62,7 +61,7 @@ def with_restarts(attempt: Callable[[bool], T], restarts: int) -> T:
         try:
             return attempt(number > 0)
         except RunFailed as error:
-            if not getattr(error, "is_loss", False):
+            if not error.is_loss:
                 raise
             print(
                 f"error: {error}\nStarting all processes again ({number + 1} of {restarts}).", file=sys.stderr
@@ -70,7 +69,7 @@ def with_restarts(attempt: Callable[[bool], T], restarts: int) -> T:
     return attempt(restarts > 0)
 
 
-def _launch(function: Callable[..., T], arguments: Sequence[Any], nproc: int) -> T:
+def _launch(function: Callable[..., T], arguments: Sequence[object], nproc: int) -> T:
     try:
         job = pickle.dumps((function, arguments))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -112,33 +111,25 @@ def _variables(rank: int, size: int, port: int) -> dict[str, str]:
     threads = str(max(1, usable_cores() // size))
     # Without these, each process starts a thread for every core.
     shares = {name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")}
-    job = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": size,
-        "MASTER_ADDR": loopback.ADDRESS,
-        "MASTER_PORT": port,
-    }
-    return shares | {name: str(value) for name, value in job.items()}
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
+    return shares | place | {"MASTER_ADDR": loopback.ADDRESS, "MASTER_PORT": str(port)}
 
 
 @contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     """A child imports the script, and with it perhaps a framework, before any code of ours runs there."""
-    before = dict(os.environ)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
         for name in variables:
-            if name in before:
-                os.environ[name] = before[name]
-            else:
-                del os.environ[name]
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager
-def _forwarding_signals(processes: list[Any]) -> Iterator[list[int]]:
+def _forwarding_signals(processes: list[SpawnProcess]) -> Iterator[list[int]]:
     received: list[int] = []
 
     def forward(number: int) -> None:
@@ -147,7 +138,7 @@ def _forwarding_signals(processes: list[Any]) -> Iterator[list[int]]:
         for process in processes:
             if is_second:
                 process.kill()
-            elif process.exitcode is None:
+            elif process.pid and process.exitcode is None:
                 # A terminal has sent its Ctrl-C to the children too, and they would take another for the second.
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGTERM if number == signal.SIGINT else number)
@@ -156,20 +147,19 @@ def _forwarding_signals(processes: list[Any]) -> Iterator[list[int]]:
         yield received
 
 
-def _supervise(processes: list[Any], pipes: list[Any]) -> dict[int, _Outcome]:
+def _supervise(processes: list[SpawnProcess], pipes: list[Connection]) -> dict[int, _Outcome]:
     """The outcomes in the order in which they came. After a failure, the others get a moment to end by themselves."""
     outcomes: dict[int, _Outcome] = {}
     deadline = None
     while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in outcomes]:
         if not (ready := wait(waiting, None if deadline is None else max(deadline - time.monotonic(), 0))):
             return outcomes
-        for pipe in ready:
-            rank = pipes.index(pipe)
+        for rank in (rank for rank, pipe in enumerate(pipes) if pipe in ready):
             try:
                 outcomes[rank] = pipes[rank].recv()
             except EOFError:
                 processes[rank].join()
-                outcomes[rank] = _Outcome(error=_silent_end(rank, processes[rank].exitcode))
+                outcomes[rank] = _Outcome(error=_silent_end(rank, processes[rank].exitcode or 0))
             error = outcomes[rank].error
             if deadline is None and error is not None and not isinstance(error, Interrupted):
                 deadline = time.monotonic() + watchdog.GRACE_SECONDS + 4
@@ -188,7 +178,7 @@ def _silent_end(rank: int, status: int) -> RunFailed:
     )
 
 
-def _run_replica(job: bytes, pipe: Any) -> None:
+def _run_replica(job: bytes, pipe: Connection) -> None:
     exit_with_parent()
     rank = cluster.detect().rank
     watchdog.on_forced_exit = lambda error: pipe.send(_Outcome(error=error))

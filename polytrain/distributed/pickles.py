@@ -9,10 +9,9 @@ import pickle
 import secrets
 import tempfile
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 from polytrain.errors import PolytrainError, listing
+from polytrain.utils.caches import cache_folder
 
 KEY_VARIABLE = "POLYTRAIN_JOB_KEY"
 _ADVICE = "numbers, text, NumPy arrays, and lists, tuples, sets, dicts and dataclasses of them"
@@ -22,9 +21,9 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
-def seal(objects: list[Any]) -> tuple[bytes, str, str]:
+def seal(objects: list[object]) -> tuple[bytes, str, str]:
     """The pickle, its signature, and the names of its classes."""
-    kinds = listing(dict.fromkeys(type(each).__name__ for each in objects))
+    kinds = listing(dict.fromkeys(type(value).__name__ for value in objects))
     try:
         content = pickle.dumps(objects, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -35,11 +34,9 @@ def seal(objects: list[Any]) -> tuple[bytes, str, str]:
     return content, _signature(content, key) if key else "", kinds
 
 
-def unseal(content: bytes, signature: str, kinds: str, *, expected: bool) -> list[Any]:
-    """Hosts that share no key still read a pickle that is `expected`, unless the variable demands a signature."""
+def unseal(content: bytes, signature: str, kinds: str) -> list[object]:
     key = _key(create=False)
-    is_signed = key is not None and hmac.compare_digest(signature.encode(), _signature(content, key).encode())
-    if not is_signed and (not expected or os.environ.get(KEY_VARIABLE)):
+    if key is None or not hmac.compare_digest(signature.encode(), _signature(content, key).encode()):
         raise PolytrainError(
             f"Another replica sent a pickle, of {kinds!r}, that is not signed with this one's key, so it was not read. "
             f"Set {KEY_VARIABLE} to one secret on all hosts, or send only {_ADVICE}."
@@ -54,8 +51,9 @@ def _signature(content: bytes, key: bytes) -> str:
 def _key(*, create: bool) -> bytes | None:
     if given := os.environ.get(KEY_VARIABLE):
         return os.fsencode(given)
+    if not (file := cache_folder("job-key")).is_absolute():  # the user has no home
+        return None
     try:
-        file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "polytrain" / "job-key"
         if create and not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             # Several processes may get here at once. The first link wins, and it is to a whole, private file.
@@ -63,5 +61,5 @@ def _key(*, create: bool) -> bytes | None:
                 print(new_key(), file=draft, flush=True)
                 os.link(draft.name, file)
         return file.read_bytes().strip() or None
-    except (OSError, RuntimeError):  # no key yet, or no home
+    except OSError:  # there is no key yet
         return None

@@ -20,32 +20,36 @@ class Progress:
     seen: set[Hashable] = field(default_factory=set)
 
 
-own = Progress()
+current = Progress()
 
 
 def mark() -> None:
-    own.marks += 1
+    current.marks += 1
 
 
 def tick() -> None:
-    own.ticks += 1
-    own.is_starting = False
+    current.ticks += 1
+    current.is_starting = False
 
 
 @contextmanager
-def patience() -> Iterator[None]:
+def excused() -> Iterator[None]:
     """Surrounds work that may take any time. It should hold no wait for another process."""
-    own.excuses += 1
+    current.excuses += 1
     try:
         yield
     finally:
-        own.excuses -= 1
-        own.ticks += 1
+        current.excuses -= 1
+        current.ticks += 1
 
 
-def patience_at_first(work: Hashable) -> AbstractContextManager[None]:
+def excused_at_first(work: Hashable) -> AbstractContextManager[None]:
     """For work that is compiled when it is first done."""
-    if work in own.seen or len(own.seen) >= _MOST_FIRST_TIMES:
+    if work in current.seen or len(current.seen) >= _MOST_FIRST_TIMES:
         return nullcontext()
-    own.seen.add(work)
-    return patience()
+    current.seen.add(work)
+    return excused()
+
+
+patience = excused  # MOVED
+patience_at_first = excused_at_first  # MOVED

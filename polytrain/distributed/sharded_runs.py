@@ -7,28 +7,23 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from polytrain.checkpoint import format, shards, tensors
+from polytrain.checkpoint.folders import Reader, read_checkpoint, receipt_name, shard_name
 from polytrain.checkpoint.format import DamagedCheckpoint
 from polytrain.checkpoint.frozen import SharingSnapshot
+from polytrain.checkpoint.shards import Listing, ShardSet
 from polytrain.checkpoint.snapshot import Snapshot
-from polytrain.checkpoint.store import (
-    FolderStore,
-    Reader,
-    ShardedSnapshot,
-    read_checkpoint,
-    receipt_name,
-    shard_name,
-)
+from polytrain.checkpoint.store import FolderStore, ShardedSnapshot, save_error
 from polytrain.distributed import progress
-from polytrain.distributed.replicas import as_sharded, on_all, on_chief
+from polytrain.distributed.replicas import on_all, on_chief
 from polytrain.errors import PolytrainError
 from polytrain.step.capabilities import FullStrategy
-from polytrain.storage import writing
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.paths import AnyPath, read_json
+from polytrain.storage.writing import with_retries
 from polytrain.utils.sharding import ArrayShard, local_values
 from polytrain.weights import reading
 from polytrain.weights.reading import Found
@@ -46,7 +41,7 @@ class ShardedSave:
     """
 
     def __init__(self, strategy: FullStrategy, store: FolderStore, snapshot: Snapshot) -> None:
-        self._store, self._rank, self._count = store, strategy.rank, as_sharded(strategy).shard_count
+        self._store, self._rank, self._count = store, strategy.rank, strategy.shard_count
         self._folder, self._deadline = store.being_written(snapshot.step), math.inf
 
         def begin() -> str:
@@ -62,10 +57,8 @@ class ShardedSave:
         try:
             yield
         except Exception as error:  # each store's client has errors of its own
-            raise PolytrainError(
-                f"Replica {self._rank} could not save its part of {self._folder}: "
-                f"{getattr(error, 'strerror', None) or error}. The earlier checkpoints are whole. Free some space or "
-                "mend the access to it, then resume."
+            raise save_error(
+                f"Replica {self._rank} could not save its part of {self._folder}", error
             ) from error
 
     def write(self, snapshot: Snapshot) -> Snapshot | None:
@@ -73,46 +66,50 @@ class ShardedSave:
         if self._rank >= self._count:  # its shards are copies of another's
             return None
         with self._explaining():
-            receipt = writing.patiently(lambda: self._write_own(snapshot))
+            sets = with_retries(lambda: self._write_shards(snapshot))
             if self._rank:
                 return None
-            receipts = [receipt, *map(self._await_receipt, range(1, self._count))]
-        sets = [
-            own | {"files": {file: listing for each in receipts for file, listing in each["files"][at].items()}}
-            for at, own in enumerate(_sets_of(snapshot))
-        ]
+            for rank in range(1, self._count):
+                for shard_set, files in zip(sets, self._await_receipt(rank), strict=True):
+                    shard_set["files"] |= files
         return ShardedSnapshot(
             snapshot.step, snapshot.state, _whole(snapshot.weights), _whole(snapshot.training), sets
         )
 
-    def _write_own(self, snapshot: Snapshot) -> dict[str, Any]:
-        files: list[dict[str, Any]] = []
-        for part in (format.WEIGHTS, format.TRAINING):
-            name = shard_name(part, self._rank, self._count)
-            arrays = {key: own.values for key, own in _split(getattr(snapshot, part)).items()}
-            files.append({name: {}})
-            with (self._folder / name).writing() as stream:
-                stream.writelines(shards.checksummed(tensors.to_chunks(arrays), files[-1][name]))
+    def _write_shards(self, snapshot: Snapshot) -> list[ShardSet]:
+        """The sets, with this process's file of each."""
+        sets = []
+        for part, arrays in (
+            (format.WEIGHTS, _split(snapshot.weights)),
+            (format.TRAINING, _split(snapshot.training)),
+        ):
+            file, listing = shard_name(part, self._rank, self._count), Listing()
+            with (self._folder / file).writing() as stream:
+                chunks = tensors.to_chunks({name: shard.values for name, shard in arrays.items()})
+                stream.writelines(shards.checksummed(chunks, listing))
+            shapes = {name: shard.shape for name, shard in arrays.items()}
+            sets.append(ShardSet(part=part, shapes=shapes, files={file: listing}))
         if isinstance(snapshot, SharingSnapshot):
-            files.append(self._store.frozen.store(snapshot, shards.checksummed))
-        receipt = {"token": self._token, "files": files}
+            files = self._store.frozen.store(snapshot, shards.checksummed)
+            sets.append(ShardSet(part=format.WEIGHTS, shapes=snapshot.shapes, files=files))
         if self._rank:
+            receipt = {"token": self._token, "files": [shard_set["files"] for shard_set in sets]}
             with (self._folder / receipt_name(self._rank)).writing() as stream:
                 stream.write(json.dumps(receipt).encode())
-        return receipt
+        return sets
 
-    def _await_receipt(self, rank: int) -> dict[str, Any]:
+    def _await_receipt(self, rank: int) -> list[dict[str, Listing]]:
         file, pause = self._folder / receipt_name(rank), 0.002
         while True:
             is_late = time.monotonic() > self._deadline
             # Listing the folder refreshes what a network file system remembers of it.
-            with suppress(FileNotFoundError, ValueError):
-                if (
-                    file.name in self._folder.names()
-                    and (own := json.loads(file.read()))["token"] == self._token
-                ):
-                    file.remove()
-                    return own
+            if (
+                file.name in self._folder.names()
+                and (receipt := read_json(file))
+                and receipt["token"] == self._token
+            ):
+                file.remove()
+                return receipt["files"]
             if is_late:
                 raise OSError(f"the part of replica {rank} did not appear")
             time.sleep(pause := min(1.5 * pause, 0.5))
@@ -122,28 +119,19 @@ class ShardedSave:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
 
-def _split(arrays: dict[str, Any]) -> dict[str, ArrayShard]:
-    return {name: own for name, own in arrays.items() if isinstance(own, ArrayShard)}
+def _split(arrays: format.Arrays) -> dict[str, ArrayShard]:
+    return {name: array for name, array in arrays.items() if isinstance(array, ArrayShard)}
 
 
-def _whole(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: own for name, own in arrays.items() if not isinstance(own, ArrayShard)}
-
-
-def _sets_of(snapshot: Snapshot) -> list[dict[str, Any]]:
-    sets = [
-        {"part": part, "shapes": {name: own.shape for name, own in _split(getattr(snapshot, part)).items()}}
-        for part in (format.WEIGHTS, format.TRAINING)
-    ]
-    is_sharing = isinstance(snapshot, SharingSnapshot)
-    return sets + ([{"part": format.WEIGHTS, "shapes": snapshot.shapes}] if is_sharing else [])  # type: ignore[attr-defined]
+def _whole(arrays: format.Arrays) -> dict[str, np.ndarray]:
+    return {name: array for name, array in arrays.items() if not isinstance(array, ArrayShard)}
 
 
 def joined(strategy: FullStrategy, snapshot: Snapshot) -> Snapshot:
     """With whole arrays on the chief, for a store of the user's own."""
     for arrays in (snapshot.weights, snapshot.training):
         for name in _split(arrays):
-            pieces = strategy.gather(local_values(arrays[name]))[: as_sharded(strategy).shard_count]
+            pieces = strategy.gather(local_values(arrays[name]))[: strategy.shard_count]
             if strategy.rank == 0:
                 arrays[name] = np.concatenate(pieces)
     return snapshot
@@ -160,7 +148,7 @@ def require_shared_folder(strategy: FullStrategy, store: FolderStore) -> None:
 
     def look() -> None:
         deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
-        with progress.patience():
+        with progress.excused():
             while name not in store.root.names():
                 if time.monotonic() > deadline:
                     raise PolytrainError(
@@ -177,7 +165,7 @@ def require_shared_folder(strategy: FullStrategy, store: FolderStore) -> None:
 
 
 def read_together(
-    strategy: FullStrategy, select: format.Selection, find: Callable[[Reader], T]
+    strategy: FullStrategy, select: format.PartRows, find: Callable[[Reader], T]
 ) -> tuple[T, Snapshot | None]:
     """Run `find` on the chief, which decides what to read. Each process reads its own rows of each such checkpoint.
 
@@ -186,14 +174,14 @@ def read_together(
     """
     last: Snapshot | None = None
 
-    def read_own(location: str, with_training: bool) -> Snapshot:
+    def read_rows(location: str, with_training: bool) -> Snapshot:
         nonlocal last
         last = None
         last = on_all(strategy, lambda: _read_visible(strategy.rank, location, with_training, select))
         return last
 
     def read(folder: AnyPath, with_training: bool) -> Snapshot:
-        return read_own(*strategy.broadcast((str(folder), with_training)))
+        return read_rows(*strategy.broadcast((str(folder), with_training)))
 
     def lead() -> T:
         try:
@@ -203,14 +191,14 @@ def read_together(
 
     while strategy.rank and (request := strategy.broadcast(None)):
         with suppress(PolytrainError):  # the chief has it too, and decides
-            read_own(*request)
+            read_rows(*request)
     return on_chief(strategy, lead), last
 
 
-def _read_visible(rank: int, location: str, with_training: bool, select: format.Selection) -> Snapshot:
+def _read_visible(rank: int, location: str, with_training: bool, select: format.PartRows) -> Snapshot:
     folder = AnyPath.of(location)
     try:
-        with progress.patience():
+        with progress.excused():
             return read_checkpoint(folder, with_training, select)
     except DamagedCheckpoint:
         if rank and not folder.exists():
@@ -221,7 +209,7 @@ def _read_visible(rank: int, location: str, with_training: bool, select: format.
 
 
 def read_weights(
-    strategy: FullStrategy, source: reading.Source, best: bool, select: tensors.Selection
+    strategy: FullStrategy, source: reading.Source, best: bool, select: tensors.RowChoice
 ) -> Found:
     """On all processes, each of which reads only the rows that `select` gives, where the source allows that."""
     if not isinstance(source, (str, os.PathLike)):

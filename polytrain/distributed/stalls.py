@@ -3,7 +3,6 @@
 import sys
 import sysconfig
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,16 +26,16 @@ class Beat(NamedTuple):
     """The seconds until the next, which are more while it is in a call with a longer limit."""
 
 
-def own_beat(thread: int | None) -> Beat:
+def current_beat(thread: int | None) -> Beat:
     """`thread` is the one that is in a call of the Trainer, if any."""
     frame = None if thread is None else sys._current_frames().get(thread)
     frames = traceback.extract_stack(frame, _MOST_FRAMES) if frame else traceback.StackSummary()
-    own, is_in_package = progress.own, bool(frames) and frames[-1].filename.startswith(_PACKAGES)
-    is_excused = own.excuses > 0 or own.is_starting
-    return Beat(own.marks, own.ticks, is_excused, thread is not None, is_in_package, "".join(frames.format()))
+    made, is_in_package = progress.current, bool(frames) and frames[-1].filename.startswith(_PACKAGES)
+    is_excused = made.excuses > 0 or made.is_starting
+    return Beat(made.marks, made.ticks, is_excused, thread is not None, is_in_package, "".join(frames.format()))
 
 
-class Judge:
+class StallDetector:
     """Time counts only as `passed` is told of it, so a job that was suspended as a whole has not hung."""
 
     def __init__(self) -> None:
@@ -57,12 +56,11 @@ class Judge:
 
     def passed(self, seconds: float) -> None:
         self._standstill += seconds
-        self._silences = {
-            rank: own + seconds if self._beats[rank].is_in_call else 0 for rank, own in self._silences.items()
-        }
+        for rank, beat in self._beats.items():
+            self._silences[rank] = self._silences[rank] + seconds if beat.is_in_call else 0
 
-    def verdict(self, limit: float, processes: int) -> tuple[int, str] | None:
-        """The rank to blame, and the cause. Only a judge that hears all `processes` can tell more than silence."""
+    def culprit(self, limit: float, processes: int) -> tuple[int, str] | None:
+        """The rank to blame, and the cause. Only a detector that hears all `processes` can tell more than silence."""
         for rank, seconds in self._silences.items():
             if seconds > max(limit, 3 * self._beats[rank].pause):
                 return rank, (
@@ -71,7 +69,8 @@ class Judge:
                 )
         if self._standstill <= limit or len(self._beats) < processes:
             return None
-        behind = _laggards(self._beats)
+        fewest = min(beat.marks for beat in self._beats.values())
+        behind = sorted(rank for rank, beat in self._beats.items() if beat.marks == fewest)
         if any(self._beats[rank].is_excused or not self._beats[rank].is_in_call for rank in behind):
             return None
         behind = [rank for rank in behind if not self._beats[rank].is_in_package] or behind
@@ -87,8 +86,3 @@ class Judge:
 
     def _stack(self, rank: int) -> str:
         return f"{TRACEBACK}\n{(self._beats[rank].stack or '').rstrip()}"
-
-
-def _laggards(beats: Mapping[int, Beat]) -> list[int]:
-    fewest = min(beat.marks for beat in beats.values())
-    return sorted(rank for rank, beat in beats.items() if beat.marks == fewest)

@@ -19,17 +19,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TextIO
 
 from polytrain.distributed import cluster, progress, stalls
 from polytrain.distributed.network import ports
 from polytrain.errors import TRACEBACK, PolytrainError, ReplicaFailed, warn
 from polytrain.step.capabilities import FullStrategy
+from polytrain.utils.signals import Interrupted
 
 # Time for a process to raise by itself, as all do when they share an error.
 GRACE_SECONDS = 8.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 25_000}
-_ROLL_CALL_SECONDS = 35
+_PING_SECONDS = 35
 _LONGEST_MESSAGE = 2**16
 _MOST_SECONDS_BETWEEN_BEATS = 5.0
 
@@ -47,14 +48,14 @@ class Fault(NamedTuple):
 
 class Watchdog:
     def __init__(self, strategy: FullStrategy) -> None:
-        self._rank, self._call, self._depth = strategy.rank, 0, 0
+        self._rank, self._call, self._is_in_call = strategy.rank, 0, False
         self._peers: list[socket.socket] = []
         self._faults: list[Fault] = []
         self._unanswered: set[socket.socket] = set()
         self._gone: set[socket.socket] = set()
         self._changed = threading.Condition()
-        self._last_words: Callable[[str], None] | None = None
-        self._judge, self._processes = stalls.Judge(), strategy.processes
+        self._on_exit: Callable[[str], None] | None = None
+        self._stalls, self._processes = stalls.StallDetector(), strategy.processes
         self._thread: int | None = None
         self._hang_seconds = math.inf
         try:
@@ -85,7 +86,7 @@ class Watchdog:
                 if given == token:
                     self._follow(peer, lines, int(rank))
 
-    def _follow(self, peer: socket.socket, lines: Any, rank: int) -> None:
+    def _follow(self, peer: socket.socket, lines: TextIO, rank: int) -> None:
         peer.settimeout(None)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -95,7 +96,7 @@ class Watchdog:
         self._peers.append(peer)
         threading.Thread(target=self._listen, args=(peer, lines, rank), daemon=True, name="watchdog").start()
 
-    def _listen(self, peer: socket.socket, lines: Any, rank: int) -> None:
+    def _listen(self, peer: socket.socket, lines: TextIO, rank: int) -> None:
         completed, cause = 0, f"Replica {rank} ended, or was killed, before the others had finished."
         try:
             while line := lines.readline(_LONGEST_MESSAGE):
@@ -108,7 +109,7 @@ class Watchdog:
                     self._note_answer(peer)
                 elif isinstance(message, dict):
                     with self._changed:
-                        self._judge.hear(rank, stalls.Beat(**message))
+                        self._stalls.hear(rank, stalls.Beat(**message))
                 else:
                     self._record(Fault(*message))
         except (ConnectionResetError, ValueError):
@@ -126,31 +127,31 @@ class Watchdog:
         with self._changed:
             while True:
                 pause = min(self._hang_seconds / 8, _MOST_SECONDS_BETWEEN_BEATS)
-                beat = stalls.own_beat(self._thread)._replace(pause=pause)
+                beat = stalls.current_beat(self._thread)._replace(pause=pause)
                 # A stopped peer reads nothing, so what is sent must stay small.
                 self._send(beat._replace(stack=None if beat.stack == sent else beat.stack)._asdict())
-                self._judge.hear(self._rank, beat)
-                sent, is_open = beat.stack, self._depth and not self._first_fault()
-                # Only the chief hears all, and it alone judges more than silence.
+                self._stalls.hear(self._rank, beat)
+                sent, is_open = beat.stack, self._is_in_call and not self._first_fault()
+                # Only the chief hears all, and it alone detects more than silence.
                 if is_open and (
-                    verdict := self._judge.verdict(self._hang_seconds, self._processes + self._rank)
+                    culprit := self._stalls.culprit(self._hang_seconds, self._processes + self._rank)
                 ):
-                    self._record(Fault(self._call, *verdict, is_loss=True))
+                    self._record(Fault(self._call, *culprit, is_loss=True))
                 start, limit = time.monotonic(), self._hang_seconds
                 self._changed.wait_for(lambda: self._hang_seconds < limit, pause)  # noqa: B023
-                self._judge.passed(min(time.monotonic() - start, pause))
+                self._stalls.passed(min(time.monotonic() - start, pause))
 
     def _note_answer(self, peer: socket.socket) -> None:
         with self._changed:
             self._unanswered.discard(peer)
             self._changed.notify_all()
 
-    def _call_the_roll(self) -> None:
+    def _ping_peers(self) -> None:
         """Wait until each peer has answered or is known to be lost."""
         with self._changed:
             self._unanswered = set(self._peers) - self._gone
             self._send("ping")
-            self._changed.wait_for(lambda: not self._unanswered or self._first_fault(), _ROLL_CALL_SECONDS)
+            self._changed.wait_for(lambda: not self._unanswered or self._first_fault(), _PING_SECONDS)
 
     def _record(self, fault: Fault) -> None:
         """The order in which the chief records faults is the order for all."""
@@ -160,9 +161,7 @@ class Watchdog:
                 self._send(fault)
             self._changed.notify_all()
 
-    def _send(
-        self, message: Fault | int | str | dict[str, Any], peers: list[socket.socket] | None = None
-    ) -> None:
+    def _send(self, message: object, peers: list[socket.socket] | None = None) -> None:
         with self._changed:
             for peer in peers or self._peers:
                 with suppress(OSError):
@@ -170,11 +169,11 @@ class Watchdog:
 
     def _first_fault(self) -> Fault | None:
         current = (f for f in self._faults if f.call == self._call or (f.is_loss and f.call < self._call))
-        return next(current, None) if self._depth else None
+        return next(current, None) if self._is_in_call else None
 
     def _leaves_call_in_time(self) -> bool:
         call = self._call
-        return self._changed.wait_for(lambda: not self._depth or self._call != call, GRACE_SECONDS)
+        return self._changed.wait_for(lambda: not self._is_in_call or self._call != call, GRACE_SECONDS)
 
     def _end_when_stuck(self) -> None:
         with self._changed:
@@ -182,8 +181,8 @@ class Watchdog:
                 fault = self._changed.wait_for(self._first_fault)
                 if fault and not self._leaves_call_in_time():
                     error = self._error_for(fault)
-                    if self._last_words is not None:
-                        self._last_words(str(error))
+                    if self._on_exit is not None:
+                        self._on_exit(str(error))
                     if on_forced_exit is not None:
                         with suppress(OSError):
                             on_forced_exit(error)
@@ -204,42 +203,41 @@ class Watchdog:
         return error
 
     @contextmanager
-    def watching(self, last_words: Callable[[str], None] | None, hang_seconds: float) -> Iterator[None]:
-        if self._depth:
+    def watching(self, on_exit: Callable[[str], None] | None, hang_seconds: float) -> Iterator[None]:
+        if self._is_in_call:
             yield
             return
         with self._changed:
-            self._call, self._depth, self._last_words = self._call + 1, 1, last_words
+            self._call, self._is_in_call, self._on_exit = self._call + 1, True, on_exit
             self._thread, self._hang_seconds = threading.get_ident(), hang_seconds
-            progress.own.is_starting = True
-            self._judge.restart()
+            progress.current.is_starting = True
+            self._stalls.restart()
             self._changed.notify_all()
         try:
             yield
         except Exception as error:
-            self._settle(error)
+            self._find_first_cause(error)
             raise
-        except SystemExit as stop:
-            if getattr(stop, "on_all_replicas", False):
-                self._send(self._call)
+        except Interrupted:  # all processes raise it together
+            self._send(self._call)
             raise
         else:
             self._send(self._call)
         finally:
             with self._changed:
-                self._depth, self._thread = 0, None
+                self._is_in_call, self._thread = False, None
                 self._changed.notify_all()
 
-    def _settle(self, error: Exception) -> None:
+    def _find_first_cause(self, error: Exception) -> None:
         """Find out whether `error` is the first cause, and raise another in its place if it only followed."""
         if not isinstance(error, PolytrainError):
             # An engine may notice a lost process or link before this class does.
-            self._call_the_roll()
-        own = Fault(self._call, self._rank, repr(error)[:1000], is_loss=False)
-        self._send(own) if self._rank else self._record(own)
+            self._ping_peers()
+        fault = Fault(self._call, self._rank, repr(error)[:1000], is_loss=False)
+        self._send(fault) if self._rank else self._record(fault)
         with self._changed:
-            first = self._changed.wait_for(self._first_fault, GRACE_SECONDS / 2) or own
-        if first.cause != own.cause:
+            first = self._changed.wait_for(self._first_fault, GRACE_SECONDS / 2) or fault
+        if first.cause != fault.cause:
             raise self._error_for(first) from None
         if isinstance(error, PolytrainError):
             error.shown_elsewhere = first.rank != self._rank
@@ -256,11 +254,9 @@ def start(strategy: FullStrategy) -> None:
 
 
 def watching(
-    strategy: FullStrategy, last_words: Callable[[str], None] | None = None, hang_seconds: float = math.inf
+    strategy: FullStrategy, on_exit: Callable[[str], None] | None = None, hang_seconds: float = math.inf
 ) -> AbstractContextManager[None]:
-    """For one call that all processes make. `last_words` runs if this process has to be ended by force."""
-    return (
-        nullcontext()
-        if _watchdog is None or strategy.processes == 1
-        else _watchdog.watching(last_words, hang_seconds)
-    )
+    """For one call that all processes make. `on_exit` runs if this process has to be ended by force."""
+    if _watchdog is None or strategy.processes == 1:
+        return nullcontext()
+    return _watchdog.watching(on_exit, hang_seconds)

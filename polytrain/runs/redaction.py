@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from polytrain.errors import without_credentials
+from polytrain.storage.values import Json
 
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
@@ -41,11 +41,11 @@ def command() -> str:
     return " ".join(words)
 
 
-def redacted(value: Any) -> Any:
+def redacted(value: Json) -> Json:
     """Plain values, without credentials in addresses, values under a secret's name, and known secrets."""
-    known = sorted(filter(_is_telling, {*_known_secrets(), *_secrets_in(value)}), key=len, reverse=True)
+    known = sorted(filter(_is_distinctive, {*_known_secrets(), *_secrets_in(value)}), key=len, reverse=True)
 
-    def clean(name: str, value: Any) -> Any:
+    def clean(name: str, value: Json) -> Json:
         if _is_secret(name, value):
             return HIDDEN
         if isinstance(value, Mapping):
@@ -61,16 +61,16 @@ def redacted(value: Any) -> Any:
     return clean("", value)
 
 
-def redacted_error(text: str, config: Mapping[str, Any]) -> str:
+def redacted_error(text: str, config: Mapping[str, object]) -> str:
     """An error may repeat any argument of the command, so only those stay that name a file or a setting."""
     values = {argument.partition("=")[2] if _OPTION.match(argument) else argument for argument in sys.argv[1:]}
     settings = str(redacted(config))
-    for value in sorted(filter(_is_telling, values), key=len, reverse=True):
+    for value in sorted(filter(_is_distinctive, values), key=len, reverse=True):
         text = text if value.rpartition("=")[2] in settings else text.replace(value, HIDDEN)
     return redacted([text, config])[0]
 
 
-def _is_secret(name: str, value: Any) -> bool:
+def _is_secret(name: str, value: Json) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
     if isinstance(value, str) and value:
         # Most keys are those of a dict, and a tokenizer's tokens are short.
@@ -80,11 +80,11 @@ def _is_secret(name: str, value: Any) -> bool:
     return type(value) is int and bool(re.search("passw(or)?d$", name))
 
 
-def _is_telling(value: str) -> bool:
+def _is_distinctive(value: str) -> bool:
     return len(value) >= _SHORTEST and not os.path.lexists(value)
 
 
-def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
+def _secrets_in(value: Json, name: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _secrets_in(item, str(key))

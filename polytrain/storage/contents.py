@@ -77,7 +77,7 @@ def checksum_of(content: bytes | AnyPath | Path) -> str:
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
     with as_any_path(content).streaming() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def is_run(folder: AnyPath | Path) -> bool:

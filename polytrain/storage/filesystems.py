@@ -7,19 +7,22 @@ from typing import Any
 
 from polytrain.errors import PolytrainError
 
+FileSystem = Any
+"""One of fsspec's, which is imported only for an address."""
+
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 # File servers drop a connection that has been idle for a few minutes.
 _IDLE_SECONDS = 60
 
-_mounts: dict[str, Any] = {}
+_mounts: dict[str, FileSystem] = {}
 
 
-def mount(address: str, filesystem: Any) -> None:
+def mount(address: str, filesystem: FileSystem) -> None:
     """In this process, `address` and all below it are on a file system that is set up already."""
     _mounts[address.rstrip("/")] = filesystem
 
 
-def open_at(address: str) -> Any:
+def open_at(address: str) -> FileSystem:
     for folder, filesystem in _mounts.items():
         if f"{address}/".startswith(f"{folder}/"):
             return filesystem
@@ -45,11 +48,11 @@ def open_at(address: str) -> Any:
 class _Connections:
     """A file server's file system, with a connection for each thread and process, as FTP's cannot be shared."""
 
-    def __init__(self, kind: type, options: dict[str, Any]) -> None:
+    def __init__(self, kind: type, options: dict[str, object]) -> None:
         self._kind, self._options, self._local = kind, options, threading.local()
         self._connection()
 
-    def _connection(self) -> Any:
+    def _connection(self) -> FileSystem:
         local, now = self._local, time.monotonic()
         if getattr(local, "process", None) != os.getpid() or now - local.used_at > _IDLE_SECONDS:
             local.filesystem, local.process = self._kind(**self._options, skip_instance_cache=True), os.getpid()
@@ -58,8 +61,8 @@ class _Connections:
         local.used_at = now
         return local.filesystem
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._connection(), name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Connections, (self._kind, self._options)

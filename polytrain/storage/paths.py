@@ -1,4 +1,7 @@
-"""A file or folder on a disk or, through fsspec, on an object store."""
+"""A file or folder on a disk or, through fsspec, on an object store or a file server.
+
+A disk is reached through pathlib, as fsspec neither syncs a file nor is quick to import.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,18 @@ from typing import IO, Any
 from polytrain.storage import filesystems
 
 Location = str | os.PathLike[str]
+PARTIAL = ".partial-"
+"""Starts the name of a file or folder that is still being written."""
 
 
 @dataclass(frozen=True)
 class AnyPath:
     path: str
-    remote: Any = None
-    """The fsspec file system, or None on a disk."""
+    remote: filesystems.FileSystem = None
+    """None on a disk."""
 
     @staticmethod
-    def of(location: str | os.PathLike[str]) -> AnyPath:
+    def of(location: Location) -> AnyPath:
         text = os.fspath(location).removeprefix("file://")
         if "://" not in text:
             return AnyPath(str(Path(text).expanduser()))
@@ -34,9 +39,9 @@ class AnyPath:
         return self.remote is None
 
     @property
-    def _is_in_folders(self) -> bool:
-        """Whether a store has folders and renames, as a file server does. fsspec's object stores are asynchronous."""
-        return not self.is_local and not self.remote.async_impl
+    def _has_folders(self) -> bool:
+        """And so renames, which an object store lacks. fsspec's object stores are its asynchronous ones."""
+        return self.is_local or not self.remote.async_impl
 
     @property
     def _key(self) -> str:
@@ -45,6 +50,15 @@ class AnyPath:
     @property
     def name(self) -> str:
         return Path(self.path).name
+
+    @property
+    def parent(self) -> AnyPath:
+        return AnyPath(
+            str(Path(self.path).parent) if self.is_local else self.path.rpartition("/")[0], self.remote
+        )
+
+    def resolve(self) -> AnyPath:
+        return AnyPath(str(Path(self.path).resolve())) if self.is_local else self
 
     def __str__(self) -> str:
         return self.path
@@ -63,9 +77,10 @@ class AnyPath:
 
     def is_inside(self, folder: AnyPath) -> bool:
         """Whether this is `folder` or lies below it, once links are followed."""
-        if self.is_local and folder.is_local:
-            return Path(self.path).resolve().is_relative_to(Path(folder.path).resolve())
-        return f"{self}/".startswith(f"{folder}/")
+        return Path(self.resolve().path).is_relative_to(folder.resolve().path)
+
+    def size(self) -> int:
+        return Path(self.path).stat().st_size if self.is_local else self.remote.size(self.path)
 
     def names(self) -> list[str]:
         """What a folder holds; nothing if it is absent."""
@@ -73,36 +88,29 @@ class AnyPath:
             if self.is_local:
                 return [entry.name for entry in Path(self.path).iterdir()]
             # Without details, FTP lists names where the others list paths.
-            keys = (entry["name"] for entry in self.remote.ls(self.path, detail=True))
-            return [name for name in map(self._below, keys) if name]
+            return self._relative([entry["name"] for entry in self.remote.ls(self.path, detail=True)])
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def _below(self, key: str) -> str:
-        """A listed key's path within this folder: empty for the folder's own marker, which gcsfs lists."""
-        return key.strip("/")[len(self._key.strip("/")) + 1 :]
-
     def files(self) -> list[str]:
         """The paths of all files in and below a folder, relative to it."""
-        if self.is_local:
-            found = (
-                Path(parent, name)
-                for parent, _, names in os.walk(self.path, followlinks=True)
-                for name in names
-            )
-            return sorted(path.relative_to(self.path).as_posix() for path in found)
-        keys = (key for key in self.remote.find(self.path) if not key.endswith("/"))
-        return sorted(name for name in map(self._below, keys) if name)
+        if not self.is_local:
+            return sorted(self._relative([key for key in self.remote.find(self.path) if not key.endswith("/")]))
+        found = (
+            Path(parent, name) for parent, _, names in os.walk(self.path, followlinks=True) for name in names
+        )
+        return sorted(path.relative_to(self.path).as_posix() for path in found)
 
-    def size(self) -> int:
-        return Path(self.path).stat().st_size if self.is_local else self.remote.size(self.path)
+    def _relative(self, keys: list[str]) -> list[str]:
+        """Without the marker of the folder itself, which gcsfs lists."""
+        start = len(self._key.strip("/")) + 1
+        return [name for key in keys if (name := key.strip("/")[start:])]
 
     def reading(self) -> IO[bytes]:
-        return (
-            Path(self.path).open("rb")
-            if self.is_local
-            else self.remote.open(self.path, "rb", cache_type="none")
-        )
+        """For reading ranges."""
+        if self.is_local:
+            return Path(self.path).open("rb")
+        return self.remote.open(self.path, "rb", cache_type="none")
 
     def streaming(self) -> IO[bytes]:
         """For reading from end to end. A store is asked for large blocks, which stay small beside the file."""
@@ -115,53 +123,53 @@ class AnyPath:
         try:
             if not self.is_local:
                 return self.remote.cat_file(self._key, end=limit)
-            with Path(self.path).open("rb") as stream:
-                return stream.read(limit)
+            with self.reading() as stream:
+                return stream.read(-1 if limit is None else min(limit, self.size() or limit))
         except FileNotFoundError:
             raise FileNotFoundError(self.name) from None
 
     @contextmanager
-    def writing(self) -> Iterator[IO[bytes]]:
-        """A stream whose content is durable once it is closed."""
-        if not self.is_local:
-            self._make_parent()
-            with self.remote.open(self.path, "wb") as stream:
+    def writing(self, *, sync: bool = True) -> Iterator[IO[bytes]]:
+        """With `sync`, the content is durable once the stream is closed."""
+        self._make_parent()
+        with Path(self.path).open("wb") if self.is_local else self.remote.open(self.path, "wb") as stream:
+            yield stream
+            if self.is_local and sync:
+                stream.flush()
+                os.fsync(stream.fileno())
+
+    @contextmanager
+    def replacing(self, *, sync: bool = True) -> Iterator[IO[bytes]]:
+        """As `writing`, but a kill leaves the old file or the new one. An object store sees to that itself."""
+        if not self._has_folders:
+            with self.writing() as stream:
                 yield stream
             return
-        Path(self.path).parent.mkdir(parents=True, exist_ok=True)
-        with Path(self.path).open("wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-
-    def _make_parent(self) -> None:
-        if self._is_in_folders:
-            self.remote.makedirs(self._key.rpartition("/")[0], exist_ok=True)
+        draft = self.parent / (PARTIAL + self.name)
+        draft.remove()
+        try:
+            with draft.writing(sync=sync) as stream:
+                yield stream
+            draft.move(self)
+        finally:
+            draft.remove()
 
     def replace(self, content: bytes) -> None:
-        """Write a small file so that a kill leaves the old one or the new one."""
-        if self.is_local:
-            return replace_bytes(Path(self.path), content)
-        temporary = AnyPath(f"{self.path.rpartition('/')[0]}/.{self.name}.partial", self.remote)
-        with (temporary if self._is_in_folders else self).writing() as stream:
+        with self.replacing(sync=False) as stream:
             stream.write(content)
-        if self._is_in_folders:
-            temporary.move(self)
 
-    def remove_if_empty(self) -> None:
-        """An object store's folders go with their last file."""
+    def _make_parent(self) -> None:
         if self.is_local:
-            with suppress(OSError):
-                Path(self.path).rmdir()
-        elif self._is_in_folders and self.exists() and not self.names():
-            self.remote.rmdir(self._key)
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        elif self._has_folders:
+            self.remote.makedirs(self.parent._key, exist_ok=True)
 
     def move(self, target: AnyPath) -> AnyPath:
         """Rename a file or, on a disk, a folder."""
+        target._make_parent()
         if self.is_local:
             Path(self.path).replace(target.path)
-        elif self._is_in_folders:
-            target._make_parent()
+        elif self._has_folders:
             self.remote.mv(self._key, target._key)
         else:
             self.remote.cp_file(self.path, target.path)
@@ -174,6 +182,14 @@ class AnyPath:
             Path(self.path).unlink(missing_ok=True)
         elif self.is_file():
             self.remote.rm_file(self._key)
+
+    def remove_if_empty(self) -> None:
+        """An object store's folders go with their last file."""
+        if self.is_local:
+            with suppress(OSError):
+                Path(self.path).rmdir()
+        elif self._has_folders and self.exists() and not self.names():
+            self.remote.rmdir(self._key)
 
 
 def as_any_path(path: AnyPath | Path) -> AnyPath:
@@ -189,22 +205,11 @@ def starts_with(file: AnyPath | Path, pattern: bytes) -> bool:
 
 
 def read_json(file: AnyPath) -> Any:
-    """The content of a small file that may be anyone's, or None if it is missing or holds no JSON."""
+    """The content of a file that may be anyone's, or None if it is missing or holds no JSON."""
     with suppress(OSError, ValueError, RecursionError):
         return json.loads(file.read(2**27)) if file.is_file() else None
     return None
 
 
 def replace_text(path: Path, text: str) -> None:
-    replace_bytes(path, text.encode(errors="backslashreplace"))
-
-
-def replace_bytes(path: Path, content: bytes) -> None:
-    """Write a small file so that a kill leaves the old one or the new one."""
-    temporary = path.with_name(f".{path.name}.partial")
-    temporary.unlink(missing_ok=True)
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    as_any_path(path).replace(text.encode(errors="backslashreplace"))

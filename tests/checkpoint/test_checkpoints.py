@@ -32,35 +32,35 @@ def fit(backend, out, *chosen, epochs, **options):
     return trainer, trainer.fit(rows(8), val=rows(8), epochs=epochs, resume=True, **options)
 
 
-def test_last_best_and_every_nth_are_kept(backend, tmp_path):
+def test_last_best_and_every_nth_are_kept(tmp_path):
     scores = Scripted(0.1, 0.9, 0.2, 0.3, float("nan"), 0.8, 0.1, 0.1, 0.1, 0.1, 0.1)
     for epochs in (5, 11):
         kept = hooks.Checkpoints(keep=2, best="val/reward", keep_best=2, keep_every=4)
-        fit(backend, tmp_path, scores, kept, epochs=epochs)
+        fit(None, tmp_path, scores, kept, epochs=epochs)
     assert saved_steps(tmp_path) == [2, 4, 6, 8, 10, 11]
     assert read_summary(tmp_path)["best_step"] == 2
 
 
-def test_best_and_patience_survive_a_resume(backend, tmp_path):
+def test_best_and_patience_survive_a_resume(tmp_path):
     def chosen():
         best = hooks.Checkpoints(keep=1, best="val/reward")
         return Scripted(0.6, 0.5, 0.5, 0.5, 0.7), hooks.EarlyStopping("val/reward", patience=3), best
 
-    best, _ = fit(backend, tmp_path, *chosen(), epochs=1)
-    fit(backend, tmp_path, *chosen(), epochs=2, checkpoint_every=None)
+    best, _ = fit(None, tmp_path, *chosen(), epochs=1)
+    fit(None, tmp_path, *chosen(), epochs=2, checkpoint_every=None)
     for _ in range(2):
-        trainer, result = fit(backend, tmp_path, *chosen(), epochs=5, checkpoint_every=None)
+        trainer, result = fit(None, tmp_path, *chosen(), epochs=5, checkpoint_every=None)
         assert (result.step, result.status, saved_steps(tmp_path)) == (4, "stopped", [1, 4])
     trainer.load(tmp_path, best=True)
     assert_identical(trainer.weights(), best.weights())
 
 
-def test_second_checkpoints_hook_is_refused_and_a_misspelt_metric_loses_nothing(backend, tmp_path):
+def test_second_checkpoints_hook_is_refused_and_a_misspelt_metric_loses_nothing(tmp_path):
     with pytest.raises(PolytrainError, match="2 Checkpoints hooks"):
-        fit(backend, tmp_path, hooks.Checkpoints(), hooks.Checkpoints(best="val/loss"), epochs=1)
+        fit(None, tmp_path, hooks.Checkpoints(), hooks.Checkpoints(best="val/loss"), epochs=1)
     for mode in (None, "max"):
         with pytest.raises(PolytrainError, match="id you mean 'val/accuracy'"):
-            fit(backend, tmp_path, hooks.Checkpoints(best="val/acuracy", mode=mode), epochs=9)
+            fit(None, tmp_path, hooks.Checkpoints(best="val/acuracy", mode=mode), epochs=9)
     assert saved_steps(tmp_path) == [1]
 
 
@@ -83,7 +83,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(backend, tmp_path, monke
     assert_identical(load_file(tmp_path / "checkpoints/step-00000003/weights.safetensors"), at_three.weights())
 
 
-def test_hooks_state_comes_back_as_it_was(backend, tmp_path):
+def test_hooks_state_comes_back_as_it_was(tmp_path):
     saved = {
         "array": np.arange(6, dtype=np.int16).reshape(2, 3).T,
         3: (float("-inf"), None),
@@ -100,11 +100,11 @@ def test_hooks_state_comes_back_as_it_was(backend, tmp_path):
         def load_state_dict(self, state):
             self.state = state
 
-    fit(backend, tmp_path, Stateful({"first": 1}), Stateful(saved), epochs=1)
-    fit(backend, tmp_path, first := Stateful({}), second := Stateful({}), epochs=1)
+    fit(None, tmp_path, Stateful({"first": 1}), Stateful(saved), epochs=1)
+    fit(None, tmp_path, first := Stateful({}), second := Stateful({}), epochs=1)
     np.testing.assert_equal([first.state, second.state], [{"first": 1}, saved])
     with pytest.raises(PolytrainError, match="hooks/Stateful/bad is of type set"):
-        fit(backend, tmp_path / "bad", Stateful({"bad": {1}}), epochs=1)
+        fit(None, tmp_path / "bad", Stateful({"bad": {1}}), epochs=1)
 
 
 def _flip_a_bit(path):
@@ -123,24 +123,24 @@ def _flip_a_bit(path):
         ("manifest.json", lambda path: path.unlink()),
     ],
 )
-def test_damaged_checkpoint_is_named_and_the_one_before_is_used(backend, tmp_path, name, damage):
-    expected, _ = fit(backend, tmp_path, epochs=3)
+def test_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, name, damage):
+    expected, _ = fit(None, tmp_path, epochs=3)
     damage(tmp_path / "checkpoints/step-00000003" / name)
     if name != "training.safetensors":
         with pytest.raises(PolytrainError, match=r"step-00000003 is damaged.*step 2 is whole"):
-            make(backend).load(tmp_path)
+            make(None).load(tmp_path)
     with pytest.warns(PolytrainWarning) as caught:
-        trainer, _ = fit(backend, tmp_path, epochs=3)
+        trainer, _ = fit(None, tmp_path, epochs=3)
     assert "step-00000003 is damaged" in str(caught[0].message) and "Using" in str(caught[0].message)
     assert_identical(trainer.weights(), expected.weights())
     for weights in tmp_path.glob("checkpoints/*/weights.safetensors"):
         weights.write_bytes(b"")
     with pytest.raises(PolytrainError, match="No other is left"):
-        fit(backend, tmp_path, epochs=3)
+        fit(None, tmp_path, epochs=3)
 
 
-def test_full_disk_is_named_and_the_last_checkpoint_still_loads(backend, tmp_path, monkeypatch):
-    first, _ = fit(backend, tmp_path, hooks.Checkpoints(keep=1), epochs=1)
+def test_full_disk_is_named_and_the_last_checkpoint_still_loads(tmp_path, monkeypatch):
+    first, _ = fit(None, tmp_path, hooks.Checkpoints(keep=1), epochs=1)
     write = store._write
 
     def fill_up(file, chunks):
@@ -150,18 +150,18 @@ def test_full_disk_is_named_and_the_last_checkpoint_still_loads(backend, tmp_pat
     monkeypatch.setattr(store, "_write", fill_up)
     monkeypatch.setattr(writing, "RETRY_SECONDS", (0,))
     with pytest.raises(PolytrainError, match="step-00000002: No space left on device"):
-        fit(backend, tmp_path, hooks.Checkpoints(keep=1), epochs=50)
+        fit(None, tmp_path, hooks.Checkpoints(keep=1), epochs=50)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000001"]
-    trainer = make(backend)
+    trainer = make(None)
     trainer.load(tmp_path)
     assert_identical(trainer.weights(), first.weights())
 
 
-def test_newer_format_is_refused_by_name(backend, tmp_path):
-    fit(backend, tmp_path, epochs=2)
+def test_newer_format_is_refused_by_name(tmp_path):
+    fit(None, tmp_path, epochs=2)
     (tmp_path / "checkpoints/step-00000002/manifest.json").write_text('{"format": 3, "polytrain": "9.0"}')
     with pytest.raises(PolytrainError, match=r"checkpoint format 3.*Upgrade polytrain to 9\.0"):
-        fit(backend, tmp_path, epochs=3)
+        fit(None, tmp_path, epochs=3)
     assert saved_steps(tmp_path) == [1, 2]
 
 

@@ -69,4 +69,4 @@ def under(launcher, arguments, host="127.0.0.1"):
     variables = [
         slurm(rank, ports[0], host) if launcher == "slurm" else tf_config(rank, addresses) for rank in range(2)
     ]
-    return [([sys.executable, *arguments], own) for own in variables]
+    return [([sys.executable, *arguments], environment) for environment in variables]

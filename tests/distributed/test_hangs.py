@@ -10,28 +10,28 @@ import pytest
 from polytrain import PolytrainError, hooks, nn
 from polytrain.checkpoint import store
 from polytrain.distributed import cluster, launcher, watchdog
-from polytrain.distributed.stalls import Beat, Judge
+from polytrain.distributed.stalls import Beat, StallDetector
 from polytrain.errors import ReplicaFailed
 from tests.support.models import At, assert_identical, make, mlp, read_summary, rows
 from tests.support.processes import launch_forked
 
 
-def _judged(*beats, seconds=11):
-    judge = Judge()
+def _culprit(*beats, seconds=11):
+    detector = StallDetector()
     for _ in range(seconds + 1):
-        judge.passed(1)
+        detector.passed(1)
         for rank, changes in enumerate(beats):
-            judge.hear(rank, Beat(5, 0, False, True, True, "waiting")._replace(**changes))
-    return judge.verdict(10, len(beats))
+            detector.hear(rank, Beat(5, 0, False, True, True, "waiting")._replace(**changes))
+    return detector.culprit(10, len(beats))
 
 
 def test_blame_goes_to_the_one_that_is_behind_or_elsewhere():
-    assert _judged({}, {"marks": 4}, seconds=9) is None
-    assert _judged({"is_excused": True}, {"marks": 4})[0] == 1
-    assert _judged({}, {"marks": 4, "is_excused": True}) is None
-    assert _judged({}, {"marks": 4, "is_in_call": False}) is None
-    assert _judged({}, {"is_in_package": False})[0] == 1
-    rank, cause = _judged({}, {}, {"stack": "in a driver"})
+    assert _culprit({}, {"marks": 4}, seconds=9) is None
+    assert _culprit({"is_excused": True}, {"marks": 4})[0] == 1
+    assert _culprit({}, {"marks": 4, "is_excused": True}) is None
+    assert _culprit({}, {"marks": 4, "is_in_call": False}) is None
+    assert _culprit({}, {"is_in_package": False})[0] == 1
+    rank, cause = _culprit({}, {}, {"stack": "in a driver"})
     assert rank == 2
     assert cause.endswith("in a driver")
 
@@ -109,9 +109,9 @@ def test_timeout_must_be_a_time():
 
 
 def test_a_peer_is_not_silent_before_the_pause_that_it_announced_is_over():
-    judge = Judge()
-    judge.hear(1, Beat(0, 0, False, True, False, "", pause=5))
-    judge.passed(5)
-    assert judge.verdict(4, 2) is None
-    judge.passed(11)
-    assert judge.verdict(4, 2)[0] == 1
+    detector = StallDetector()
+    detector.hear(1, Beat(0, 0, False, True, False, "", pause=5))
+    detector.passed(5)
+    assert detector.culprit(4, 2) is None
+    detector.passed(11)
+    assert detector.culprit(4, 2)[0] == 1

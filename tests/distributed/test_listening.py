@@ -132,7 +132,7 @@ def test_ranks_on_the_chiefs_host_are_published_under_its_name(monkeypatch):
         socket, "create_connection", lambda address, *wait: connect(("127.0.0.1", address[1]), *wait)
     )
     monkeypatch.setattr(
-        "polytrain.distributed.network.addresses.listen", lambda _, own: ports.listen("127.0.0.1", own)
+        "polytrain.distributed.network.addresses.listen", lambda _, port: ports.listen("127.0.0.1", port)
     )
     with ThreadPoolExecutor(2) as pool:
         places = [cluster.Cluster("slurm", rank, 2, rank, "node7", port - 1) for rank in range(2)]

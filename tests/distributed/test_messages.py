@@ -1,6 +1,7 @@
 """Values cross between replicas as data, and a pickle is read only where it is trusted."""
 
 import pickle
+import sys
 import threading
 import tracemalloc
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -16,10 +17,10 @@ import pytest
 
 from polytrain import PolytrainError
 from polytrain.checkpoint.snapshot import Snapshot
-from polytrain.distributed import classes, messages, pickles
+from polytrain.distributed import messages, pickles
 from polytrain.distributed.channel import Channel
 from polytrain.errors import DamagedFile, RunFailed
-from polytrain.weights.reading import Found
+from polytrain.utils.tree import Items
 
 Pair = namedtuple("Pair", "first second")
 calls = []
@@ -62,7 +63,7 @@ DATA = [
     [LARGE, LARGE.T, LARGE.tobytes()],
     [Pair(1, Pair([], ())), Slotted(1, ["a"]), Output(np.ones(2)), SimpleNamespace(a=1)],
     [Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1])],
-    [DamagedFile("a.png", "cut short"), RunFailed("why"), Found("run", {"w": LARGE})],
+    [DamagedFile("a.png", "cut short"), RunFailed("why"), Items([{"w": LARGE}])],
     Snapshot(3, {"w": {"$array": "w"}}, {"w": LARGE}, {}),
 ]
 
@@ -87,8 +88,8 @@ class Threads(Channel):
     def __init__(self, rank, posts, barrier):
         self.rank, self.size, self._posts, self._barrier = rank, len(posts), posts, barrier
 
-    def _exchange(self, own, read):
-        self._posts[self.rank] = own
+    def _exchange(self, post, read):
+        self._posts[self.rank] = post
         self._barrier.wait()
         result = read(self._posts)
         self._barrier.wait()
@@ -127,25 +128,26 @@ def test_data_arrives_as_a_pickle_would_bring_it_and_runs_no_code(value, home):
     assert_same(broadcast, [value, value])
 
 
-def test_types_of_the_frameworks_outputs_are_data(both_backends):
-    import ml_dtypes
-    import torch
-
-    value = [torch.return_types.max([np.ones(2), np.arange(2)]), np.ones(3, ml_dtypes.bfloat16)]
-    value.append(np.array(["a", "bc"], np.dtypes.StringDType()))
-    assert not messages.Outgoing(value).has_pickle
+def test_types_of_the_frameworks_arrays_are_data(home):
+    value = [
+        np.ones(3, pytest.importorskip("ml_dtypes").bfloat16),
+        np.array(["a", "bc"], np.dtypes.StringDType()),
+    ]
     assert_same(on_threads(Channel.broadcast, [value, None])[1], value)
+    assert not list(home.iterdir())
 
 
 def test_class_is_found_among_those_defined_and_never_imported():
     local = namedtuple("Local", "a")
-    body = messages.Outgoing(local(1)).body
-    classes._by_name.clear()
-    assert_same(messages.Incoming(body).value(), local(1))
-    with pytest.raises(PolytrainError, match="Import colorsys at the top"):
-        classes.named("colorsys:Output:")
+    assert_same(messages.Incoming(messages.Outgoing(local(1)).body).value(), local(1))
+    body = messages.Outgoing(Slotted(1)).body
+    messages._sent_classes.clear()
+    assert messages.Incoming(body).value() == Slotted(1)
+    with pytest.raises(PolytrainError, match="at the top of this, and import"):
+        messages.Incoming(body.replace(__name__.encode(), b"this")).value()
+    assert "this" not in sys.modules
     with pytest.raises(ValueError, match="Tally does not cross as data"):
-        classes.put_together(Tally, [], {})
+        messages.Incoming(body.replace(b"Slotted", b"Tally")).value()
 
 
 def test_broadcast_holds_large_arrays_once_and_gather_gives_copies():
@@ -163,7 +165,7 @@ def test_broadcast_holds_large_arrays_once_and_gather_gives_copies():
 
 
 def test_other_objects_cross_as_a_signed_pickle_under_a_private_key(home):
-    value = {"own": Tally(LARGE), "others": [Fraction(1, 3), deque([1], 2), defaultdict(Fraction)]}
+    value = {"tally": Tally(LARGE), "others": [Fraction(1, 3), deque([1], 2), defaultdict(Fraction)]}
     assert_same(on_threads(Channel.gather, [None, value])[0], [None, value])
     assert [file.stat().st_mode & 0o777 for file in (home / "polytrain").iterdir()] == [0o600]
     value = []
@@ -174,17 +176,14 @@ def test_other_objects_cross_as_a_signed_pickle_under_a_private_key(home):
         messages.Outgoing([threading.Lock()])
 
 
-@pytest.mark.parametrize(("demanded", "expected"), [(False, False), (True, False), (True, True), (False, True)])
-def test_pickle_under_another_key_is_read_only_beside_ones_own(demanded, expected, monkeypatch):
+@pytest.mark.parametrize("key", [None, "this host's"])
+def test_pickle_under_another_key_is_never_read(key, monkeypatch):
     with mock.patch.dict("os.environ", {pickles.KEY_VARIABLE: "another host's"}):
         message = messages.Incoming(messages.Outgoing(Tally(3)).body)
-    if demanded:
-        monkeypatch.setenv(pickles.KEY_VARIABLE, "this host's")
-    if expected and not demanded:
-        assert message.value(expects_pickle=True).count == 3
-        return
+    if key:
+        monkeypatch.setenv(pickles.KEY_VARIABLE, key)
     with (
         mock.patch.object(pickle, "loads", side_effect=AssertionError),
         pytest.raises(PolytrainError, match=rf"Tally.*Set {pickles.KEY_VARIABLE}"),
     ):
-        message.value(expects_pickle=expected)
+        message.value()

@@ -10,7 +10,7 @@ from polytrain.distributed.network.loopback import is_loopback
 from polytrain.distributed.network.ports import listen, reserve
 from polytrain.errors import PolytrainError
 
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 def exchange_addresses(cluster: Cluster) -> list[str]:
@@ -27,12 +27,12 @@ def exchange_addresses(cluster: Cluster) -> list[str]:
 def _collect(cluster: Cluster) -> list[str]:
     with ExitStack() as stack:
         server = stack.enter_context(listen(cluster.host, cluster.port + 1))
-        server.settimeout(_PATIENCE_SECONDS)
+        server.settimeout(_TIMEOUT_SECONDS)
         addresses, peers = {0: f"{cluster.host}:{reserve()}"}, []
         while len(addresses) < cluster.size:
             peer, (host, _) = server.accept()
             peers.append(stack.enter_context(peer))
-            peer.settimeout(_PATIENCE_SECONDS)
+            peer.settimeout(_TIMEOUT_SECONDS)
             rank, port = map(int, peer.makefile().readline(64).split())
             # On the chief's host its name may resolve to loopback, which would mislead the other hosts.
             addresses[rank] = f"{cluster.host if is_loopback(host) else host}:{port}"
@@ -43,10 +43,10 @@ def _collect(cluster: Cluster) -> list[str]:
 
 
 def _report(cluster: Cluster) -> list[str]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
-            chief = socket.create_connection((cluster.host, cluster.port + 1), _PATIENCE_SECONDS)
+            chief = socket.create_connection((cluster.host, cluster.port + 1), _TIMEOUT_SECONDS)
             break
         except OSError:
             if time.monotonic() > deadline:

@@ -1,12 +1,9 @@
 """Finds ports for a job, and keeps them until its processes listen there."""
 
-import errno
 import socket
 from contextlib import ExitStack
 
 from polytrain.distributed.network import loopback
-
-_LAST_PORT = 65535
 
 
 def reserve(count: int = 1) -> int:
@@ -20,22 +17,14 @@ def reserve(count: int = 1) -> int:
             probes = [stack.enter_context(socket.socket()) for _ in range(count)]
             probes[0].bind((loopback.ADDRESS, 0))
             first = probes[0].getsockname()[1]
-            if all(_binds(probe, port) for port, probe in enumerate(probes[1:], first + 1)):
-                for probe in probes:
-                    _leave_in_time_wait(probe)
-                return first
-
-
-def _binds(probe: socket.socket, port: int) -> bool:
-    if port > _LAST_PORT:
-        return False
-    try:
-        probe.bind((loopback.ADDRESS, port))
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        return False
-    return True
+            try:
+                for port, probe in enumerate(probes[1:], first + 1):
+                    probe.bind((loopback.ADDRESS, port))
+            except (OSError, OverflowError):  # that port is taken, or past the last
+                continue
+            for probe in probes:
+                _leave_in_time_wait(probe)
+            return first
 
 
 def _leave_in_time_wait(server: socket.socket) -> None:

@@ -53,7 +53,8 @@ def test_overwrite_deletes_all_of_the_run_and_none_of_the_users_files(tmp_path, 
     assert contents(run).items() >= mine.items() and read_log(run) == read_log(fresh)
     # An event file has the time in its name.
     names = [
-        sorted(name.partition("tfevents")[0] for name in own) for own in (contents(run), contents(fresh) | mine)
+        sorted(name.partition("tfevents")[0] for name in files)
+        for files in (contents(run), contents(fresh) | mine)
     ]
     assert names[0] == names[1]
 

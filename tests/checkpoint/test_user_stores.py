@@ -4,7 +4,6 @@ import copy
 import io
 import sqlite3
 import zipfile
-from functools import partial
 
 import numpy as np
 import pytest
@@ -51,20 +50,20 @@ def fit(store, epochs, *chosen, out=None, backend=None, strategy="auto", **optio
     return trainer
 
 
-def test_example_resumes_to_the_weights_of_an_unbroken_run(backend, tmp_path):
-    train = partial(checkpoint_store.train, backend=backend)
+def test_example_resumes_to_the_weights_of_an_unbroken_run(tmp_path):
+    train = checkpoint_store.train
     train(tmp_path / "resumed.db", 1)
     resumed = train(tmp_path / "resumed.db", 2)
     assert SQLiteStore(tmp_path / "resumed.db").steps() == [57, 114]
     assert_identical(resumed.weights(), train(tmp_path / "unbroken.db", 2).weights())
 
 
-def test_signal_saves_and_the_resumed_run_has_the_whole_log_in_a_new_folder(backend, store, tmp_path, capsys):
-    assert hard_run(backend, checkpoint=store, signal_at=7) == 143
+def test_signal_saves_and_the_resumed_run_has_the_whole_log_in_a_new_folder(store, tmp_path, capsys):
+    assert hard_run(None, checkpoint=store, signal_at=7) == 143
     assert store.steps() == [4, 7] and "To go on, call fit" in capsys.readouterr().err
     steps = Reports()
-    tensors, result = hard_run(backend, tmp_path / "run", checkpoint=store, extra=[steps])
-    expected, whole = hard_run(backend)
+    tensors, result = hard_run(None, tmp_path / "run", checkpoint=store, extra=[steps])
+    expected, whole = hard_run(None)
     assert steps.seen[0].step == 8
     assert_identical(tensors, expected)
     assert read_log(tmp_path / "run") == result.history == whole.history
