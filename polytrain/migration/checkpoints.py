@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polytrain.errors import PolytrainError
-from polytrain.migration import Steps, migrate
+from polytrain.migration import Steps, loader_places, migrate
 from polytrain.utils.weight_names import plain_name
 from polytrain.version import __version__
 
@@ -73,9 +73,14 @@ def _add_unrecorded(checkpoint: _Contents) -> None:
         saved.setdefault("options", None)
 
 
+def _convert_loader_places(checkpoint: _Contents) -> None:
+    for place in checkpoint.state["hooks"].get("LoaderPlace", {}).get("places", ()):
+        loader_places.from_next_window(place, checkpoint.state["position"])
+
+
 _STEPS: Steps[_Contents] = {
     "0.1.0": [_strip_compile_prefix, _rename_average, _add_directions, _add_given_settings],
-    "0.2.0": [_add_unrecorded],
+    "0.2.0": [_add_unrecorded, _convert_loader_places],
 }
 
 

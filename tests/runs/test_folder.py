@@ -19,6 +19,7 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(writing, "RETRY_SECONDS", (0,))
 
 
+@pytest.mark.filterwarnings("ignore:.*curves.png is not as polytrain wrote it")
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])
 def test_a_run_that_has_lost_its_folder_fails_and_writes_nothing_in_that_place(tmp_path, fate):
     run, other = tmp_path / "run", tmp_path / "other"
