@@ -10,14 +10,15 @@ import numpy as np
 from polytrain import ops
 from polytrain.data.loading.sample_weights import Absent
 from polytrain.errors import PolytrainError
-from polytrain.losses.base import Loss, Weights, counts_rows, weight_of
-from polytrain.losses.model_loss import PENALTY
+from polytrain.losses.base import PENALTY, Weights, row_count, weight_of
+from polytrain.losses.combined import joined_weights
+from polytrain.losses.conventions import AttachedLoss
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_keras import models as keras
 from polytrain_keras.losses import KerasLoss
+from polytrain_keras.models import KerasModel
 
 # Stands for a loss weight of 0. It changes no sum, and the loss that Keras logs can be read back from it.
 _NEGLIGIBLE = 2.0**-60
@@ -26,18 +27,18 @@ _NEGLIGIBLE = 2.0**-60
 class _Leaf:
     """Stands for a tensor while Keras works out which loss gets it."""
 
-    def __init__(self, path: tuple[Any, ...], shape: tuple[Any, ...]) -> None:
+    def __init__(self, path: tuple[object, ...], shape: tuple[int | None, ...]) -> None:
         self.path, self.shape = path, shape
 
     def __repr__(self) -> str:
         return "*"
 
 
-def _layout(part: Tree, path: tuple[Any, ...] = ()) -> Tree:
+def _layout(part: Tree, path: tuple[object, ...] = ()) -> Tree:
     if isinstance(part, Mapping):
-        return {key: _layout(own, (*path, key)) for key, own in part.items()}
+        return {key: _layout(branch, (*path, key)) for key, branch in part.items()}
     if isinstance(part, (tuple, list)):
-        branches = [_layout(own, (*path, at)) for at, own in enumerate(part)]
+        branches = [_layout(branch, (*path, at)) for at, branch in enumerate(part)]
         return type(part)(*branches) if hasattr(part, "_fields") else type(part)(branches)
     return None if part is None else _Leaf(path, tuple(part.shape))
 
@@ -48,14 +49,14 @@ class _Output(NamedTuple):
     factor: float
 
 
-class CompiledLoss(Loss):
+class CompiledLoss(AttachedLoss):
     """The losses of `compile`, each weighed as any Keras loss is, and the model's own penalties.
 
     Keras has many ways to match losses, outputs, targets and sample weights. So its own code does that here, once
     for each layout of a batch, with losses that only note what they are given.
     """
 
-    def __init__(self, model: keras.KerasModel) -> None:
+    def __init__(self, model: KerasModel) -> None:
         self._model, self._matcher = model, None
         self.needs_targets = model.root._compile_loss is not None
         self._outputs: list[_Output] = []
@@ -64,8 +65,8 @@ class CompiledLoss(Loss):
         self._output_layout: Tree = None
 
     @property
-    def _is_opaque(self) -> bool:  # type: ignore[override]
-        return any(output.loss._is_opaque for output in self._outputs)
+    def is_opaque(self) -> bool:
+        return any(output.loss.is_opaque for output in self._outputs)
 
     def _new_matcher(self) -> Any:
         compiled = self._model.root._compile_loss
@@ -74,17 +75,19 @@ class CompiledLoss(Loss):
         )
         build = matcher.build
 
-        def note(y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Any:
+        def note(y_true: Tree, y_pred: Tree, sample_weight: Tree) -> np.float32:
             self._given.append((y_pred, y_true, sample_weight))
             return np.float32(0)
 
         def build_and_replace(y_true: Tree, y_pred: Tree) -> None:
             build(y_true, y_pred)
             for _, loss, factor, name in matcher._flat_losses:
-                while name == PENALTY or any(name == own.name for own in self._outputs):
+                while name == PENALTY or any(name == output.name for output in self._outputs):
                     name += "_"
                 self._outputs.append(_Output(name, KerasLoss(loss), 1.0 if factor is None else factor))
-            matcher._flat_losses = [own._replace(loss=note, loss_weights=None) for own in matcher._flat_losses]
+            matcher._flat_losses = [
+                flat._replace(loss=note, loss_weights=None) for flat in matcher._flat_losses
+            ]
             matcher._metrics[:] = [None] * len(matcher._metrics)
 
         matcher.build = build_and_replace
@@ -101,8 +104,8 @@ class CompiledLoss(Loss):
         if (key := repr(layouts)) not in self._routes:
             self._routes[key] = self._route(*layouts)
         return [
-            (own.name if len(self._outputs) > 1 else "", own, list(map(_filled, route, given)))
-            for own, route in zip(self._outputs, self._routes[key], strict=True)
+            (output.name if len(self._outputs) > 1 else "", output, list(map(_filled, route, given)))
+            for output, route in zip(self._outputs, self._routes[key], strict=True)
         ]
 
     def _route(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> list[Tree]:
@@ -119,13 +122,13 @@ class CompiledLoss(Loss):
 
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
         sums = {}
-        for term, own, given in self._matched(outputs, targets, sample_weight):
-            total, *others = own.loss.sums(*given).values()
+        for term, (_, loss, factor), given in self._matched(outputs, targets, sample_weight):
+            total, *others = loss.sums(*given).values()
             total = sum(others, total)
-            if isinstance(own.factor, (int, float)) and not own.factor:
+            if isinstance(factor, (int, float)) and not factor:
                 sums[term] = total * 0.0 + ops.stop_gradient(total) * _NEGLIGIBLE
             else:
-                sums[term] = total * getattr(own.factor, "value", own.factor)
+                sums[term] = total * getattr(factor, "value", factor)
         if (penalty := self._model.penalty()) is not None:
             sums[PENALTY] = penalty * sizes.factor(sizes.rows(targets), penalty)
         elif not sums and self._model.training:
@@ -134,25 +137,22 @@ class CompiledLoss(Loss):
             )
         return sums
 
-    def weights(self, targets: Tree) -> Weights:
-        return self._masked_weights(None, targets, None)
-
-    def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
-        rows = super().weights(targets)
-        each = {
-            term: weight_of("", own.loss._masked_weights(*given))
-            for term, own, given in self._matched(outputs, targets, sample_weight)
+    def masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+        weights = {
+            term: weight_of("", output.loss.masked_weights(*given))
+            for term, output, given in self._matched(outputs, targets, sample_weight)
         }
-        return rows if all(map(counts_rows, each.values())) else each | {PENALTY: rows}
+        return joined_weights({PENALTY: row_count(targets)} | weights)
 
     def check(self, outputs: Tree, targets: Tree) -> None:
         if self._matcher is None:
             self._matched(outputs, targets, None)
 
-    def logged(self, terms: Mapping[str, float]) -> dict[str, float]:
+    def extra_logs(self, terms: Mapping[str, float]) -> dict[str, float]:
         """Keras's names for the losses of several outputs, which it logs before their weights."""
-        weighed = [own for own in self._outputs if own.name in terms and len(self._outputs) > 1]
-        return {f"{own.name}_loss": terms[own.name] / (float(own.factor) or _NEGLIGIBLE) for own in weighed}
+        factors = {name: float(factor) or _NEGLIGIBLE for name, _, factor in self._outputs if name in terms}
+        names = factors if len(self._outputs) > 1 else ()
+        return {f"{name}_loss": terms[name] / factors[name] for name in names}
 
 
 def _filled(layout: Tree, part: Tree) -> Tree:
@@ -162,9 +162,9 @@ def _filled(layout: Tree, part: Tree) -> Tree:
 class OverriddenLoss(CompiledLoss):
     """The model's own `compute_loss`, which is called on the whole batch as Keras calls it."""
 
-    _is_opaque = True
+    is_opaque = True
 
-    def __init__(self, model: keras.KerasModel) -> None:
+    def __init__(self, model: KerasModel) -> None:
         super().__init__(model)
         self.needs_targets = False
 

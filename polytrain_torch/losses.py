@@ -1,17 +1,18 @@
-"""torch's own losses, whose means have known denominators. This uses the torch that the user loaded."""
+"""torch's own losses, whose means have known denominators."""
 
 import copy
 import math
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from torch import Tensor, nn
 
 from polytrain import ops
 from polytrain.data.loading.sample_weights import weighed
 from polytrain.losses.base import UNDIVIDED, Loss, Weights
 from polytrain.losses.broadcasting import aligned
-from polytrain.ops import Tensor
+from polytrain.losses.functions import options_of
 from polytrain.utils.labels import check_labels
 from polytrain.utils.tree import Tree
 
@@ -31,22 +32,16 @@ _OVER_ELEMENTS = {
 }
 
 
-def adopt(function: Any) -> Loss | None:
+def adopt(function: object) -> Loss | None:
     """For a module, a subclass that keeps its `forward`, the function behind it, or a `partial` of that."""
-    if "torch" not in sys.modules or {"size_average", "reduce"} & options_of(function).keys():
+    if {"size_average", "reduce"} & options_of(function).keys():
         return None
-    nn, plain = sys.modules["torch"].nn, function.func if isinstance(function, partial) else function
+    plain = function.func if isinstance(function, partial) else function
+    forward = getattr(type(function), "forward", None)
     for kind, name in (_OVER_LABELS | _OVER_ELEMENTS).items():
-        if plain is getattr(nn.functional, name) or (
-            getattr(type(function), "forward", None) is getattr(nn, kind).forward
-        ):
+        if plain is getattr(nn.functional, name) or forward is getattr(nn, kind).forward:
             return _OverLabels(function, kind) if kind in _OVER_LABELS else _OverElements(function, kind)
     return None
-
-
-def options_of(function: Any) -> Mapping[str, Any]:
-    """Read at each call, as a hook may change them."""
-    return function.keywords if isinstance(function, partial) else getattr(function, "__dict__", {})
 
 
 def _beside(weight: Tensor, other: Tensor) -> Tensor:
@@ -77,11 +72,11 @@ class _OverLabels(_TorchLoss):
         options = self._options()
         if options["weight"] is not None:
             options["weight"] = _beside(options["weight"], outputs).to(outputs.dtype)
-        function = getattr(sys.modules["torch"].nn.functional, _OVER_LABELS[self._name])
+        function = getattr(nn.functional, _OVER_LABELS[self._name])
         labels = targets if targets.is_floating_point() else targets.long()
         if sample_weight is not None:
-            each = function(outputs, labels, reduction="none", **options)
-            return {"": ops.sum(weighed(each, sample_weight, self._name))}
+            errors = function(outputs, labels, reduction="none", **options)
+            return {"": ops.sum(weighed(errors, sample_weight, self._name))}
         reduction = "none" if self._reduction == "none" else "sum"
         return {"": function(outputs, labels, reduction=reduction, **options)}
 
@@ -106,6 +101,10 @@ class _OverLabels(_TorchLoss):
 class _OverElements(_TorchLoss):
     """The mean is over all elements, so a batch of longer rows counts for more."""
 
+    @property
+    def single_score_is_logit(self) -> bool | None:
+        return {"BCELoss": False, "BCEWithLogitsLoss": True}.get(self._name)
+
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
         fitted = aligned(outputs, targets, self._name)
         fitted = fitted if fitted.is_complex() else fitted.to(outputs.dtype)
@@ -114,7 +113,7 @@ class _OverElements(_TorchLoss):
         value = self.function(outputs, fitted)
         return {"": value if self._reduction == "sum" else value * self.weights(targets)}
 
-    def _unreduced(self) -> Any:
+    def _unreduced(self) -> Callable[..., Tensor]:
         if not hasattr(self.function, "reduction"):
             return partial(self.function, reduction="none")
         module = copy.copy(self.function)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from polytrain.data.loading import device_tensors
-from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.sources import Source
 from polytrain.distributed import progress
+from polytrain.evaluation.passes import Round
 from polytrain.losses.base import weight_of
 from polytrain.losses.model_loss import Computed
 from polytrain.step.capabilities import FullStrategy
@@ -19,7 +19,7 @@ from polytrain.utils.tree import Tree
 def scores(
     strategy: FullStrategy,
     source: Source,
-    rounds: Iterator[list[tuple[int, Shard]]],
+    rounds: Iterator[Round],
     phase: str | None,
     check: Callable[[Tree], None],
 ) -> Iterator[tuple[tuple[int, int], Scored]]:

@@ -1,16 +1,22 @@
-"""Joins the outputs of batches into those of all rows."""
+"""Predicts, and joins the outputs of batches into those of all rows."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading.lists import Trial
+from polytrain.data.loading.collation import empty_error
+from polytrain.data.loading.sources import Source
+from polytrain.distributed.replicas import share_buffers
+from polytrain.evaluation import passes
+from polytrain.step.capabilities import FullStrategy
+from polytrain.step.program import Program
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
 
-class Rows(NamedTuple):
+class _RowLayout(NamedTuple):
     """Where a model's outputs have their rows."""
 
     are_items: bool = False
@@ -19,40 +25,57 @@ class Rows(NamedTuple):
     """For each leaf, if any has them on another axis than the first, as an RNN's last state does."""
 
 
-def find_rows(inputs: Tree, outputs: Tree, trial: Trial) -> Rows:
+def predict(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> Tree:
+    """The outputs for all rows in the data's order; a list with each sample's, where their shapes differ."""
+    share_buffers(strategy, program)
+    work, local = partial(passes.outputs_of, strategy, source, phase=phase), []
+    rows = None if source.windows is None else _RowLayout()
+    for group in passes.rounds(source, strategy.local_replicas):
+        for number, shard, outputs in passes.run_round(strategy, program, group, work, ("predict", phase)):
+            rows = rows or _find_rows(shard.inputs, outputs, source.reading.trial)
+            local.append((number, outputs))
+    is_counted = strategy.rank < source.counted_processes()
+    gathered = [part for part in strategy.gather((rows, local if is_counted else [])) if part[1]]
+    if not gathered:
+        raise empty_error(source.reading.name)
+    numbered = sorted((pair for _, part in gathered for pair in part), key=lambda pair: pair[0])
+    return _concatenate([outputs for _, outputs in numbered], gathered[0][0], source.row_indices)
+
+
+def _find_rows(inputs: Tree, outputs: Tree, trial: Callable[[Tree], Tree]) -> _RowLayout:
     """Shapes may fit by chance, so where there is any doubt the model is shown another number of rows."""
     rows, length = tree.count_rows(inputs), len(outputs) if isinstance(outputs, (list, tuple)) else None
     if isinstance(inputs, tree.Items):
-        return Rows(are_items=length == rows)
+        return _RowLayout(are_items=length == rows)
     if isinstance(inputs, tuple) and length == len(inputs):
         # The inputs may be a list of images, and not several inputs.
         longer = trial((*inputs, inputs[0]))
         if isinstance(longer, (list, tuple)) and len(longer) > len(inputs):
-            return Rows(are_items=True)
+            return _RowLayout(are_items=True)
     shapes = [getattr(leaf, "shape", ()) for leaf in tree.leaves(outputs)]
     if length != rows and all(shape[:1] == (rows,) and rows not in shape[1:2] for shape in shapes):
-        return Rows()
+        return _RowLayout()
     if not all(isinstance(leaf, np.ndarray) for leaf in tree.leaves(inputs)):
-        return Rows()
+        return _RowLayout()
     others = 3 if rows == 2 else 2
     second = trial(tree.map_leaves(lambda array: array[:1].repeat(others, 0), inputs))
     if second is None:
-        return Rows()
+        return _RowLayout()
     if length is not None and length != len(second):
-        return Rows(are_items=True)
+        return _RowLayout(are_items=True)
     pairs = [
         list(zip(shape, getattr(leaf, "shape", ()), strict=False))
         for shape, leaf in zip(shapes, tree.leaves(second), strict=False)
     ]
     axes = [sizes.index((rows, others)) if (rows, others) in sizes else 0 for sizes in pairs]
-    return Rows(axes=axes if any(axes) else None)
+    return _RowLayout(axes=axes if any(axes) else None)
 
 
-def concatenate(parts: Sequence[Tree], rows: Rows, indices: np.ndarray | None) -> Tree:
+def _concatenate(parts: Sequence[Tree], rows: _RowLayout, indices: np.ndarray | None) -> Tree:
     """In the form of one batch's outputs, or a list with each row's where their shapes differ. `indices` sort the rows."""
     order = None if indices is None else np.argsort(indices, kind="stable")
     if rows.are_items:
-        return _sorted([item for part in parts for item in part], order)
+        return _sorted([sample for part in parts for sample in part], order)
     axes = rows.axes or [0] * len(tree.leaves(parts[0]))
     batches = [_rows_first(part, axes) for part in parts]
     if len({tuple(leaf.shape[1:] for leaf in leaves) for leaves in batches}) == 1:
@@ -60,13 +83,13 @@ def concatenate(parts: Sequence[Tree], rows: Rows, indices: np.ndarray | None) -
         return tree.with_leaves(
             parts[0], [np.moveaxis(leaf, 0, axis) for leaf, axis in zip(whole, axes, strict=True)]
         )
-    each = []
+    samples = []
     for part, leaves in zip(parts, batches, strict=True):
         # What a batch has once, such as its loss, goes to each of its rows.
         count = max(map(len, leaves))
         columns = [leaf.repeat(count, 0) if len(leaf) == 1 else leaf for leaf in leaves]
-        each += [tree.with_leaves(part, row) for row in zip(*columns, strict=True)]
-    return _sorted(each, order)
+        samples += [tree.with_leaves(part, row) for row in zip(*columns, strict=True)]
+    return _sorted(samples, order)
 
 
 def _rows_first(outputs: Tree, axes: Sequence[int]) -> list[np.ndarray]:
@@ -79,7 +102,7 @@ def _rows_first(outputs: Tree, axes: Sequence[int]) -> list[np.ndarray]:
     return arrays
 
 
-def _sorted(rows: Any, order: np.ndarray | None) -> Any:
+def _sorted(rows: Tree, order: np.ndarray | None) -> Tree:
     if order is None or len(rows) != len(order):
         return rows
     return [rows[at] for at in order] if isinstance(rows, list) else rows[order]

@@ -1,25 +1,67 @@
 """Reads the values of past steps from the device, and averages them for the log."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from polytrain.errors import warn
-from polytrain.evaluation.scoring import flat_values
+from polytrain.evaluation.tally import RowMeans, flat_values
 from polytrain.losses.base import loss_values
+from polytrain.losses.conventions import AttachedLoss
 from polytrain.state import Report, RunState
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import LOWEST_SCALE
 from polytrain.step.program import Program
-from polytrain_keras.logs import EpochMeans
+from polytrain.step.values import ScoredStep
+from polytrain.utils.tree import Tree
 
 _MOST_SKIPS = 1000
+
+
+class _EpochMeans:
+    """A compiled model's loss and metrics over the training batches of the epoch so far, as Keras's `fit` logs them."""
+
+    def __init__(self, program: Program) -> None:
+        self._loss, self._metric = program.loss, program.objective.training_metric
+        self._start()
+
+    def _start(self) -> None:
+        self._terms, self._is_over = RowMeans(), False
+        self._state = None if self._metric is None else self._metric.empty()
+
+    def add(self, parts: Sequence[ScoredStep], terms: Mapping[str, float], starts_epoch: bool) -> None:
+        """One step, as each process saw it. A step whose loss is not finite comes without terms."""
+        if self._is_over or starts_epoch:
+            self._start()
+        for term, value in terms.items():
+            self._terms.add(term, value, sum(part.rows for part in parts))
+        if self._metric is not None:
+            for reduced in (reduced for part in parts for reduced in part.reduced):
+                self._state = self._metric.update(self._state, reduced)
+        self._is_over = parts[0].ends_epoch
+
+    def values(self) -> dict[str, Tree]:
+        values = self._terms.values(self._loss) if isinstance(self._loss, AttachedLoss) else {}
+        return values if self._metric is None else values | flat_values("", self._metric.compute(self._state))
+
+    def state_dict(self) -> dict[str, Tree]:
+        return {"totals": self._terms.totals, "metrics": self._state, "is_over": self._is_over}
+
+    def load_state_dict(self, saved: Mapping[str, Tree] | None) -> None:
+        self._start()
+        if saved and not saved["is_over"]:
+            self._terms.totals = saved["totals"]
+            if (
+                self._metric is not None
+                and saved["metrics"] is not None
+                and self._metric.fits(saved["metrics"])
+            ):
+                self._state = saved["metrics"]
 
 
 class StepStatistics:
     def __init__(self, strategy: FullStrategy, program: Program) -> None:
         self._strategy = strategy
-        self._epoch = EpochMeans(program) if program.logs_as_keras else None
+        self._epoch = _EpochMeans(program) if program.objective.logs_epoch_means else None
         self.report = Report()
         self._totals: dict[str, list[float]] = {}
         self._streak = 0
@@ -33,12 +75,12 @@ class StepStatistics:
 
     def read(self, state: RunState, lr: float) -> None:
         """Wait for the device. All processes call this at the same steps."""
-        own = self._strategy.read_steps()
-        if not own:
+        steps = self._strategy.read_steps()
+        if not steps:
             return
         state.non_finite_streak, is_dynamic = 0, state.trainer.program.precision.is_dynamic
-        scores = self._read_scores(len(own))
-        for step, parts in enumerate(zip(*self._strategy.gather(own), strict=True), state.step - len(own)):
+        scores = self._read_scores(len(steps))
+        for step, parts in enumerate(zip(*self._strategy.gather(steps), strict=True), state.step - len(steps)):
             terms = {term: sum([part.terms[term] for part in parts]) for term in parts[0].terms}
             values = loss_values(terms) | {"grad_norm": parts[0].grad_norm}
             skipped = not math.isfinite(values["grad_norm"])
@@ -61,8 +103,8 @@ class StepStatistics:
                     total[1] += 1
         self.report = Report(state.step, values["loss"], terms, values["grad_norm"], lr, skipped, scale)
 
-    def _read_scores(self, steps: int) -> Iterator[Any]:
-        scores: list[Any] = getattr(self._strategy, "read_scores", list)() if self._epoch is not None else []
+    def _read_scores(self, steps: int) -> Iterator[Sequence[ScoredStep]]:
+        scores = self._strategy.read_scores() if self._epoch is not None else []
         if self._epoch is not None and len(scores) != steps:
             warn(
                 "This strategy does not score the training batches, so the compiled metrics are only evaluated."
@@ -80,12 +122,12 @@ class StepStatistics:
         means = {f"train/{key}": total / steps if steps else math.nan for key, (total, steps) in totals.items()}
         return means | flat_values("train", self._epoch.values()) if means and self._epoch else means
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Tree]:
         skips = {"streak": self._streak, "skipped": self.skipped, "counted_from": self.counted_from}
         return {"totals": self._totals, **skips} | ({"epoch": self._epoch.state_dict()} if self._epoch else {})
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Tree]) -> None:
         self._totals, self._streak = saved["totals"], saved["streak"]
-        self.skipped, self.counted_from = saved.get("skipped", []), saved.get("counted_from", 0)
+        self.skipped, self.counted_from = saved["skipped"], saved["counted_from"]
         if self._epoch is not None:
             self._epoch.load_state_dict(saved.get("epoch"))

@@ -7,9 +7,9 @@ from polytrain.losses.base import Loss
 from polytrain.losses.classification import CrossEntropy
 from polytrain.losses.combined import Sum
 from polytrain.losses.elementwise import L1, MSE, BinaryCrossEntropy
+from polytrain.losses.functions import Separable
 from polytrain.losses.model_loss import OwnLoss
 from polytrain.losses.overlap import Dice, IoU, Tversky
-from polytrain.losses.separable import Separable
 
 __all__ = [
     "L1",

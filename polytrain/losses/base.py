@@ -1,7 +1,6 @@
 """Losses as sums and weights, which is what makes an update independent of how its batch is split."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from polytrain import ops
 from polytrain.data.loading.sample_weights import TO_DROP, takes_weights
@@ -10,11 +9,15 @@ from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils.tree import Tree
 
-Weights = Any
-"""A number or a scalar tensor for all terms, or a dict with one for each."""
+Count = Tensor
+"""A number, or a scalar tensor."""
+Weights = Tree
+"""One count for all terms, or a dict with one for each."""
 
 UNDIVIDED = -1
 """The weight of a term that is a plain sum. It is negative, so a total over micro-batches and replicas is too."""
+PENALTY = "penalty"
+"""The term that a model's own regularisers add."""
 
 
 class Joined:
@@ -28,8 +31,9 @@ class RowCount(int):
     """A weight that is the number of rows. The batch plan knows its total, which spares replicas a collective."""
 
 
-def counts_rows(weights: Weights) -> bool:
-    return isinstance(weights, RowCount)
+def row_count(targets: Tree) -> Count:
+    rows = sizes.rows(targets)
+    return RowCount(rows) if isinstance(rows, int) else rows
 
 
 class Loss:
@@ -52,8 +56,15 @@ class Loss:
         {'loss': 2.0, 'loss/error': 2.0}
     """
 
-    _is_opaque = False
-    """Whether it may couple rows, or divide by something unknown, and so must see the whole batch."""
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it may couple rows, or divide by something unknown, and so must see the whole batch."""
+        return False
+
+    @property
+    def single_score_is_logit(self) -> bool | None:
+        """For a binary cross-entropy, how it reads a score. Metrics that were not told follow it."""
+        return None
 
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
         """Returns each term's sum over the rows of one micro-batch, as a scalar tensor.
@@ -76,15 +87,13 @@ class Loss:
         Args:
             targets: The targets of one micro-batch, as tensors.
         """
-        rows = sizes.rows(targets)
-        return RowCount(rows) if isinstance(rows, int) else rows
+        return row_count(targets)
 
-    def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
-        """`weights`, for outputs with a Keras mask and for sample weights, either of which may be None.
-
-        A loss that holds other losses passes this on.
-        """
+    def masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+        """Takes the place of `weights` if the `outputs` have masks, or there is a `sample_weight`. Either may be None."""
         return self.weights(targets)
+
+    _masked_weights = masked_weights  # UNTIL portable: TranslatedLoss defines and calls masked_weights
 
     def check(self, outputs: Tree, targets: Tree) -> None:
         """Raises `PolytrainError` for targets that the loss cannot take. By default it accepts any.
@@ -98,7 +107,14 @@ class Loss:
         """
 
 
-def sums_of(loss: Any, outputs: Tree, targets: Tree, sample_weight: Tree) -> dict[str, Tensor]:
+class MaskedLoss(Loss):
+    """A loss that defines only `masked_weights`, as one does that holds other losses."""
+
+    def weights(self, targets: Tree) -> Weights:
+        return self.masked_weights(None, targets, None)
+
+
+def sums_of(loss: Loss, outputs: Tree, targets: Tree, sample_weight: Tree) -> dict[str, Tensor]:
     if sample_weight is None:
         return loss.sums(outputs, targets)
     if not takes_weights(loss.sums):
@@ -106,10 +122,16 @@ def sums_of(loss: Any, outputs: Tree, targets: Tree, sample_weight: Tree) -> dic
             f"The data has sample weights, which the loss {type(loss).__name__} does not take. Give its sums the "
             f"argument sample_weight=None, and multiply the values by it. {TO_DROP}"
         )
-    return loss.sums(outputs, targets, sample_weight=sample_weight)
+    return loss.sums(outputs, targets, sample_weight=sample_weight)  # type: ignore[call-arg]
 
 
-def weight_of(term: str, weights: Weights) -> Any:
+def weights_of(loss: Loss, masked_outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+    if masked_outputs is None and sample_weight is None:
+        return loss.weights(targets)
+    return loss.masked_weights(masked_outputs, targets, sample_weight)
+
+
+def weight_of(term: str, weights: Weights) -> Count:
     if not isinstance(weights, Mapping):
         return weights
     # A function's terms are not known before it runs, so "name/term" falls back on the weight of "name".
@@ -121,12 +143,12 @@ def weight_of(term: str, weights: Weights) -> Any:
     return weights[key]
 
 
-def divided(value: Any, total: float) -> Any:
+def divided(value: float, total: float) -> float:
     """A sum over its total weight. A total of zero gives zero."""
     return value if total < 0 else value * (1 / total if total else 0.0)
 
 
-def times(mean: Tensor, count: Any) -> Tensor:
+def times(mean: Tensor, count: Count) -> Tensor:
     """The sum behind a mean. A mean over nothing is NaN, and its sum is zero."""
     if isinstance(count, (int, float)):
         return mean if count == UNDIVIDED else mean * count if count else ops.zeros_like(mean)

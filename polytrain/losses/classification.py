@@ -50,18 +50,17 @@ class CrossEntropy(Loss):
     def sums(self, outputs: Tensor, targets: Tensor, sample_weight: Tensor = None) -> dict[str, Tensor]:
         check_label_shape(outputs, targets, self.class_axis, "CrossEntropy")
         scores = ops.moveaxis(outputs, self.class_axis, -1)
-        each = ops.cross_entropy(scores, targets, ignore_index=self.ignore_index)
+        errors = ops.cross_entropy(scores, targets, ignore_index=self.ignore_index)
         if self.class_weights is not None:
-            each = each * self._weight_of_each(targets, scores.dtype)
+            errors = errors * self._label_weights(targets, scores.dtype)
         if self.label_smoothing:
-            each = (1 - self.label_smoothing) * each + self.label_smoothing * self._uniform_loss(
-                scores, targets
-            )
-        return {"": ops.sum(weighed(each, sample_weight, "CrossEntropy"))}
+            uniform = self._uniform_loss(scores, targets)
+            errors = (1 - self.label_smoothing) * errors + self.label_smoothing * uniform
+        return {"": ops.sum(weighed(errors, sample_weight, "CrossEntropy"))}
 
     def weights(self, targets: Tensor) -> Weights:
         if self.class_weights is not None:
-            return ops.sum(self._weight_of_each(targets, "float64"))
+            return ops.sum(self._label_weights(targets, "float64"))
         if self.ignore_index is not None:
             return ops.sum(self._counted(targets))
         return super().weights(targets) if len(targets.shape) == 1 else sizes.count(targets)
@@ -83,7 +82,7 @@ class CrossEntropy(Loss):
     def _zero_where_ignored(self, values: Tensor, targets: Tensor) -> Tensor:
         return values if self.ignore_index is None else ops.where(self._counted(targets), values, 0)
 
-    def _weight_of_each(self, targets: Tensor, dtype: object) -> Tensor:
+    def _label_weights(self, targets: Tensor, dtype: object) -> Tensor:
         table = ops.asarray(self.class_weights, like=targets, dtype=dtype)
         return self._zero_where_ignored(ops.take(table, self._zero_where_ignored(targets, targets)), targets)
 

@@ -1,14 +1,25 @@
 """Several losses as one."""
 
-from typing import Any
+from collections.abc import Mapping
 
-from polytrain.losses.base import Loss, Weights, counts_rows, sums_of, weight_of
-from polytrain.losses.functions import as_loss
+from polytrain.losses.adoption import GivenLoss, as_loss
+from polytrain.losses.base import (
+    PENALTY,
+    Loss,
+    MaskedLoss,
+    RowCount,
+    Weights,
+    row_count,
+    sums_of,
+    weights_of,
+)
+from polytrain.native.models import ModelInterface
+from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils.tree import Tree
 
 
-class Sum(Loss):
+class Sum(MaskedLoss):
     """Adds up several losses of the same outputs and targets.
 
     Args:
@@ -21,11 +32,9 @@ class Sum(Loss):
         {'loss': 5.0, 'loss/squared': 4.0, 'loss/absolute': 1.0}
     """
 
-    def __init__(self, **parts: Any) -> None:
+    def __init__(self, **parts: GivenLoss | tuple[float, GivenLoss]) -> None:
         pairs = {name: part if isinstance(part, tuple) else (1.0, part) for name, part in parts.items()}
-        self.parts: dict[str, tuple[float, Any]] = {
-            name: (factor, as_loss(loss)) for name, (factor, loss) in pairs.items()
-        }
+        self.parts = {name: (factor, as_loss(loss)) for name, (factor, loss) in pairs.items()}
 
     def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
         return {
@@ -34,23 +43,41 @@ class Sum(Loss):
             for term, value in sums_of(loss, outputs, targets, sample_weight).items()
         }
 
-    def weights(self, targets: Tree) -> Weights:
-        return _joined({name: loss.weights(targets) for name, (_, loss) in self.parts.items()})
-
-    def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+    def masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
         given = outputs, targets, sample_weight
-        return _joined({name: loss._masked_weights(*given) for name, (_, loss) in self.parts.items()})
+        return joined_weights({name: weights_of(loss, *given) for name, (_, loss) in self.parts.items()})
 
     def check(self, outputs: Tree, targets: Tree) -> None:
         for _, loss in self.parts.values():
             loss.check(outputs, targets)
 
 
-def _joined(each: dict[str, Weights]) -> Weights:
-    if all(map(counts_rows, each.values())):
-        return next(iter(each.values()))
+class WithPenalty(MaskedLoss):
+    """Adds what the model's own regularisers ask for, as the term "penalty"."""
+
+    def __init__(self, loss: Loss, model: ModelInterface) -> None:
+        self.loss, self._penalty = loss, model.penalty
+
+    def sums(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tensor]:
+        sums = sums_of(self.loss, outputs, targets, sample_weight)
+        if (penalty := self._penalty()) is None:
+            return sums
+        return sums | {PENALTY: penalty * sizes.factor(sizes.rows(targets), penalty)}
+
+    def masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+        weights = weights_of(self.loss, outputs, targets, sample_weight)
+        return joined_weights({"": weights, PENALTY: row_count(targets)})
+
+    def check(self, outputs: Tree, targets: Tree) -> None:
+        self.loss.check(outputs, targets)
+
+
+def joined_weights(parts: Mapping[str, Weights]) -> Weights:
+    """The weights of several losses, whose terms are prefixed with their names."""
+    if all(isinstance(weights, RowCount) for weights in parts.values()):
+        return next(iter(parts.values()))
     return {
-        f"{name}/{term}" if term else name: weight_of(term, own)
-        for name, own in each.items()
-        for term in (own if isinstance(own, dict) else [""])
+        "/".join(filter(None, (name, term))): weight
+        for name, weights in parts.items()
+        for term, weight in (weights if isinstance(weights, dict) else {"": weights}).items()
     }

@@ -9,7 +9,7 @@ from polytrain.ops import Tensor
 
 
 class _Elementwise(Loss):
-    def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
     def sums(self, outputs: Tensor, targets: Tensor, sample_weight: Tensor = None) -> dict[str, Tensor]:
@@ -18,8 +18,8 @@ class _Elementwise(Loss):
                 f"{type(self).__name__} got outputs of shape {tuple(outputs.shape)} and targets of shape "
                 f"{tuple(targets.shape)}. Reshape the targets to match, as broadcasting would hide a mistake."
             )
-        each = self._each(outputs, ops.astype(targets, outputs.dtype))
-        return {"": ops.sum(weighed(each, sample_weight, type(self).__name__))}
+        errors = self._errors(outputs, ops.astype(targets, outputs.dtype))
+        return {"": ops.sum(weighed(errors, sample_weight, type(self).__name__))}
 
     def weights(self, targets: Tensor) -> Weights:
         return sizes.count(targets)
@@ -28,14 +28,14 @@ class _Elementwise(Loss):
 class MSE(_Elementwise):
     """The mean of `(output - target) ** 2` over all elements. Outputs and targets must have the same shape."""
 
-    def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return ops.square(outputs - targets)
 
 
 class L1(_Elementwise):
     """The mean of `|output - target|` over all elements. Outputs and targets must have the same shape."""
 
-    def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return ops.abs(outputs - targets)
 
 
@@ -45,5 +45,9 @@ class BinaryCrossEntropy(_Elementwise):
     The model must not end in a sigmoid. The targets lie between 0 and 1, and have the shape of the outputs.
     """
 
-    def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    @property
+    def single_score_is_logit(self) -> bool | None:
+        return True if type(self) is BinaryCrossEntropy else None
+
+    def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return ops.softplus(outputs) - targets * outputs

@@ -1,40 +1,39 @@
-"""Where the metrics of other libraries become polytrain's.
+"""Where the metrics of other libraries become polytrain's."""
 
-What stands in for one follows `Metric`, and has a `name` for when the user gives none. If its state is not plain data,
-it also has `_packed(state)`, which gives what crosses to other processes. `merge` and `compute` take either form.
-"""
-
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from polytrain import backends
 from polytrain.errors import PolytrainError
-from polytrain.metrics.base import Metric
-from polytrain_keras import metrics as keras_metrics
+from polytrain.metrics.classes import OverClasses
 
 
-def adopted(metric: Any) -> Metric | None:
-    """None for anything but another library's metric."""
-    adopters = (getattr(adapter, "adopt_metric", None) for adapter in backends.imported())
-    found = (adopt(metric) for adopt in adopters if adopt is not None)
-    return next((own for own in found if own is not None), None) or keras_metrics.adopt(metric)
+def adopted(metric: object) -> Any:
+    """A `WrappedMetric` for another library's metric, and None for anything else."""
+    return backends.adopt_metric(metric)
 
 
-def as_metrics(given: Any) -> Any:
-    """The Trainer's `metrics` by name. What is not understood is returned as it is, for `Program` to refuse."""
+def as_metrics(given: object, from_logits: bool | None = None) -> Any:
+    """The Trainer's `metrics` by name. What is not understood is returned as it is, for `Program` to refuse.
+
+    A metric that is not told whether a single score is a logit takes `from_logits`, which is how the loss reads it.
+    """
     if given is None:
         return {}
     if isinstance(given, Mapping):
-        return {name: adopted(metric) or metric for name, metric in given.items()}
-    each: list[Any] = [adopted(metric) for metric in (given if isinstance(given, (list, tuple)) else [given])]
-    if not all(each):
+        return {name: adopted(metric) or _reading(metric, from_logits) for name, metric in given.items()}
+    metrics = list(map(adopted, given if isinstance(given, (list, tuple)) else [given]))
+    if not all(metrics):
         return given
-    names = [metric.name for metric in each]
+    names = [metric.name for metric in metrics]
     if len(set(names)) < len(names):
         raise PolytrainError(f"Two of the metrics {names} have one name. Give metrics as a dict of names.")
-    return dict(zip(names, each, strict=True))
+    return dict(zip(names, metrics, strict=True))
 
 
-def packed(metric: Any, state: Any) -> Any:
-    """`state` as it is sent to other processes."""
-    return metric._packed(state) if hasattr(metric, "_packed") else state
+def _reading(metric: object, from_logits: bool | None) -> object:
+    if isinstance(metric, OverClasses) and metric.from_logits is None and from_logits is not None:
+        metric = copy.copy(metric)
+        metric.from_logits = from_logits
+    return metric

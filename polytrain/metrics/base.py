@@ -1,11 +1,11 @@
 """What a metric is."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from polytrain.data.loading.sample_weights import TO_DROP, takes_weights
 from polytrain.errors import PolytrainError
-from polytrain.utils.tree import Tree
+from polytrain.utils.tree import Part, Tree
 
 
 @runtime_checkable
@@ -43,10 +43,10 @@ class Metric(Protocol):
         {'worst': 3.0}
     """
 
-    def empty(self) -> Any:
+    def empty(self) -> Tree:
         """Returns the state before any sample. Each evaluation starts from it."""
 
-    def update(self, state: Any, reduced: Any) -> Any:
+    def update(self, state: Tree, reduced: Tree) -> Tree:
         """Returns the state after one more batch.
 
         Args:
@@ -54,14 +54,46 @@ class Metric(Protocol):
             reduced: What `reduce` returned, or without that method `(outputs, targets)`, as NumPy arrays.
         """
 
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: Tree, b: Tree) -> Tree:
         """Returns the state of all the samples that went into the states `a` and `b`."""
 
-    def compute(self, state: Any) -> float | Mapping[str, Any]:
+    def compute(self, state: Tree) -> float | Mapping[str, Tree]:
         """Returns the score for `state`: a number, or a dict whose entries are logged as `NAME/KEY`."""
 
 
-def reduced_by(metric: Any, outputs: Tree, targets: Tree, sample_weight: Tree) -> Tree:
+class WrappedMetric:
+    """The base of what stands in for another library's metric, or for a metric that sees only some parts."""
+
+    name = ""
+    """For when the user gives none."""
+    picked: tuple[Part, Part] | None = None
+    """The parts of the outputs and of the targets that it sees."""
+    classes_second = False
+    """Whether it expects the classes on the second axis, wherever the model has them."""
+    needs_example = False
+    """Whether it makes its state at its first batch, which therefore must not be traced."""
+
+    def pack(self, state: Tree) -> Tree:
+        """`state` as plain data, for other processes. `merge` and `compute` take either form."""
+        return state
+
+
+class AttachedMetrics(WrappedMetric, Metric):
+    """The metrics that came with a model, as by Keras's `compile`. They score the training batches too."""
+
+    def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> Tree:
+        raise NotImplementedError
+
+    def fits(self, saved: Tree) -> bool:
+        """Whether a checkpoint's state is of these metrics, which may have been changed since."""
+        raise NotImplementedError
+
+
+def packed(metric: Metric, state: Tree) -> Tree:
+    return metric.pack(state) if isinstance(metric, WrappedMetric) else state
+
+
+def reduced_by(metric: Metric, outputs: Tree, targets: Tree, sample_weight: Tree) -> Tree:
     """What the metric's `update` is given for one batch."""
     if sample_weight is None:
         return metric.reduce(outputs, targets) if hasattr(metric, "reduce") else (outputs, targets)
@@ -70,7 +102,7 @@ def reduced_by(metric: Any, outputs: Tree, targets: Tree, sample_weight: Tree) -
     return metric.reduce(outputs, targets, sample_weight=sample_weight)
 
 
-def unweighted_error(metric: Any) -> PolytrainError:
+def unweighted_error(metric: object) -> PolytrainError:
     return PolytrainError(
         f"The data has sample weights, which the metric {getattr(metric, 'name', type(metric).__name__)} does not "
         "take. Evaluate on data without them, or write a metric with reduce(outputs, targets, sample_weight=None). "

@@ -1,9 +1,11 @@
 """Manual optimization: the user's step is a generator, and each `yield name, loss` makes that optimizer update."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError, require_choice
@@ -27,21 +29,17 @@ class Share(NamedTuple):
 
 def manual_losses(
     program: Program,
-    model: Any,
+    model: object,
     shards: Sequence[Shard],
     totals: Weights,
-    forward_scope: Callable[[Shard], AbstractContextManager[Any]],
+    forward_scope: Callable[[Shard], AbstractContextManager[object]],
     note_update: Callable[[str], None] | None = None,
 ) -> Iterator[Share]:
     """Runs the step once for each micro-batch, side by side, so that all reach an update before any goes past it.
 
     The user's code runs inside `forward_scope`. A joined batch is one shard.
     """
-    assert program.step is not None
-    runs = [
-        program.step(model, inputs, targets.targets if type(targets) is Joined else targets)
-        for inputs, targets, _ in shards
-    ]
+    runs = [_started(program, model, inputs, targets) for inputs, targets, _ in shards]
     for turn in count():
         names = []
         for number, (shard, run) in enumerate(zip(shards, runs, strict=True)):
@@ -49,9 +47,9 @@ def manual_losses(
                 name, mean = _next_loss(run, program, may_end=turn > 0)
             names.append(name)
             if name != names[0]:
-                first, own = ("no more" if each is None else repr(each) for each in (names[0], name))
+                first, other = ("no more" if found is None else repr(found) for found in (names[0], name))
                 raise PolytrainError(
-                    f"The step yields {first} for one micro-batch and {own} for another. With accumulate, it must "
+                    f"The step yields {first} for one micro-batch and {other} for another. With accumulate, it must "
                     "yield the same names in the same order for all of them."
                 )
             if name is not None:
@@ -66,15 +64,19 @@ def manual_losses(
             note_update(names[0])
 
 
-def rehearse(program: Program, model: Any, inputs: Tree, targets: Tree) -> None:
+def rehearse(program: Program, model: object, inputs: Tree, targets: Tree) -> None:
     """Runs the step to its end, without any update."""
-    assert program.step is not None
-    run, may_end = program.step(model, inputs, targets.targets if type(targets) is Joined else targets), False
+    run, may_end = _started(program, model, inputs, targets), False
     while _next_loss(run, program, may_end)[0] is not None:
         may_end = True
 
 
-def _next_loss(run: Any, program: Program, may_end: bool) -> tuple[Any, Any]:
+def _started(program: Program, model: object, inputs: Tree, targets: Tree) -> object:
+    assert program.step is not None
+    return program.step(model, inputs, targets.targets if type(targets) is Joined else targets)
+
+
+def _next_loss(run: object, program: Program, may_end: bool) -> tuple[str | None, Tensor]:
     """Two Nones at the step's end."""
     yielded = next(run, None) if isinstance(run, Iterator) else run
     if yielded is None and may_end:
@@ -85,6 +87,15 @@ def _next_loss(run: Any, program: Program, may_end: bool) -> tuple[Any, Any]:
         )
     require_choice("optimizer in the step", yielded[0], program.parts)
     return yielded
+
+
+def merged_state(states: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Joins the `states` of several optimizers into one, whose keys start with each optimizer's name."""
+    return {f"{name}|{key}": array for name, state in states.items() for key, array in state.items()}
+
+
+def state_of(optimizer: str, merged: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {key.partition("|")[2]: array for key, array in merged.items() if key.startswith(f"{optimizer}|")}
 
 
 def no_gradient(name: str) -> PolytrainError:

@@ -1,5 +1,6 @@
 """What a strategy hands back to the loop."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -43,9 +44,7 @@ class ScoredStep(NamedTuple):
         """`reduced` has an entry for each shard of the batch, or none at all."""
         shards = [shard for micro_batch in batch.shards for shard in micro_batch]
         rows = sum(count_rows(shard.targets) for shard in shards if shard.valid)
-        return ScoredStep(
-            rows, batch.ends_epoch, [own for own, at in zip(reduced, shards, strict=False) if at.valid]
-        )
+        return ScoredStep(rows, batch.ends_epoch, list(compress(reduced, [shard.valid for shard in shards])))
 
 
 class Moments(NamedTuple):

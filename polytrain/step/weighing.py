@@ -1,11 +1,12 @@
 """Weighs micro-batches and replicas, so that their gradients add up to that of one big batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from operator import mul
 
 from polytrain import ops
 from polytrain.errors import PolytrainError
-from polytrain.losses.base import Weights, counts_rows, divided, weight_of
+from polytrain.losses.base import RowCount, Weights, divided, weight_of
 from polytrain.ops import Tensor
 from polytrain.utils import tree
 
@@ -18,13 +19,11 @@ def total(
     weights: Sequence[Weights], valid: Sequence[bool], rows: int | None, all_reduce: SumOverReplicas | None
 ) -> Weights:
     """The total over the micro-batches that are not padding, and then over the replicas."""
-    if rows is not None and counts_rows(weights[0]):
+    if rows is not None and isinstance(weights[0], RowCount):
         return rows
-    first, *others = [own for own, counts in zip(weights, valid, strict=True) if counts] or [
-        tree.map_leaves(lambda weight: weight * 0, weights[0])
-    ]
-    own = tree.map_leaves(lambda start, *rest: sum(rest, start), first, *others) if others else first
-    return own if all_reduce is None else tree.with_leaves(own, all_reduce(tree.leaves(own)))
+    first, *others = list(compress(weights, valid)) or [tree.map_leaves(lambda weight: weight * 0, weights[0])]
+    local = tree.map_leaves(lambda start, *rest: sum(rest, start), first, *others) if others else first
+    return local if all_reduce is None else tree.with_leaves(local, all_reduce(tree.leaves(local)))
 
 
 def normalise(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
@@ -12,23 +11,28 @@ from polytrain.nn import sizes
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
-Operation = tuple[Sequence[Any], Sequence[Any]]
+_Recorded = tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]
 """Its inputs and its results."""
 
 
 class BroadcastCheck:
     """Calls a loss, and checks each trace of it, or else the first eager call that has several rows."""
 
-    def __init__(self, sums: Callable[[Tree, Tree], Any]) -> None:
+    def __init__(self, sums: Callable[[Tree, Tree], Tree]) -> None:
         self._sums, self._was_checked = sums, False
 
-    def __call__(self, outputs: Tree, targets: Tree) -> Any:
+    def __call__(self, outputs: Tree, targets: Tree) -> Tree:
         if self._was_checked and tf.executing_eagerly():
             return self._sums(outputs, targets)
-        operations: list[Operation] = []
+        operations: list[_Recorded] = []
 
         def record(
-            kind: Any, inputs: Sequence[Any], attrs: Any, results: Sequence[Any], *_: Any, **__: Any
+            kind: str,
+            inputs: Sequence[tf.Tensor],
+            attrs: object,
+            results: Sequence[tf.Tensor],
+            *_: object,
+            **__: object,
         ) -> None:
             if tf.compat.as_str(kind) not in ("Shape", "Size", "Rank"):
                 operations.append((inputs, results))
@@ -45,15 +49,15 @@ class BroadcastCheck:
         return sums
 
 
-def _check(operations: list[Operation], outputs: Tree, targets: Tree) -> None:
+def _check(operations: list[_Recorded], outputs: Tree, targets: Tree) -> None:
     rows = tree.count_rows(targets)
     from_outputs, from_targets = (set(map(id, tree.leaves(part))) for part in (outputs, targets))
     for inputs, results in operations:
-        own_outputs = [tensor for tensor in inputs if id(tensor) in from_outputs]
-        own_targets = [tensor for tensor in inputs if id(tensor) in from_targets]
-        for three in product(own_outputs, own_targets, results):
+        of_outputs = [tensor for tensor in inputs if id(tensor) in from_outputs]
+        of_targets = [tensor for tensor in inputs if id(tensor) in from_targets]
+        for three in product(of_outputs, of_targets, results):
             if all(tensor.shape.rank is not None for tensor in three):
                 output, target, result = (tuple(tensor.shape) for tensor in three)
                 refuse_crossed_rows(output, target, result, rows)
-        if own_outputs or own_targets:
-            (from_outputs if own_outputs else from_targets).update(map(id, results))
+        if of_outputs or of_targets:
+            (from_outputs if of_outputs else from_targets).update(map(id, results))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
@@ -30,16 +29,16 @@ def reporting(reductions: Reductions) -> Iterator[None]:
 
 def _report(
     reductions: Reductions,
-    traced: Any,
-    kind: Any,
-    inputs: Sequence[Any],
-    attributes: Any,
-    outputs: Sequence[Any],
+    traced: tf.Graph | None,
+    kind: str,
+    inputs: Sequence[tf.Tensor],
+    attributes: object,
+    outputs: Sequence[tf.Tensor],
     op_name: str | None = None,
-    graph: Any = None,
+    graph: tf.Graph | None = None,
 ) -> None:
     kind = tf.compat.as_str(kind)
-    reductions.selects |= kind == "Where"
+    reductions.is_separable &= kind != "Where"
     # What is computed in a branch or a loop cannot be read outside it.
     if graph is not traced or len(outputs) != 1 or not inputs or outputs[0].shape.rank != 0:
         return
@@ -51,5 +50,5 @@ def _report(
     elif kind == "Sum":
         reductions.note(result, Reduction(total=result))
     elif result.dtype.is_floating:
-        reductions.is_linear = False
+        reductions.is_separable = False
         reductions.note(result, Reduction())

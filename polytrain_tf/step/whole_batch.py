@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from polytrain.data.loading.generators import Sources
 from polytrain.errors import PolytrainError
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.nn.twins import Built
@@ -16,14 +15,14 @@ from polytrain.step.program import Program
 from polytrain.step.rollback import weights_of
 from polytrain.step.whole_batch.intercepting import Interception
 from polytrain.step.whole_batch.pieces import DIFFERENTIATES
-from polytrain.step.whole_batch.replica import Replay
+from polytrain.step.whole_batch.replica import Form, Layer, PartCall, Replay
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_keras import calls as keras_calls
-from polytrain_keras import models as keras
+from polytrain_keras import with_mask_of
+from polytrain_keras.replica import ReplicaWithMasks, layer_calls
 from polytrain_tf import precision, variables
 from polytrain_tf.layers import Pass
-from polytrain_tf.native import KerasOnTensorFlow, ModuleModel
+from polytrain_tf.native.modules import ModuleModel
 from polytrain_tf.translation.model import Translated
 
 
@@ -40,33 +39,31 @@ def interception(program: Program, built: Built) -> Interception:
     if isinstance(built, Translated):
         # With its loss, the model is one graph.
         return Interception({} if isinstance(program.loss, ModelLoss) else {"": built}, "forward")
-    if isinstance(built, keras.KerasModel):
-        return Interception(keras_calls.layers_of(built, program.parts), "__call__")
+    if calls := layer_calls(built):
+        return Interception(calls.layers(program.parts), "__call__")
     if isinstance(built, ModuleModel):
         found = built.root._flatten(predicate=lambda part: isinstance(part, tf.Module), with_path=True)
-        return Interception(
-            {"": built.root} | {".".join(map(str, path)): part for path, part in found}, "__call__"
-        )
+        parts = {".".join(map(str, path)): part for path, part in found}
+        return Interception({"": built.root} | parts, "__call__")
     return Interception(built.modules, "__call__")
 
 
 def noted_pass(program: Program, built: Built) -> Callable[[], None]:
     """Gives what brings back a replica's results in the model's attributes, which all of one process write to."""
-    rollback = (
-        program.rollback(built.root) if program.has_opaque_loss or program.whole_batch.is_opaque else None
-    )
-    last_pass: Any = getattr(built, "last_pass", None)
+    is_opaque = program.objective.is_opaque or program.whole_batch.is_opaque
+    rollback, calls = program.rollback(built.root) if is_opaque else None, layer_calls(built)
+    last_pass = calls.model.last_pass if calls else None
 
     def bring_back() -> None:
         if rollback is not None:
             rollback.restore()
-        if isinstance(built, keras.KerasModel):
-            built.last_pass = last_pass
+        if calls and last_pass:
+            calls.model.last_pass = last_pass
 
     return bring_back
 
 
-class TensorFlowReplica:
+class TensorFlowReplica(ReplicaWithMasks):
     """For one trace of a step. Without `links`, it has no tape and no other replicas, as in a trial."""
 
     keeps_first = False
@@ -74,28 +71,19 @@ class TensorFlowReplica:
     def __init__(
         self, program: Program, built: Built, current_pass: Pass, index: int, links: Links | None
     ) -> None:
-        self.index, self._program, self._built, self._pass, self._links = (
-            index,
-            program,
-            built,
-            current_pass,
-            links,
-        )
-        self._keras = built if isinstance(built, KerasOnTensorFlow) else None
+        self._program, self._built, self._pass, self._links = program, built, current_pass, links
+        self.index, self._keras = index, layer_calls(built)
         self.takes_pieces = self._keras is None
         self.tape: tf.GradientTape | None = None
         self._graph = tf.compat.v1.get_default_graph()
         names = built.changing_buffers() if isinstance(built, Translated) else built.running_statistics()
         self._statistics = [built.tensors[name] for name in names]
-        self._calls: dict[Any, _Parts] = {}
+        self._calls: dict[object, _Parts] = {}
 
-    def random_sources(self) -> Sources:
-        return {}
+    def mode_of(self, module: Layer) -> object:
+        return self._built.phase, self._keras and self._keras.mode()
 
-    def mode_of(self, module: Any) -> Any:
-        return self._built.phase, self._keras and keras_calls.mode_of(module)
-
-    def ignored(self, module: Any) -> set[int]:
+    def ignored(self, module: Layer) -> set[int]:
         return weights_of(module) | set(map(id, self._statistics))
 
     def summed(self, x: tf.Tensor) -> tf.Tensor:
@@ -120,8 +108,8 @@ class TensorFlowReplica:
         return total
 
     def exchange(
-        self, forms: list[list[Any]], sizes: Sequence[Sequence[int]], rows: int | None
-    ) -> list[list[list[Any]]]:
+        self, forms: list[list[Form]], sizes: Sequence[Sequence[int]], rows: int | None
+    ) -> list[list[list[Form]]]:
         replicas = range(len(sizes[0]))
         if not tf.executing_eagerly():
             return [[[_scaled(form, rows, row[at]) for form in forms[0]] for row in sizes] for at in replicas]
@@ -132,9 +120,6 @@ class TensorFlowReplica:
         texts = self.summed(tf.constant(texts)).numpy().astype(np.uint8)
         return [json.loads(row[:length].tobytes()) for row, length in zip(texts, lengths, strict=True)]
 
-    def agree(self, verdict: bool) -> bool:
-        return verdict
-
     def can_split(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph
 
@@ -144,24 +129,17 @@ class TensorFlowReplica:
     def is_fatal(self, error: Exception) -> bool:
         return isinstance(error, (tf.errors.ResourceExhaustedError, MemoryError))
 
-    def prepared(self, method: Callable[..., Tree]) -> Callable[..., Tree]:
-        return method
-
-    def replay(self, module: Any) -> Callable[..., AbstractContextManager[Callable[[], bool]]]:
-        current, half_type, model = self._pass, self._program.precision.half_type, self._keras
-        seed, draws = current.seed, current.draws
-        on_keras = model and keras_calls.replay(model, module)
+    def replay(self, module: Layer) -> Callable[..., AbstractContextManager[Callable[[], bool]]]:
+        current, half_type = self._pass, self._program.precision.half_type
+        seed, draws, on_keras = current.seed, current.draws, self._keras and self._keras.replay(module)
+        model: Any = self._built
 
         @contextmanager
         def replayed(training: bool | None = None) -> Iterator[Callable[[], bool]]:
             now, current.seed, current.draws = (current.seed, current.draws, current.pool), seed, draws
             try:
-                if model is not None and on_keras:
-                    with (
-                        model.mixed(half_type),
-                        model.choosing_kernels(model._has_cudnn),
-                        on_keras(training) as more,
-                    ):
+                if on_keras:
+                    with model.mixed(half_type), model.choosing_kernels(), on_keras(training) as more:
                         yield more
                 else:
                     with precision.autocast(half_type), self._statistics_kept():
@@ -179,7 +157,7 @@ class TensorFlowReplica:
             variables.assign_here(variable, value)
 
     @contextmanager
-    def trying(self, module: Any, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
+    def trying(self, module: Layer, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
         built, mode = self._built, self._built.training
         try:
             built.set_mode(mode if training is None else training, built.phase)
@@ -189,51 +167,38 @@ class TensorFlowReplica:
             built.set_mode(mode, built.phase)
 
     def run(
-        self,
-        module: Any,
-        call: Callable[[list[Any]], Tree],
-        leaves: list[Any],
-        key: Any,
-        valid: bool,
-        replay: Replay | None,
+        self, module: Layer, call: PartCall, leaves: list[Tree], key: object, valid: bool, replay: Replay | None
     ) -> Tree:
         parts = self._calls.setdefault(key, _Parts())
         is_again = replay is not None and self.tape is not None
         with self.tape.stop_recording() if is_again and self.tape else nullcontext():
             outputs = self._part(call, _after(parts.earlier, leaves), valid)
-        results = tree.leaves(outputs)
-        parts.earlier = list(filter(_has_gradient, results))
+        parts.earlier = list(filter(_has_gradient, tree.leaves(outputs)))
         if not (replay and is_again and self._links and parts.earlier):
             return outputs
         inputs, parameters = list(filter(_has_gradient, leaves)), self._links.parameters
         constants = [tf.stop_gradient(result) for result in parts.earlier]
         parts.count += 1
 
-        def backward(*gradients: Any) -> list[tf.Tensor | None]:
+        def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
             dense = list(map(tf.convert_to_tensor, gradients))
             given = _after([*dense, *parts.earlier], leaves)
             with tf.GradientTape(watch_accessed_variables=False) as tape, replay():
                 tape.watch(sources := [*filter(_has_gradient, given), *parameters])
                 again = list(filter(_has_gradient, tree.leaves(self._part(call, given, valid))))
-            found = [
-                each if each is None else tf.convert_to_tensor(each)
-                for each in tape.gradient(again, sources, dense)
-            ]
+            found = tree.map_leaves(tf.convert_to_tensor, list(tape.gradient(again, sources, dense)))
             of_parameters = parts.add(found[len(inputs) :])
-            parts.earlier = [each for each in (*found[: len(inputs)], *parts.sums) if each is not None]
+            parts.earlier = tree.leaves([found[: len(inputs)], parts.sums])
             return [*found[: len(inputs)], *of_parameters]
 
         @tf.custom_gradient
-        def linked(*sources: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+        def linked(*sources: tf.Tensor) -> tuple[list[tf.Tensor], object]:
             return list(map(tf.identity, constants)), backward
 
         links = iter(linked(*map(tf.convert_to_tensor, (*inputs, *parameters))))
-        return tree.with_leaves(
-            outputs,
-            [keras.with_mask_of(each, next(links)) if _has_gradient(each) else each for each in results],
-        )
+        return tree.map_leaves(lambda x: with_mask_of(x, next(links)) if _has_gradient(x) else x, outputs)
 
-    def _part(self, call: Callable[[list[Any]], Tree], leaves: list[Any], valid: bool) -> Tree:
+    def _part(self, call: PartCall, leaves: list[Tree], valid: bool) -> Tree:
         pool = self._pass.pool
         if self._links is not None:
             self._links.pool_moments(valid)
@@ -262,17 +227,17 @@ class _Parts:
         return [None] * len(gradients) if self._added else self.sums
 
 
-def _after(earlier: list[tf.Tensor], leaves: list[Any]) -> list[Any]:
+def _after(earlier: list[tf.Tensor], leaves: list[Tree]) -> list[Tree]:
     """Copies of the tensors, which a graph makes only once `earlier` are computed."""
     with tf.control_dependencies([tf.group(earlier)] if earlier and not tf.executing_eagerly() else []):
-        return [keras.with_mask_of(leaf, tf.identity(leaf)) if tf.is_tensor(leaf) else leaf for leaf in leaves]
+        return [with_mask_of(leaf, tf.identity(leaf)) if tf.is_tensor(leaf) else leaf for leaf in leaves]
 
 
-def _has_gradient(leaf: Any) -> bool:
+def _has_gradient(leaf: Tree) -> bool:
     return tf.is_tensor(leaf) and leaf.dtype.is_floating
 
 
-def _scaled(form: tuple[Any, ...] | None, rows: int | None, other_rows: int) -> tuple[Any, ...] | None:
+def _scaled(form: Form, rows: int | None, other_rows: int) -> Form:
     """A graph cannot ask the other replicas, so a result's length must be in proportion to its call's rows."""
     if form is None or rows is None:
         return form and (other_rows, *form[1:])

@@ -13,6 +13,7 @@ from torchmetrics import wrappers
 from torchmetrics.aggregation import BaseAggregator
 
 from polytrain.errors import PolytrainError
+from polytrain.metrics.base import WrappedMetric
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch.metrics import results, states
@@ -33,7 +34,7 @@ class _Share:
     held_scores: int = 0
 
 
-class TorchMetric:
+class TorchMetric(WrappedMetric):
     """Each evaluation updates a copy, so the user's object never changes. The state is a list of shares."""
 
     def __init__(self, metric: Any) -> None:
@@ -95,7 +96,7 @@ class TorchMetric:
             states.unpack(metric := self._fresh(), [self._plain(own) for own in found], self._device)
         return results.loggable(metric, metric.compute())
 
-    def _packed(self, state: list[_Share]) -> list[_Share]:
+    def pack(self, state: list[_Share]) -> list[_Share]:
         states.require_mergeable(self._given)
         return [_Share(self._plain(own.metric), own.has_logits, own.held) for own in state]
 

@@ -1,7 +1,7 @@
 """Watches one call of a loss for outputs and targets that are broadcast against each other."""
 
+from collections.abc import Callable
 from itertools import permutations
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,9 @@ class BroadcastCheck(TorchFunctionMode):
         # The tensors are held, so that no id is used again.
         self._from_targets = {id(leaf): leaf for leaf in tree.leaves(targets)}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         operands = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         pairs = [
             (output, target)

@@ -84,5 +84,5 @@ class _Twice(torch.autograd.Function):
         return None, *(next(found) if weight.requires_grad else None for weight in context.weights)
 
 
-def _has_gradient(leaf: Any) -> bool:
+def _has_gradient(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.requires_grad

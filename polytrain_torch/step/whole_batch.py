@@ -20,11 +20,11 @@ from polytrain.step.program import Program
 from polytrain.step.rollback import weights_of
 from polytrain.step.whole_batch.intercepting import Interception
 from polytrain.step.whole_batch.pieces import BY_PARTS
-from polytrain.step.whole_batch.replica import Replay
-from polytrain.step.whole_batch.trials import are_close, tolerance_of
+from polytrain.step.whole_batch.replica import Form, PartCall, Replay
+from polytrain.step.whole_batch.rows import are_close
 from polytrain.utils.tree import Tree
-from polytrain_keras import calls as keras_calls
-from polytrain_keras.models import KerasModel, with_mask_of
+from polytrain_keras import with_mask_of
+from polytrain_keras.replica import ReplicaWithMasks, layer_calls
 from polytrain_torch import arrays, loading
 from polytrain_torch.step import second_pass
 
@@ -34,26 +34,25 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 class Links(NamedTuple):
     """What the strategy does for its replica."""
 
-    gather: Callable[[Any], list[Any]]
+    gather: Callable[[Tree], list[Tree]]
     summed: Callable[[Tensor], Tensor]
-    part_scope: Callable[[Any, bool], AbstractContextManager[Any]]
+    part_scope: Callable[[Any, bool], AbstractContextManager[object]]
     """Surrounds each part's call. It is given the call's key, or None if that is made again, and whether it counts."""
     is_fatal: Callable[[Exception], bool]
     is_sharded: bool
 
 
-class TorchReplica:
+class TorchReplica(ReplicaWithMasks):
     keeps_first = True
 
     def __init__(self, program: Program, built: Built, device: torch.device, index: int, links: Links) -> None:
         self.index, self._program, self._built, self._device, self._links = index, program, built, device, links
-        self.summed, self.is_fatal = links.summed, links.is_fatal
-        self._keras = built if isinstance(built, KerasModel) else None
-        self._compiled: dict[Any, Callable[..., Tree]] = {}
+        self._keras = layer_calls(built)
+        self._compiled: dict[object, Callable[..., Tree]] = {}
         self._interception = Interception({}, "forward")
         self.takes_pieces = False
         self._weights: list[Tensor] = []
-        self._repeated: set[Any] = set()
+        self._repeated: set[object] = set()
         """The calls whose second pass has been seen to give what the first did."""
 
     @contextmanager
@@ -63,9 +62,7 @@ class TorchReplica:
             self._interception = Interception(dict(root.named_modules()), "forward")
             self.takes_pieces = self._interception.covers(root) and not root._forward_pre_hooks
         else:
-            self._interception = Interception(
-                keras_calls.layers_of(self._keras, self._program.parts), "__call__"
-            )
+            self._interception = Interception(self._keras.layers(self._program.parts), "__call__")
         with self._interception.installed():
             yield
 
@@ -79,9 +76,9 @@ class TorchReplica:
             sources["device"] = RandomSource(state, set_state, api.manual_seed)
         return sources
 
-    def mode_of(self, module: Module) -> Any:
+    def mode_of(self, module: Module) -> object:
         if self._keras is not None:
-            return self._built.phase, keras_calls.mode_of(module)
+            return self._built.phase, self._keras.mode()
         parts = list(module.modules())
         hooks = sum(len(getattr(part, name)) for part in parts for name in _HOOKS)
         return self._built.phase, sum(part.training for part in parts), hooks
@@ -90,9 +87,15 @@ class TorchReplica:
         return weights_of(module) | {id(part._buffers) for part in _norms(module)}
 
     def exchange(
-        self, forms: list[list[Any]], sizes: Sequence[Sequence[int]], rows: int | None
-    ) -> list[list[list[Any]]]:
+        self, forms: list[list[Form]], sizes: Sequence[Sequence[int]], rows: int | None
+    ) -> list[list[list[Form]]]:
         return self._links.gather(forms)
+
+    def summed(self, x: Tensor) -> Tensor:
+        return self._links.summed(x)
+
+    def is_fatal(self, error: Exception) -> bool:
+        return self._links.is_fatal(error)
 
     def agree(self, verdict: bool) -> bool:
         return all(self._links.gather(verdict))
@@ -100,29 +103,28 @@ class TorchReplica:
     def can_split(self) -> bool:
         return not (torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling())
 
-    def can_try(self) -> bool:
-        return True
+    def copied(self, x: Tensor) -> Tensor:
+        return with_mask_of(x, x.detach().clone()) if isinstance(x, Tensor) else x
 
     def replay(self, module: Module) -> Replay:
         if self._keras is not None:
-            return partial(self._on_keras, keras_calls.replay(self._keras, module))
+            return partial(self._on_keras, self._keras.replay(module))
         parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
         copied = _HOOKS if self._links.is_sharded else (*_HOOKS, "_parameters")
-        states = [vars(part) | {name: getattr(part, name).copy() for name in copied} for part in parts]
-        buffers = [_cloned(part._buffers) for part in parts]
-        flags = (
-            {} if self._links.is_sharded else {weight: weight.requires_grad for weight in module.parameters()}
-        )
+        states = [
+            vars(part)
+            | {name: getattr(part, name).copy() for name in copied}
+            | {"_buffers": _cloned(part._buffers)}
+            for part in parts
+        ]
+        flags = {weight: weight.requires_grad for weight in module.parameters() if not self._links.is_sharded}
 
         @contextmanager
         def replayed() -> Iterator[None]:
             now = [dict(vars(part)) for part in parts]
             changed = [weight for weight, flag in flags.items() if weight.requires_grad != flag]
             try:
-                _set(
-                    parts,
-                    [state | {"_buffers": _cloned(held)} for state, held in zip(states, buffers, strict=True)],
-                )
+                _set(parts, [state | {"_buffers": _cloned(state["_buffers"])} for state in states])
                 _toggle(changed)
                 yield
             finally:
@@ -133,32 +135,24 @@ class TorchReplica:
 
     @contextmanager
     def _on_keras(self, replayed: Callable[..., Any], training: bool | None = None) -> Iterator[Any]:
-        model: Any = self._keras
-        with (
-            model.keras.device(str(self._device)),
-            model.mixed(self._program.precision.half_type),
-            replayed(training) as has_changed_more,
-        ):
-            yield has_changed_more
+        model: Any = self._built
+        with model.on_device(), model.mixed(self._program.precision.half_type), replayed(training) as more:
+            yield more
 
     @contextmanager
     def trying(self, module: Module, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
         # FSDP would wait for the backward pass.
         is_recording = torch.is_grad_enabled() and not self._links.is_sharded
+        has_gradients = (gradients and is_recording) or self._program.whole_batch.needs_gradients
         modes = {part: part.training for part in module.modules()} if training is not None else {}
         statistics = [(part, part._buffers) for part in _norms(module)]
-        scope = self._keras and self._on_keras(keras_calls.replay(self._keras, module), training)
+        scope = self._keras and self._on_keras(self._keras.replay(module), training)
         try:
             for part, buffers in statistics:
                 vars(part)["_buffers"] = _cloned(buffers)
             for part in modes:
                 part.training = bool(training)
-            with (
-                torch.set_grad_enabled(
-                    (gradients and is_recording) or self._program.whole_batch.needs_gradients
-                ),
-                scope or nullcontext(bool) as more,
-            ):
+            with torch.set_grad_enabled(has_gradients), scope or nullcontext(bool) as more:
                 yield more
         finally:
             for part, buffers in statistics:
@@ -168,32 +162,26 @@ class TorchReplica:
             # Autocast would go on using the weights that it has cast without a gradient.
             torch.clear_autocast_cache()
 
-    def prepared(self, method: Any) -> Callable[..., Tree]:
+    def prepared(self, method: Callable[..., Tree]) -> Callable[..., Tree]:
         if self._program.compile is not True or self._links.is_sharded:
             return method
         compiled = self._compiled.setdefault(method, torch.compile(method))
 
-        def call(*args: Any, **kwargs: Any) -> Tree:
+        def call(*args: Tree, **kwargs: Tree) -> Tree:
             # The compiler would trace the interception too.
-            with self._interception.removed():
+            with self._interception.installed(False):
                 return compiled(*args, **kwargs)
 
         return call
 
     def run(
-        self,
-        module: Any,
-        call: Callable[[list[Any]], Tree],
-        leaves: list[Any],
-        key: Any,
-        valid: bool,
-        replay: Replay | None,
+        self, module: Module, call: PartCall, leaves: list[Tree], key: Any, valid: bool, replay: Replay | None
     ) -> Tree:
         calls = count()
         first: list[Tensor] = []
         is_compared = replay is not None and key not in self._repeated
 
-        def part(*given: Any) -> Tree:
+        def part(*given: Tree) -> Tree:
             is_again = next(calls) > 0
             with (
                 replay() if replay and is_again else nullcontext(),
@@ -220,8 +208,8 @@ class TorchReplica:
         with set_checkpoint_early_stop(not (self._links.is_sharded or is_compared)):
             return checkpoint(part, *copies, use_reentrant=False, preserve_rng_state=False)
 
-    def _require_same(self, key: Any, again: list[Tensor], first: list[Tensor]) -> None:
-        if not are_close(again, first, tolerance_of(self._program.precision)):
+    def _require_same(self, key: object, again: list[Tensor], first: list[Tensor]) -> None:
+        if not are_close(again, first, self._program.precision):
             raise PolytrainError(
                 "Accumulation calls the model again in the backward pass, and there it gave other outputs. The loss may "
                 f"have changed its weights since the call, as adversarial training does. {BY_PARTS}"
@@ -251,7 +239,7 @@ def _cloned(buffers: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
     return {name: None if buffer is None else buffer.clone() for name, buffer in buffers.items()}
 
 
-def _set(modules: list[Module], states: list[dict[str, Any]]) -> None:
+def _set(modules: list[Module], states: list[dict[str, object]]) -> None:
     for module, state in zip(modules, states, strict=True):
         vars(module).clear()
         vars(module).update(state)

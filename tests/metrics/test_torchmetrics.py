@@ -9,8 +9,9 @@ import pytest
 from polytrain import PolytrainError, Trainer, hooks, losses, nn, optim, pick
 from polytrain.distributed.messages import Incoming, Outgoing
 from polytrain.errors import PolytrainWarning
-from polytrain.evaluation.scoring import flat_values
-from polytrain.metrics.adoption import adopted, packed
+from polytrain.evaluation.tally import flat_values
+from polytrain.metrics.adoption import adopted
+from polytrain.metrics.base import packed
 from polytrain.metrics.direction import is_higher_better
 from tests.distributed.engines import run_on
 from tests.support.models import assert_close, make, rows

@@ -6,30 +6,54 @@ split so, as it couples rows or leaves something behind, runs on the whole batch
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from itertools import compress
-from typing import Any
+from typing import NamedTuple
 
 from polytrain import ops
 from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Joined
-from polytrain.native.calling import Caller, is_transformer
+from polytrain.native.calling import call_style
 from polytrain.step.program import Program
 from polytrain.step.whole_batch import pieces
 from polytrain.step.whole_batch.intercepting import handled_by
 from polytrain.step.whole_batch.pieces import Joiner, Pieces, Sizes
 from polytrain.step.whole_batch.plan import Split
-from polytrain.step.whole_batch.replica import Replay, Replica
-from polytrain.step.whole_batch.trials import MOST_ROWS, Rows, Trial, tolerance_of
+from polytrain.step.whole_batch.replica import Layer, Replay, Replica
+from polytrain.step.whole_batch.rows import MOST_ROWS, Dependence
+from polytrain.step.whole_batch.trials import CallTrial
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree, Whole
 
 Verdicts = dict[str, bool]
 """For each module and form of its arguments, whether the call is split."""
 
+Cuts = list[Sizes | None]
+"""For each leaf of a call's arguments, where it is cut, if it is."""
+
 _CONSTANT_TYPES = ("dtype", "DType", "device")
+
+
+class _Call(NamedTuple):
+    path: str
+    module: Layer
+    method: Callable[..., Tree]
+    arguments: tuple[Tree, dict[str, Tree]]
+
+    def run(self, leaves: list[Tree], evaluating: bool = False) -> Tree:
+        """With other leaves in its arguments. The calls that it makes are left alone."""
+        positional, keywords = tree.with_leaves(self.arguments, leaves)
+        if evaluating and "training" in keywords:
+            keywords["training"] = False
+        with handled_by(None):
+            return self.method(*positional, **keywords)
+
+    def cannot_join(self, cause: str) -> PolytrainError:
+        return PolytrainError(
+            f"The loss must see the whole batch, but {f'the module {self.path}' if self.path else 'the model'} can be "
+            f"run neither on your micro-batches one by one, nor on all at once. {cause}. {pieces.BY_PARTS}"
+        )
 
 
 class SplitCalls:
@@ -46,9 +70,8 @@ class SplitCalls:
 
     @classmethod
     def for_evaluation(cls, program: Program, replica: Replica, verdicts: Verdicts) -> "SplitCalls":
-        return cls(
-            program, replica, verdicts, Split(((1,),) * program.whole_batch.evaluation_parts, False, True), None
-        )
+        split = Split(((1,),) * program.whole_batch.evaluation_parts, is_ragged=False, has_rows=True)
+        return cls(program, replica, verdicts, split, None)
 
     def active(self) -> AbstractContextManager[None]:
         return handled_by(self._handle)
@@ -77,114 +100,81 @@ class SplitCalls:
         self._updated.append(part)
 
     def _handle(
-        self, path: str, module: Any, method: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, path: str, module: Layer, method: Callable[..., Tree], args: Tree, kwargs: dict[str, Tree]
     ) -> Tree:
-        if is_transformer(module):
-            kwargs = Caller(module).defaults | kwargs
-        arguments, joiner = (args, kwargs), self._joiner
-        leaves = tree.leaves(arguments)
-
-        def call(given: list[Any], evaluating: bool = False, through: Any = method) -> Tree:
-            positional, keywords = tree.with_leaves(arguments, given)
-            if evaluating and "training" in keywords:
-                keywords["training"] = False
-            with handled_by(None):
-                return through(*positional, **keywords)
-
+        joiner = self._joiner
+        call = _Call(path, module, method, (args, {**call_style(module).defaults, **kwargs}))
+        leaves = tree.leaves(call.arguments)
         sizes = self._sizes_of(leaves) if self._replica.can_split() else []
-        if any(sizes) and self._is_split(path, module, call, leaves, sizes):
-            prepared = partial(call, through=self._replica.prepared(method))
-            return self._in_parts(path, module, prepared, list(map(joiner.chiefs, leaves)), sizes)
+        if any(sizes) and self._is_split(call, leaves, sizes):
+            prepared = call._replace(method=self._replica.prepared(method))
+            return self._in_parts(prepared, list(map(joiner.chiefs, leaves)), sizes)
+        args, kwargs = call.arguments
         if any(type(leaf) is Pieces for leaf in leaves):
-            args, kwargs = tree.with_leaves(arguments, map(joiner.resolved, leaves))
+            args, kwargs = tree.with_leaves(call.arguments, map(joiner.resolved, leaves))
         return method(*args, **kwargs)
 
-    def _sizes_of(self, leaves: list[Any]) -> list[Sizes | None]:
-        """For each argument that is cut, where. Rows that are not the batch's, such as two views of it, go evenly."""
+    def _sizes_of(self, leaves: list[Tree]) -> Cuts:
+        """Rows that are not the batch's, such as two views of it, go evenly."""
         joiner = self._joiner
         known = list(map(joiner.sizes_of, leaves))
         lengths = [form[0] if form else 0 for form in map(pieces.form_of, leaves)]
-        if any(known) or (length := next(filter(None, lengths), 0)) < len(joiner.rows) * joiner.replicas:
+        if any(known) or (rows := next(filter(None, lengths), 0)) < len(joiner.rows) * joiner.replicas:
             return known
-        return [joiner.even_sizes(length) if each == length else None for each in lengths]
+        return [joiner.even_sizes(rows) if length == rows else None for length in lengths]
 
-    def _is_split(
-        self, path: str, module: Any, call: Callable[..., Tree], leaves: list[Any], sizes: list[Sizes | None]
-    ) -> bool:
+    def _is_split(self, call: _Call, leaves: list[Tree], sizes: Cuts) -> bool:
         is_given = self._program.whole_batch.has_given_parts and any(map(self._joiner.is_of_batch, leaves))
         kinds = [
             "rows" if cut else "whole" if pieces.is_tensor(leaf) else _constant(leaf)
             for leaf, cut in zip(leaves, sizes, strict=True)
         ]
-        form = path, self._step is None, self._replica.mode_of(module), is_given, kinds
+        form = call.path, self._step is None, self._replica.mode_of(call.module), is_given, kinds
         key, for_single_rows = repr((form, 1 in _lengths(sizes))), repr((form, True))
         if key not in self._verdicts and self._replica.can_try():
             # Any other object, such as a cache, may be written to.
-            self._verdicts[key] = None not in kinds and self._judge(path, module, call, leaves, sizes, is_given)
+            self._verdicts[key] = None not in kinds and self._passes_trial(call, leaves, sizes, is_given)
         is_split = self._verdicts.get(key, self._verdicts.get(for_single_rows, False))
         if is_given and self._split.samples is not None and not is_split:
-            raise self._cannot_join(path, "The parts of a batch differ in length, as in joined graphs")
+            raise call.cannot_join("The parts of a batch differ in length, as in joined graphs")
         return is_split
 
-    def _judge(
-        self,
-        path: str,
-        module: Any,
-        call: Callable[..., Tree],
-        leaves: list[Any],
-        sizes: list[Sizes | None],
-        is_given: bool,
-    ) -> bool:
+    def _passes_trial(self, call: _Call, leaves: list[Tree], sizes: Cuts, is_given: bool) -> bool:
         """Micro-batches that the user has made are what the model is meant to take, though it cannot take some rows."""
-        tolerance = tolerance_of(self._program.precision)
-        trial, parts = Trial(self._replica, module, call, tolerance), self._parts(leaves, sizes)
+        program, parts, is_cut = self._program, self._parts(leaves, sizes), list(map(bool, sizes))
+        trial = CallTrial(self._replica, call.module, call.run, program.precision, is_cut, _lengths(sizes))
         agree = self._replica.agree if self._joiner.replicas > 1 else bool
-        is_cut = list(map(bool, sizes))
         if not is_given or self._split.has_rows:
-            has_pieces = any(type(leaf) is Pieces for leaf in leaves)
-            tried = _most_rows(parts, is_cut) if has_pieces else leaves
-            rows = trial.rows(tried, is_cut, _lengths(sizes))
-            if is_given and rows is Rows.COUPLED:
-                raise self._cannot_join(
-                    path, "Its outputs for one row depend on the others, as when time is first"
-                )
-            if not agree(rows is Rows.SEPARATE or (is_given and rows is Rows.UNKNOWN)):
+            tried = _most_rows(parts, is_cut) if any(type(leaf) is Pieces for leaf in leaves) else leaves
+            found = trial.dependence(tried)
+            if is_given and found is Dependence.COUPLED:
+                raise call.cannot_join("Its outputs for one row depend on the others, as when time is first")
+            if not agree(found is Dependence.SEPARATE or (is_given and found is Dependence.UNKNOWN)):
                 return False
-            may_mix = not (is_given or self._step is None or self._program.has_buffers)
-            if may_mix and not agree(not trial.mixes_in_training(tried, is_cut, _lengths(sizes))):
+            may_mix = not (is_given or self._step is None or program.parameters.has_buffers)
+            if may_mix and not agree(not trial.mixes_in_training(tried)):
                 return False
         # The gradient of one output by another would find no path between them.
-        most_outputs = 1 if self._program.whole_batch.differentiates else None
-        return agree(trial.is_pure(parts[0], most_outputs))
+        return agree(trial.is_pure(parts[0], most_outputs=1 if program.whole_batch.differentiates else None))
 
-    def _cannot_join(self, path: str, cause: str) -> PolytrainError:
-        return PolytrainError(
-            f"The loss must see the whole batch, but {f'the module {path}' if path else 'the model'} can be run neither "
-            f"on your micro-batches one by one, nor on all at once. {cause}. {pieces.BY_PARTS}"
-        )
-
-    def _parts(self, leaves: list[Any], sizes: list[Sizes | None]) -> list[list[Any]]:
+    def _parts(self, leaves: list[Tree], sizes: Cuts) -> list[list[Tree]]:
         count = len(self._joiner.rows)
         columns = [
             self._joiner.cut(leaf, at) if at else [leaf] * count for leaf, at in zip(leaves, sizes, strict=True)
         ]
         return list(map(list, zip(*columns, strict=True)))
 
-    def _in_parts(
-        self, path: str, module: Any, call: Callable[..., Tree], leaves: list[Any], sizes: list[Sizes | None]
-    ) -> Tree:
+    def _in_parts(self, call: _Call, leaves: list[Tree], sizes: Cuts) -> Tree:
         first, parts, outputs = next(filter(None, sizes)), self._parts(leaves, sizes), []
         self._calls += 1
+        key, kept = (self._calls, call.path), 0 if self._replica.keeps_first else len(parts) - 1
         for number, (part, valid) in enumerate(zip(parts, self._joiner.are_valid(first), strict=True)):
             with self._drawing(number):
-                is_kept = self._step is None or number == (0 if self._replica.keeps_first else len(parts) - 1)
-                replay = None if is_kept else self._replay(path, module)
-                outputs.append(self._replica.run(module, call, part, (self._calls, path), valid, replay))
+                replay = None if self._step is None or number == kept else self._replay(call.path, call.module)
+                outputs.append(self._replica.run(call.module, call.run, part, key, valid, replay))
         joined = self._joiner.join(outputs, first, (pieces.form_of(next(compress(parts[0], sizes))) or [1])[0])
         if any(map(self._joiner.is_of_batch, leaves)) and not self._joiner.has_samples(joined):
-            raise self._cannot_join(
-                path, "The parts of a batch differ in length, and its outputs are not by sample"
-            )
+            raise call.cannot_join("The parts of a batch differ in length, and its outputs are not by sample")
         return joined
 
     @contextmanager
@@ -199,7 +189,7 @@ class SplitCalls:
             generators.seed_all(sources, seed)
             yield
 
-    def _replay(self, path: str, module: Any) -> Replay:
+    def _replay(self, path: str, module: Layer) -> Replay:
         state, sources = self._replica.replay(module), self._replica.random_sources()
         start, updates = generators.states(sources), len(self._updated)
 
@@ -217,18 +207,18 @@ class SplitCalls:
         return replay
 
 
-def _lengths(sizes: list[Sizes | None]) -> list[int]:
+def _lengths(sizes: Cuts) -> list[int]:
     """Of a call's parts."""
     return [size for row in next(filter(None, sizes)) for size in row]
 
 
-def _constant(leaf: Any) -> str | None:
+def _constant(leaf: object) -> str | None:
     """What tells an argument that is no tensor from others. Flags may change what a module does."""
     is_constant = isinstance(leaf, (*pieces.PLAIN, slice)) or type(leaf).__name__ in _CONSTANT_TYPES
     return (repr(leaf) if isinstance(leaf, (bool, str)) else "constant") if is_constant else None
 
 
-def _most_rows(parts: list[list[Any]], is_cut: list[bool]) -> list[Any]:
+def _most_rows(parts: list[list[Tree]], is_cut: list[bool]) -> list[Tree]:
     """As many different rows as a trial needs, as far as this replica can join them."""
     forms = [[pieces.form_of(leaf) for leaf in compress(part, is_cut)] for part in parts]
     if not pieces.can_join(forms):

@@ -9,7 +9,7 @@ from typing import Any
 
 from polytrain.utils.tree import Tree
 
-Handler = Callable[[str, Any, Callable[..., Tree], tuple[Any, ...], dict[str, Any]], Tree]
+Handler = Callable[[str, object, Callable[..., Tree], tuple[Tree, ...], dict[str, Tree]], Tree]
 """It is given a module's path, the module, the method that was called, and its arguments."""
 
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
@@ -28,11 +28,9 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
 class Interception:
     """Replaces `method` in the classes of `modules`. Python looks `__call__` up nowhere else."""
 
-    def __init__(self, modules: Mapping[str, Any], method: str) -> None:
-        self._method, self._paths = (
-            method,
-            {id(module): path for path, module in reversed(list(modules.items()))},
-        )
+    def __init__(self, modules: Mapping[str, object], method: str) -> None:
+        self._method = method
+        self._paths = {id(module): path for path, module in reversed(list(modules.items()))}
         found = {kind: inspect.getattr_static(kind, method, None) for kind in set(map(type, modules.values()))}
         self._methods = {
             kind: (vars(kind).get(method), self._wrapped(kind, original))
@@ -40,12 +38,12 @@ class Interception:
             if callable(original) and hasattr(type(original), "__get__")
         }
 
-    def covers(self, module: Any) -> bool:
+    def covers(self, module: object) -> bool:
         return type(module) in self._methods and self._method not in vars(module)
 
     def _wrapped(self, kind: type, original: Any) -> Callable[..., Tree]:
         @wraps(original, updated=())
-        def call(module: Any, *args: Any, **kwargs: Any) -> Tree:
+        def call(module: object, *args: Tree, **kwargs: Tree) -> Tree:
             bound, handler = original.__get__(module, type(module)), _handler.get()
             if handler is None or type(module) is not kind or id(module) not in self._paths:
                 return bound(*args, **kwargs)
@@ -53,29 +51,18 @@ class Interception:
 
         return call
 
-    def install(self) -> None:
-        for kind, (_, wrapped) in self._methods.items():
-            setattr(kind, self._method, wrapped)
+    @contextmanager
+    def installed(self, is_installed: bool = True) -> Iterator[None]:
+        """With False, it is taken out for the time."""
+        self._install(is_installed)
+        try:
+            yield
+        finally:
+            self._install(not is_installed)
 
-    def remove(self) -> None:
-        for kind, (declared, _) in self._methods.items():
-            if declared is None:
-                delattr(kind, self._method)
+    def _install(self, is_installed: bool) -> None:
+        for kind, (declared, wrapped) in self._methods.items():
+            if is_installed or declared is not None:
+                setattr(kind, self._method, wrapped if is_installed else declared)
             else:
-                setattr(kind, self._method, declared)
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        self.install()
-        try:
-            yield
-        finally:
-            self.remove()
-
-    @contextmanager
-    def removed(self) -> Iterator[None]:
-        self.remove()
-        try:
-            yield
-        finally:
-            self.install()
+                delattr(kind, self._method)

@@ -1,7 +1,6 @@
 """For a strategy that cannot split the model's calls: each replica is given the whole batch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -9,11 +8,12 @@ from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError
 from polytrain.step.whole_batch.pieces import BY_PARTS
-from polytrain.step.whole_batch.plan import Plan
+from polytrain.step.whole_batch.plan import WholeBatchPlan
 from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 
 
-def joined(batch: Batch, plan: Plan, gather: Callable[[Any], list[Any]]) -> Batch:
+def joined(batch: Batch, plan: WholeBatchPlan, gather: Callable[[Tree], list[Tree]]) -> Batch:
     if (split := plan.split_of(batch, gather)) is None or split.is_whole:
         return batch
     if split.is_ragged or not split.has_rows or plan.communicates:

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import chain, compress
-from typing import Any, NoReturn
+from operator import itemgetter
+from typing import NoReturn
 
 from polytrain import ops
 from polytrain.errors import PolytrainError
 from polytrain.ops import Tensor
-from polytrain.step.whole_batch.replica import Replica
+from polytrain.step.whole_batch.replica import Form, Replica
 from polytrain.utils import tree
 from polytrain.utils.tree import Items, Tree
-from polytrain_keras.models import mask_of
 
 Sizes = tuple[tuple[int, ...], ...]
 """Lengths by micro-batch and then by replica, which is the order of the rows."""
-Form = tuple[Any, ...] | None
-"""The shape of a tensor that has rows."""
 
 BY_PARTS = (
     "If the loss couples no rows, say so, and it is called on each micro-batch: with losses.OwnLoss(mean_over=...) "
@@ -35,10 +33,10 @@ class Unjoinable(PolytrainError, AttributeError):
 class Pieces:
     """A part of the batch as this replica's micro-batches hold it. Only the model's calls can take it."""
 
-    def __init__(self, pieces: list[Any], joiner: "Joiner") -> None:
+    def __init__(self, pieces: list[Tree], joiner: "Joiner") -> None:
         self.pieces, self._joiner = pieces, joiner
 
-    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def refuse(self, *_: object, **__: object) -> NoReturn:
         raise Unjoinable(
             f"The loss must see the whole batch, and reads a part of it, such as {tree.describe(self.pieces[0])}, that "
             f"cannot be joined over micro-batches and replicas. Pad all batches to one shape. {BY_PARTS}"
@@ -51,30 +49,32 @@ class Pieces:
     __hash__ = object.__hash__
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+    def __torch_function__(
+        cls, function: object, types: object, args: Tree = (), kwargs: Tree = None
+    ) -> NoReturn:
         next(leaf for leaf in tree.leaves((args, kwargs)) if type(leaf) is cls).refuse()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tree:
         """A batch of graphs is an object that holds tensors."""
         if name.startswith("_") or name in ("shape", "dtype") or is_tensor(self.pieces[0]):
             self.refuse()
         return self._joiner.join([getattr(piece, name) for piece in self.pieces])
 
-    def to(self, *arguments: Any, **keywords: Any) -> "Pieces":
+    def to(self, *arguments: object, **keywords: object) -> "Pieces":
         return Pieces([piece.to(*arguments, **keywords) for piece in self.pieces], self._joiner)
 
 
 class _Samples:
     """A list with one item for each sample, which is no branch of the batch's tree."""
 
-    def __init__(self, items: Any) -> None:
+    def __init__(self, items: Tree) -> None:
         self.items = items
 
 
 class Joiner:
     """One replica's view of one step. With `is_alone`, it joins only its own micro-batches.
 
-    Where the batch's parts differ in length, only those of the lengths `samples` are joined. Any other may hold indices
+    Where the batch's parts differ in length, only those of the lengths `samples` are joined. Tree other may hold indices
     into its micro-batch, as the nodes of graphs and a flat table of boxes do.
     """
 
@@ -119,10 +119,10 @@ class Joiner:
     def are_valid(self, sizes: Sizes) -> list[bool]:
         return [bool(micro_batch[self.index]) for micro_batch in sizes]
 
-    def is_of_batch(self, leaf: Any) -> bool:
+    def is_of_batch(self, leaf: Tree) -> bool:
         return type(leaf) is Pieces or self._joined.get(id(leaf), (None, None, False))[2]
 
-    def sizes_of(self, leaf: Any) -> Sizes | None:
+    def sizes_of(self, leaf: Tree) -> Sizes | None:
         """Where the pieces of the batch or of a call's outputs meet, for anything of their length."""
         if type(leaf) is Pieces:
             return self.rows
@@ -140,7 +140,7 @@ class Joiner:
         first, columns = _columns(trees)
         return tree.with_leaves(first, [Pieces(list(map(_unmarked, column)), self) for column in columns])
 
-    def resolved(self, leaf: Any) -> Any:
+    def resolved(self, leaf: Tree) -> Tree:
         return self.join(leaf.pieces) if type(leaf) is Pieces else leaf
 
     def join(self, trees: Sequence[Tree], sizes: Sizes | None = None, rows: int | None = None) -> Tree:
@@ -150,7 +150,7 @@ class Joiner:
         """
         is_batch, sizes = sizes is None, sizes or self.rows
         first, columns = _columns(trees)
-        masks = [list(map(mask_of, column)) for column in columns]
+        masks = [list(map(self._replica.mask_of, column)) for column in columns]
         every = columns + [column for column in masks if column[0] is not None]
         local = [[form_of(column[number]) for column in every] for number in range(len(trees))]
         known = [local] if self.replicas == 1 else self._replica.exchange(local, sizes, rows)
@@ -163,10 +163,10 @@ class Joiner:
         joined_masks = iter(joined[len(columns) :])
         for leaf, column in zip(joined, masks, strict=False):
             if column[0] is not None:
-                leaf._keras_mask = next(joined_masks)
+                self._replica.set_mask(leaf, next(joined_masks))
         return tree.with_leaves(first, joined)
 
-    def _join_column(self, column: list[Any], known: list[list[Form]], sizes: Sizes, is_batch: bool) -> Any:
+    def _join_column(self, column: list[Tree], known: list[list[Form]], sizes: Sizes, is_batch: bool) -> Tree:
         """`known` has its forms by replica and then by micro-batch."""
         places = [(number, at) for number, row in enumerate(sizes) for at, size in enumerate(row) if size]
         if not can_join([[known[at][number]] for number, at in places or [(0, self.index)]]):
@@ -187,10 +187,10 @@ class Joiner:
         self._note(whole, lengths, is_batch)
         return whole
 
-    def _kept_apart(self, column: list[Any], sizes: Sizes, is_batch: bool) -> Any:
+    def _kept_apart(self, column: list[Tree], sizes: Sizes, is_batch: bool) -> Tree:
         if type(column[0]) is _Samples and self.replicas == 1:
             counted = (samples for samples, size in zip(column, sizes, strict=True) if size[0])
-            return type(column[0].items)(item for samples in counted for item in samples.items)
+            return type(column[0].items)(sample for samples in counted for sample in samples.items)
         if not is_batch and isinstance(column[0], PLAIN):
             return column[0]
         return Pieces(list(map(_unmarked, column)), self)
@@ -198,51 +198,44 @@ class Joiner:
     def _summed(self, x: Tensor) -> Tensor:
         if self.replicas == 1:
             return x
-        is_small = any(name in str(x.dtype) for name in ("bool", "int8", "int16"))
-        return (
-            ops.astype(self._replica.summed(ops.astype(x, "int32")), x.dtype)
-            if is_small
-            else self._replica.summed(x)
-        )
+        if any(name in str(x.dtype) for name in ("bool", "int8", "int16")):
+            return ops.astype(self._replica.summed(ops.astype(x, "int32")), x.dtype)
+        return self._replica.summed(x)
 
-    def chiefs(self, leaf: Any) -> Any:
+    def chiefs(self, leaf: Tree) -> Tree:
         """Only the chief's loss counts, so what it hands the model is what all replicas work on."""
-        if self.replicas == 1 or not is_tensor(leaf) or id(leaf) in self._joined or hasattr(leaf, "assign"):
+        if self.replicas == 1 or not is_tensor(leaf) or id(leaf) in self._joined:
             return leaf
-        shared = self._summed(_padded(leaf[None][:0], 1, 0) if self.index else leaf[None])[0]
-        if (mask := mask_of(leaf)) is not None:
-            shared._keras_mask = self.chiefs(mask)
-        return shared
+        return leaf if self._replica.is_variable(leaf) else self._replica.with_mask(self._from_chief, leaf)
 
-    def cut(self, leaf: Any, sizes: Sizes) -> list[Any]:
+    def _from_chief(self, x: Tensor) -> Tensor:
+        if id(x) in self._joined:
+            return x
+        return self._summed(_padded(x[None][:0], 1, 0) if self.index else x[None])[0]
+
+    def cut(self, leaf: Tree, sizes: Sizes) -> list[Tree]:
         """This replica's pieces. In place of an empty one come the first rows, as all must make the same calls."""
         if type(leaf) is Pieces:
             return leaf.pieces
         flat = [size for row in sizes for size in row]
         spans = [(sum(flat[:at]), flat[at]) for at in range(self.index, len(flat), self.replicas)]
         padding = slice(next(filter(None, flat), 0))
-        return [rows_of(leaf, slice(start, start + size) if size else padding) for start, size in spans]
-
-
-def rows_of(x: Tensor, rows: slice) -> Tensor:
-    piece = x[rows]
-    if (mask := mask_of(x)) is not None:
-        piece._keras_mask = mask[rows]
-    return piece
+        slices = [slice(start, start + size) if size else padding for start, size in spans]
+        return [self._replica.with_mask(itemgetter(rows), leaf) for rows in slices]
 
 
 def _padded(x: Tensor, before: int, after: int) -> Tensor:
     return ops.pad(x, [(before, after)] + [(0, 0)] * (len(x.shape) - 1)) if before or after else x
 
 
-def is_tensor(leaf: Any) -> bool:
+def is_tensor(leaf: Tree) -> bool:
     """A dense array of numbers."""
     if type(leaf) is Pieces or not hasattr(leaf, "ndim") or getattr(leaf, "is_nested", False):
         return False
     return "strided" in str(getattr(leaf, "layout", "strided")) and "string" not in str(leaf.dtype)
 
 
-def form_of(leaf: Any) -> Form:
+def form_of(leaf: Tree) -> Form:
     return tuple(leaf.shape) or None if is_tensor(leaf) else None
 
 
@@ -265,7 +258,9 @@ def _marked(batch: Tree) -> Tree:
         if isinstance(branch, Items):
             return _Samples(branch)
         if type(branch) in (tuple, list) and len(branch) == rows and not is_root:
-            kinds = {tuple(form and form[1:] for form in map(form_of, tree.leaves(item))) for item in branch}
+            kinds = {
+                tuple(form and form[1:] for form in map(form_of, tree.leaves(sample))) for sample in branch
+            }
             if len(kinds) == 1:
                 return _Samples(branch)
         if isinstance(branch, (tuple, list)):
@@ -276,13 +271,13 @@ def _marked(batch: Tree) -> Tree:
     return visit(batch, True)
 
 
-def _unmarked(leaf: Any) -> Any:
+def _unmarked(leaf: Tree) -> Tree:
     return leaf.items if type(leaf) is _Samples else leaf
 
 
-def _columns(trees: Sequence[Tree]) -> tuple[Tree, list[list[Any]]]:
+def _columns(trees: Sequence[Tree]) -> tuple[Tree, list[list[Tree]]]:
     """The form of the trees, and for each of its leaves, that leaf of each."""
     marked = list(map(_marked, trees))
-    if len({tuple(tree.names(each, "")) for each in marked}) > 1:
+    if len({tuple(tree.names(part, "")) for part in marked}) > 1:
         return 0, [list(map(_Samples, trees))]
     return marked[0], list(map(list, zip(*map(tree.leaves, marked), strict=True)))

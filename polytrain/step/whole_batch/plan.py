@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.step.whole_batch import pieces
-from polytrain.step.whole_batch.pieces import Form, Sizes
+from polytrain.step.whole_batch.pieces import Sizes
+from polytrain.step.whole_batch.replica import Form
 from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 
 
 class Split(NamedTuple):
@@ -28,7 +30,7 @@ class Split(NamedTuple):
 
 
 @dataclass
-class Plan:
+class WholeBatchPlan:
     """What the Trainer has found out about the loss and the data."""
 
     is_opaque: bool = False
@@ -39,14 +41,14 @@ class Plan:
     """Whether it added up over the parts of one batch. That serves where there is no whole batch to see."""
     communicates: bool = False
     """Whether it has collectives of its own, and so expects one replica's rows."""
+    evaluates_together: bool = False
+    """Whether it has those in evaluation."""
     differentiates: bool = False
     """Whether it takes gradients itself, as a gradient penalty does."""
     mixes_rows: bool | None = None
     """Whether the model was seen to give one row outputs that depend on the others."""
     whole_split: Split | None = None
     """Set where each replica collates the whole batch, as what that makes of a micro-batch may not be joined."""
-    evaluates_together: bool = False
-    """Whether it has those in evaluation."""
     has_given_parts: bool = False
     """Whether the user's loader or collate function makes each micro-batch."""
     evaluation_parts: int = 1
@@ -77,7 +79,7 @@ class Plan:
         finally:
             self.is_trial = False
 
-    def split_of(self, batch: Batch, gather: Callable[[Any], list[Any]]) -> Split | None:
+    def split_of(self, batch: Batch, gather: Callable[[Tree], list[Tree]]) -> Split | None:
         """None where each micro-batch gets a loss of its own. All processes call this together."""
         if not self.is_opaque or self.whole_split is not None:
             return self.whole_split
@@ -96,6 +98,9 @@ class Plan:
             all(_has_rows(part.forms) for part in parts),
             _shortest(by_micro_batch, parts),
         )
+
+
+Plan = WholeBatchPlan  # UNTIL strategies: splitting.py imports WholeBatchPlan
 
 
 class _Part(NamedTuple):

@@ -1,0 +1,70 @@
+"""Runs the model over a source in evaluation mode, with each sample once whatever the number of replicas."""
+
+import copy
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from polytrain.data.loading.batch import Shard
+from polytrain.data.loading.sources import Source
+from polytrain.distributed import progress
+from polytrain.distributed.cancellation import NEVER, Cancellation
+from polytrain.loop.stepping import patience_to_compile
+from polytrain.step.capabilities import FullStrategy
+from polytrain.step.program import Program
+from polytrain.utils.tree import Tree
+
+T = TypeVar("T")
+Round = list[tuple[int, Shard]]
+"""Up to one shard for each local replica, with its number in the source."""
+
+
+def rounds(source: Source, replicas: int) -> Generator[Round, None, None]:
+    with closing(source.eval_shards()) as shards:
+        while group := list(islice(shards, replicas)):
+            yield group
+
+
+def run_round(
+    strategy: FullStrategy,
+    program: Program,
+    group: Round,
+    work: Callable[[list[Shard]], list[T]],
+    kind: tuple[str, str | None],
+) -> list[tuple[int, Shard, T]]:
+    """Each numbered shard with its result. Under `accumulate="auto"`, one that is too large comes in parts."""
+    shards, auto, plan = [shard for _, shard in group], program.auto_accumulate, program.whole_batch
+    ran_out = strategy.is_out_of_memory
+    with patience_to_compile(strategy, program, kind, shards):
+        if auto is None:
+            done = [(*numbered, result) for numbered, result in zip(group, work(shards), strict=True)]
+        elif kind[0] == "evaluate" and plan.evaluates_whole:
+            done = [(number, shard, auto.as_a_whole(shard, plan, work, ran_out)) for number, shard in group]
+        else:
+            done = [
+                (number, part, result)
+                for number, shard in group
+                for part, result in auto.in_parts(shard, lambda part: work([copy.deepcopy(part)])[0], ran_out)
+            ]
+    progress.tick()
+    return done
+
+
+def outputs_of(
+    strategy: FullStrategy,
+    source: Source,
+    shards: Sequence[Shard],
+    phase: str | None,
+    cancellation: Cancellation = NEVER,
+) -> list[Tree]:
+    if source.windows is None:
+        return strategy.predict_step([shard.inputs for shard in shards], phase)
+
+    def network(window: np.ndarray) -> np.ndarray:
+        cancellation.check()
+        return strategy.predict_step([window], phase)[0]
+
+    return [source.windows.run(network, shard.inputs) for shard in shards]
