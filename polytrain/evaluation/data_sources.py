@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Shard, to_array
 from polytrain.data.loading.collation import Parts
 from polytrain.data.loading.loader import Loader
-from polytrain.data.loading.plan import Layout
 from polytrain.data.loading.sample_weights import Absent, Weighted
-from polytrain.data.loading.sources import Reading, Source, open_source
+from polytrain.data.loading.source import BatchSource, Reading, ReplicaLayout
 from polytrain.data.loading.text import TextUse
+from polytrain.data.sources import open_source
 from polytrain.distributed.replicas import share_start
 from polytrain.losses.conventions import AttachedLoss
 from polytrain.losses.model_loss import ModelLoss, is_pair
@@ -34,7 +33,7 @@ def open_data(
     name: str,
     batch_size: int | None,
     **options: Any,
-) -> Source:
+) -> BatchSource:
     model, needs_build, given = interface_of(program.model), not program.is_built, data
 
     def build(inputs: Tree) -> None:
@@ -52,7 +51,7 @@ def open_data(
         except Exception:  # each model has its own way to refuse
             return None
 
-    layout = Layout(program.accumulate, strategy.rank, strategy.processes, strategy.local_replicas)
+    layout = ReplicaLayout(program.accumulate, strategy.rank, strategy.processes, strategy.local_replicas)
     whole = None
     if isinstance(program.loss, ModelLoss) and options.get("needs_targets", True):
         whole = Mapping if program.loss.dicts_only else object
@@ -74,8 +73,7 @@ def open_data(
         # Three parts are three inputs, unless the model takes only the first.
         if type(parts) is tuple and len(parts) == 3 and trial(parts) is None and trial(parts[0]) is not None:
             source = open_source(Loader(data, inputs=0), reading)
-    if isinstance(source, IterableSource):
-        source.opened_from = given
+    source.opened_from = given
     if needs_build and (shard := source.first_shard(training=False)):
         build(model_inputs(shard))
     return source

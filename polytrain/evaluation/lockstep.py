@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from polytrain.data.loading import device_tensors
-from polytrain.data.loading.sources import Source
+from polytrain.data.loading.source import BatchSource
 from polytrain.distributed import progress
 from polytrain.evaluation.passes import Round
 from polytrain.losses.base import weight_of
@@ -18,7 +18,7 @@ from polytrain.utils.tree import Tree
 
 def scores(
     strategy: FullStrategy,
-    source: Source,
+    source: BatchSource,
     rounds: Iterator[Round],
     phase: str | None,
     check: Callable[[Tree], None],

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from polytrain.data.loading.batch import Shard
-from polytrain.data.loading.sources import Source
+from polytrain.data.loading.source import BatchSource
 from polytrain.distributed import progress
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.loop.stepping import patience_to_compile
@@ -22,7 +22,7 @@ Round = list[tuple[int, Shard]]
 """Up to one shard for each local replica, with its number in the source."""
 
 
-def rounds(source: Source, replicas: int) -> Generator[Round, None, None]:
+def rounds(source: BatchSource, replicas: int) -> Generator[Round, None, None]:
     with closing(source.eval_shards()) as shards:
         while group := list(islice(shards, replicas)):
             yield group
@@ -55,7 +55,7 @@ def run_round(
 
 def outputs_of(
     strategy: FullStrategy,
-    source: Source,
+    source: BatchSource,
     shards: Sequence[Shard],
     phase: str | None,
     cancellation: Cancellation = NEVER,

@@ -1,13 +1,13 @@
 """Predicts, and joins the outputs of batches into those of all rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from polytrain.data.loading.collation import empty_error
-from polytrain.data.loading.sources import Source
+from polytrain.data.loading.source import BatchSource, ModelProbe
 from polytrain.distributed.replicas import share_buffers
 from polytrain.evaluation import passes
 from polytrain.step.capabilities import FullStrategy
@@ -25,7 +25,7 @@ class _RowLayout(NamedTuple):
     """For each leaf, if any has them on another axis than the first, as an RNN's last state does."""
 
 
-def predict(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> Tree:
+def predict(strategy: FullStrategy, program: Program, source: BatchSource, phase: str | None) -> Tree:
     """The outputs for all rows in the data's order; a list with each sample's, where their shapes differ."""
     share_buffers(strategy, program)
     work, local = partial(passes.outputs_of, strategy, source, phase=phase), []
@@ -42,7 +42,7 @@ def predict(strategy: FullStrategy, program: Program, source: Source, phase: str
     return _concatenate([outputs for _, outputs in numbered], gathered[0][0], source.row_indices)
 
 
-def _find_rows(inputs: Tree, outputs: Tree, trial: Callable[[Tree], Tree]) -> _RowLayout:
+def _find_rows(inputs: Tree, outputs: Tree, trial: ModelProbe) -> _RowLayout:
     """Shapes may fit by chance, so where there is any doubt the model is shown another number of rows."""
     rows, length = tree.count_rows(inputs), len(outputs) if isinstance(outputs, (list, tuple)) else None
     if isinstance(inputs, tree.Items):

@@ -5,15 +5,13 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import numpy as np
 
-from polytrain.data.iterables.joinable import require_joinable
-from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.device_tensors import Downloads
 from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weights, split
-from polytrain.data.loading.sources import Source
+from polytrain.data.loading.source import BatchSource
 from polytrain.errors import PolytrainError
 from polytrain.evaluation.data_sources import model_inputs
-from polytrain.evaluation.scoring import TargetCheck, parts_of_batch, score_shards
+from polytrain.evaluation.scoring import TargetCheck, score_shards
 from polytrain.evaluation.tally import Tally
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.metrics.base import WrappedMetric
@@ -37,7 +35,7 @@ Passed = set[tuple[str | None, str]]
 def try_source(
     strategy: FullStrategy,
     program: Program,
-    source: Source,
+    source: BatchSource,
     phase: str | None,
     training: bool,
     passed: Passed | None = None,
@@ -46,23 +44,23 @@ def try_source(
 
     Prediction gives `passed`, as a trial at each call would double the work for a single image.
     """
-    if not training and isinstance(source, IterableSource):
+    if not training:
         source.require_end(
             "Pass it without repeating, or cut it to a number of batches, as take(n) does in tf.data."
         )
     if (shard := source.first_shard(training)) is None:
         return _no_check
     preflight = _Preflight(Prober(strategy, program, phase), source, training, passed)
-    with source.advising() if isinstance(source, IterableSource) else source.reader.advising():
+    with source.advising():
         check = preflight.try_weighted(shard) if type(shard.targets) is Weighted else preflight.try_shard(shard)
     return check if check is _no_check else Downloads(check)
 
 
 class _Preflight:
-    def __init__(self, prober: Prober, source: Source, training: bool, passed: Passed | None) -> None:
+    def __init__(self, prober: Prober, source: BatchSource, training: bool, passed: Passed | None) -> None:
         self._prober, self._source, self._training, self._passed = prober, source, training, passed
         self._strategy, self._program = prober.strategy, prober.program
-        self._is_given = isinstance(source, IterableSource) or source.reading.collate is not None
+        self._is_given = source.has_ready_batches or source.reading.collate is not None
         """Whether the user's code makes each batch."""
         self._in_windows = not training and source.windows is not None
 
@@ -106,7 +104,7 @@ class _Preflight:
             if training:
                 self._plan_training(tried)
                 return _no_check
-            source.evaluates_whole = True  # type: ignore[union-attr]
+            source.evaluates_whole = True
             return self.try_shard(source.first_shard(False) or shard)
         if training:
             self._plan_training(
@@ -150,7 +148,7 @@ class _Preflight:
 
     def _is_part_of_batch(self) -> bool:
         source, layout = self._source, self._source.reading.layout
-        is_whole = not self._training and (isinstance(source, IterableSource) or source.evaluates_whole)
+        is_whole = not self._training and (source.has_ready_batches or source.evaluates_whole)
         return layout.accumulate * layout.replicas > 1 and not is_whole
 
     def _plan_training(self, shard: Shard) -> None:
@@ -163,8 +161,8 @@ class _Preflight:
         if program.auto_accumulate is not None and layout.replicas == 1:
             # The batch comes whole, and is joined again as it was.
             plan.has_given_parts = False
-        elif isinstance(source, IterableSource):
-            require_joinable(source.loader, source.reading.name)
+        elif source.has_ready_batches:
+            source.require_joinable()
         elif program.auto_accumulate is None:
             rows = ((1,) * layout.replicas,) * layout.accumulate
             plan.has_given_parts, plan.whole_split = False, Split(rows, False, True, is_whole=True)
@@ -174,9 +172,9 @@ class _Preflight:
         """An opaque loss gets whole batches, and so gives the same on any number of replicas."""
         program, source, plan = self._program, self._source, self._program.whole_batch
         study.before_evaluation(self._prober, shard, outputs, self._is_given)
-        if plan.evaluates_whole and not (plan.evaluates_together or isinstance(source, IterableSource)):
+        if plan.evaluates_whole and not (plan.evaluates_together or source.has_ready_batches):
             source.evaluates_whole = True
-            if parts_of_batch(program, source) > 1 or program.auto_accumulate is not None:
+            if source.parts_of_batch > 1 or program.auto_accumulate is not None:
                 with plan.evaluating_in(2), _in_fitting_parts(program, shard.inputs):
                     self._prober.outputs(shard.inputs)
 
@@ -214,10 +212,10 @@ def probeable(strategy: FullStrategy, program: Program, shard: Shard, phase: str
     return shard
 
 
-def dry_run(strategy: FullStrategy, program: Program, source: Source, phase: str | None) -> None:
+def dry_run(strategy: FullStrategy, program: Program, source: BatchSource, phase: str | None) -> None:
     """Score one shard and drop the result, so that a metric that does not fit fails before training."""
     if shard := source.first_shard(training=False):
-        with program.preserving_buffers(), program.whole_batch.evaluating_in(parts_of_batch(program, source)):
+        with program.preserving_buffers(), program.whole_batch.evaluating_in(source.parts_of_batch):
             shard = shard if source.windows else probeable(strategy, program, shard, phase)
             with _in_fitting_parts(program, shard.inputs):
                 [scored] = strategy.to_host(score_shards(strategy, source, [copy.deepcopy(shard)], phase))

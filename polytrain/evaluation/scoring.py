@@ -7,10 +7,9 @@ from itertools import chain
 
 import numpy as np
 
-from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.device_tensors import Downloads
-from polytrain.data.loading.sources import Source
+from polytrain.data.loading.source import BatchSource
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.distributed.replicas import share_buffers
 from polytrain.evaluation import lockstep, passes
@@ -33,7 +32,7 @@ TargetCheck = Callable[[Tree], None]
 def evaluate(
     strategy: FullStrategy,
     program: Program,
-    source: Source,
+    source: BatchSource,
     phase: str | None,
     check: TargetCheck,
     deferred: Deferred | None = None,
@@ -53,7 +52,7 @@ def evaluate(
 
     with (
         cancellation.possible(),
-        program.whole_batch.evaluating_in(parts_of_batch(program, source)),
+        program.whole_batch.evaluating_in(source.parts_of_batch),
         closing(passes.rounds(source, strategy.local_replicas)) as rounds,
     ):
         if program.whole_batch.evaluates_together:
@@ -63,26 +62,15 @@ def evaluate(
         for (number, rows), scored in results:
             tally.add(scored)
             if tally.keeps_batches:
-                batch = (
-                    (strategy.rank, number) if isinstance(source, IterableSource) else source.batch_of(number)
-                )
-                tally.add_to_batch(str(batch), scored, rows)
+                tally.add_to_batch(str(source.batch_of(number)), scored, rows)
     if isinstance(check, Downloads):
         check.finish()
     return tally.result(strategy, source.counted_processes(), deferred)
 
 
-def parts_of_batch(program: Program, source: Source) -> int:
-    """As many as in training."""
-    if isinstance(source, IterableSource) or not source.evaluates_whole:
-        return 1
-    layout = source.reading.layout
-    return layout.replicas * (1 if source.loader.batch_size else layout.accumulate)
-
-
 def score_shards(
     strategy: FullStrategy,
-    source: Source,
+    source: BatchSource,
     shards: Sequence[Shard],
     phase: str | None,
     cancellation: Cancellation = NEVER,

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from polytrain.data.loading.generators import RandomSource, Sources
+from polytrain.data.loading.frameworks import RandomSource, Sources
 from polytrain.errors import PolytrainError
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.twins import Built
@@ -25,8 +25,9 @@ from polytrain.step.whole_batch.rows import are_close
 from polytrain.utils.tree import Tree
 from polytrain_keras import with_mask_of
 from polytrain_keras.replica import ReplicaWithMasks, layer_calls
-from polytrain_torch import arrays, loading
+from polytrain_torch import arrays
 from polytrain_torch.step import second_pass
+from polytrain_torch.user_objects import OBJECTS
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -67,7 +68,7 @@ class TorchReplica(ReplicaWithMasks):
             yield
 
     def random_sources(self) -> Sources:
-        sources = loading.random_sources()
+        sources = dict(OBJECTS.global_generators())
         if self._device.type != "cpu":
             api = getattr(torch, self._device.type)
             state, set_state = (

@@ -27,7 +27,7 @@ from polytrain.step import weighing
 from polytrain.step.options import Device, Precision
 from polytrain.step.program.objective import Objective
 from polytrain.step.program.parameters import ParameterGroups
-from polytrain.step.rollback import Rollback, weights_of
+from polytrain.step.rollback import Rollback
 from polytrain.step.splitting import AutoAccumulate
 from polytrain.step.values import Scored
 from polytrain.step.whole_batch.plan import WholeBatchPlan
@@ -240,9 +240,7 @@ class Program:
         """Takes note of what a call of the loss or the step may change in the user's objects, a frozen teacher too."""
         model = self.model.root if isinstance(self.model, NativeModel) else built
         held = [part.value for part in reachable(self.loss) if not isinstance(part.value, (list, tuple, dict))]
-        frozen = [weight for weight in getattr(model, "parameters", list)() if not weight.requires_grad]
-        roots = [model, self.step, getattr(self.step, "function", None), *held, *frozen]
-        return Rollback(roots, weights_of(model) - set(map(id, frozen)))
+        return Rollback.around(model, [self.step, getattr(self.step, "function", None), *held])
 
     # UNTIL strategies, loop, models, storage: they use program.parameters, program.objective and step.manual.
     refresh = property(lambda self: self.parameters.refresh)

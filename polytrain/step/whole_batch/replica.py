@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from polytrain.data.loading.generators import Sources
+from polytrain.data.loading.frameworks import Sources
 from polytrain.ops import Tensor
 from polytrain.utils.tree import Tree
 
