@@ -128,10 +128,6 @@ class Backend(_Adopting, _Translating):
         """Its `FrameworkObjects`, which know the random generators, tensors and models in the user's data and code."""
         raise NotImplementedError
 
-    def loading_functions(self) -> ModuleType:  # UNTIL loaders: framework_objects and adopt_loader
-        """The module that knows the framework's random generators, and its tensors in a batch."""
-        raise NotImplementedError
-
     def strategy(self, name: str) -> Interface:
         """A new `Strategy`. "auto" is the one that fits how the process was started."""
         raise NotImplementedError

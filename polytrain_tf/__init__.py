@@ -39,9 +39,6 @@ class TensorFlowBackend(BackendWithKeras):
     def framework_objects(self) -> FrameworkObjects:
         return _part("loading").OBJECTS
 
-    def loading_functions(self) -> ModuleType:
-        return _part("loading")
-
     def strategy(self, name: str) -> Strategy:
         return _part("strategies").by_name(name)
 

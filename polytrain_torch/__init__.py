@@ -40,10 +40,7 @@ class TorchBackend(BackendWithKeras):
         return _part("ops")
 
     def framework_objects(self) -> FrameworkObjects:
-        return _part("loading").OBJECTS
-
-    def loading_functions(self) -> ModuleType:
-        return _part("loading")
+        return _part("user_objects").OBJECTS
 
     def strategy(self, name: str) -> Strategy:
         return _part("strategies").by_name(name)

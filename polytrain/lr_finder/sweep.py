@@ -4,18 +4,16 @@ import copy
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from polytrain import schedules
-from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Batch
-from polytrain.data.loading.loader import Loader
 from polytrain.data.loading.sample_weights import ClassWeights
-from polytrain.data.loading.sources import PlannedSource, Source
+from polytrain.data.loading.source import BatchSource
+from polytrain.data.sources import unstarted as without_its_pass  # noqa: F401  # UNTIL loop: trainer.py calls unstarted
 from polytrain.distributed.replicas import require_same
 from polytrain.errors import PolytrainError, require_count, require_number, warn
 from polytrain.evaluation import preflight
@@ -46,17 +44,12 @@ class SweepOptions:
             )
 
 
-def without_its_pass(data: Any) -> Any:
-    """A loader like torch's keeps its current pass, with its workers and their generators. A copy gets its own."""
-    if isinstance(data, Loader):
-        return replace(data, data=without_its_pass(data.data))
-    if "_iterator" in getattr(data, "__dict__", ()):
-        vars(data := copy.copy(data)).update(_iterator=None)
-    return data
-
-
 def find(
-    state: RunState, scope: ModelScope, open_data: Callable[[], Source], options: SweepOptions, ctrl_c: CtrlC
+    state: RunState,
+    scope: ModelScope,
+    open_data: Callable[[], BatchSource],
+    options: SweepOptions,
+    ctrl_c: CtrlC,
 ) -> LRCurve:
     strategy, program = state.strategy, state.trainer.program
     if program.step is not None:
@@ -70,19 +63,18 @@ def find(
         train = open_data()
     if not program.groups:
         raise PolytrainError("The model has no parameter to train: it has none, or all are frozen.")
-    if isinstance(train, IterableSource) and train.runs_once:
+    if train.runs_once:
         state.swept_iterator = train.loader
         warn(
             f"{train.reading.name} is an iterator, so a later fit will not see the batches that find_lr takes."
         )
     if strategy.processes > 1:
         require_same(strategy, {key: str(value) for key, value in vars(options).items()})
-    batch_size = train.batch_size if isinstance(train, PlannedSource) else options.batch_size
     tried = np.geomspace(options.min_lr, options.max_lr, options.steps)
     ctrl_c.hold()
     with (
-        generators.borrowed(getattr(train, "loader", None)),
-        _setting_rates(program, state.step, _epoch_length(state, train), batch_size) as set_rate,
+        generators.left_unchanged(train.loader),
+        _setting_rates(program, state.step, train) as set_rate,
         _undone(state, scope),
         scope.call(training=True),
         closing(_batches(state, train, options)) as batches,
@@ -108,17 +100,16 @@ def find(
 
 
 @contextmanager
-def _setting_rates(
-    program: Program, step: int, steps_per_epoch: int | None, batch_size: int | None
-) -> Iterator[Callable[[float], list[float]]]:
+def _setting_rates(program: Program, step: int, train: BatchSource) -> Iterator[Callable[[float], list[float]]]:
     """Gives a function that sets the next step's rate, and returns what `train_step` is to be given.
 
     Groups keep the ratios that their rates have at `step`, and the optimizer is left as it was.
     """
-    optimizer = program.optimizer
+    train.agree_on_epochs()
+    optimizer, steps_per_epoch = program.optimizer, train.steps_per_epoch
     assert optimizer is not None
     if not isinstance(optimizer, NativeOptimizer):
-        factor = batch_factor(optimizer, batch_size, "find_lr")
+        factor = batch_factor(optimizer, train.batch_size, "find_lr")
         scales = [float(schedules.in_steps(group.lr_scale, steps_per_epoch)(step)) for group in program.groups]
         yield lambda lr: [lr * factor * scale for scale in scales]
         return
@@ -133,13 +124,7 @@ def _setting_rates(
         yield assign
 
 
-def _epoch_length(state: RunState, train: Source) -> int | None:
-    if isinstance(train, IterableSource) and state.strategy.processes > 1:
-        train.agree_on_epochs()
-    return train.steps_per_epoch
-
-
-def _batches(state: RunState, train: Source, options: SweepOptions) -> Generator[Batch, None, None]:
+def _batches(state: RunState, train: BatchSource, options: SweepOptions) -> Generator[Batch, None, None]:
     strategy, program = state.strategy, state.trainer.program
     check = preflight.try_source(strategy, program, train, state.phase, training=True)
     weights = None
@@ -150,11 +135,9 @@ def _batches(state: RunState, train: Source, options: SweepOptions) -> Generator
             for micro_batch in batch.shards:
                 for shard in micro_batch:
                     check(shard.targets)
-            yield batch._replace(
-                shards=[list(map(weights.added_to, shards)) for shards in batch.shards]
-                if weights
-                else batch.shards
-            )
+            if weights:
+                batch = batch._replace(shards=[list(map(weights.added_to, shards)) for shards in batch.shards])
+            yield batch
 
 
 @contextmanager

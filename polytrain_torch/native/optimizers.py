@@ -70,9 +70,6 @@ class TorchControls(OptimizerControls):
                 stack.callback(attributes.update, before := dict(attributes))
                 stack.callback(attributes.clear)
                 attributes.update({name: _copied(value, shared) for name, value in before.items()})
-            for group in self._optimizer.param_groups:
-                # `set_settings` fills a tensor, and a group that could not be copied holds the user's.
-                group["lr"] = group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"]
             yield list(map(float, given))
 
 

@@ -147,7 +147,7 @@ def test_overflow_in_half_precision_changes_no_weight_and_no_slot(backend):
 
 def test_state_of_a_part_that_is_frozen_for_a_while_is_kept(backend, tmp_path):
     def fit(steps, *groups):
-        trainer = make(backend, optimizer=optim.LAMB(groups=groups), out=tmp_path)
+        trainer = make(backend, optimizer=optim.LAMB(groups=groups), out=tmp_path, compile=False)
         trainer.fit(rows(), steps=steps, resume=True)
         return everything(trainer)
 
