@@ -1,6 +1,6 @@
 """Where a run stands, which is what hooks see and act through."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -9,13 +9,17 @@ from uuid import uuid4
 
 import numpy as np
 
-from polytrain.data.loading.batch import Batch
+from polytrain.checkpoint.base import Checkpoint
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.runs.folder import RunFolder
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.storage.writing import Writer
+from polytrain.utils.durations import Duration
 from polytrain.utils.tree import Tree
+
+History = list[dict[str, float]]
+"""Lines of the log, each with its `step` and `epoch`."""
 
 
 class Trainer(Protocol):
@@ -25,26 +29,28 @@ class Trainer(Protocol):
     """The `Strategy`, as it was given or chosen."""
     program: Program
     """The model, the loss, the optimizer, the metrics and the options of a step."""
+    out: str | None
+    checkpoint: Checkpoint | None
+    phases: dict[str, Duration]
+    progress: bool
+    config: dict[str, Any]
 
-    def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
+    def evaluate(self, data: object, *, batch_size: int | None = None) -> dict[str, float]:
         """Compute the loss and the metrics, as `polytrain.Trainer.evaluate` does."""
 
-    def predict(self, data: Any, *, batch_size: int | None = None) -> Tree:
+    def predict(self, data: object, *, batch_size: int | None = None) -> Tree:
         """Run the model, as `polytrain.Trainer.predict` does."""
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return copies of the parameters and buffers, by name."""
 
 
-class Log(Protocol):
-    """What hooks and trackers may ask of the run's logger."""
-
-    folder: RunFolder
+class _Logger(Protocol):
     writer: Writer
 
-    def add(self, values: Mapping[str, Any]) -> dict[str, float]: ...
+    def add(self, values: Mapping[str, float]) -> dict[str, float]: ...
 
-    def send(self, method: str, *arguments: Any) -> None: ...
+    def send(self, method: str, *arguments: object) -> None: ...
 
 
 class Status(StrEnum):
@@ -79,7 +85,7 @@ class Due:
     """The number of a signal that asks the job to end."""
 
     def __or__(self, other: "Due") -> "Due":
-        return Due(**{name: getattr(other, name) or own for name, own in vars(self).items()})
+        return Due(**{name: getattr(other, name) or value for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -110,10 +116,12 @@ class Result:
     """The number of updates made since the start of the run."""
     metrics: dict[str, float]
     """The latest value of each logged key, such as "val/accuracy"."""
-    history: list[dict[str, float]]
+    history: History
     """The lines of the log, each with its `step` and `epoch`."""
     status: Status
     """It equals "finished", or "stopped" if a hook ended the run early."""
+    was_idle: bool = field(default=False, compare=False)
+    """Whether this went on with a stored run, took no step, and so left its files as they were."""
 
 
 @dataclass
@@ -142,15 +150,17 @@ class RunState:
     """The most steps in a row that were not finite, among the streaks that reach the steps last read from the device."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest value of each logged key."""
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: History = field(default_factory=list)
     """The lines of the log so far."""
 
     steps_per_epoch: int | None = None
     """The length of an epoch, or None if the loader has no length."""
+    first_step: int = 0
+    """The step at which this `fit` began."""
     last_step: int | None = None
     """The step at which this `fit` will end, if that is known."""
-    out: Path | None = None
-    """A local folder for the run's files. It is None without `out`, and on all processes but the first."""
+    folder: RunFolder | None = field(default=None, repr=False)
+    """The run's folder, whose `write(name, content)` adds a file. It is None wherever `out` is."""
     config: dict[str, Any] = field(default_factory=dict)
     """The run's settings, as `config.yaml` holds them."""
     data_seconds: float = 0.0
@@ -167,6 +177,8 @@ class RunState:
     """Whether all replicas have agreed that this step is the last."""
     status: Status = Status.RUNNING
     """How the run ended, by the time that hooks and trackers are closed."""
+    error: str | None = None
+    """Why the run failed, without secrets."""
     run_id: str = field(default_factory=lambda: uuid4().hex[:16])
     """Tells this run from all others, and stays the same when the run is resumed."""
     requests: Due = field(default_factory=Due, repr=False)
@@ -175,10 +187,17 @@ class RunState:
     """For the loop's own use: what all processes agreed on at the last sync point."""
     cancellation: Cancellation = field(default=NEVER, repr=False)
     """For the loop's own use: lets a signal cut an evaluation short."""
-    swept_iterator: Any = field(default=None, repr=False)
+    swept_iterator: object = field(default=None, repr=False)
     """For the loop's own use: an iterator that `find_lr` has taken batches from."""
-    logger: Log = field(init=False, repr=False)
+    logger: _Logger = field(init=False, repr=False)
     """For the loop's own use. Hooks call `log` and `log_image`."""
+    wait_for_save: Callable[[], bool] = field(default=bool, repr=False)
+    """Tells whether this step has a checkpoint, and waits until that is whole. All processes must call it."""
+
+    @property
+    def out(self) -> Path | None:
+        """A local folder for the run's files. It is None without `out`, and on all processes but the first."""
+        return None if self.folder is None else self.folder.path
 
     @property
     def evaluates(self) -> bool:
@@ -195,14 +214,9 @@ class RunState:
         """Whether this is the first process, which writes the run's files."""
         return self.rank == 0
 
-    def advance(self, batch: Batch) -> None:
-        """Count one step. The loop calls this, and hooks must not."""
-        self.step += 1
-        self.samples += batch.rows
-        if batch.ends_epoch:
-            self.epoch, self.position = self.epoch + 1, 0
-        else:
-            self.position += 1
+    def end_epoch(self) -> None:
+        """For the loop's own use."""
+        self.epoch, self.position = self.epoch + 1, 0
 
     def request_stop(self, reason: str = "a hook asked for it") -> None:
         """End the run on all replicas, with an evaluation and a checkpoint.

@@ -1,97 +1,53 @@
-"""The Trainer and its loop."""
+"""The Trainer. Its loop is in `loop/fit.py`.
+
+Each method imports the parts that it uses, which keeps the import of this module quick.
+"""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from polytrain.checkpoint.base import Checkpoint
-from polytrain.checkpoint.checked import CheckedStore
-from polytrain.data.loading.collation import as_pair
-from polytrain.data.loading.sources import Source
-from polytrain.distributed import watchdog
-from polytrain.distributed.progress import tick
-from polytrain.distributed.replicas import on_chief, require_weights, share_start
 from polytrain.errors import PolytrainError
-from polytrain.evaluation import preflight, scoring
-from polytrain.evaluation.data_sources import open_data
-from polytrain.export.writing import Export
-from polytrain.hooks.base import Hook
-from polytrain.hooks.guards import HangGuard
-from polytrain.integrations.ray import session
-from polytrain.integrations.ray.report import RayReport, Start
-from polytrain.loop.context import FitOptions, Run
-from polytrain.loop.fit import Fit
-from polytrain.loop.interrupts import CtrlC
-from polytrain.loop.logger import Logger
-from polytrain.loop.step_statistics import StepStatistics
-from polytrain.loop.stepping import take_step
-from polytrain.losses.base import Loss
-from polytrain.losses.functions import as_loss, for_model
-from polytrain.lr_finder import sweep
-from polytrain.lr_finder.curve import LRCurve
-from polytrain.metrics.adoption import as_metrics
-from polytrain.metrics.base import Metric
-from polytrain.metrics.readings import reading_as
-from polytrain.native.loading import LoadReport
-from polytrain.native.models import NativeModel, adopt, saved_weights
-from polytrain.native.optimizers import as_optimizer
-from polytrain.runs.record import recorded
-from polytrain.scheduling.optimizer_settings import GivenSettings
-from polytrain.state import Due, Result, RunState, Status
-from polytrain.step import precision_choice
-from polytrain.step.capabilities import FullStrategy
-from polytrain.step.defaults import choose_strategy, require, set_up
-from polytrain.step.model_scope import ModelScope
-from polytrain.step.options import Device, Precision
-from polytrain.step.program import Program
-from polytrain.step.splitting import AUTO, AutoAccumulate
-from polytrain.step.strategy import Strategy
-from polytrain.storage.paths import Location
-from polytrain.trackers.base import Tracker
-from polytrain.utils.durations import Duration
-from polytrain.utils.tree import Tree
-from polytrain.weights import loading
-from polytrain_keras.compiled import Compiled
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from polytrain.checkpoint.base import Checkpoint
+    from polytrain.evaluation import preflight
+    from polytrain.export.pipeline import Pipeline
+    from polytrain.hooks.base import Hook
+    from polytrain.loop.plan import Fingerprints
+    from polytrain.losses.base import Loss
+    from polytrain.lr_finder.curve import LRCurve
+    from polytrain.metrics.base import Metric
+    from polytrain.native.weights import LoadReport
+    from polytrain.state import Result
+    from polytrain.step.options import Device, Precision
+    from polytrain.step.strategy import Strategy
+    from polytrain.storage.paths import Location
+    from polytrain.trackers.base import Tracker
+    from polytrain.utils.durations import Duration
+    from polytrain.utils.tree import Tree
 
 
-def _train(fit: Fit, strategy: FullStrategy, state: RunState) -> None:
-    """The loop."""
-    fit.hooks.on_start(state)
-    tick()
-    _synchronise(fit, state, fit.triggers.at_start())
-    while not state.should_stop:
-        if (batch := fit.next_batch()) is None:
-            if due := fit.without_batch():
-                _synchronise(fit, state, due)
-            continue
-        state.phase = fit.schedule.phase(state.step)
-        take_step(strategy, fit.program, batch, fit.schedule.rates(state.step), state.phase)
-        fit.feed.advance(batch)
-        was_read = fit.hooks.after_step(state, fit.read_device)
-        if due := fit.triggers.after_step(was_read):
-            _synchronise(fit, state, fit.with_epochs_end(due))
-    fit.hooks.on_end(state)
+@dataclass
+class DataDescription:
+    """What a recipe knows of its data, beyond the batches that the Trainer sees."""
 
-
-def _synchronise(fit: Fit, state: RunState, due: Due) -> None:
-    """A sync point. All replicas reach it at the same step, with the same things due."""
-    fit.read_device()
-    due = fit.evaluations.collect_scores(due)
-    evaluating = due.evaluate and bool(fit.validation)
-    if evaluating:
-        fit.evaluations.evaluate(due)
-        due = fit.triggers.agree(due)
-    if evaluating or due.log:
-        fit.write_log()
-    state.due = fit.evaluations.collect_scores(due) if state.should_stop else due
-    fit.hooks.after_sync(state)
+    inputs: Callable[[], tuple[Tree, dict[str, Any]]] | None = None
+    """Gives `export` a batch of inputs, and facts to record."""
+    pipeline: Callable[[Trainer], Pipeline] | None = None
+    """Gives the steps round the network, for an export from end to end."""
+    unstable_outputs: Sequence[str] = ()
+    """Those that rounding may reorder, which an export's check leaves out."""
+    fingerprints: Fingerprints | None = None
+    """Of the samples before any transform, in place of those of the data that `fit` is given."""
 
 
 class Trainer:
@@ -128,7 +84,7 @@ class Trainer:
             eagerly on TensorFlow too, which helps in debugging.
         phases: The name and start of each phase of the run, such as `{"classify": 0, "masks": "5ep"}`. A portable
             model reads the current one as `self.phase`.
-        hooks: Hooks and trackers. The hooks run in this order, except that `NaNGuard` is first and `Checkpoints` last.
+        hooks: Hooks and trackers. The hooks run in this order, and before a step's checkpoint is taken.
         progress: Whether to show the run's progress, in the terminal or the notebook.
 
     Examples:
@@ -144,12 +100,12 @@ class Trainer:
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         *,
         loss: Loss | Callable[[Tree, Tree], Any] | None = None,
-        optimizer: Any = None,
+        optimizer: object = None,
         step: Callable[[Any, Tree, Tree], Any] | None = None,
-        metrics: Mapping[str, Metric] | Any = None,
+        metrics: Mapping[str, Metric] | object = None,
         backend: str | None = None,
         out: Location | None = None,
         checkpoint: Checkpoint | None = None,
@@ -164,13 +120,29 @@ class Trainer:
         hooks: Iterable[Hook | Tracker] = (),
         progress: bool = True,
     ) -> None:
+        from polytrain.checkpoint.checked import CheckedStore
+        from polytrain.loop.run import Run
+
+        # UNTIL losses: land `assemble`.
+        from polytrain.losses.functions import as_loss, for_model
+        from polytrain.metrics.adoption import as_metrics
+        from polytrain.metrics.readings import reading_as
+        from polytrain.native.models import adopt
+        from polytrain.native.optimizers import as_optimizer
+        from polytrain.step import precision_choice
+        from polytrain.step.defaults import choose_strategy, set_up
+        from polytrain.step.options import Device, Precision
+        from polytrain.step.program import Program
+        from polytrain.step.splitting import AUTO, AutoAccumulate
+        from polytrain_keras.compiled import Compiled
+
         precision, device = Precision.of(precision), device if isinstance(device, Device) else Device(device)
         model, several = adopt(model), optimizer if isinstance(optimizer, Mapping) else {}
         if precision.name == "auto":
             strategy = choose_strategy(strategy, backend, model)
             precision = precision_choice.resolved(precision, getattr(strategy, "backend", ""), device, model)
         given = Compiled(model, as_loss(loss), optimizer, metrics, precision, compile, step is not None)
-        self._compiled, precision, compile = given, given.precision, given.compile
+        self.program_conventions, precision, compile = given, given.precision, given.compile
         loss, metrics, optimizer = given.loss, given.metrics, None if several else as_optimizer(given.optimizer)
         self.program = Program(
             model,
@@ -187,32 +159,28 @@ class Trainer:
             {name: as_optimizer(own) for name, own in several.items()},
             auto_accumulate=AutoAccumulate() if accumulate == AUTO else None,
         )
+        self.strategy: Any = choose_strategy(strategy, backend, model)
+        object.__setattr__(self.program, "conventions", given)
         self.out = None if out is None else os.fspath(out)
         self.checkpoint = None if checkpoint is None else CheckedStore(checkpoint).store
         self.phases, self.progress = dict(phases or {}), progress
-        self.hooks, self.trackers = _sort_hooks(hooks)
+        self.hooks, self.trackers = _hooks_and_trackers(hooks)
         self.config: dict[str, Any] = {}
         """Written to the run's `config.yaml` and checkpoints, without secrets. If empty, the Trainer's settings are."""
-        self.strategy: Any = choose_strategy(strategy, backend, model)
+        self.description = DataDescription()
         self._strategy = set_up(self.strategy, self.program, backend)
-        watchdog.start(self._strategy)
-        if self.program.is_built:
-            share_start(self._strategy, self.program)
-        self._state = RunState(self, self._strategy, phase=next(iter(self.phases), None))
-        self._state.logger = logger = Logger(self._state)
-        self._run = Run(
-            self._state, logger, StepStatistics(self._strategy, self.program), GivenSettings(self.program)
-        )
-        self._model_scope = ModelScope(self._strategy, self.program)
-        self._last_fit: Fit | None = None
-        self._fingerprints: dict[str, Any] | None = None
-        """A recipe's, of its samples before any transform, in place of those of the data that `fit` is given."""
-        self._example: Tree = None
+        self._run = Run(self, self._strategy)
+        self.state = self._run.state
+        """Where the run stands, as hooks see it."""
         self._predicted: preflight.Passed = set()
-        self.describe_inputs: Callable[[], tuple[Tree, dict[str, Any]]] = lambda: (self._example, {})
-        """Gives `export` a batch of inputs, and facts to record."""
-        self._unstable_outputs: Sequence[str] = ()
-        self._pipeline: Callable[[Trainer], Any] | None = None
+
+    # UNTIL recipes: use `description`, `state` and `Result.was_idle`.
+    describe_inputs = property(fset=lambda self, value: setattr(self.description, "inputs", value))
+    _pipeline = property(fset=lambda self, value: setattr(self.description, "pipeline", value))
+    _unstable_outputs = property(fset=lambda self, value: setattr(self.description, "unstable_outputs", value))
+    _fingerprints = property(fset=lambda self, value: setattr(self.description, "fingerprints", value))
+    _state = property(lambda self: self.state)
+    _open = property(lambda self: self._run.open_data)
 
     @classmethod
     def from_run(
@@ -225,8 +193,8 @@ class Trainer:
             backend: "torch" or "tf". By default it is the run's own, if that is installed.
             recipe: The file of a Python recipe. You must name it yourself, because opening a run never runs code.
         """
-        from polytrain.families.loading import open_run
-
+        # By name, as the recipes are built on this class.
+        open_run = pkgutil.resolve_name("polytrain.families.loading:open_run")
         script = None if recipe is None else os.fspath(recipe)
         return open_run(os.fspath(folder), recipe=script, overrides={"backend": backend} if backend else {})[1]
 
@@ -238,14 +206,16 @@ class Trainer:
     @property
     def native(self) -> Any:
         """The model as its framework's own object. Reading this puts the model in evaluation mode."""
-        model = self.program.model
-        return model.root if isinstance(model, NativeModel) and not model.is_built else self._strategy.native
+        from polytrain.native.models import interface_of
+
+        model = interface_of(self.program.model)
+        return model.root if model.is_native and not model.is_built else self._strategy.native
 
     def fit(
         self,
-        data: Any,
+        data: object,
         *,
-        val: Any = None,
+        val: object = None,
         epochs: int | None = None,
         steps: int | None = None,
         batch_size: int | None = None,
@@ -290,39 +260,23 @@ class Trainer:
             KeyboardInterrupt: After Ctrl-C in a notebook or with nowhere to save, once the step is whole. Another
                 `fit` goes on from there.
         """
-        if (ray := self._ray_report()) is not None:
-            start = Start(self.out, resume, overwrite)
-            self.out, resume, overwrite = ray._start(self._strategy, start, self.checkpoint is not None)
-        options = FitOptions(
-            epochs, steps, batch_size, eval_every, log_every, checkpoint_every, resume, overwrite, class_weight
-        )
-        self._compiled.require("fit", self._shards)
-        if val is not None:
-            self._compiled.require("evaluate")
-        drop_last = drop_last or self._strategy.static_shapes
-        with (
-            CtrlC(self._strategy.processes) as ctrl_c,
-            self._watching(self._record_failure),
-            self._model_scope.call(training=True),
-            self._run.given_settings.fitting(),
-        ):
-            order = {"shuffle": shuffle, "drop_last": drop_last, "epoch": self._state.epoch}
-            paused = self._last_fit and self._last_fit.paused_source(data, options)
-            train = paused or self._open(data, "The training data", batch_size, **order)
-            named = val if _is_named(val) else {} if val is None else {"val": val}
-            validation = {
-                name: self._open(part, f"The {name} data", batch_size) for name, part in named.items()
-            }
-            fit = Fit(self, self._run, train, validation, options, self._last_fit)
-            self._example = train.example
-            with fit.running(self._last_fit, ctrl_c):
-                self._last_fit = fit
-                _train(fit, self._strategy, self._state)
-        return fit.result()
+        from polytrain.distributed import environments
+        from polytrain.hooks.base import FitOptions
+        from polytrain.loop.fit import fit
+
+        for hook in _hooks_and_trackers(environments.current().hooks())[0]:
+            if not any(isinstance(given, type(hook)) for given in self.hooks):
+                self.hooks.append(hook)
+        sampling = batch_size, shuffle, drop_last, class_weight
+        intervals = eval_every, log_every, checkpoint_every
+        options = FitOptions(epochs, steps, *sampling, *intervals, resume, overwrite, list(self.hooks))
+        result = fit(self._run, data, val, options, self.trackers, self.description.fingerprints)
+        self._last_fit = type("Fit", (), {"is_provisional": result.was_idle})  # UNTIL recipes: use was_idle
+        return result
 
     def find_lr(
         self,
-        data: Any,
+        data: object,
         *,
         min_lr: float = 1e-7,
         max_lr: float = 10.0,
@@ -353,36 +307,24 @@ class Trainer:
         Raises:
             PolytrainError: If the settings or the data cannot be used, or the optimizer's rate cannot be set.
         """
-        if self._last_fit is not None and self._state.status is Status.RUNNING:
+        from polytrain.loop.interrupts import CtrlC
+        from polytrain.lr_finder import sweep
+
+        run = self._run
+        if run.last_plan is not None and self.state.status == "running":
             raise PolytrainError(
                 "find_lr cannot run in the middle of a fit. Call it before fit, or between two."
             )
-        self._compiled.require("fit", self._shards)
+        self.program.conventions.require("fit", self.program.micro_batches * run.replicas)
         options = sweep.SweepOptions(min_lr, max_lr, steps, batch_size, class_weight)
         order = {"shuffle": shuffle, "drop_last": drop_last or self._strategy.static_shapes}
-        opening = partial(self._open, sweep.without_its_pass(data), "The training data", batch_size, **order)
-        with CtrlC(self._strategy.processes) as ctrl_c, self._watching():
-            return sweep.find(self._state, self._model_scope, opening, options, ctrl_c)
+        open_data = partial(
+            run.open_data, sweep.without_its_pass(data), "The training data", batch_size, **order
+        )
+        with CtrlC(self._strategy.processes) as ctrl_c, run.watching(self.hooks):
+            return sweep.find(self.state, run.model_scope, open_data, options, ctrl_c)
 
-    def _ray_report(self) -> RayReport | None:
-        if session.in_train_worker() and not any(isinstance(hook, RayReport) for hook in self.hooks):
-            self.hooks.append(RayReport())
-        return next((hook for hook in self.hooks if isinstance(hook, RayReport) and hook.enabled), None)
-
-    @property
-    def _shards(self) -> int:
-        """The micro-batches of a step, over all replicas."""
-        return self.program.micro_batches * self._strategy.processes * self._strategy.local_replicas
-
-    def _watching(self, last_words: Callable[[str], None] | None = None) -> AbstractContextManager[None]:
-        guard = next((hook for hook in self.hooks if isinstance(hook, HangGuard)), HangGuard())
-        return watchdog.watching(self._strategy, last_words, guard._seconds(self.strategy))
-
-    def _record_failure(self, cause: str) -> None:
-        if self._last_fit is not None:
-            self._last_fit.write_summary(Status.FAILED, error=cause)
-
-    def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
+    def evaluate(self, data: object, *, batch_size: int | None = None) -> dict[str, float]:
         """Compute the loss and the metrics, counting each sample once.
 
         Args:
@@ -392,20 +334,23 @@ class Trainer:
         Returns:
             The numbers by name, such as `{"loss": 0.3, "accuracy": 0.9}`.
         """
-        self._compiled.require("evaluate", self._strategy.processes * self._strategy.local_replicas)
+        from polytrain.evaluation import preflight, scoring
+
+        run, strategy, phase = self._run, self._strategy, self.state.phase
+        self.program.conventions.require("evaluate", run.replicas)
         if self.program.loss is None and not self.program.metrics:
             raise PolytrainError(
                 "There is nothing to evaluate. Give the Trainer a loss or metrics. For a model that computes its "
                 "own loss, pass loss=losses.OwnLoss()."
             )
-        with self._watching(), self._model_scope.call():
-            require_weights(self._strategy)
-            source, phase = self._open(data, "The evaluation data", batch_size), self._state.phase
-            check = preflight.try_source(self._strategy, self.program, source, phase, training=False)
-            values = scoring.evaluate(self._strategy, self.program, source, phase, check)
+        with run.watching(self.hooks), run.model_scope.call():
+            strategy.initialise()
+            source = run.open_data(data, "The evaluation data", batch_size)
+            check = preflight.try_source(strategy, self.program, source, phase, training=False)
+            values = scoring.evaluate(strategy, self.program, source, phase, check)
         return {key: value for key, value in values.items() if isinstance(value, float)}
 
-    def predict(self, data: Any, *, batch_size: int | None = None) -> Tree:
+    def predict(self, data: object, *, batch_size: int | None = None) -> Tree:
         """Run the model in evaluation mode.
 
         Args:
@@ -416,26 +361,30 @@ class Trainer:
             The outputs for all rows as NumPy arrays, in the order of the data. If the samples' outputs differ in
             shape, this is a list with one item for each.
         """
-        with self._watching(), self._model_scope.call():
-            require(self._strategy, "predict_step")
-            self._compiled.require("predict")
-            require_weights(self._strategy)
-            source = self._open(data, "The data to predict", batch_size, needs_targets=False)
-            preflight.try_source(
-                self._strategy, self.program, source, self._state.phase, False, self._predicted
-            )
-            self._example = source.example
-            return scoring.predict(self._strategy, self.program, source, self._state.phase)
+        from polytrain.evaluation import preflight, scoring
+        from polytrain.step.defaults import require
+
+        run, strategy, phase = self._run, self._strategy, self.state.phase
+        with run.watching(self.hooks), run.model_scope.call():
+            require(strategy, "predict_step")
+            self.program.conventions.require("predict")
+            strategy.initialise()
+            source = run.open_data(data, "The data to predict", batch_size, needs_targets=False)
+            preflight.try_source(strategy, self.program, source, phase, False, self._predicted)
+            run.example = source.example
+            return scoring.predict(strategy, self.program, source, phase)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return copies of the parameters and buffers, by name.
 
         A portable model's have torch's names and axis order on both backends. A native model's are its own.
         """
-        with self._model_scope.call():
-            require_weights(self._strategy)
+        from polytrain.native.models import interface_of
+
+        with self._run.model_scope.call():
+            self._strategy.initialise()
             self.program.entries  # noqa: B018  (refuses a model that has no weights yet)
-            return saved_weights(self.program.model, self._strategy.weights)
+            return interface_of(self.program.model).saved_weights(self._strategy.weights)
 
     def load(
         self,
@@ -463,14 +412,15 @@ class Trainer:
         Raises:
             PolytrainError: If no weight fits, or under `strict` if any does not. The model is then unchanged.
         """
-        with self._watching(), self._model_scope.call():
+        from polytrain.weights import loading
+
+        with self._run.watching(self.hooks), self._run.model_scope.call():
             matched, report, phase = loading.load(
                 self._strategy, self.program, source, strict, best, strip_prefix, add_prefix
             )
         if phase in self.phases:
-            self._state.phase = phase
-        if self._last_fit is not None:
-            self._last_fit.note_loaded(matched)
+            self.state.phase = phase
+        self._run.note_loaded(matched)
         return report
 
     def export(
@@ -497,44 +447,36 @@ class Trainer:
                 results. It needs an image recipe, and "onnx" or "savedmodel".
             **facts: More values for the metadata, such as `preprocessing`.
         """
-        usual, known = self.describe_inputs()
-        example, _ = as_pair(
-            (usual if example is None else example, None), self.program.dtype, False, "example"
-        )
-        facts = recorded(known | facts | {"classes": classes or known.get("classes") or self.program.classes})
-        if end_to_end and self._pipeline is None:
+        from polytrain.data.loading.collation import as_pair
+        from polytrain.distributed.replicas import on_chief
+        from polytrain.export.writing import Export
+        from polytrain.runs.record import recorded
+
+        strategy, program, described = self._strategy, self.program, self.description
+        usual, known = described.inputs() if described.inputs else (self._run.example, {})
+        example, _ = as_pair((usual if example is None else example, None), program.dtype, False, "example")
+        facts = recorded(known | facts | {"classes": classes or known.get("classes") or program.classes})
+        if end_to_end and described.pipeline is None:
             raise PolytrainError(
                 "Only a recipe knows how its images are resized. Open its run with Trainer.from_run."
             )
-        pipeline = self._pipeline(self) if end_to_end and self._pipeline else None
+        pipeline = described.pipeline(self) if end_to_end and described.pipeline else None
         job = Export(
-            self._strategy,
-            self.program,
-            self._state.phase,
-            format,
-            example,
-            facts,
-            self._unstable_outputs,
-            pipeline,
+            strategy, program, self.state.phase, format, example, facts, described.unstable_outputs, pipeline
         )
-        require_weights(self._strategy)
-        with self._model_scope.call(), self.program.preserving_buffers():
-            on_chief(self._strategy, lambda: job.write(Path(out).expanduser()))
-
-    def _open(self, data: Any, name: str, batch_size: int | None, **options: Any) -> Source:
-        with self._model_scope.building():
-            return open_data(self._strategy, self.program, self._state.phase, data, name, batch_size, **options)
+        strategy.initialise()
+        with self._run.model_scope.call(), program.preserving_buffers():
+            on_chief(strategy, lambda: job.write(Path(out).expanduser()))
 
 
-def _is_named(val: Any) -> bool:
-    """A dict of arrays is one data set, as a model that computes its own loss takes it."""
-    return isinstance(val, Mapping) and not (val and all(hasattr(own, "ndim") for own in val.values()))
+def _hooks_and_trackers(given: Iterable[object]) -> tuple[list[Hook], list[Tracker]]:
+    from polytrain.hooks.base import Hook
+    from polytrain.trackers.base import Tracker
 
-
-def _sort_hooks(given: Iterable[Hook | Tracker]) -> tuple[list[Hook], list[Tracker]]:
-    items = [given] if isinstance(given, (Hook, Tracker)) else list(given)
-    for item in items:
-        if not isinstance(item, (Hook, Tracker)):
-            raise PolytrainError(f"hooks holds {item!r}. Give instances of polytrain.Hook or trackers.Tracker.")
-    hooks = [item for item in items if isinstance(item, Hook)]
-    return hooks, [item for item in items if isinstance(item, Tracker)]
+    listed = [given] if isinstance(given, (Hook, Tracker)) else list(given)
+    for hook in listed:
+        if not isinstance(hook, (Hook, Tracker)):
+            raise PolytrainError(f"hooks holds {hook!r}. Give instances of polytrain.Hook or trackers.Tracker.")
+    return [hook for hook in listed if isinstance(hook, Hook)], [
+        hook for hook in listed if isinstance(hook, Tracker)
+    ]

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
-from polytrain.distributed.replicas import own_weights
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 from polytrain.errors import require_count, require_number
-from polytrain.hooks.base import OLD_AVERAGE_KEY, AveragedWeights, Hook
+from polytrain.hooks.base import AveragedWeights, Hook
 from polytrain.state import Report, RunState
 from polytrain.step.capabilities import Average
 from polytrain.step.defaults import require
@@ -56,7 +55,7 @@ class MovingAverage(Hook):
 
     def before_eval(self, state: RunState) -> None:
         average = self._on_device(state).read()
-        self._trained = own_weights(state.strategy, list(average))
+        self._trained = state.strategy.weight_shards(list(average))
         state.strategy.set_weights(average)
 
     def before_log(self, state: RunState) -> None:
@@ -64,7 +63,7 @@ class MovingAverage(Hook):
         if self._trained and self._average is not None:
             strategy = state.strategy
             # Precise batch norm may have put better statistics in the average's place.
-            self._average.write(own_weights(strategy, list(self._trained)))
+            self._average.write(strategy.weight_shards(list(self._trained)))
             strategy.set_weights(self._trained)
             self._trained = {}
 
@@ -83,7 +82,7 @@ class MovingAverage(Hook):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._updates = saved["updates"]
-        self._restored = saved[OLD_AVERAGE_KEY if OLD_AVERAGE_KEY in saved else "averaged_weights"]
+        self._restored = saved["averaged_weights"]
         # It follows one model's tensors, and the next Trainer may have another.
         self._average, self._trained = None, {}
 
@@ -100,7 +99,7 @@ class PreciseBatchNorm(Hook):
         batches: The most batches that are read. The Trainer's seed fixes their order.
     """
 
-    def __init__(self, data: Any, *, batch_size: int | None = None, batches: int = 200) -> None:
+    def __init__(self, data: object, *, batch_size: int | None = None, batches: int = 200) -> None:
         self.data, self.batch_size, self.batches = data, batch_size, require_count("batches", batches)
 
     def on_start(self, state: RunState) -> None:
@@ -109,15 +108,17 @@ class PreciseBatchNorm(Hook):
     def before_eval(self, state: RunState) -> None:
         strategy, program = state.strategy, state.trainer.program
         # Whole batches are dealt out to the processes, so the result does not depend on their number.
-        reading = Reading("PreciseBatchNorm's data", Layout(), program.seed, program.dtype, self.batch_size)
+        reading = Reading(
+            "PreciseBatchNorm's data", ReplicaLayout(), program.seed, program.dtype, self.batch_size
+        )
         source = open_source(self.data, reading)
-        own: list[tuple[str, Moments]] = []
+        measured: list[tuple[str, Moments]] = []
         with state.cancellation.possible():
             for shard in source.dealt_shards(self.batches, strategy.rank, strategy.processes):
                 state.cancellation.check()
-                own += strategy.batch_moments(shard.inputs, state.phase)
+                measured += strategy.batch_moments(shard.inputs, state.phase)
         by_layer: dict[str, list[Moments]] = {}
-        for part in strategy.gather(own):
+        for part in strategy.gather(measured):
             for layer, moments in part:
                 by_layer.setdefault(layer, []).append(moments)
         for layer, seen in by_layer.items():

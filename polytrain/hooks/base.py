@@ -1,15 +1,16 @@
 """What a hook is."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from polytrain.state import Report, RunState
+from polytrain.storage.paths import Location
 from polytrain.utils.durations import Duration
-
-OLD_AVERAGE_KEY = "offered_weights"
-"""Hooks and checkpoints of version 0.1.0 mark averaged weights by this key of a state, and not by their type."""
 
 
 class AveragedWeights(dict[str, np.ndarray]):
@@ -27,6 +28,25 @@ class AveragedWeights(dict[str, np.ndarray]):
         ...     def load_state_dict(self, saved):
         ...         self.mean = saved["mean"]
     """
+
+
+@dataclass
+class FitOptions:
+    """The arguments of one call of `Trainer.fit`, under the same names. A hook's `before_fit` may change them."""
+
+    epochs: int | None
+    steps: int | None
+    batch_size: int | None
+    shuffle: bool
+    drop_last: bool
+    class_weight: Mapping[int, float] | None
+    eval_every: Duration | None
+    log_every: Duration
+    checkpoint_every: Duration | None
+    resume: bool | Location
+    overwrite: bool
+    hooks: list[Hook]
+    """The hooks of this call alone. At first they are the Trainer's."""
 
 
 class Hook:
@@ -54,6 +74,12 @@ class Hook:
     """Whether `after_step` needs the report of this very step, which makes the host wait for the device. If
     not, it is given the last report that the loop has read.
     """
+
+    runs_after_save: bool = False
+    """Whether the hook is called last, once a step's checkpoint has been taken. It can then use `state.wait_for_save`."""
+
+    def before_fit(self, state: RunState, options: FitOptions) -> None:
+        """Is called before each `fit` opens its data or its folder. It may change `options` and `state.trainer.out`."""
 
     def on_start(self, state: RunState) -> None:
         """Is called at the start of each `fit`, after any checkpoint has been restored."""

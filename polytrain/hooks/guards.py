@@ -2,20 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from collections.abc import Mapping
+from typing import Any
 
-from polytrain.errors import PolytrainError, TrainingDiverged, require_count, require_number
+from polytrain.errors import PolytrainError, require_count, require_number
 from polytrain.hooks.base import Hook
 from polytrain.hooks.watch import Watch
 from polytrain.state import Report, RunState
 from polytrain.utils import durations
-
-
-class Skips(Protocol):
-    skipped: list[int]
-    """The steps that were skipped, counted from 0."""
-    counted_from: int
 
 
 class NaNGuard(Hook):
@@ -33,37 +27,6 @@ class NaNGuard(Hook):
 
     def __init__(self, patience: int | None = 10) -> None:
         self.patience = None if patience is None else require_count("NaNGuard's patience", patience)
-
-    def _attach(self, skips: Skips, explain: Callable[[Sequence[int]], str]) -> None:
-        self._skips, self._explain = skips, explain
-        self._checked: list[int] = []
-
-    def before_eval(self, state: RunState) -> None:
-        self._check(state, is_end=False)
-
-    def after_sync(self, state: RunState) -> None:
-        self._check(state, is_end=state.due.finish or (state.due.stop is not None and not state.due.pause))
-
-    def _check(self, state: RunState, is_end: bool) -> None:
-        if self.patience is None:
-            return
-        skipped, steps = self._skips.skipped, state.step - self._skips.counted_from
-        if state.non_finite_streak >= self.patience:
-            self._fail(
-                state, f"for {state.non_finite_streak} steps in a row", skipped[-state.non_finite_streak :]
-            )
-        if skipped is not self._checked:
-            self._checked, count = skipped, max(self.patience, 10)
-            for at, (first, last) in enumerate(zip(skipped, skipped[count - 1 :], strict=False)):
-                if last - first < 10 * count:
-                    self._fail(state, f"in {count} of {last - first + 1} steps", skipped[at:])
-        if is_end and 0 < min(steps, max(2, steps / 3)) <= len(skipped):
-            self._fail(state, f"in {len(skipped)} of {steps} steps", skipped)
-
-    def _fail(self, state: RunState, how_often: str, steps: Sequence[int]) -> NoReturn:
-        raise TrainingDiverged(
-            f"The loss or its gradient was not finite {how_often}, by step {state.step}. {self._explain(steps)}"
-        )
 
 
 class HangGuard(Hook):
@@ -85,10 +48,6 @@ class HangGuard(Hook):
         if timeout is not None and not self.timeout:
             raise PolytrainError(f'HangGuard\'s timeout is {timeout!r}. Give a time, such as "90s" or "5min".')
 
-    def _seconds(self, strategy: object) -> float:
-        # The engine's own timeout names no process.
-        return self.timeout or 0.9 * getattr(strategy, "timeout", 1800)
-
 
 class EarlyStopping(Hook):
     """Stops the run when a metric no longer improves.
@@ -106,39 +65,33 @@ class EarlyStopping(Hook):
     def __init__(
         self, metric: str = "val/loss", *, patience: int = 3, min_delta: float = 0.0, mode: str | None = None
     ) -> None:
-        self._watch = Watch(metric, mode)
+        self.watch = Watch(metric, mode)
         self.patience = require_count("EarlyStopping's patience", patience)
         self.min_delta = require_number("EarlyStopping's min_delta", min_delta)
         self._best, self._stale = math.nan, 0
-        self._counted_as = self._watch.mode
+        self._counted_as = self.watch.mode
 
     def on_start(self, state: RunState) -> None:
-        self._watch.require_evaluations(state)
-        self._watch.start(state)
-        if self._was_counted_otherwise(state):
+        self.watch.require_evaluations(state)
+        self.watch.start(state)
+        if not math.isnan(self._best) and self._counted_as != self.watch.mode:
             self._best, self._stale = math.nan, 0
-            for value in self._watch.logged(state).values():
+            for value in self.watch.logged(state).values():
                 self._count(value)
-        self._counted_as = self._watch.mode
+        self._counted_as = self.watch.mode
         self._stop_if_stale(state)
 
-    def _was_counted_otherwise(self, state: RunState) -> bool:
-        if math.isnan(self._best) or self._counted_as is not None:
-            return not math.isnan(self._best) and self._counted_as != self._watch.mode
-        # Release 0.1.0 did not record its direction, but its log shows it.
-        return any(map(self._improves, self._watch.logged(state).values()))
-
     def _improves(self, value: float) -> bool:
-        return self._watch.merit(value) > self._watch.merit(self._best) + self.min_delta
+        return self.watch.merit(value) > self.watch.merit(self._best) + self.min_delta
 
     def _stop_if_stale(self, state: RunState) -> None:
         if self._stale >= self.patience:
-            state.request_stop(f"{self._watch.metric} has not improved in {self._stale} evaluations")
+            state.request_stop(f"{self.watch.metric} has not improved in {self._stale} evaluations")
 
     def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
         if state.is_closing_evaluation and step == state.step:
             return
-        self._count(self._watch.value(metrics))
+        self._count(self.watch.value(metrics))
         self._stop_if_stale(state)
 
     def _count(self, value: float) -> None:
@@ -149,16 +102,15 @@ class EarlyStopping(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "metric": self._watch.metric,
+            "metric": self.watch.metric,
             "best": self._best,
             "stale": self._stale,
             "mode": self._counted_as,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if saved["metric"] == self._watch.metric:
-            self._best, self._stale = saved["best"], saved["stale"]
-            self._counted_as = saved.get("mode")
+        if saved["metric"] == self.watch.metric:
+            self._best, self._stale, self._counted_as = saved["best"], saved["stale"], saved["mode"]
 
 
 class StopAtTarget(Hook):
@@ -172,17 +124,17 @@ class StopAtTarget(Hook):
     """
 
     def __init__(self, metric: str, target: float, *, mode: str | None = None) -> None:
-        self._watch, self.target = Watch(metric, mode), target
+        self.watch, self.target = Watch(metric, mode), target
 
     def on_start(self, state: RunState) -> None:
-        self._watch.require_evaluations(state)
-        self._watch.start(state)
+        self.watch.require_evaluations(state)
+        self.watch.start(state)
         if state.evaluated_step == state.step:
             self.after_score(state, state.step, state.metrics)
 
     def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
-        if self._watch.merit(self._watch.value(metrics)) >= self._watch.merit(self.target):
-            state.request_stop(f"{self._watch.metric} reached {self.target:g}")
+        if self.watch.merit(self.watch.value(metrics)) >= self.watch.merit(self.target):
+            state.request_stop(f"{self.watch.metric} reached {self.target:g}")
 
 
 class TimeLimit(Hook):

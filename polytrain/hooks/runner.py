@@ -1,55 +1,70 @@
-"""Calls the hooks of a run, in order."""
+"""Calls the hooks of a run, and keeps their states."""
 
 import copy
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from polytrain.distributed.cancellation import Cancelled
-from polytrain.distributed.replicas import own_weights
-from polytrain.hooks.base import OLD_AVERAGE_KEY, AveragedWeights, Hook
+from polytrain.errors import PolytrainError
+from polytrain.hooks.base import AveragedWeights, Hook
 from polytrain.state import Report, RunState
 from polytrain.utils.durations import Interval
+from polytrain.utils.origins import is_polytrains
+
+H = TypeVar("H", bound=Hook)
+HookStates = dict[str, dict[str, Any]]
+
+# By a hook's id: its first state, and the runs that it has served. A hook may give all its attributes as its state.
+_uses: dict[int, tuple[dict[str, Any], list[weakref.ref[RunState]]]] = {}
 
 
 class HookRunner:
-    def __init__(self, hooks: Sequence[Hook], steps_per_epoch: int | None) -> None:
+    """Iterating gives the hooks in their order."""
+
+    def __init__(self, state: RunState, read_device: Callable[[], Report]) -> None:
+        self._state, self._read_device, self._report = state, read_device, Report()
         self._by_key: dict[str, Hook] = {}
+        self._stepping: list[tuple[Hook, Interval]] = []
+
+    def install(self, hooks: Sequence[Hook]) -> None:
         seen: Counter[str] = Counter()
         for hook in hooks:
-            name = type(hook).__name__
-            seen[name] += 1
+            seen[name := type(hook).__name__] += 1
             self._by_key[name if seen[name] == 1 else f"{name}-{seen[name]}"] = hook
-        self._stepping = [
-            (hook, Interval(hook.every, steps_per_epoch, f"{type(hook).__name__}'s every"))
-            for hook in hooks
-            if type(hook).after_step is not Hook.after_step
-        ]
-        self._report = Report()
+            if type(hook).after_step is not Hook.after_step:
+                self._stepping.append(
+                    (hook, Interval(hook.every, self._state.steps_per_epoch, f"{name}'s every"))
+                )
 
-    def after_step(self, state: RunState, read_device: Callable[[], Report], epochs_only: bool = False) -> bool:
+    def __iter__(self) -> Iterator[Hook]:
+        return iter(self._by_key.values())
+
+    def after_step(self, epochs_only: bool = False) -> bool:
         """Run the hooks that are due, and tell whether one of them made the host wait for the device."""
-        was_read = False
+        state, was_read = self._state, False
         for hook, interval in self._stepping:
             if interval.is_due(None if epochs_only else state.step, state.epoch, state.position):
                 if hook.waits and not was_read:
-                    self._report, was_read = read_device(), True
+                    self._report, was_read = self._read_device(), True
                 hook.after_step(state, self._report)
         return was_read
 
-    def on_start(self, state: RunState) -> None:
-        self._call("on_start", state)
-
     @contextmanager
-    def evaluating(self, state: RunState, may_cancel: bool) -> Iterator[None]:
+    def evaluating(self, may_cancel: bool) -> Iterator[None]:
         """Calls `before_eval`, and undoes it if the evaluation is cancelled."""
-        strategy, undoing = state.strategy, []
+        state, undoing = self._state, []
         try:
-            for hook in self._by_key.values():
-                if may_cancel and _needs_undoing(hook):
-                    undoing.append(partial(strategy.set_weights, own_weights(strategy)))
+            for hook in self:
+                # A user's `before_eval` may swap weights in, which a checkpoint must not take for the trained ones.
+                kind = type(hook)
+                if may_cancel and not is_polytrains(kind.before_eval) and kind.cancel_eval is Hook.cancel_eval:
+                    undoing.append(partial(state.strategy.set_weights, state.strategy.weight_shards()))
                     if saved := copy.deepcopy(hook.state_dict()):
                         undoing.append(partial(hook.load_state_dict, saved))
                 undoing.append(partial(hook.cancel_eval, state))
@@ -60,64 +75,70 @@ class HookRunner:
                 undo()
             raise
 
-    def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
-        self._call("after_eval", state, metrics)
-
-    def after_score(self, state: RunState, step: int, metrics: Mapping[str, float]) -> None:
-        self._call("after_score", state, step, metrics)
-
-    def before_log(self, state: RunState) -> None:
-        self._call("before_log", state)
-
-    def after_sync(self, state: RunState) -> None:
-        self._call("after_sync", state)
-
-    def on_end(self, state: RunState) -> None:
-        self._call("on_end", state)
-
-    def _call(self, event: str, *arguments: Any) -> None:
-        for hook in self._by_key.values():
-            getattr(hook, event)(*arguments)
-
     def close(self) -> None:
         with ExitStack() as stack:
-            for hook in self._by_key.values():
+            for hook in self:
                 stack.callback(hook.close)
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
-        return {key: state for key, hook in self._by_key.items() if (state := hook.state_dict())}
+    def state_dict(self) -> HookStates:
+        return {key: saved for key, hook in self._by_key.items() if (saved := hook.state_dict())}
 
-    def load_state_dict(self, saved: Mapping[str, dict[str, Any]]) -> None:
+    def load_state_dict(self, saved: HookStates) -> None:
         for key, hook in self._by_key.items():
             if key in saved:
                 hook.load_state_dict(saved[key])
 
-    def replace_averaged(self, weights: Mapping[str, Any]) -> None:
-        for hook in self._by_key.values():
-            state = hook.state_dict()
-            replaced = {
-                key: AveragedWeights({name: weights.get(name, old) for name, old in average.items()})
-                for key, average in _averages(state or {}).items()
-            }
-            if replaced:
-                hook.load_state_dict(state | replaced)
+
+def find(hooks: Iterable[Hook], kind: type[H]) -> H | None:
+    """The hook of a kind that a run has at most one of."""
+    found = [hook for hook in hooks if isinstance(hook, kind)]
+    if len(found) > 1:
+        raise PolytrainError(
+            f"hooks holds {len(found)} {kind.__name__} hooks, and a run has one. Keep one of them."
+        )
+    return found[0] if found else None
 
 
-def _needs_undoing(hook: Hook) -> bool:
-    """A user's `before_eval` may swap weights in, which a checkpoint must not take for the trained ones."""
-    kind = type(hook)
-    return not kind.before_eval.__module__.startswith("polytrain") and kind.cancel_eval is Hook.cancel_eval
+def claim(hooks: Iterable[Hook], state: RunState) -> None:
+    """Reset each hook that comes from another Trainer to the state that it was first given in."""
+    for hook in hooks:
+        if id(hook) not in _uses:
+            weakref.finalize(hook, _uses.pop, id(hook), None)
+            _uses[id(hook)] = {}, [weakref.ref(state)]
+            with suppress(Exception):  # one that makes its state in on_start has none yet, and resets itself
+                _uses[id(hook)][0].update(copy.deepcopy(hook.state_dict()))
+        first, runs = _uses[id(hook)]
+        if _serves(hook, state):
+            continue
+        if any(run() is state for run in runs):
+            raise PolytrainError(
+                f"The hook {type(hook).__name__} has served another Trainer since this one's last fit, and has lost "
+                "this run's state. Give each Trainer hooks of its own."
+            )
+        hook.load_state_dict(copy.deepcopy(first))
+        runs.append(weakref.ref(state))
 
 
-def averaged_weights(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def _serves(hook: Hook, state: RunState) -> bool:
+    first, runs = _uses.get(id(hook), ({}, []))
+    return not first or runs[-1]() is state
+
+
+def averaged_weights(states: HookStates) -> dict[str, np.ndarray]:
     """The weights in the states of hooks that stand in for the trained ones. Later hooks win."""
-    averages = (average for state in states.values() for average in _averages(state).values())
+    averages = (
+        value for saved in states.values() for value in saved.values() if isinstance(value, AveragedWeights)
+    )
     return {name: array for average in averages for name, array in average.items()}
 
 
-def _averages(state: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    return {
-        key: own
-        for key, own in state.items()
-        if (isinstance(own, AveragedWeights) or key == OLD_AVERAGE_KEY) and own
-    }
+def replace_averaged(hooks: Iterable[Hook], state: RunState, weights: Mapping[str, np.ndarray]) -> None:
+    for hook in hooks:
+        saved = (hook.state_dict() or {}) if _serves(hook, state) else {}
+        replaced = {
+            key: AveragedWeights({name: weights.get(name, old) for name, old in average.items()})
+            for key, average in saved.items()
+            if isinstance(average, AveragedWeights) and average
+        }
+        if replaced:
+            hook.load_state_dict(saved | replaced)

@@ -55,11 +55,8 @@ class Throughput(Hook):
         self._restart(state)
 
     def _restart(self, state: RunState) -> None:
-        self._started, self._samples, self._data_seconds = (
-            time.perf_counter(),
-            state.samples,
-            state.data_seconds,
-        )
+        self._started = time.perf_counter()
+        self._samples, self._data_seconds = state.samples, state.data_seconds
 
 
 def _peak_host_memory() -> int | None:
@@ -100,8 +97,8 @@ class Profiler(Hook):
         elif state.step == self.start and state.is_chief:
             folder = self.folder or Path(state.out or "") / "profile"
             folder.mkdir(parents=True, exist_ok=True)
-            if self.folder is None:
-                self._trace.enter_context(record.adopting(state.logger.folder, folder))
+            if self.folder is None and state.folder is not None:
+                self._trace.enter_context(record.adopting(state.folder, folder))
             self._trace.enter_context(state.strategy.profile(folder))
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """Submits a function to Slurm through submitit, as a job that is requeued when it is cut short."""
 
+from __future__ import annotations
+
 import os
 import shlex
 import shutil
@@ -8,21 +10,24 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from polytrain.distributed import watchdog
-from polytrain.errors import PolytrainError, ReplicaFailed, require_count
+from polytrain.errors import PolytrainError, ReplicaFailed, require_count, require_package
 from polytrain.storage.paths import Location
 from polytrain.utils.durations import to_seconds
 from polytrain.utils.signals import Interrupted
+
+if TYPE_CHECKING:
+    import submitit
 
 # The time for rank 0 to requeue the job. Some clusters cancel a job as soon as one of its tasks fails.
 _REQUEUE_SECONDS = 30
 
 
 def submit(
-    function: Callable[..., Any],
-    *arguments: Any,
+    function: Callable[..., object],
+    *arguments: object,
     logs: Location,
     nproc: int = 1,
     nodes: int = 1,
@@ -30,7 +35,7 @@ def submit(
     restarts: int = 10,
     local: bool = False,
     **options: Any,
-) -> Any:
+) -> submitit.Job[object]:
     """Submits `function(*arguments)` to Slurm, to run in several processes whose Trainers then train as one.
 
     When the job is preempted or its time is nearly up, the run is saved and the job is requeued. It is also requeued
@@ -53,12 +58,9 @@ def submit(
     Returns:
         submitit's `Job`. Its `results()` waits for the end, and gives what each process returned.
     """
-    try:
-        import submitit
-    except ImportError:
-        raise PolytrainError(
-            'Submitting needs submitit. Run `pip install ".[slurm]"` in polytrain\'s folder.'
-        ) from None
+    require_package("submitit", "Submitting a job", "slurm")
+    import submitit
+
     if not (seconds := to_seconds(time_limit, "time_limit")):
         raise PolytrainError(f'time_limit is {time_limit!r}. Give a time, such as "90min" or "12h".')
     if not local and shutil.which("sbatch") is None:
@@ -67,7 +69,7 @@ def submit(
         )
     cluster, restarts = "local" if local else "slurm", require_count("restarts", restarts, minimum=0)
     place = {"tasks_per_node": require_count("nproc", nproc), "nodes": require_count("nodes", nodes)}
-    settings: dict[str, Any] = {f"{cluster}_max_num_timeout": restarts}
+    settings: dict[str, object] = {f"{cluster}_max_num_timeout": restarts}
     if local and os.name == "posix" and not options.keys() & {"visible_gpus", "local_visible_gpus"}:
         settings["local_python"] = _python_with_visible_gpus(options)
     try:
@@ -91,16 +93,16 @@ def _python_with_visible_gpus(options: Mapping[str, Any]) -> str:
 
 
 class _Task:
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], restarts: int) -> None:
+    def __init__(self, function: Callable[..., object], arguments: Sequence[object], restarts: int) -> None:
         self._function, self._arguments, self._restarts = function, arguments, restarts
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit requeues only what has this method."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self)
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         import submitit
 
         job = submitit.JobEnvironment()
@@ -120,17 +122,15 @@ class _Task:
                 time.sleep(_REQUEUE_SECONDS)
             raise
 
-    def _requeue(self, job: Any, error: PolytrainError) -> None:
+    def _requeue(self, job: submitit.JobEnvironment, error: PolytrainError) -> None:
         """Any process that is left does it, as the lost one may be rank 0."""
         print(f"error: {error}", flush=True)
-        if not getattr(error, "is_loss", False):
-            return
-        if self._losses < self._restarts:
+        if isinstance(error, ReplicaFailed) and error.is_loss and self._losses < self._restarts:
             Path(job.paths.folder, f"{job.job_id}_loss_{self._losses}").touch()
             job._requeue(self._restarts - self._losses - 1)
             raise SystemExit(1)
 
-    def _requeue_from_thread(self, job: Any, error: PolytrainError) -> None:
+    def _requeue_from_thread(self, job: submitit.JobEnvironment, error: PolytrainError) -> None:
         with suppress(Exception):
             try:
                 self._requeue(job, error)

@@ -1,1 +1,1 @@
-"""One call of `fit`, `evaluate` or `predict`: what is due, what is logged, and how a run is resumed."""
+"""One call of `fit`. Start reading at `fit.py`."""

@@ -1,30 +1,55 @@
 """Takes the training batches from their source, each when the loop needs it."""
 
 import time
-from collections.abc import Generator
+from contextlib import AbstractContextManager, closing
 
-from polytrain.data.iterables.source import IterableSource
 from polytrain.data.loading.batch import Batch
-from polytrain.data.loading.sources import Source
+from polytrain.data.loading.sample_weights import ClassWeights
+from polytrain.errors import PolytrainError
+from polytrain.evaluation import preflight
 from polytrain.loop.interrupts import CtrlC
+from polytrain.loop.plan import FitPlan
 from polytrain.state import RunState
 
 
 class Feed:
     """A loader of the user's own shows that its epoch has ended only when it is asked for another batch."""
 
-    def __init__(self, source: Source, state: RunState, ctrl_c: CtrlC) -> None:
-        self._state, self._ctrl_c = state, ctrl_c
-        self._is_loader = isinstance(source, IterableSource)
-        self._has_length = source.steps_per_epoch is not None
-        read = source.epochs if isinstance(source, IterableSource) else source.batches
-        self._batches: Generator[Batch | None, None, None] = read(state.step, state.epoch, state.position)
+    def __init__(self, state: RunState, plan: FitPlan, ctrl_c: CtrlC) -> None:
+        self._state, self._source, self._ctrl_c = state, plan.train, ctrl_c
+        strategy, program, phase = state.strategy, state.trainer.program, plan.schedule.phase(state.step)
+        self._check_targets = preflight.try_source(strategy, program, plan.train, phase, training=True)
+        self._class_weights: ClassWeights | None = None
+        if plan.options.class_weight is not None:
+            if program.step is not None:
+                raise PolytrainError("A step of your own computes its own losses. Weigh the classes there.")
+            shard = plan.train.first_shard(training=True)
+            assert shard is not None
+            shard = preflight.probeable(strategy, program, shard, phase)
+            outputs = strategy.probe(shard.inputs, phase)
+            self._class_weights = ClassWeights(plan.options.class_weight, program.dtype, outputs)
+            self._class_weights.added_to(shard)
         self._waiting: Batch | None = None
         self.has_failed = False
         """Whether a signal has ended the loader's workers too. Several processes could not agree on that in time."""
 
+    def reading(self) -> AbstractContextManager[object]:
+        """From where the run stands now."""
+        self._batches = self._source.epochs(self._state.step, self._state.epoch, self._state.position)
+        return closing(self._batches)
+
     def next(self) -> Batch | None:
         """None if the epoch has ended, or if the loader has failed."""
+        if (batch := self._read()) is None:
+            return None
+        for micro_batch in batch.shards:
+            for shard in micro_batch:
+                self._check_targets(shard.targets)
+        if (weights := self._class_weights) is None:
+            return batch
+        return batch._replace(shards=[list(map(weights.added_to, micro_batch)) for micro_batch in batch.shards])
+
+    def _read(self) -> Batch | None:
         batch, self._waiting = self._waiting, None
         if batch is not None or self.has_failed:
             return batch
@@ -43,19 +68,17 @@ class Feed:
 
     def advance(self, batch: Batch) -> None:
         """Counts a step. After what should be a loader's last batch, the loader is run to its end, as a loop would."""
-        if not (self._is_loader and batch.ends_epoch):
-            return self._state.advance(batch)
-        self._state.advance(batch._replace(ends_epoch=False))
-        if self._is_at_end():
-            self._state.epoch, self._state.position = self._state.epoch + 1, 0
+        state = self._state
+        state.step += 1
+        state.position += 1
+        state.samples += batch.rows
+        if batch.ends_epoch and (not self._source.has_ready_batches or self._is_at_end()):
+            state.end_epoch()
 
     def ends_unannounced(self) -> bool:
         """Whether a loader without a length has just given its last batch. It reads the next to find out."""
-        return not self._has_length and self._state.position > 0 and self._is_at_end()
+        return self._source.steps_per_epoch is None and self._state.position > 0 and self._is_at_end()
 
     def _is_at_end(self) -> bool:
-        self._waiting = self.next()
+        self._waiting = self._read()
         return self._waiting is None and not self.has_failed
-
-    def close(self) -> None:
-        self._batches.close()

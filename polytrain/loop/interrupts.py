@@ -13,9 +13,8 @@ from types import FrameType
 from polytrain.errors import printable
 from polytrain.state import RunState
 from polytrain.utils.background import in_thread
-from polytrain.utils.notebooks import is_interactive
 from polytrain.utils.signals import ALWAYS_END, Interrupted, handling, is_submitits, known
-from polytrain.utils.streams import surviving_closed_output
+from polytrain.utils.streams import is_interactive, surviving_closed_output
 
 _FINISHING = "Finishing this step. Another interrupt stops at once, and may leave the step half applied."
 
@@ -70,8 +69,8 @@ def interrupting(state: RunState, ctrl_c: CtrlC, can_save: bool) -> Iterator[Non
         state.requests.signal = state.requests.signal or int(number)
         # The signal may have ended a loader's workers too, which torch answers by raising in the middle of a step.
         for child_ended in known("SIGCHLD"):
-            if callable(own := signal.getsignal(child_ended)):
-                stack.callback(signal.signal, child_ended, own)
+            if callable(handler := signal.getsignal(child_ended)):
+                stack.callback(signal.signal, child_ended, handler)
                 signal.signal(child_ended, lambda number, frame: None)
         if number == signal.SIGINT and can_save:
             # The default action ends the process even inside a long native call, but would end a notebook too.
@@ -105,13 +104,13 @@ def announce(number: int, state: RunState, out: str | None) -> BaseException:
                 f"Stopped by {signal.Signals(number).name}; step {state.step} is saved. To go on, {way}.",
                 file=sys.stderr,
             )
-    own = signal.getsignal(number)
+    handler = signal.getsignal(number)
     if (
-        (number in ALWAYS_END or is_submitits(own))
-        and callable(own)
-        and own is not signal.default_int_handler
-        and type(own) is not CtrlC
+        (number in ALWAYS_END or is_submitits(handler))
+        and callable(handler)
+        and handler is not signal.default_int_handler
+        and type(handler) is not CtrlC
     ):
-        own(number, inspect.currentframe())
+        handler(number, inspect.currentframe())
     # SystemExit would close Python's prompt, and a notebook takes it for a call of exit.
     return KeyboardInterrupt() if number == signal.SIGINT and is_interactive() else Interrupted(128 + number)

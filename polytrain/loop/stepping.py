@@ -21,10 +21,10 @@ def take_step(
     strategy: FullStrategy, program: Program, batch: Batch, rates: Sequence[float], phase: str | None
 ) -> None:
     """The strategy seeds its framework's generators. Those of Python and NumPy matter only if Python runs."""
-    is_seeded = phase is not None or getattr(strategy, "runs_python", True)
+    is_seeded = phase is not None or strategy.runs_python
     rank = 0 if program.whole_batch.shares_draws else strategy.rank
     with SeededStep(seeding.step_seed(program.seed, batch.step, rank)) if is_seeded else nullcontext():
-        if program.whole_batch.is_opaque and not getattr(strategy, "rehearse", None):
+        if program.whole_batch.is_opaque and not strategy.splits_calls:
             batch = on_host.joined(batch, program.whole_batch, strategy.gather)
         if program.auto_accumulate is not None:
             _step_in_parts(strategy, program, batch, rates, phase)
@@ -45,7 +45,7 @@ def _watched_step(
 def patience_to_compile(
     strategy: FullStrategy, program: Program, kind: tuple[str, str | None], data: Tree
 ) -> AbstractContextManager[None]:
-    follows_shapes = strategy.processes > 1 and (program.compile or hasattr(strategy, "traced_shapes"))
+    follows_shapes = strategy.processes > 1 and (program.compile or strategy.traces_steps)
     return progress.patience_at_first((id(program), kind, tree.signature(data) if follows_shapes else None))
 
 

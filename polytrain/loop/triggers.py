@@ -2,6 +2,7 @@
 
 import time
 
+from polytrain.hooks.base import FitOptions
 from polytrain.state import Due, RunState
 from polytrain.utils.durations import Duration, Interval, to_seconds
 
@@ -16,20 +17,16 @@ class Triggers:
     def __init__(
         self,
         state: RunState,
-        *,
-        steps: int | None,
-        epochs: int | None,
-        log_every: Duration,
+        options: FitOptions,
         eval_every: Duration | None,
         checkpoint_every: Duration | None,
     ) -> None:
         self._strategy, self._state = state.strategy, state
-        self._steps, self._epochs = steps, epochs
+        self._steps, self._epochs = options.steps, options.epochs
         self.save_seconds = (
             None if checkpoint_every is None else to_seconds(checkpoint_every, "checkpoint_every")
         )
-        """Clocks differ between processes, so the Checkpoints hook turns a time into a request."""
-        self._log = Interval(log_every, state.steps_per_epoch, "log_every")
+        self._log = Interval(options.log_every, state.steps_per_epoch, "log_every")
         self._evaluate = self._interval(eval_every, "eval_every")
         self._save = self._interval(checkpoint_every if self.save_seconds is None else None, "checkpoint_every")
         self._next_vote = 0
@@ -80,8 +77,8 @@ class Triggers:
         """`due`, with what any replica has requested. All processes call this at the same steps."""
         state = self._state
         # Swapped and not cleared, as a signal handler may add a request at any moment.
-        own, state.requests = state.requests, Due()
-        votes = self._strategy.gather((own, self._steps_until_next_vote()))
+        requested, state.requests = state.requests, Due()
+        votes = self._strategy.gather((requested, self._steps_until_next_vote()))
         self._next_vote = state.step + votes[0][1]
         for requests, _ in reversed(votes):
             due |= requests

@@ -68,3 +68,10 @@ class Tracker:
 
     def close(self) -> None:
         """Is called when `fit` ends, after a failure too."""
+
+    def after_close(self) -> None:
+        """Is called once all trackers are closed. Those that wait here for their last uploads end side by side."""
+
+    def proxy(self) -> "Tracker":
+        """Returns the tracker that one `fit` calls in this one's place, such as a queue. By default it is this one."""
+        return self

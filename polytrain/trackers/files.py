@@ -10,9 +10,8 @@ from pathlib import Path
 from polytrain.errors import PolytrainError, printable
 from polytrain.runs.folder import METRICS
 from polytrain.runs.record import plain
-from polytrain.state import RunState
-from polytrain.storage import legacy
-from polytrain.storage.paths import AnyPath
+from polytrain.state import History, RunState
+from polytrain.storage.paths import starts_with
 from polytrain.trackers.base import Tracker
 from polytrain.utils.csv_rows import csv_text
 
@@ -28,12 +27,17 @@ class FileTracker(Tracker):
         self.path = None if path is None else Path(path)
 
     def start(self, state: RunState) -> None:
-        if self.path is None and state.out is None:
+        if self.path is not None:
+            self._target = self._inside(self.path.resolve())
+        elif state.folder is not None:
+            self._target = state.folder.register(self._inside(Path(self.default_name)).as_posix())
+        else:
             raise PolytrainError(f"{type(self).__name__} needs a path, or a Trainer with `out`.")
-        self._writer, self._target = state.logger.writer, self._choose_file(state)
+        self._writer = state.logger.writer
 
-    def _choose_file(self, state: RunState) -> Path:
-        return state.logger.folder.own(self.default_name) if self.path is None else self.path.resolve()
+    def _inside(self, path: Path) -> Path:
+        """The file to write, for a tracker whose path is a folder."""
+        return path
 
     def _replace(self, text: str) -> None:
         self._writer.write(self._target, text.encode(errors="backslashreplace"))
@@ -43,7 +47,7 @@ class FileTracker(Tracker):
 
 
 def require_log_or_nothing(path: Path, first_bytes: bytes, tracker: object) -> None:
-    if path.exists() and not legacy.starts_with(AnyPath(str(path)), first_bytes + rb"|\Z"):
+    if path.exists() and not starts_with(path, first_bytes + rb"|\Z"):
         raise PolytrainError(
             f"{type(tracker).__name__} would replace {path}, which is no log of its own. Give it another path."
         )
@@ -57,7 +61,7 @@ class JSONL(FileTracker):
             a log is refused.
     """
 
-    default_name, first_bytes = METRICS, legacy.JSON_LINES
+    default_name, first_bytes = METRICS, rb'\{"step": \d+, "epoch": '
 
     def start(self, state: RunState) -> None:
         super().start(state)
@@ -71,7 +75,7 @@ def _json_line(line: Mapping[str, float]) -> str:
     return json.dumps(plain(line), ensure_ascii=False) + "\n"
 
 
-def read_history(path: Path, last_step: int) -> list[dict[str, float]]:
+def read_history(path: Path, last_step: int) -> History:
     """The lines up to `last_step`. One that a kill or a full disk cut short is dropped."""
     history = []
     for text in path.read_bytes().splitlines() if path.exists() else []:
@@ -90,7 +94,7 @@ class CSV(FileTracker):
             log is refused.
     """
 
-    default_name, first_bytes = "metrics.csv", legacy.CSV_LINES
+    default_name, first_bytes = "metrics.csv", rb"step,epoch\b"
 
     def start(self, state: RunState) -> None:
         super().start(state)
@@ -120,9 +124,7 @@ class TextLog(FileTracker):
     def start(self, state: RunState) -> None:
         super().start(state)
         self._state = state
-        self._note(
-            f"{'resumed at' if state.step else 'started at'} step {state.step} on {state.strategy.backend}"
-        )
+        self._note(f"{'resumed' if state.step else 'started'} at step {state.step} on {state.strategy.backend}")
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
         self._note(format_values(line))

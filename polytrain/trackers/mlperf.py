@@ -3,25 +3,14 @@
 import logging
 import time
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from polytrain.errors import PolytrainError, require_choice
+from polytrain.errors import PolytrainError, require_choice, require_package
 from polytrain.hooks.base import Hook
 from polytrain.state import Report, RunState
-from polytrain.storage.writing import Writer
 from polytrain.trackers.files import require_log_or_nothing
-
-
-class _ToFile(logging.Handler):
-    def __init__(self, writer: Writer, path: Path) -> None:
-        super().__init__()
-        self._writer, self._path = writer, path
-        writer.write(path, b"")
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._writer.append(self._path, f"{self.format(record)}\n".encode())
 
 
 class MLPerf(Hook):
@@ -49,15 +38,14 @@ class MLPerf(Hook):
         benchmark: str,
         metric: str,
         target: float,
-        facts: Mapping[str, Any],
+        facts: Mapping[str, object],
         *,
         division: str = "open",
         organisation: str = "unknown",
         platform: str = "unknown",
         path: str | Path | None = None,
     ) -> None:
-        if find_spec("mlperf_logging") is None:
-            raise PolytrainError('The MLPerf log needs mlperf-logging. Run `pip install ".[mlperf]"`.')
+        require_package("mlperf_logging", "The MLPerf log", "mlperf")
         require_choice("MLPerf division", division, ("open", "closed"))
         submission = {"benchmark": benchmark, "division": division, "org": organisation, "platform": platform}
         self.facts = {f"submission_{key}": value for key, value in submission.items()} | dict(facts)
@@ -68,16 +56,20 @@ class MLPerf(Hook):
     def on_start(self, state: RunState) -> None:
         from mlperf_logging.mllog.mllog import MLLogger
 
-        if state.is_chief and self.path is None and state.out is None:
-            raise PolytrainError("The MLPerf log has nowhere to go. Give it a path, or the Trainer an `out`.")
         # A logger of its own, as the package's shared one keeps every file that it was ever given.
         logger = logging.Logger("mlperf")
         if state.is_chief:
-            if self.path is None:
-                path = state.logger.folder.own(f"mlperf/from-step-{state.step:08d}.log")
-            else:
+            if self.path is not None:
                 require_log_or_nothing(path := Path(self.path).resolve(), b":::MLLOG ", self)
-            logger.addHandler(_ToFile(state.logger.writer, path))
+            elif state.folder is not None:
+                path = state.folder.register(f"mlperf/from-step-{state.step:08d}.log")
+            else:
+                raise PolytrainError(
+                    "The MLPerf log has nowhere to go. Give it a path, or the Trainer an `out`."
+                )
+            (writer := state.logger.writer).write(path, b"")
+            stream = SimpleNamespace(write=lambda text: writer.append(path, text.encode()))
+            logger.addHandler(logging.StreamHandler(stream))
         self._log, self._status = MLLogger(logger), "aborted"
         self._epochs: dict[int, int] = {}
         self._log.event("cache_clear", False, time_ms=self._made_at)
@@ -118,6 +110,4 @@ class MLPerf(Hook):
         if self._log is not None:
             self._end_epoch()
             self._log.end("run_stop", metadata={"status": self._status})
-            for handler in self._log.logger.handlers:
-                handler.close()
         self._log = None

@@ -3,41 +3,62 @@
 import io
 import math
 import re
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from polytrain.errors import printable
+from polytrain.errors import printable, require_package
 from polytrain.metrics.figures import Curves, Matrix
 from polytrain.state import RunState
 from polytrain.trackers.base import Tracker
-from polytrain.utils import lettering
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_LABELLED_CLASSES = 40
 _MOST_NAMED_CURVES = 20
 _MOST_PANELS = 12
 _MOST_NAME_BYTES, _MOST_LABEL_CHARACTERS = 200, 40
+# Trackers close side by side, and matplotlib is not made for threads.
+_drawing = threading.Lock()
 
 
-class Pictures(Tracker):
+def can_draw() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+class DrawsMatrices(Tracker):
+    """Draws only the last value of each confusion matrix, at the end, as a drawing takes longer than many steps."""
+
+    _matrices: Mapping[str, tuple[int, Matrix]] = {}
+
+    def log_matrix(self, step: int, name: str, matrix: Matrix) -> None:
+        self._matrices = {**self._matrices, name: (step, matrix)}
+
+    def draw_matrices(self) -> list[tuple[int, str, np.ndarray]]:
+        matrices, self._matrices = self._matrices if can_draw() else {}, {}
+        with _drawing:
+            return [(step, name, draw_matrix(matrix)) for name, (step, matrix) in matrices.items()]
+
+
+class PictureFiles(DrawsMatrices):
     """Writes `pictures/NAME-STEP.png`, and at the end `curves.png` and the last of each matrix."""
 
     def start(self, state: RunState) -> None:
-        self._folder, self._history = state.logger.folder, state.history
-        self._matrices: dict[str, Matrix] = {}
+        assert state.folder is not None
+        self._folder, self._history = state.folder, state.history
 
     def log_image(self, step: int, name: str, image: np.ndarray) -> None:
         self._save(f"{name}-{step:08d}", image)
 
-    def log_matrix(self, step: int, name: str, matrix: Matrix) -> None:
-        self._matrices[name] = matrix
-
     def close(self) -> None:
-        for name, matrix in self._matrices.items():
-            self._save(name, draw_matrix(matrix))
-        if self._history:
+        for _, name, picture in self.draw_matrices():
+            self._save(name, picture)
+        if self._history and can_draw():
             self._write("curves.png", draw_curves(self._history))
 
     def _save(self, name: str, image: np.ndarray) -> None:
@@ -48,21 +69,23 @@ class Pictures(Tracker):
         from PIL import Image
 
         Image.fromarray(image).save(content := io.BytesIO(), "PNG", compress_level=3)
-        self._folder.write(name, content.getvalue(), restorable=False)
+        self._folder.write(name, content.getvalue())
 
 
-def _figure(width: float, height: float) -> Any:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
+def _figure(width: float, height: float) -> "Figure":
+    require_package("matplotlib", "Drawing a picture", "recipes")
     from matplotlib.figure import Figure
 
-    return FigureCanvasAgg(Figure((width, height), dpi=100)).figure
+    return Figure((width, height), dpi=100)
 
 
-def _pixels(figure: Any) -> np.ndarray:
+def _pixels(figure: "Figure") -> np.ndarray:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.canvas.draw()
-    return np.asarray(figure.canvas.buffer_rgba())[..., :3].copy()
+        (canvas := FigureCanvasAgg(figure)).draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
 def _literal(text: str) -> str:
@@ -99,12 +122,10 @@ def draw_precision(curves: Curves) -> np.ndarray:
     )
     axes.set_title(printable(curves.title))
     recall, is_named = np.linspace(0, 1, curves.precision.shape[1]), len(curves.labels) <= _MOST_NAMED_CURVES
-    style = {} if is_named else {"color": "silver"}
-    lines = axes.plot(recall, curves.precision.T, linewidth=1, **style) if curves.labels else []
+    colour = None if is_named else "silver"
+    lines = axes.plot(recall, curves.precision.T, linewidth=1, color=colour) if curves.labels else []
     if lines:
-        named = (
-            dict(zip(lines, map(_literal, lettering.legible(curves.labels)), strict=True)) if is_named else {}
-        )
+        named = dict(zip(lines, map(_literal, curves.labels), strict=True)) if is_named else {}
         named[axes.plot(recall, curves.precision.mean(0), color="black", linewidth=2)[0]] = "mean"
         axes.legend(named, named.values(), fontsize=8, loc="upper left", bbox_to_anchor=(1.02, 1))
     return _pixels(figure)
@@ -120,7 +141,7 @@ def draw_matrix(matrix: Matrix) -> np.ndarray:
     axes = figure.add_axes((0.24, 0.24, 0.72, 0.72), xlabel="predicted", ylabel="true")
     axes.imshow(recall, cmap="Blues", vmin=0, vmax=1)
     if classes <= _MOST_LABELLED_CLASSES:
-        labels = [_literal(label[:20]) for label in lettering.legible(matrix.labels)]
+        labels = [_literal(label[:20]) for label in matrix.labels]
         axes.set_xticks(range(classes), labels, rotation=90)
         axes.set_yticks(range(classes), labels)
         for row, column in np.argwhere(recall >= 0.005):

@@ -6,20 +6,18 @@ import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from polytrain.errors import printable
-from polytrain.metrics import Matrix
+from polytrain.errors import printable, require_package
 from polytrain.runs.record import config_text
 from polytrain.state import RunState
 from polytrain.trackers.files import FileTracker
-from polytrain.trackers.plots import draw_matrix
+from polytrain.trackers.plots import DrawsMatrices
 
 
-class TensorBoard(FileTracker):
-    """Writes TensorBoard's event files, without needing TensorFlow.
+class TensorBoard(FileTracker, DrawsMatrices):
+    """Writes TensorBoard's event files, without needing TensorFlow. It needs the extra `recipes`.
 
     They hold the scalars, the pictures, the configuration and the last value of each confusion matrix.
 
@@ -29,6 +27,10 @@ class TensorBoard(FileTracker):
 
     default_name = "tensorboard"
 
+    def __init__(self, path: str | Path | None = None) -> None:
+        require_package("tensorboard", "The TensorBoard log", "recipes")
+        super().__init__(path)
+
     def start(self, state: RunState) -> None:
         # EventFileWriter would import TensorFlow wherever it is installed.
         from tensorboard.compat.proto import event_pb2, types_pb2
@@ -37,7 +39,6 @@ class TensorBoard(FileTracker):
         super().start(state)
         self._record = io.BytesIO()
         self._framer, self._event = RecordWriter(self._record), event_pb2.Event
-        self._matrices: dict[str, tuple[int, Matrix]] = {}
         self._write(0, file_version="brain.Event:2")
         # Tells readers to drop what a killed run logged after its last checkpoint.
         self._write(state.step + bool(state.step), session_log={"status": event_pb2.SessionLog.START})
@@ -47,11 +48,10 @@ class TensorBoard(FileTracker):
         value = {"tag": "config", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
         self._write(state.step, summary={"value": [value]})
 
-    def _choose_file(self, state: RunState) -> Path:
+    def _inside(self, path: Path) -> Path:
         # Files are read in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
-        return self.path / name if self.path else state.logger.folder.own(f"{self.default_name}/{name}")
+        return path / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
         values = [
@@ -65,25 +65,16 @@ class TensorBoard(FileTracker):
         # The records' checksum is computed in Python, so a JPEG is written ten times as fast as a PNG.
         encoded = io.BytesIO()
         Image.fromarray(image).save(encoded, "JPEG", quality=90, subsampling=0)
-        height, width = image.shape[:2]
-        picture = {
-            "height": height,
-            "width": width,
-            "colorspace": 3,
-            "encoded_image_string": encoded.getvalue(),
-        }
-        # Pictures are too large to keep in memory for the whole run.
-        self._write(step, restorable=False, summary={"value": [{"tag": printable(name), "image": picture}]})
-
-    def log_matrix(self, step: int, name: str, matrix: Matrix) -> None:
-        self._matrices[name] = step, matrix
+        size = {"height": image.shape[0], "width": image.shape[1], "colorspace": 3}
+        picture = size | {"encoded_image_string": encoded.getvalue()}
+        self._write(step, summary={"value": [{"tag": printable(name), "image": picture}]})
 
     def close(self) -> None:
-        for name, (step, matrix) in self._matrices.items():
-            self.log_image(step, name, draw_matrix(matrix))
+        for step, name, picture in self.draw_matrices():
+            self.log_image(step, name, picture)
 
-    def _write(self, step: int, restorable: bool = True, **fields: Any) -> None:
+    def _write(self, step: int, **fields: object) -> None:
         self._record.seek(0)
         self._record.truncate()
         self._framer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
-        self._writer.append(self._target, self._record.getvalue(), restorable=restorable)
+        self._writer.append(self._target, self._record.getvalue())

@@ -19,8 +19,6 @@ SIGNALS = ALWAYS_END + known("SIGHUP", "SIGQUIT", "SIGUSR2", "SIGXCPU", "SIGALRM
 class Interrupted(SystemExit):
     """Raised by `fit` once an interrupted run is saved. Uncaught, it ends the process with 128 + the signal."""
 
-    on_all_replicas = True
-
 
 def is_submitits(handler: object) -> bool:
     return str(getattr(handler, "__module__", "")).startswith("submitit.")
@@ -39,9 +37,10 @@ def handling(request_end: Callable[[int], None], request_save: Callable[[], obje
     is_main = threading.current_thread() is threading.main_thread()
     found = {number: signal.getsignal(number) for number in SIGNALS if is_main}
     previous: dict[int, Any] = {
-        number: own
-        for number, own in found.items()
-        if number == signal.SIGINT or (own != signal.SIG_IGN and (own is not None or number in ALWAYS_END))
+        number: handler
+        for number, handler in found.items()
+        if number == signal.SIGINT
+        or (handler != signal.SIG_IGN and (handler is not None or number in ALWAYS_END))
     }
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -60,7 +59,7 @@ def handling(request_end: Callable[[int], None], request_save: Callable[[], obje
     try:
         yield
     finally:
-        for number, own in previous.items():
+        for number, handler in previous.items():
             # One that the program has set meanwhile stays.
             if number == signal.SIGINT or signal.getsignal(number) is handle:
-                signal.signal(number, signal.SIG_DFL if own is None else own)
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,20 +1,33 @@
-"""Keeps a closed pipe or terminal from ending a run."""
+"""The terminal, pipe or notebook that a run prints to, whose closing must not end the run."""
 
 import errno
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TextIO
 
 # Windows gives EINVAL for a closed pipe.
 _GONE = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET, errno.EINVAL)
 
 
+def _shell() -> object:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def in_notebook() -> bool:
+    return getattr(_shell(), "kernel", None) is not None
+
+
+def is_interactive() -> bool:
+    """Whether the process goes on after an exception, and so must not be ended."""
+    return hasattr(sys, "ps1") or _shell() is not None
+
+
 class _Forgiving:
     """A stream that drops what it cannot deliver."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
@@ -54,7 +67,7 @@ def surviving_closed_output() -> Iterator[None]:
         yield
 
 
-def _put_back(name: str, forgiving: _Forgiving, stream: Any) -> None:
+def _put_back(name: str, forgiving: _Forgiving, stream: TextIO) -> None:
     with suppress(ValueError, AttributeError):  # the program has closed it, or it is a stream that only writes
         forgiving.flush()
     if getattr(sys, name) is forgiving:

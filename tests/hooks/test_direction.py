@@ -53,14 +53,12 @@ def test_direction_comes_from_the_metric_and_else_from_the_words_of_its_name(exp
 
 
 @pytest.mark.parametrize(("name", "options"), [("mae", {}), ("gap", {"higher_is_better": False})])
-def test_falling_error_is_progress_whatever_the_data_set_is_called(backend, tmp_path, name, options):
+def test_falling_error_is_progress_whatever_the_data_set_is_called(tmp_path, name, options):
     key = f"accuracy/{name}"
     chosen = [hooks.EarlyStopping(key, patience=1), hooks.StopAtTarget(key, 1e-9), hooks.Checkpoints(best=key)]
     with warnings.catch_warnings():
         warnings.simplefilter("error", PolytrainWarning)
-        result = regression(backend, name, chosen, tmp_path, **options).fit(
-            DATA, val={"accuracy": DATA}, epochs=4
-        )
+        result = regression(None, name, chosen, tmp_path, **options).fit(DATA, val={"accuracy": DATA}, epochs=4)
     assert (result.step, chosen[-1].best_step) == (4, 4)
 
 
@@ -74,29 +72,21 @@ def test_metric_of_unknown_direction_is_refused_before_training(tmp_path, hook):
     assert read_summary(tmp_path)["step"] == 0
 
 
-def test_resumed_run_that_ranked_the_wrong_way_is_ranked_again(backend, tmp_path, monkeypatch):
+def test_resumed_run_that_ranked_the_wrong_way_is_ranked_again(tmp_path):
     def fit(mode, epochs):
         chosen = [
             hooks.EarlyStopping("val/mae", mode=mode),
             hooks.Checkpoints(best="val/mae", mode=mode, keep=1),
         ]
-        return regression(backend, "mae", chosen, tmp_path).fit(DATA, val=DATA, epochs=epochs, resume=True)
+        return regression(None, "mae", chosen, tmp_path).fit(DATA, val=DATA, epochs=epochs, resume=True)
 
-    with monkeypatch.context() as patch:
-        for kind in (hooks.EarlyStopping, hooks.Checkpoints):
-            # As 0.1.0 stored them.
-            patch.setattr(
-                kind,
-                "state_dict",
-                lambda self, own=kind.state_dict: {k: v for k, v in own(self).items() if k != "mode"},
-            )
-        assert (fit("max", 9).step, saved_steps(tmp_path)) == (4, [1, 4])
+    assert (fit("max", 9).step, saved_steps(tmp_path)) == (4, [1, 4])
     with pytest.warns(PolytrainWarning, match="best of them is step 4"):
         assert (fit(None, 6).step, saved_steps(tmp_path)) == (6, [6])
 
 
-def test_a_watched_training_loss_is_that_of_the_steps_just_taken(backend, tmp_path):
-    trainer = make(backend, out=tmp_path, hooks=[keeper := hooks.Checkpoints(best="train/loss")])
+def test_a_watched_training_loss_is_that_of_the_steps_just_taken(tmp_path):
+    trainer = make(None, out=tmp_path, hooks=[keeper := hooks.Checkpoints(best="train/loss")])
     seen = []
     trainer.hooks.append(
         type("Noting", (Hook,), {"after_score": lambda *given: seen.append(given[3]["train/loss"])})()

@@ -13,8 +13,6 @@ from tests.support.models import (
     Reports,
     assert_close,
     assert_identical,
-    convnet,
-    images,
     make,
     read_summary,
     rows,
@@ -50,42 +48,45 @@ def test_own_hook_sees_each_event_in_order_at_its_interval(backend):
     assert [line["mine"] for line in result.history] == [3, 6]
 
 
-def test_run_stops_at_the_first_evaluation_that_reaches_the_target(backend):
-    result = make(backend, hooks=[hooks.StopAtTarget("val/loss", 0.8)]).fit(rows(), val=rows(), epochs=100)
+def test_run_stops_at_the_first_evaluation_that_reaches_the_target():
+    result = make(None, hooks=[hooks.StopAtTarget("val/loss", 0.8)]).fit(rows(), val=rows(), epochs=100)
     *earlier, last = [line["val/loss"] for line in result.history if "val/loss" in line]
     assert result.status == "stopped" and last <= 0.8 < min(earlier)
 
 
-def test_early_stopping_counts_gains_below_min_delta_as_none(backend):
-    result = make(backend, hooks=[hooks.EarlyStopping(patience=2, min_delta=10)]).fit(
+def test_early_stopping_counts_gains_below_min_delta_as_none():
+    result = make(None, hooks=[hooks.EarlyStopping(patience=2, min_delta=10)]).fit(
         rows(), val=rows(), epochs=100
     )
     assert result.history[-1]["epoch"] == 3
 
 
-def test_time_limit_stops_and_saves(backend, tmp_path, monkeypatch):
+def test_time_limit_stops_and_saves(tmp_path, monkeypatch):
     clock, now = time.monotonic, [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock() + now[0])
     an_hour_passes = At(3, lambda state: now.insert(0, 3600))
-    result = make(backend, out=tmp_path, hooks=[an_hour_passes, hooks.TimeLimit("59min")]).fit(
-        rows(), epochs=100
-    )
+    result = make(None, out=tmp_path, hooks=[an_hour_passes, hooks.TimeLimit("59min")]).fit(rows(), epochs=100)
     assert (result.status, saved_steps(tmp_path)[-1]) == ("stopped", 3)
 
 
+def normalised():
+    return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+
+
 def poisoned(bad_steps):
-    x, y = images(160)
+    x, y = rows(160)
     for step in bad_steps:
         x[8 * step] = np.inf
     return x, y
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("optimizer", [optim.AdamW(0.01), optim.SGD(0.01, momentum=0.9, weight_decay=0.1)])
+@pytest.mark.parametrize(
+    ("optimizer", "accumulate"), [(optim.AdamW(0.01), 1), (optim.SGD(0.01, momentum=0.9, weight_decay=0.1), 2)]
+)
 def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, optimizer, accumulate):
     trainer = make(
         backend,
-        convnet(),
+        normalised(),
         optimizer=optimizer,
         accumulate=accumulate,
         clip_norm=1.0,
@@ -103,25 +104,25 @@ def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, op
     assert trainer.fit(poisoned([]), steps=7, batch_size=8).metrics["train/skipped_steps"] == 2
 
 
-def test_non_finite_steps_in_a_row_fail_the_run_even_between_two_logs(backend):
+def test_non_finite_steps_in_a_row_fail_the_run_even_between_two_logs():
     options = {"steps": 20, "batch_size": 8, "shuffle": False}
-    assert np.isfinite(make(backend, convnet()).fit(poisoned(range(3, 9)), **options).metrics["train/loss"])
+    assert np.isfinite(make(None, normalised()).fit(poisoned(range(3, 9)), **options).metrics["train/loss"])
     with pytest.raises(TrainingDiverged, match="10 steps in a row"):
-        make(backend, convnet()).fit(poisoned(range(3, 13)), **options)
+        make(None, normalised()).fit(poisoned(range(3, 13)), **options)
 
 
 def test_non_finite_weights_never_replace_a_finite_checkpoint(backend, tmp_path):
     spoil = At(3, lambda state: state.trainer.strategy.set_weights({"1.running_var": np.full(4, np.inf)}))
-    trainer = make(backend, convnet(), out=tmp_path, hooks=[spoil, hooks.Checkpoints(keep=1)])
+    trainer = make(backend, normalised(), out=tmp_path, hooks=[spoil, hooks.Checkpoints(keep=1)])
     with pytest.raises(TrainingDiverged, match=r"1\.running_var is not finite at step 4"):
-        trainer.fit(images(), epochs=9)
+        trainer.fit(rows(64), epochs=9)
     assert saved_steps(tmp_path) == [2]
 
 
 def test_moving_average_is_scored_and_saved_and_leaves_training_alone(backend, tmp_path):
-    plain, trajectory = make(backend, convnet(), precision="fp64"), []
+    plain, trajectory = make(backend, normalised(), precision="fp64"), []
     for steps in range(7):
-        plain.fit(images(), steps=steps)
+        plain.fit(rows(64), steps=steps)
         trajectory.append(plain.weights())
     expected = trajectory[0]
     for weights in trajectory[1:]:
@@ -130,13 +131,13 @@ def test_moving_average_is_scored_and_saved_and_leaves_training_alone(backend, t
         }
 
     trainer = make(
-        backend, convnet(), precision="fp64", out=tmp_path, hooks=[hooks.MovingAverage(0.8, warmup=False)]
+        backend, normalised(), precision="fp64", out=tmp_path, hooks=[hooks.MovingAverage(0.8, warmup=False)]
     )
-    trainer.fit(images(), val=images(), steps=3)
-    result = trainer.fit(images(), val=images(), steps=6)
+    trainer.fit(rows(64), val=rows(64), steps=3)
+    result = trainer.fit(rows(64), val=rows(64), steps=6)
     assert_close(trainer.weights(), expected, 1e-12)
     plain.load(tmp_path)
-    assert plain.evaluate(images())["loss"] == result.metrics["val/loss"]
+    assert plain.evaluate(rows(64))["loss"] == result.metrics["val/loss"]
 
 
 def test_loaded_weights_replace_the_moving_average_too(backend):
@@ -147,16 +148,16 @@ def test_loaded_weights_replace_the_moving_average_too(backend):
     assert_identical(trainer.weights(), fives)
 
 
-def test_closing_evaluation_uses_up_no_patience(backend, tmp_path):
+def test_closing_evaluation_uses_up_no_patience(tmp_path):
     def fit(steps):
         stop = hooks.EarlyStopping(patience=3, min_delta=10)
-        return make(backend, out=tmp_path, hooks=[stop]).fit(
+        return make(None, out=tmp_path, hooks=[stop]).fit(
             rows(), val=rows(), steps=steps, batch_size=8, resume=True
         )
 
     assert [fit(7).step, fit(99).step] == [7, 20]
     with pytest.raises(PolytrainError, match="Pass val"):
-        make(backend, hooks=[hooks.EarlyStopping()]).fit(rows(), steps=1)
+        make(None, hooks=[hooks.EarlyStopping()]).fit(rows(), steps=1)
 
 
 def test_precise_batch_norm_gives_the_datas_true_statistics(backend):
@@ -231,22 +232,43 @@ class Counting(Hook):
         self.steps = saved["steps"]
 
 
-def test_hooks_start_afresh_in_a_second_trainer_and_go_on_in_the_first(backend, tmp_path):
+def test_hooks_start_afresh_in_a_second_trainer_and_are_then_refused_in_the_first(tmp_path):
     def new_hooks():
         stop = hooks.EarlyStopping(patience=2, min_delta=9)
         return [Counting(), hooks.MovingAverage(0.9), stop, hooks.Checkpoints(best="val/loss")]
 
-    def folds(name, first_hooks, second_hooks):
-        first = make(backend, out=tmp_path / name / "first", hooks=first_hooks)
-        second = make(backend, convnet(), out=tmp_path / name / "second", hooks=second_hooks)
-        results = [
-            trainer.fit(data, val=data, epochs=epochs)
-            for trainer, data, epochs in ((first, rows(), 2), (second, images(), 9), (first, rows(), 9))
-        ]
-        best = [read_summary(tmp_path / name / fold)["best_step"] for fold in ("first", "second")]
-        return [result.history for result in results], best, first.weights() | second.weights()
+    def second_fold(name, chosen):
+        trainer = make(None, normalised(), out=tmp_path / name, hooks=chosen)
+        history = trainer.fit(rows(), val=rows(), epochs=9).history
+        return trainer, (history, read_summary(tmp_path / name)["best_step"])
 
-    *found, weights = folds("shared", shared := new_hooks(), shared)
-    *expected, expected_weights = folds("apart", new_hooks(), new_hooks())
+    first = make(None, out=tmp_path / "first", hooks=(shared := new_hooks()))
+    first.fit(rows(), val=rows(), epochs=2)
+    (second, found), (apart, expected) = second_fold("shared", shared), second_fold("apart", new_hooks())
     assert found == expected
-    assert_identical(weights, expected_weights)
+    first.load(tmp_path / "first", best=True)
+    assert_identical(
+        shared[1].state_dict()["averaged_weights"], apart.hooks[1].state_dict()["averaged_weights"]
+    )
+    assert_identical(second.weights(), apart.weights())
+    with pytest.raises(PolytrainError, match="Counting has served another Trainer"):
+        first.fit(rows(), val=rows(), epochs=9)
+
+
+def test_hook_chooses_where_a_run_goes_and_waits_for_its_checkpoints(tmp_path):
+    seen = {}
+
+    class Uploader(Hook):
+        runs_after_save = True
+
+        def before_fit(self, state, options):
+            state.trainer.out, options.checkpoint_every = str(tmp_path), 2
+            options.hooks.append(hooks.Checkpoints(keep=None))
+
+        def after_sync(self, state):
+            seen[state.step] = state.wait_for_save() and saved_steps(state.out)
+
+    trainer = make(None, hooks=[Uploader()])
+    trainer.fit(rows(), steps=7, log_every=1)
+    assert {step: saved for step, saved in seen.items() if saved} == {2: [2], 4: [2, 4], 6: [2, 4, 6]}
+    assert len(trainer.hooks) == 1

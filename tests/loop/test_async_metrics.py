@@ -50,12 +50,12 @@ def test_late_scores_are_logged_under_their_step_and_pick_that_steps_checkpoint(
     assert_identical(best.weights(), at_eight.weights())
 
 
-def test_late_score_that_reaches_the_target_stops_the_run(backend, tmp_path):
-    result = fit_slowly(backend, [1, 1, 1], tmp_path, hooks.StopAtTarget("val/late", 0.9, mode="max"))
+def test_late_score_that_reaches_the_target_stops_the_run(tmp_path):
+    result = fit_slowly(None, [1, 1, 1], tmp_path, hooks.StopAtTarget("val/late", 0.9, mode="max"))
     assert result.status == "stopped" and 6 <= result.step <= 8
 
 
-def test_scorers_crash_fails_the_run_with_its_cause(backend, tmp_path):
+def test_scorers_crash_fails_the_run_with_its_cause(tmp_path):
     with pytest.raises(RunFailed, match="scorer of step 8 failed in the background: division by zero"):
-        fit_slowly(backend, [1, 0], tmp_path)
+        fit_slowly(None, [1, 0], tmp_path)
     assert read_summary(tmp_path)["status"] == "failed"

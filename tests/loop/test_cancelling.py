@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from polytrain import Hook, hooks, metrics
+from polytrain import Hook, hooks, metrics, nn
 from polytrain.data import Loader
-from tests.support.models import assert_identical, convnet, images, make, read_log, read_summary, saved_steps
+from tests.support.models import assert_identical, make, read_log, read_summary, rows, saved_steps
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ class Signalling(Hook):
     """Data that raises a signal at its first read in the evaluation of `step`, and counts the reads after that."""
 
     def __init__(self, step=None):
-        self.step, self.data, self.late_reads = step, images(24, 1), None
+        self.step, self.data, self.late_reads = step, rows(24, 1), None
         self._state = None
 
     def on_start(self, state):
@@ -42,17 +42,18 @@ class Halving(Hook):
 
     def before_eval(self, state):
         self.trained = state.trainer.weights()
-        state.trainer.strategy.set_weights({"6.weight": self.trained["6.weight"] / 2})
+        state.trainer.strategy.set_weights({"2.weight": self.trained["2.weight"] / 2})
 
     def after_eval(self, state, metrics):
         state.trainer.strategy.set_weights(self.trained)
 
 
 def fit(backend, out, data, chosen, steps=9, **options):
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     chosen = [data, *chosen, hooks.Checkpoints(best="val/loss")]
-    trainer = make(backend, convnet(), out=out, hooks=chosen, **options)
+    trainer = make(backend, model, out=out, hooks=chosen, **options)
     validation = Loader(data, workers=0, batch_size=4)
-    trainer.fit(images(16), val=validation, steps=steps, batch_size=4, resume=True)
+    trainer.fit(rows(16), val=validation, steps=steps, batch_size=4, resume=True)
     summary = read_summary(out)
     return trainer.weights(), read_log(out), (summary["status"], summary["best_step"], saved_steps(out)[-1])
 
@@ -84,23 +85,23 @@ def test_signal_saves_without_finishing_the_evaluation_and_the_resume_is_exact(b
 
 
 @pytest.mark.parametrize("evaluating", [False, True])
-def test_run_is_saved_though_the_signal_has_ended_the_loader_too(backend, tmp_path, evaluating):
+def test_run_is_saved_though_the_signal_has_ended_the_loader_too(tmp_path, evaluating):
     class Dying:
         def __iter__(self):
-            yield from [images(4)] * 3
+            yield from [rows(4)] * 3
             signal.raise_signal(signal.SIGTERM)
             raise RuntimeError("a worker exited unexpectedly")
 
-    data, validation = (images(8), Dying()) if evaluating else (Dying(), None)
+    data, validation = (rows(8), Dying()) if evaluating else (Dying(), None)
     with pytest.raises(SystemExit):
-        make(backend, convnet(), out=tmp_path).fit(data, val=validation, steps=9, batch_size=4)
+        make(None, out=tmp_path).fit(data, val=validation, steps=9, batch_size=4)
     assert (read_summary(tmp_path)["status"], saved_steps(tmp_path)) == (
         "interrupted",
         [2 if evaluating else 3],
     )
 
 
-def test_signal_at_the_very_end_leaves_a_finished_run_and_still_ends_the_program(backend, tmp_path):
+def test_signal_at_the_very_end_leaves_a_finished_run_and_still_ends_the_program(tmp_path):
     class Late(Hook):
         def on_end(self, state):
             self.state = state
@@ -110,7 +111,7 @@ def test_signal_at_the_very_end_leaves_a_finished_run_and_still_ends_the_program
             self.status = self.state.status
 
     with pytest.raises(SystemExit):
-        make(backend, convnet(), out=tmp_path, hooks=[late := Late()]).fit(images(4), steps=1)
+        make(None, out=tmp_path, hooks=[late := Late()]).fit(rows(4), steps=1)
     assert read_summary(tmp_path)["status"] == late.status == "finished"
 
 

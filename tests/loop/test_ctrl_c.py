@@ -58,7 +58,7 @@ def _fit(trainer):
 def test_interrupt_at_any_moment_changes_nothing(torch, has_out, prompt, tmp_path, monkeypatch):
     # Every evaluation is long enough to be cut short, and no time goes into drawing curves.
     monkeypatch.setattr("polytrain.distributed.cancellation._VOTE_SECONDS", 0)
-    monkeypatch.setattr("polytrain.trackers.plots.Pictures.close", lambda self: None)
+    monkeypatch.setattr("polytrain.trackers.plots.PictureFiles.close", lambda self: None)
     _fit(_trainer("torch"))
     whole = _trainer("torch", tmp_path / "whole" if has_out else None)
     with _pressed_at() as calls:
@@ -124,7 +124,7 @@ def run(cell, interrupt=False):
     return reply.get("ename"), outputs
 
 def of(kind, outputs):
-    return [content for own, content in outputs if own == kind]
+    return [content for message_type, content in outputs if message_type == kind]
 
 try:
     assert run("from tests.support.models import *")[0] is None
@@ -135,14 +135,14 @@ try:
         )
         assert error == "KeyboardInterrupt", outputs
         assert len(of("display_data", outputs)) == 1
-        assert "interrupted" in of("update_display_data", outputs)[-1]["data"]["text/html"]
+        assert "interrupted" in of("update_display_data", outputs)[-1]["data"]["text/plain"]
         error, outputs = run(
-            "end = trainer._state.step + 2; trainer.fit(rows(), val=rows(), steps=end)\\n"
+            "end = trainer.state.step + 2; trainer.fit(rows(), val=rows(), steps=end)\\n"
             "(whole := make(None)).fit(rows(), steps=end); assert_identical(trainer.weights(), whole.weights())"
         )
         assert error is None, outputs
         assert "finished" in of("update_display_data", outputs)[-1]["data"]["text/plain"]
-        assert {own["name"] for own in of("stream", outputs)} == {"stdout"}
+        assert {stream["name"] for stream in of("stream", outputs)} == {"stdout"}
         assert "val/accuracy" in str(of("stream", outputs))
     assert "image/png" in of("execute_result", run("trainer.find_lr(rows())")[1])[0]["data"]
 finally:

@@ -16,14 +16,14 @@ def spoilt(count, *bad):
 
 
 @pytest.mark.parametrize("form", ["arrays", "data set", "loader"])
-def test_data_that_keeps_giving_skipped_steps_is_named(backend, torch, tmp_path, form):
+def test_data_that_keeps_giving_skipped_steps_is_named(torch, tmp_path, form):
     data = spoilt(64, 5, 41)
     if form != "arrays":
         data = (
             Noisy(*data) if form == "data set" else torch.utils.data.DataLoader(Noisy(*data), 4, shuffle=True)
         )
     with pytest.raises(TrainingDiverged, match=r"10 of \d+ steps.*samples .* hold NaN or inf: 5, 41\."):
-        make(backend, out=tmp_path).fit(data, epochs=50, batch_size=None if form == "loader" else 4)
+        make(None, out=tmp_path).fit(data, epochs=50, batch_size=None if form == "loader" else 4)
     assert read_summary(tmp_path)["status"] == "failed" and read_summary(tmp_path)["step"] < 100
 
 

@@ -14,6 +14,7 @@ from tests.support.models import (
     convnet,
     images,
     make,
+    mlp,
     pixel_net,
     pixels,
     rows,
@@ -47,12 +48,15 @@ def test_fit_evaluate_and_predict_tell_one_story(backend, tmp_path, monkeypatch)
 
 def test_second_fit_counts_from_the_runs_start(backend):
     whole, parts = (
-        make(backend, convnet(0.3), optimizer=optim.Adam(schedules.Cosine(0.01, "3ep"))) for _ in range(2)
+        make(
+            backend, nn.Sequential(nn.Dropout(0.3), *mlp()), optimizer=optim.Adam(schedules.Cosine(0.01, "3ep"))
+        )
+        for _ in range(2)
     )
-    whole.fit(images(), epochs=3, batch_size=16)
-    assert parts.fit(images(), steps=4, batch_size=16).step == 4
-    assert parts.fit(images(), epochs=1, batch_size=16).step == 4
-    assert parts.fit(images(), epochs=3, batch_size=16).step == 9
+    whole.fit(rows(), epochs=3, batch_size=16)
+    assert parts.fit(rows(), steps=4, batch_size=16).step == 4
+    assert parts.fit(rows(), epochs=1, batch_size=16).step == 4
+    assert parts.fit(rows(), epochs=3, batch_size=16).step == 9
     assert_identical(parts.weights(), whole.weights())
 
 
@@ -217,8 +221,8 @@ def test_logged_loss_is_the_mean_since_the_last_line(backend):
     )
 
 
-def test_stop_request_ends_the_run_with_an_evaluation(backend):
-    result = make(backend, hooks=[At(3, lambda state: state.request_stop())]).fit(
+def test_stop_request_ends_the_run_with_an_evaluation():
+    result = make(None, hooks=[At(3, lambda state: state.request_stop())]).fit(
         rows(), val=rows(), epochs=9, batch_size=8
     )
     assert (result.step, result.status, "val/accuracy" in result.history[-1]) == (3, "stopped", True)
@@ -235,8 +239,8 @@ def test_samples_of_several_sizes_are_evaluated_and_predicted_at_their_own(backe
     assert trainer.evaluate(data, batch_size=4)["accuracy"] == hits.mean()
 
 
-def test_lr_is_scaled_by_the_batch_size_only_on_request(backend):
-    result = make(backend, optimizer=optim.SGD(0.1, base_batch_size=4)).fit(rows(), steps=1, batch_size=8)
+def test_lr_is_scaled_by_the_batch_size_only_on_request():
+    result = make(None, optimizer=optim.SGD(0.1, base_batch_size=4)).fit(rows(), steps=1, batch_size=8)
     assert result.metrics["lr"] == 0.2
 
 
@@ -310,7 +314,9 @@ def test_nested_lists_of_numbers_are_rows_to_predict(backend):
 def test_prediction_tries_the_model_only_on_shapes_that_are_new(backend, monkeypatch):
     trainer, x = make(backend, nn.Linear(2, 3)), np.ones((1, 2))
     first, probe, tried = trainer.predict(x), trainer._strategy.probe, []
-    monkeypatch.setattr(trainer._strategy, "probe", lambda *own: tried.append(own) or probe(*own))
+    monkeypatch.setattr(
+        trainer._strategy, "probe", lambda *arguments: tried.append(arguments) or probe(*arguments)
+    )
     np.testing.assert_array_equal(trainer.predict(x), first)
     assert not tried
     for _ in range(2):
@@ -318,8 +324,8 @@ def test_prediction_tries_the_model_only_on_shapes_that_are_new(backend, monkeyp
             trainer.predict(np.ones((1, 5)))
 
 
-def test_second_fit_at_the_same_step_scores_its_own_validation_data(backend):
-    trainer = make(backend)
+def test_second_fit_at_the_same_step_scores_its_own_validation_data():
+    trainer = make(None)
     for data in (rows(seed=1), rows(seed=2)):
         assert trainer.fit(rows(), val=data, steps=2).metrics["val/loss"] == trainer.evaluate(data)["loss"]
 
@@ -333,6 +339,6 @@ def test_number_times_flag_is_right_or_refused(backend):
         assert trainer.evaluate((X, Y))["positive"] == pytest.approx(trainer.predict(X).clip(0).mean())
 
 
-def test_exhausted_generator_is_named(backend):
+def test_exhausted_generator_is_named():
     with pytest.raises(PolytrainError, match="no batches in epoch 2"):
-        make(backend).fit(iter(batches_of(rows(8), [4, 4])), epochs=2)
+        make(None).fit(iter(batches_of(rows(8), [4, 4])), epochs=2)

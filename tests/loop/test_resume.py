@@ -59,12 +59,11 @@ def test_stop_at_any_step_and_resume_in_a_new_process_is_bit_identical(
         assert read_log(out) == result.history == whole.history
 
 
-@pytest.mark.parametrize(("first", "second"), [("torch", "tf"), ("tf", "torch")])
-def test_run_goes_on_under_the_other_backend(both_backends, tmp_path, first, second):
-    options = {"precision": "fp64", "dropout": 0.0}
-    hard_run(first, tmp_path, steps=37, checkpoint_every=None, **options)
-    tensors, _ = hard_run(second, tmp_path, steps=100, checkpoint_every=None, **options)
-    assert_close(tensors, hard_run(first, steps=100, **options)[0], 1e-9)
+def test_run_goes_on_under_the_other_backend_and_back(both_backends, tmp_path):
+    options = {"precision": "fp64", "dropout": 0.0, "checkpoint_every": None}
+    for backend, steps in (("torch", 37), ("tf", 70), ("torch", 100)):
+        tensors, _ = hard_run(backend, tmp_path, steps=steps, **options)
+    assert_close(tensors, hard_run("torch", steps=100, **options)[0], 1e-9)
 
 
 def _run_until_killed(backend, out, entered, stepped):
@@ -102,14 +101,14 @@ def test_run_survives_sigkill_at_random_moments(backend, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_resume_reads_the_next_samples_and_replays_none(backend, tmp_path, workers):
+def test_resume_reads_the_next_samples_and_replays_none(tmp_path, workers):
     class Watched(Noisy):
         def sample(self, index, rng):
             read.append(index)
             return super().sample(index, rng)
 
     def batches(out, steps):
-        trainer, seen = make(backend, out=out), []
+        trainer, seen = make(None, out=out), []
         take_step = trainer.strategy.train_step
         trainer.strategy.train_step = lambda batch, *rest: (
             seen.append(batch.shards[0][0].inputs),
@@ -164,27 +163,27 @@ def test_applied_lr_follows_the_schedule_whichever_trigger_saved(backend, tmp_pa
         ({}, {"resume": False}, "already holds a run"),
     ],
 )
-def test_changed_run_is_refused_by_name_and_nothing_is_touched(backend, tmp_path, trainer, fit, message):
-    make(backend, out=tmp_path).fit(rows(), steps=2, batch_size=8)
+def test_changed_run_is_refused_by_name_and_nothing_is_touched(tmp_path, trainer, fit, message):
+    make(None, out=tmp_path).fit(rows(), steps=2, batch_size=8)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(PolytrainError, match=message):
-        make(backend, out=tmp_path, **trainer).fit(
+        make(None, out=tmp_path, **trainer).fit(
             **{"data": rows(), "steps": 4, "batch_size": 8, "resume": True} | fit
         )
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
-def test_resuming_a_finished_run_changes_nothing_and_more_epochs_go_on(backend, tmp_path):
+def test_resuming_a_finished_run_changes_nothing_and_more_epochs_go_on(tmp_path):
     first, again, longer = (
-        make(backend, out=tmp_path).fit(rows(), val=rows(), epochs=n, resume=True) for n in (2, 2, 3)
+        make(None, out=tmp_path).fit(rows(), val=rows(), epochs=n, resume=True) for n in (2, 2, 3)
     )
     assert again == first
     assert [line["step"] for line in read_log(tmp_path)] == [2, 4, 6] and longer.history[:2] == first.history
 
 
-def test_resume_from_an_earlier_checkpoint_keeps_the_later_ones_aside(backend, tmp_path):
+def test_resume_from_an_earlier_checkpoint_keeps_the_later_ones_aside(tmp_path):
     def fit(out, **options):
-        trainer = make(backend, out=out)
+        trainer = make(None, out=out)
         trainer.fit(rows(), val=rows(), epochs=3, **options)
         return trainer.weights()
 
@@ -207,31 +206,29 @@ def test_own_loader_resumes_mid_epoch(backend, torch, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"resume": True}])
-def test_users_own_files_under_a_runs_names_are_never_replaced(backend, tmp_path, options):
+def test_users_own_files_under_a_runs_names_are_never_replaced(tmp_path, options):
     (tmp_path / "pictures").mkdir()
     (tmp_path / "pictures/cat.jpg").write_text("mine")
     with pytest.raises(PolytrainError, match="holds no run, but has a pictures"):
-        make(backend, out=tmp_path).fit(rows(), steps=1, **options)
+        make(None, out=tmp_path).fit(rows(), steps=1, **options)
     assert (tmp_path / "pictures/cat.jpg").read_text() == "mine"
 
 
-def test_two_runs_cannot_write_to_one_folder(backend, tmp_path):
+def test_two_runs_cannot_write_to_one_folder(tmp_path):
     def intrude(state):
         for options in ({"resume": True}, {"overwrite": True}):
             with pytest.raises(PolytrainError, match="Another run is writing"):
-                make(backend, out=tmp_path).fit(rows(), steps=9, **options)
+                make(None, out=tmp_path).fit(rows(), steps=9, **options)
 
-    assert make(backend, out=tmp_path, hooks=[At(3, intrude)]).fit(rows(), steps=4).step == 4
+    assert make(None, out=tmp_path, hooks=[At(3, intrude)]).fit(rows(), steps=4).step == 4
     assert saved_steps(tmp_path) == [2, 4]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_signal_saves_and_says_how_to_go_on(backend, tmp_path, capsys, number):
+def test_signal_saves_and_says_how_to_go_on(tmp_path, capsys, number):
     before = signal.getsignal(number)
     with pytest.raises(SystemExit) as stop:
-        make(backend, out=tmp_path, hooks=[At(3, lambda state: signal.raise_signal(number))]).fit(
-            rows(), epochs=9
-        )
+        make(None, out=tmp_path, hooks=[At(3, lambda state: signal.raise_signal(number))]).fit(rows(), epochs=9)
     assert (stop.value.code, saved_steps(tmp_path)[-1], read_summary(tmp_path)["status"]) == (
         128 + number,
         3,
@@ -250,7 +247,7 @@ def test_second_ctrl_c_exits_at_once(tmp_path):
     with start_python("-c", code, tmp_path) as process:
         assert process.stdout.readline() == "stuck\n"
         process.send_signal(signal.SIGINT)
-        time.sleep(1)
+        time.sleep(0.5)
         assert process.poll() is None
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT

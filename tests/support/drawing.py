@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from polytrain.trackers import plots, tensorboard
+from polytrain.trackers import plots
 
 
 def leave_charts_blank(replace):
     """`replace` is `setattr`, or a monkeypatch's."""
-    for module, name in [(plots, "draw_curves"), (plots, "draw_matrix"), (tensorboard, "draw_matrix")]:
-        replace(module, name, lambda values: np.full((8, 8, 3), 255, np.uint8))
+    for name in ("draw_curves", "draw_matrix"):
+        replace(plots, name, lambda values: np.full((8, 8, 3), 255, np.uint8))

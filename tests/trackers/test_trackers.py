@@ -3,8 +3,12 @@ import hashlib
 import json
 import os
 import pty
+import re
+import runpy
 import subprocess
 import sys
+import time
+from contextlib import redirect_stderr
 
 import numpy as np
 import pytest
@@ -12,21 +16,20 @@ import yaml
 from PIL import Image
 
 from polytrain import metrics, trackers
-from polytrain.errors import PolytrainWarning
+from polytrain.errors import PolytrainError, PolytrainWarning
 from tests.support.isolation import isolated_python
 from tests.support.models import At, make, read_log, rows
-from tests.support.places import environment, python
 
 CLASSES = ["cat", "=dog()", "$\\café$"]
 
 
-def test_every_file_holds_each_step_once_after_a_crash_and_a_resume(backend, charts, tmp_path):
+def test_every_file_holds_each_step_once_after_a_crash_and_a_resume(charts, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     def fit(*extra):
         picture = At(2, lambda state: state.log_image("a/../b", np.full((4, 6, 3), 200, np.uint8)))
         chosen = {"m": metrics.ConfusionMatrix(CLASSES)}
-        trainer = make(backend, out=tmp_path, metrics=chosen, hooks=[trackers.CSV(), picture, *extra])
+        trainer = make(None, out=tmp_path, metrics=chosen, hooks=[trackers.CSV(), picture, *extra])
         trainer.fit(rows(), val=rows(), epochs=2, batch_size=8, log_every=1, resume=True)
 
     with pytest.raises(ZeroDivisionError):
@@ -58,19 +61,18 @@ def test_every_file_holds_each_step_once_after_a_crash_and_a_resume(backend, cha
     ]
 
 
-def test_tracker_that_fails_warns_once_and_the_run_goes_on(backend, tmp_path):
+def test_tracker_that_fails_warns_once_and_the_run_goes_on(tmp_path):
     class Broken(trackers.Tracker):
         def log_scalars(self, line):
             raise ConnectionError("no route")
 
     with pytest.warns(PolytrainWarning, match="Broken failed in log_scalars.*no route") as caught:
-        make(backend, out=tmp_path, hooks=[Broken(), trackers.CSV()]).fit(rows(), steps=3, log_every=1)
+        make(None, out=tmp_path, hooks=[Broken(), trackers.CSV()]).fit(rows(), steps=3, log_every=1)
     assert len([warning for warning in caught if warning.category is PolytrainWarning]) == 1
     assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 4
 
 
-@pytest.mark.sampled("torch")
-def test_run_records_its_script_command_commit_and_versions(backend, tmp_path):
+def test_run_records_its_script_command_commit_and_versions(backend, tmp_path, monkeypatch):
     script = tmp_path / "go.py"
     script.write_text(
         f"from tests.support.models import *\nmake({backend!r}, out='run').fit(rows(), steps=1)\n"
@@ -78,7 +80,9 @@ def test_run_records_its_script_command_commit_and_versions(backend, tmp_path):
     git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
         subprocess.run([*git, *command], check=True)
-    python("go.py", "two words", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["go.py", "two words"])
+    runpy.run_path("go.py", run_name="__main__")
     [start] = json.loads((tmp_path / "run/environment.json").read_text())
     assert start["git"] == {
         "commit": subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip(),
@@ -89,16 +93,29 @@ def test_run_records_its_script_command_commit_and_versions(backend, tmp_path):
     assert start["program"]["sha256"] == hashlib.sha256(script.read_bytes()).hexdigest()
 
 
-def test_terminal_gets_a_bar_with_rate_and_time_left():
-    code = "import time; from tests.support.models import *\n"
-    code += "make(None, progress=True, hooks=[At(2, lambda state: time.sleep(1))]).fit(rows(), val=rows(), epochs=2)"
+def test_terminal_gets_a_bar_with_rate_and_time_left(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     screen, terminal = pty.openpty()
-    subprocess.run(
-        [sys.executable, "-c", code], stderr=terminal, env=environment(TERM="xterm", COLUMNS="120"), check=True
+    with os.fdopen(screen, "rb", 0) as output, os.fdopen(terminal, "w") as stream, redirect_stderr(stream):
+        make(None, progress=True, hooks=[At(2, lambda state: time.sleep(0.6))]).fit(
+            rows(), val=rows(), epochs=2
+        )
+        shown = output.read(10**6).decode()
+    assert re.search(r"█{10} {10} step 2/4 .* steps/s .* left", shown) and "val/accuracy" in shown
+
+
+def test_run_without_the_optional_packages_trains_and_keeps_its_log(tmp_path, monkeypatch):
+    for package in ("tensorboard", "matplotlib", "PIL", "rich"):
+        monkeypatch.setitem(sys.modules, package, None)
+    picture = At(1, lambda state: state.log_image("picture", np.zeros((4, 4, 3), np.uint8)))
+    chosen = {"m": metrics.ConfusionMatrix(CLASSES)}
+    result = make(None, out=tmp_path, metrics=chosen, hooks=[picture], progress=True).fit(
+        rows(), val=rows(), epochs=1
     )
-    shown = os.read(screen, 10**6).decode()
-    os.close(screen), os.close(terminal)
-    assert all(text in shown for text in ("━", "step 2/4", "steps/s", "left", "val/accuracy"))
+    assert len(read_log(tmp_path)) == len(result.history) == 1
+    assert not {"tensorboard", "pictures", "curves.png"} & {path.name for path in tmp_path.iterdir()}
+    with pytest.raises(PolytrainError, match=r'tensorboard.*"\.\[recipes\]"'):
+        trackers.TensorBoard()
 
 
 CLEARML_RUN = """

@@ -1,7 +1,5 @@
 """Gives one of pyarrow's file systems, which Ray uses, the interface of fsspec."""
 
-from typing import Any
-
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 
@@ -13,10 +11,10 @@ class ArrowFileSystem(ArrowFSWrapper):
         """All that follows the scheme is pyarrow's path. fsspec would take its first part for a host."""
         return path.rpartition("://")[2]
 
-    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: object) -> bytes:
         return super().cat_file(path, start, end, seekable=True, **options)
 
-    def mv(self, source: str, target: str, **options: Any) -> None:
+    def mv(self, source: str, target: str, **options: object) -> None:
         try:
             super().mv(source, target)
         except NotImplementedError:  # Azure's plain containers cannot rename

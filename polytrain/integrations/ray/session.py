@@ -5,12 +5,12 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from polytrain.checkpoint.store import FolderStore, files_needed
+from polytrain.checkpoint.store import files_needed
 from polytrain.storage import filesystems
 from polytrain.storage.paths import AnyPath
 
@@ -20,7 +20,7 @@ _runs: Counter[str] = Counter()
 class Session:
     """`api` is `ray.train` or `ray.tune`, and `folder` is Ray's own for the run or the trial."""
 
-    def __init__(self, api: Any, folder: str, storage: Any = None) -> None:
+    def __init__(self, api: ModuleType, folder: str, storage: Any = None) -> None:
         self._api, self._storage, self._folder = api, storage, AnyPath.of(folder)
         # A function may train several models. After a restart they come in the same order.
         _runs[folder] += 1
@@ -51,21 +51,18 @@ class Session:
             tempfile.mkdtemp(prefix="checkpoint-", dir=self._folder.path)
         )
 
-    def report(self, metrics: Mapping[str, Any]) -> None:
-        self._api.report(dict(metrics))
+    def report(self, metrics: dict[str, float]) -> None:
+        self._api.report(metrics)
 
-    def report_in_place(self, metrics: Mapping[str, Any], store: FolderStore, step: int) -> None:
-        path = store.at(step).path.rpartition("://")[2]
-        checkpoint = self._api.Checkpoint(path, self._storage.storage_filesystem)
-        self._api.report(
-            dict(metrics), checkpoint, checkpoint_upload_mode=self._api.CheckpointUploadMode.NO_UPLOAD
-        )
+    def report_in_place(self, metrics: dict[str, float], checkpoint: AnyPath) -> None:
+        reference = self._api.Checkpoint(checkpoint.path.rpartition("://")[2], self._storage.storage_filesystem)
+        self._api.report(metrics, reference, checkpoint_upload_mode=self._api.CheckpointUploadMode.NO_UPLOAD)
 
-    def report_copy(self, metrics: Mapping[str, Any], store: FolderStore, step: int) -> None:
+    def report_copy(self, metrics: dict[str, float], checkpoint: AnyPath) -> None:
         with tempfile.TemporaryDirectory(prefix="polytrain-ray-") as folder:
-            for file in files_needed(store.at(step)):
+            for file in files_needed(checkpoint):
                 _put(file, Path(folder, file.name))
-            self._api.report(dict(metrics), checkpoint=self._api.Checkpoint.from_directory(folder))
+            self._api.report(metrics, checkpoint=self._api.Checkpoint.from_directory(folder))
 
 
 def _put(file: AnyPath, target: Path) -> None:

@@ -4,16 +4,18 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from polytrain.errors import printable, without_credentials
 from polytrain.integrations.trackers.services import ServiceTracker
-from polytrain.metrics import Matrix
+from polytrain.metrics.figures import Matrix
 from polytrain.runs.record import plain
-from polytrain.runs.redaction import redacted_error
 from polytrain.state import RunState
+
+if TYPE_CHECKING:
+    from clearml import Task
 
 # ClearML patches each of these unless it is named. Detecting the repository calls its update server, offline too.
 _NOT_PATCHED = (
@@ -60,7 +62,7 @@ class ClearML(ServiceTracker):
             for line in state.history:
                 self.log_scalars(line)
 
-    def _new_task(self, name: str) -> Any:
+    def _new_task(self, name: str) -> "Task":
         from clearml import Task
 
         # It would reseed Python, NumPy and both frameworks.
@@ -111,8 +113,6 @@ class ClearML(ServiceTracker):
         # Closing marks a task as completed, and ClearML ends a process whose open task changes its status.
         self.task.close()
         if self._state.status == "failed":
-            trainer: Any = self._state.trainer
-            cause = redacted_error(str(self._failure or ""), plain(trainer.config))
-            self.task.mark_failed(status_message=printable(cause), force=True)
+            self.task.mark_failed(status_message=printable(self._state.error or ""), force=True)
         elif self._state.status not in ("finished", "stopped"):
             self.task.mark_stopped(force=True)

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Collection, Mapping
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlparse
 
 import numpy as np
@@ -14,6 +14,9 @@ from polytrain.errors import printable, warn
 from polytrain.integrations.trackers.services import ServiceTracker, dotted
 from polytrain.runs.record import config_text, plain
 from polytrain.state import RunState, Status
+
+if TYPE_CHECKING:
+    from mlflow.entities import Experiment, Run
 
 _STATUSES = {Status.FINISHED: "FINISHED", Status.STOPPED: "FINISHED", Status.FAILED: "FAILED"}
 _LONGEST_KEY, _LONGEST_VALUE = 240, 6000
@@ -38,7 +41,7 @@ class MLflow(ServiceTracker):
         run_id: MLflow's id of the run, once `fit` has started and the server has answered.
     """
 
-    _start_seconds, _longest_call_seconds = 5.0, 60.0
+    start_seconds, longest_call_seconds = 5.0, 60.0
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class MLflow(ServiceTracker):
         name: str | None = None,
         *,
         tracking_uri: str | os.PathLike[str] | None = None,
-        tags: Mapping[str, Any] | None = None,
+        tags: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__("mlflow", name)
         self.experiment, self.tags = experiment, dict(tags or {})
@@ -54,10 +57,10 @@ class MLflow(ServiceTracker):
         self.run_id: str | None = None
 
     @property
-    def _client_key(self) -> object:
+    def client_key(self) -> object:
         return self
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
         import mlflow
 
         # The jitter is drawn from Python's global generator, which training uses meanwhile.
@@ -73,7 +76,7 @@ class MLflow(ServiceTracker):
         self._state, self.run_id, self._owns_run = state, None, not self._given_run
         self._client = mlflow.MlflowClient(self.tracking_uri)
         self._in_files = urlparse(self._client.tracking_uri).scheme in ("", "file")
-        run = self._own_run(state) if self._owns_run else self._client.get_run(self._given_run)
+        run = self._find_or_create_run(state) if self._owns_run else self._client.get_run(self._given_run)
         self.run_id = run.info.run_id
         self._log_config(run.data.params)
         # Every line has an epoch, so that tells which steps the run has.
@@ -85,7 +88,7 @@ class MLflow(ServiceTracker):
             if line["step"] not in known:
                 self.log_scalars(line)
 
-    def _own_run(self, state: RunState) -> Any:
+    def _find_or_create_run(self, state: RunState) -> "Run":
         client, experiment = self._client, self._experiment_id()
         if found := client.search_runs([experiment], f"tags.`polytrain.run_id` = '{state.run_id}'"):
             client.update_run(found[0].info.run_id, status="RUNNING")
@@ -101,12 +104,14 @@ class MLflow(ServiceTracker):
         name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "polytrain"
         # A deleted experiment takes no runs, and keeps its name.
         names = (name if number == 1 else f"{name}-{number}" for number in count(1))
-        found = next(each for each in map(self._experiment, names) if each.lifecycle_stage == "active")
+        found = next(
+            experiment for experiment in map(self._experiment, names) if experiment.lifecycle_stage == "active"
+        )
         if found.name != name:
             warn(f"The MLflow experiment {name!r} was deleted, so this run goes to {found.name!r}.")
         return found.experiment_id
 
-    def _experiment(self, name: str) -> Any:
+    def _experiment(self, name: str) -> "Experiment":
         from mlflow import MlflowException
 
         if (found := self._client.get_experiment_by_name(name)) is None:

@@ -3,21 +3,20 @@
 import atexit
 import copy
 import logging
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading.generators import borrowed
+from polytrain.data.loading.generators import left_unchanged
 from polytrain.distributed import progress
 from polytrain.errors import warn
-from polytrain.integrations.trackers.services import ServiceTracker
 from polytrain.metrics.figures import Matrix
 from polytrain.state import RunState
 from polytrain.trackers.base import Tracker
@@ -35,8 +34,34 @@ _abandoned: dict[object, threading.Thread] = {}
 
 class _Call(NamedTuple):
     method: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     size: int = 0
+
+
+class Relayed(Tracker):
+    """A tracker that a `Relay` calls, in another thread than training's, and again if a call fails."""
+
+    package: str
+    """The service's client."""
+    start_seconds = 15.0
+    """How long the first step waits for the start, as hooks may use the run that it opens."""
+    longest_call_seconds = 900.0
+    """How long the end of a run waits for one call, such as an upload, while the server answers."""
+
+    def proxy(self) -> Tracker:
+        return Relay(self)
+
+    @property
+    def client_key(self) -> object:
+        """Trackers with equal keys cannot be open at once. Most clients have one current run for the process."""
+        return self.package
+
+    def prepare(self) -> None:
+        """What must be done in training's thread. It does not use the network."""
+        import_module(self.package)
+
+    def is_reachable(self) -> bool:
+        return True
 
 
 class Relay(Tracker):
@@ -46,7 +71,7 @@ class Relay(Tracker):
     of pictures as many of the latest as fit a limit.
     """
 
-    def __init__(self, tracker: ServiceTracker) -> None:
+    def __init__(self, tracker: Relayed) -> None:
         self._tracker, self._name = tracker, type(tracker).__name__
         self._calls: deque[_Call] = deque()
         self._changed = threading.Condition()
@@ -61,10 +86,10 @@ class Relay(Tracker):
         self._state, self._state_copy = state, copy.copy(state)
         self._state_copy.history = list(state.history)
         # Clients draw from the global generators as they are imported and as they name things.
-        with borrowed(), progress.patience():
-            self._tracker._prepare()
+        with left_unchanged(), progress.patience():
+            self._tracker.prepare()
             self._thread.start()
-            self._has_tried.wait(self._tracker._start_seconds)
+            self._has_tried.wait(self._tracker.start_seconds)
         self._show_warnings()
 
     def log_scalars(self, line: Mapping[str, float]) -> None:
@@ -82,16 +107,15 @@ class Relay(Tracker):
         self._put(_Call("log_checkpoint", (step, location)))
 
     def close(self) -> None:
-        """Returns at once, so that several trackers can end side by side. `wait` must follow."""
+        """Returns at once, so that several trackers can end side by side. `after_close` waits."""
         if self._thread.is_alive():
             vars(self._state_copy).update(vars(self._state), history=self._state_copy.history)
-            self._tracker._failure = sys.exception()
             self._closed_at = time.monotonic()
             self._is_closing.set()
             threading.Thread(target=self._listen, name=f"polytrain-{self._name}", daemon=True).start()
             self._put(_Call("close", ()))
 
-    def wait(self) -> None:
+    def after_close(self) -> None:
         """Until all is sent, or the server is silent, or the job is about to be ended."""
         try:
             with progress.patience():
@@ -107,7 +131,7 @@ class Relay(Tracker):
         silence = now - max(progressed_at, self._answered_at)
         if self._state.due.signal or self._state.requests.signal:
             return silence > SILENCE_SECONDS_AFTER_SIGNAL or now - self._closed_at > MOST_SECONDS_AFTER_SIGNAL
-        return silence > SILENCE_SECONDS or now - progressed_at > self._tracker._longest_call_seconds
+        return silence > SILENCE_SECONDS or now - progressed_at > self._tracker.longest_call_seconds
 
     def _listen(self) -> None:
         """Tells a long upload from a dead server."""
@@ -115,14 +139,14 @@ class Relay(Tracker):
             self._thread.join(PAUSE_SECONDS)
             if not self._thread.is_alive():
                 return
-            if self._tracker._is_reachable():
+            if self._tracker.is_reachable():
                 self._answered_at = time.monotonic()
 
     def _abandon(self) -> None:
         with self._changed:
             self._is_abandoned, self._calls = True, deque([_Call("close", ())])
-        self._state_copy.out = None  # the folder is about to be given up
-        _abandoned[self._tracker._client_key] = self._thread
+        self._state_copy.folder = None  # the folder is about to be given up
+        _abandoned[self._tracker.client_key] = self._thread
         threading.Thread(target=self._release_exit, name=f"polytrain-{self._name}").start()
         self._note(
             "end",
@@ -133,7 +157,7 @@ class Relay(Tracker):
         """A client's exit handlers would wait for the same server without limit."""
         while self._thread.is_alive():
             if not threading.main_thread().is_alive():
-                return _skip_at_exit(self._tracker._package)
+                return _skip_at_exit(self._tracker.package)
             self._thread.join(0.1)
 
     def _put(self, call: _Call) -> None:
@@ -155,7 +179,7 @@ class Relay(Tracker):
             return self._calls.popleft()
 
     def _work(self) -> None:
-        if (earlier := _abandoned.get(self._tracker._client_key)) not in (None, self._thread):
+        if (earlier := _abandoned.get(self._tracker.client_key)) not in (None, self._thread):
             earlier.join()
         if self._is_abandoned or not self._deliver(call := _Call("start", (self._state_copy,))):
             with suppress(Exception):
@@ -187,7 +211,7 @@ class Relay(Tracker):
     def _await_server(self) -> bool:
         """Whether it was down, and is back."""
         was_down = False
-        while not self._is_abandoned and not self._tracker._is_reachable():
+        while not self._is_abandoned and not self._tracker.is_reachable():
             was_down = True
             time.sleep(2 * PAUSE_SECONDS)
         return was_down and not self._is_abandoned

@@ -82,9 +82,9 @@ class WandB(ServiceTracker):
         """A killed client loses what it had not yet written. Offline, only a receipt tells what is safe."""
         if self.run.resumed:
             return self.run.summary.get("step", -1)
-        if state.out is not None:
+        if state.folder is not None:
             with suppress(OSError, ValueError):
-                self._receipt = json.loads((state.logger.folder.root / _RECEIPT).read())
+                self._receipt = json.loads((state.folder.root / _RECEIPT).read())
         return self._receipt["step"] if self._receipt.get("id") == self.run.id else -1
 
     def _arguments(self, state: RunState) -> dict[str, Any]:
@@ -125,8 +125,8 @@ class WandB(ServiceTracker):
             if self._owns_run:
                 self.run.finish(exit_code=_EXIT_CODES.get(status, 0))
         self._receipt = {"id": self.run.id, "step": self._last_step}
-        if self._state.out is not None:
-            self._state.logger.folder.write(_RECEIPT, json.dumps(self._receipt).encode())
+        if self._state.folder is not None:
+            self._state.folder.write(_RECEIPT, json.dumps(self._receipt).encode())
 
 
 def _server(mode: str, base_url: str) -> str | None:

@@ -1,21 +1,25 @@
-"""Names the samples behind steps that were skipped."""
+"""Fails a run whose steps keep being skipped, and names the samples behind them."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
+from polytrain.data.indexed.plan import ShardRows
+from polytrain.data.indexed.source import PlannedSource
 from polytrain.data.loading import device_tensors
-from polytrain.data.loading.plan import Rows
-from polytrain.data.loading.sources import PlannedSource, Source
-from polytrain.errors import listing
+from polytrain.data.loading.source import BatchSource
+from polytrain.errors import TrainingDiverged, listing
+from polytrain.hooks.base import Hook
+from polytrain.loop.step_statistics import StepStatistics
 from polytrain.state import RunState
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
+
+K = TypeVar("K")
 
 # The other processes of a job wait only briefly for one that has yet to fail.
 _SEARCH_SECONDS = 3
@@ -23,15 +27,43 @@ _MOST_STEPS, _NAMED = 20, 8
 _OTHER_CAUSES = "Lower the LR, set clip_norm, or look for a logarithm, a root or a division of 0."
 
 
-def explain(train: Source, state: RunState, steps: Sequence[int]) -> str:
+class DivergenceCheck(Hook):
+    """Keeps the rules that `NaNGuard` describes."""
+
+    def __init__(self, patience: int, statistics: StepStatistics, train: BatchSource) -> None:
+        self._patience, self._statistics, self._train = patience, statistics, train
+        self._checked: list[int] = []
+
+    def before_eval(self, state: RunState) -> None:
+        skipped, streak = self._statistics.skipped, state.non_finite_streak
+        if streak >= self._patience:
+            self._fail(state, f"for {streak} steps in a row", skipped[-streak:])
+        if skipped is not self._checked:
+            self._checked, count = skipped, max(self._patience, 10)
+            for at, (first, last) in enumerate(zip(skipped, skipped[count - 1 :], strict=False)):
+                if last - first < 10 * count:
+                    self._fail(state, f"in {count} of {last - first + 1} steps", skipped[at:])
+
+    def after_sync(self, state: RunState) -> None:
+        self.before_eval(state)
+        skipped, steps = self._statistics.skipped, state.step - self._statistics.counted_from
+        is_end = state.due.finish or (state.due.stop is not None and not state.due.pause)
+        if is_end and 0 < min(steps, max(2, steps / 3)) <= len(skipped):
+            self._fail(state, f"in {len(skipped)} of {steps} steps", skipped)
+
+    def _fail(self, state: RunState, how_often: str, steps: Sequence[int]) -> NoReturn:
+        cause = _explain(self._train, state, steps)
+        raise TrainingDiverged(
+            f"The loss or its gradient was not finite {how_often}, by step {state.step}. {cause}"
+        )
+
+
+def _explain(train: BatchSource, state: RunState, steps: Sequence[int]) -> str:
     """What went wrong in `steps`, which count from 0, and the way out."""
     if isinstance(train, PlannedSource):
         return _in_plan(train, state, steps[-_MOST_STEPS:])
-    loader = train.loader
-    items: Any = loader if isinstance(loader, (list, tuple)) else getattr(loader, "dataset", None)
-    is_indexed = hasattr(items, "__len__") and hasattr(items, "__getitem__")
-    if is_indexed and (bad := _not_finite(range(len(items)), items.__getitem__)):
-        return _holding("batches" if items is loader else "samples", map(str, bad))
+    if (items := train.dataset) is not None and (bad := _not_finite(range(len(items)), items.__getitem__)):
+        return _holding("batches" if items is train.loader else "samples", map(str, bad))
     where = f"Look for NaN or inf in the batches of the steps {listing([str(step + 1) for step in steps], _NAMED)}. "
     return (where if steps else "") + _OTHER_CAUSES
 
@@ -44,7 +76,7 @@ def _in_plan(train: PlannedSource, state: RunState, steps: Sequence[int]) -> str
         )
         start = position * plan.batch_size
         indices = plan.indices(max(epoch, 0))[start : start + plan.batch_size]
-        draws.append([Rows(indices[at : at + 1], epoch, start + at) for at in range(len(indices))])
+        draws.append([ShardRows(indices[at : at + 1], epoch, start + at) for at in range(len(indices))])
     if bad := _not_finite(chain(*draws), lambda rows: tuple(train.reader.train_shard(rows)[:2])):
         return _holding("samples", _names(train, sorted({int(rows.indices[0]) for rows in bad})))
     counts = Counter(int(rows.indices[0]) for rows in chain(*draws))
@@ -57,13 +89,15 @@ def _in_plan(train: PlannedSource, state: RunState, steps: Sequence[int]) -> str
     )
 
 
-def _not_finite(keys: Iterable[Any], read: Callable[[Any], Any]) -> list[Any]:
+def _not_finite(keys: Iterable[K], read: Callable[[K], object]) -> list[K]:
     found, deadline = [], time.monotonic() + _SEARCH_SECONDS
     with suppress(Exception):  # the run's own error matters more
         for key in keys:
             leaves = tree.leaves(device_tensors.on_host(read(key)))
             arrays = (
-                as_numpy(leaf) for leaf in leaves if isinstance(leaf, float) or hasattr(leaf, "__array__")
+                device_tensors.as_numpy(leaf)
+                for leaf in leaves
+                if isinstance(leaf, float) or hasattr(leaf, "__array__")
             )
             if any(array.dtype.kind in "fc" and not np.isfinite(array).all() for array in arrays):
                 found.append(key)

@@ -65,7 +65,7 @@ def _under_ray(folder):
     from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchConfig, TorchTrainer
 
-    from tests.distributed import preemptible
+    from tests.integrations import preemptible
 
     ray.init(
         num_cpus=3, num_gpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**27

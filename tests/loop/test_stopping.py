@@ -3,16 +3,13 @@
 import errno
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
-from polytrain import hooks
 from polytrain.checkpoint import store
-from polytrain.errors import PolytrainWarning, RunFailed
+from polytrain.errors import PolytrainWarning
 from polytrain.storage import writing
 from tests.support.models import At, assert_identical, make, read_log, read_summary, rows, saved_steps
 
@@ -156,30 +153,3 @@ def test_a_save_that_meets_a_full_disk_is_tried_again(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "RETRY_SECONDS", (0, 0))
     assert_whole(tmp_path, fit(tmp_path))
     assert not failures and not list(tmp_path.glob("checkpoints/.partial-*"))
-
-
-@pytest.mark.parametrize("fate", ["moved", "deleted"])
-def test_a_folder_that_goes_away_is_made_again_with_all_its_log(tmp_path, fate):
-    run = tmp_path / "run"
-    fit(run, steps=2)
-    take = (
-        (lambda state: run.rename(tmp_path / "moved")) if fate == "moved" else lambda state: shutil.rmtree(run)
-    )
-    with pytest.warns(PolytrainWarning, match="during the run"):
-        trainer = fit(run, At(4, take), hooks.Checkpoints(keep=None), resume=True)
-    assert (2 in saved_steps(run)) == (fate == "moved" and Path("/proc/self/fd").exists())
-    assert_whole(run, trainer)
-
-
-def test_another_run_that_has_taken_the_folders_place_is_left_alone(tmp_path):
-    run, other = tmp_path / "run", tmp_path / "other"
-    fit(other, steps=1)
-
-    def swap(state):
-        run.rename(tmp_path / "moved")
-        other.rename(run)
-
-    with pytest.warns(PolytrainWarning), pytest.raises(RunFailed, match=r"whole, in .*run-recovered-1"):
-        fit(run, At(3, swap))
-    assert (saved_steps(run), len(read_log(run)), read_summary(run)["step"]) == ([1], 1, 1)
-    assert_whole(tmp_path / "run-recovered-1", fit(None))

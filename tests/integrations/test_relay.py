@@ -19,7 +19,7 @@ from tests.support.models import At, make, read_log, rows
 class Service(services.ServiceTracker):
     """Each call first runs `before(method)`, which stands for the network."""
 
-    _start_seconds = 0.05
+    start_seconds = 0.05
 
     def __init__(self, before=lambda method: None, server=None):
         super().__init__("json", None)

@@ -69,7 +69,7 @@ def lose_server(state):
 
 if __name__ == "__main__":
     fate, server = sys.argv[1], ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    trackers.MLflow._start_seconds, ServiceTracker._start_seconds = 0.1, 120 if fate == "lost" else 1
+    trackers.MLflow.start_seconds, ServiceTracker.start_seconds = 0.1, 120 if fate == "lost" else 1
     if fate == "lost":
         threading.Thread(target=server.serve_forever, daemon=True).start()
     elif fate == "refusing":

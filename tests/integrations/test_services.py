@@ -24,7 +24,7 @@ def test_each_run_is_one_tracked_run_with_its_log_and_its_end(service, tmp_path)
         "MLFLOW_TRACKING_URI": (tmp_path / "store").as_uri(),
         "MLFLOW_ALLOW_FILE_STORE": "true",
     }
-    script = ["-m", "tests.trackers.service_runs", service]
+    script = ["-m", "tests.integrations.service_runs", service]
     isolated_python(*script, "killed", cwd=tmp_path, status=-signal.SIGKILL, **variables)
     found = json.loads(isolated_python(*script, "others", cwd=tmp_path, **variables).stdout.splitlines()[-1])
     assert sorted((run["name"], run["status"], run["end"], run["steps"]) for run in found) == [
@@ -50,7 +50,7 @@ def test_each_run_is_one_tracked_run_with_its_log_and_its_end(service, tmp_path)
 
 @pytest.mark.parametrize("kind", [trackers.WandB, trackers.MLflow])
 def test_missing_client_names_its_extra(kind, monkeypatch):
-    monkeypatch.setattr("polytrain.integrations.trackers.services.find_spec", lambda name: None)
+    monkeypatch.setattr("polytrain.errors.find_spec", lambda name: None)
     with pytest.raises(PolytrainError, match=rf"pip install \"\.\[{kind.__name__.lower()}\]"):
         kind()
 
@@ -64,7 +64,7 @@ def test_job_with_dead_servers_trains_is_requeued_and_exits(server, tmp_path):
     variables = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
     # A client that was waited for would outlast the test.
     variables |= {"WANDB_INIT_TIMEOUT": "3600"}
-    script = ["-m", "tests.trackers.dead_servers", server]
+    script = ["-m", "tests.integrations.dead_servers", server]
     done = isolated_python(*script, cwd=tmp_path, status=128 + signal.SIGUSR1, **variables)
     assert "requeued" in done.stdout and done.stderr.count("did not finish in time") == 3
     assert read_log(tmp_path / "run")[-1]["step"] == 5

@@ -18,8 +18,8 @@ import polytrain
 from polytrain import Hook, PolytrainError, hooks, nn, optim
 from polytrain.checkpoint import shards, store
 from polytrain.distributed.network import ports
-from tests.distributed import preemptible
 from tests.distributed.launchers import started
+from tests.integrations import preemptible
 from tests.support.isolation import isolated_python
 from tests.support.models import Noisy, assert_close, assert_identical, make, read_log, read_summary, rows
 from tests.support.places import REPOSITORY
@@ -44,7 +44,7 @@ def _weights(folder):
 def test_ray_train_and_ray_tune_get_reports_and_resume(unbroken, tmp_path):
     pytest.importorskip("ray.train")
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2"}
-    isolated_python("-m", "tests.distributed.preemptible", "ray", tmp_path, cwd=REPOSITORY, **quiet)
+    isolated_python("-m", "tests.integrations.preemptible", "ray", tmp_path, cwd=REPOSITORY, **quiet)
     results = json.loads((tmp_path / "results.json").read_text())
     for folder, size, result in zip((tmp_path, tmp_path / "0.05"), (2, 1), results, strict=True):
         assert preemptible.starts(folder) == [(0, size), (8, size)]
@@ -54,9 +54,9 @@ def test_ray_train_and_ray_tune_get_reports_and_resume(unbroken, tmp_path):
         assert result["metrics"]["val/loss"] == pytest.approx(loaded.evaluate(rows(7))["loss"])
 
 
-def test_ray_report_outside_ray_is_refused(backend):
+def test_ray_report_outside_ray_is_refused():
     with pytest.raises(PolytrainError, match="works in a Ray Train worker"):
-        make(backend, hooks=[hooks.RayReport()]).fit(rows(), steps=1)
+        make(None, hooks=[hooks.RayReport()]).fit(rows(), steps=1)
 
 
 @pytest.mark.launchers
@@ -106,14 +106,14 @@ def test_submit_command_writes_its_options_for_sbatch(cli, tmp_path, monkeypatch
     assert "Submitted job 41" in cli("submit", "digits", "--out", "run", *options.split()).out
     lines = (tmp_path / "run/slurm/41_submission.sh").read_text().splitlines()
     wanted = "nodes=2 ntasks-per-node=4 gpus-per-node=4 time=120 partition=long account=vision exclusive signal=USR2@90"
-    assert {f"#SBATCH --{own}" for own in wanted.split()} <= set(lines)
+    assert {f"#SBATCH --{option}" for option in wanted.split()} <= set(lines)
 
 
 def _agent(port, folder, is_host):
     rendezvous = f"is_host={is_host},last_call_timeout=8,keep_alive_interval=1,keep_alive_max_attempt=5"
     options = ["--nnodes", "1:2", "--nproc-per-node", 1, "--max-restarts", 3, "--monitor-interval", 0.1]
     options += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-conf", rendezvous]
-    script = ["--local-addr", "127.0.0.1", "-m", "tests.distributed.preemptible", "torchrun", folder]
+    script = ["--local-addr", "127.0.0.1", "-m", "tests.integrations.preemptible", "torchrun", folder]
     return [
         (
             [sys.executable, "-m", "torch.distributed.run", *options, *script],
@@ -144,7 +144,7 @@ class _Killer(Hook):
         self.rng = random.Random(number)
 
     def on_start(self, state):
-        rank, in_save, delay, files = (self.rng.randrange(own) for own in (2, 2, 200, 6))
+        rank, in_save, delay, files = (self.rng.randrange(bound) for bound in (2, 2, 200, 6))
         if state.rank != rank:
             return
         kill = partial(os.kill, os.getpid(), signal.SIGKILL)
