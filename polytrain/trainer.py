@@ -122,45 +122,24 @@ class Trainer:
     ) -> None:
         from polytrain.checkpoint.checked import CheckedStore
         from polytrain.loop.run import Run
+        from polytrain.step.defaults import set_up
+        from polytrain.step.program.assembly import assemble
 
-        # UNTIL losses: land `assemble`.
-        from polytrain.losses.functions import as_loss, for_model
-        from polytrain.metrics.adoption import as_metrics
-        from polytrain.metrics.readings import reading_as
-        from polytrain.native.models import adopt
-        from polytrain.native.optimizers import as_optimizer
-        from polytrain.step import precision_choice
-        from polytrain.step.defaults import choose_strategy, set_up
-        from polytrain.step.options import Device, Precision
-        from polytrain.step.program import Program
-        from polytrain.step.splitting import AUTO, AutoAccumulate
-        from polytrain_keras.compiled import Compiled
-
-        precision, device = Precision.of(precision), device if isinstance(device, Device) else Device(device)
-        model, several = adopt(model), optimizer if isinstance(optimizer, Mapping) else {}
-        if precision.name == "auto":
-            strategy = choose_strategy(strategy, backend, model)
-            precision = precision_choice.resolved(precision, getattr(strategy, "backend", ""), device, model)
-        given = Compiled(model, as_loss(loss), optimizer, metrics, precision, compile, step is not None)
-        self.program_conventions, precision, compile = given, given.precision, given.compile
-        loss, metrics, optimizer = given.loss, given.metrics, None if several else as_optimizer(given.optimizer)
-        self.program = Program(
+        self.program, self.strategy = assemble(
             model,
-            for_model(as_loss(loss), model, optimizer, bool(metrics), step is not None),
-            optimizer,
-            reading_as(as_loss(loss), as_metrics(metrics)),
-            seed,
-            precision,
-            1 if accumulate == AUTO else accumulate,  # type: ignore[arg-type]
-            clip_norm,
-            device,
-            compile,
-            step,
-            {name: as_optimizer(own) for name, own in several.items()},
-            auto_accumulate=AutoAccumulate() if accumulate == AUTO else None,
+            loss=loss,
+            optimizer=optimizer,
+            step=step,
+            metrics=metrics,
+            backend=backend,
+            seed=seed,
+            precision=precision,
+            accumulate=accumulate,
+            clip_norm=clip_norm,
+            strategy=strategy,
+            device=device,
+            compile=compile,
         )
-        self.strategy: Any = choose_strategy(strategy, backend, model)
-        object.__setattr__(self.program, "conventions", given)
         self.out = None if out is None else os.fspath(out)
         self.checkpoint = None if checkpoint is None else CheckedStore(checkpoint).store
         self.phases, self.progress = dict(phases or {}), progress
@@ -307,6 +286,7 @@ class Trainer:
         Raises:
             PolytrainError: If the settings or the data cannot be used, or the optimizer's rate cannot be set.
         """
+        from polytrain.data.sources import unstarted
         from polytrain.loop.interrupts import CtrlC
         from polytrain.lr_finder import sweep
 
@@ -318,9 +298,7 @@ class Trainer:
         self.program.conventions.require("fit", self.program.micro_batches * run.replicas)
         options = sweep.SweepOptions(min_lr, max_lr, steps, batch_size, class_weight)
         order = {"shuffle": shuffle, "drop_last": drop_last or self._strategy.static_shapes}
-        open_data = partial(
-            run.open_data, sweep.without_its_pass(data), "The training data", batch_size, **order
-        )
+        open_data = partial(run.open_data, unstarted(data), "The training data", batch_size, **order)
         with CtrlC(self._strategy.processes) as ctrl_c, run.watching(self.hooks):
             return sweep.find(self.state, run.model_scope, open_data, options, ctrl_c)
 
@@ -361,7 +339,7 @@ class Trainer:
             The outputs for all rows as NumPy arrays, in the order of the data. If the samples' outputs differ in
             shape, this is a list with one item for each.
         """
-        from polytrain.evaluation import preflight, scoring
+        from polytrain.evaluation import predictions, preflight
         from polytrain.step.defaults import require
 
         run, strategy, phase = self._run, self._strategy, self.state.phase
@@ -372,7 +350,7 @@ class Trainer:
             source = run.open_data(data, "The data to predict", batch_size, needs_targets=False)
             preflight.try_source(strategy, self.program, source, phase, False, self._predicted)
             run.example = source.example
-            return scoring.predict(strategy, self.program, source, phase)
+            return predictions.predict(strategy, self.program, source, phase)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return copies of the parameters and buffers, by name.

@@ -126,7 +126,7 @@ class Fit:
         return self._end_epoch(due) if may_look and self._feed.ends_unannounced() else due
 
     def _end_epoch(self, due: Due) -> Due:
-        if self._run.program.logs_as_keras:
+        if self._run.program.objective.logs_epoch_means:
             self._read_device()
         self._state.end_epoch()
         self._hooks.after_step(epochs_only=True)

@@ -8,7 +8,7 @@ from polytrain.errors import warn
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.metrics.figures import Curves, Matrix
 from polytrain.runs.folder import RunFolder
-from polytrain.scheduling.schedule import Schedule
+from polytrain.scheduling.schedule import StepSchedule
 from polytrain.state import RunState
 from polytrain.storage.writing import Writer
 from polytrain.trackers import plots, with_defaults
@@ -41,7 +41,7 @@ class Logger:
         self.pending.update(numbers)
         return numbers
 
-    def add_training(self, statistics: StepStatistics, schedule: Schedule) -> None:
+    def add_training(self, statistics: StepStatistics, schedule: StepSchedule) -> None:
         """Add the values of the steps since the last line, if there were any."""
         state, auto = self._state, self._state.trainer.program.auto_accumulate
         if means := statistics.take_means():

@@ -13,7 +13,7 @@ from polytrain.hooks.base import FitOptions
 from polytrain.loop.triggers import Triggers
 from polytrain.native.models import interface_of
 from polytrain.runs.folder import RunFolder
-from polytrain.scheduling.schedule import Schedule
+from polytrain.scheduling.schedule import StepSchedule
 from polytrain.state import RunState
 from polytrain.step.splitting import AUTO
 from polytrain.utils.origins import is_polytrains
@@ -65,7 +65,7 @@ class FitPlan:
         if strategy.processes > 1:
             self._require_agreement()
         state.steps_per_epoch = train.steps_per_epoch
-        self.schedule = Schedule(
+        self.schedule = StepSchedule(
             trainer.program, strategy, trainer.phases, train.steps_per_epoch, train.batch_size
         )
         self.triggers = Triggers(state, options, options.eval_every if validation else None, checkpoint_every)
