@@ -25,28 +25,21 @@ def adopt_loader(data: object) -> UserLoader | None:
     if stream := hub_streams.adopt(data):
         return stream
     # A wrapper, such as one that moves batches to a device, has some of a DataLoader's attributes.
-    is_alike = isinstance(data, Iterable) and any(hasattr(data, name) for name in _ATTRIBUTES)
+    marks = "dataset", "batch_sampler", "collate_fn", "num_workers"
+    is_alike = isinstance(data, Iterable) and any(hasattr(data, name) for name in marks)
     return TorchLoader(data) if is_alike or isinstance(data, IterableDataset) else None
 
 
-_ATTRIBUTES = "dataset", "sampler", "batch_sampler", "collate_fn", "num_workers"
-
-
 class TorchLoader(UserLoader):
-    data: DataLoader
-
     def __init__(self, data: DataLoader) -> None:
         super().__init__(data)
-        self.dataset, sampler, batch_sampler, self.collate, count = (
-            getattr(data, name, None) for name in _ATTRIBUTES
-        )
+        self.collate, batch_sampler = getattr(data, "collate_fn", None), getattr(data, "batch_sampler", None)
         inner_sampler = getattr(batch_sampler, "sampler", None)
-        self.samplers = [part for part in (sampler, batch_sampler, inner_sampler) if part is not None]
-        self.workers, self.has_persistent_workers = count or 0, bool(getattr(data, "persistent_workers", False))
-        self.is_stream, self.stacks_samples = (
-            isinstance(data, IterableDataset),
-            package_of(self.collate) == "torch",
-        )
+        self.samplers += [sampler for sampler in (batch_sampler, inner_sampler) if sampler is not None]
+        self.workers = getattr(data, "num_workers", 0)
+        self.has_persistent_workers = bool(getattr(data, "persistent_workers", False))
+        self.is_stream = isinstance(data, IterableDataset)
+        self.stacks_samples = package_of(self.collate) == "torch"
         self._hub_stream = None if isinstance(self.dataset, dict) else hub_streams.adopt(self.dataset)
         self.has_state &= self._hub_stream is None or self._hub_stream.has_state
         if not isinstance(data, DataLoader):
@@ -57,7 +50,7 @@ class TorchLoader(UserLoader):
         is_plain = type(data).__iter__ is DataLoader.__iter__ and not isinstance(self.dataset, IterableDataset)
         if is_plain and batch_sampler is not None:
             is_distributed = getattr(inner_sampler or batch_sampler, "num_replicas", 1) > 1
-            subset = getattr(sampler, "indices", None)
+            subset = getattr(data.sampler, "indices", None)
             self.sampling = Sampling(batch_sampler, inner_sampler, is_distributed, subset, self._with_batches)
 
     def _with_batches(self, batches: list[list[int]]) -> UserLoader:

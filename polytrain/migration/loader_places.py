@@ -7,6 +7,7 @@ def from_next_window(place: dict[str, Any], position: int) -> None:
     """It read one step ahead, and noted the checksum of all values of that step, and the loader's state before it."""
     if "ahead" in place:
         state = place.pop("own")
-        place.update(number=position, checksum=place.pop("ahead"), checked_values=None)
+        place["first"] = {"values": None, "crc": place["first"]}
+        place.update(number=position, latest={"values": None, "crc": place.pop("ahead")})
         # After an epoch's last step there was none to read, and the state is the one after the pass.
         place.update(state_before=state if position else None, state_now=None if position else state)

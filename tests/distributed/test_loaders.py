@@ -63,7 +63,7 @@ def _job(backend, strategy, folder):
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             found[name] = untrained.evaluate(loader) | {"predictions": untrained.predict(loader)}
-        assert any("in turn" in str(own.message) for own in warned) == (name == "split"), name
+        assert any("in turn" in str(warning.message) for warning in warned) == (name == "split"), name
         if trains_in_order:
             trainer = make(backend, strategy=strategy, precision="fp64")
             found[name] |= {"steps": trainer.fit(loader, epochs=2).step} | trainer.weights()

@@ -139,7 +139,7 @@ class SampleReader(Reader):
 
     def __reduce__(self) -> tuple[object, ...]:
         variables = holdings.variables((self._data, self._collate))
-        return _in_worker, (variables, self._data, self._reading.for_worker())
+        return _in_worker, (variables, self._data, self._reading)
 
     def train_shard(self, rows: ShardRows) -> Shard:
         indices = rows.indices.tolist()

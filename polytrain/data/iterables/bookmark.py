@@ -1,6 +1,6 @@
 """Notes where training stands in a loader of the user's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -8,20 +8,14 @@ from polytrain.data.iterables.loader_state import PassStart, Saved
 from polytrain.data.iterables.packing import packed
 from polytrain.data.iterables.passes import Passes
 from polytrain.data.iterables.places import (
+    Excerpt,
     LoaderPosition,
     OpenEpoch,
     PositionSearch,
     StepShards,
-    checksum,
-    excerpt,
-    pairs,
     take_step,
 )
-from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Shard
-from polytrain.utils.tree import Tree
-
-_CHECKED_VALUES = 256
 
 
 class _LatestStep(NamedTuple):
@@ -29,7 +23,7 @@ class _LatestStep(NamedTuple):
 
     epoch: int
     number: int
-    excerpt: list[Tree]
+    excerpt: Excerpt
     random: Saved | None
     state: bytes | None
 
@@ -43,7 +37,8 @@ class Bookmark:
         self.is_saved = False
         """Whether checkpoints are written. If not, the loader's state is not noted at each step."""
         self._origin: PassStart | None = None
-        self._first: Callable[[], int | None] = lambda: None
+        self._first: Excerpt | None = None
+        """That of the pass's first step, unless the run was resumed after it."""
         self._latest: _LatestStep | None = None
         self._rest_of_pass: Iterator[Shard] | None = None
         self._state_after_pass: bytes | None = None
@@ -63,9 +58,9 @@ class Bookmark:
             if not step:
                 self._state_after_pass = self._state.copied_state() if self.is_saved else None
                 return
+            self._latest = _LatestStep(epoch, number, Excerpt(step), random, state)
             if not number:
-                self._origin, self._first = self._passes.origin, _deferred_checksum(step)
-            self._latest = _LatestStep(epoch, number, excerpt(step, _CHECKED_VALUES), random, state)
+                self._origin, self._first = self._passes.origin, self._latest.excerpt
             # Worker processes would stay for as long as the Trainer.
             self._rest_of_pass = None if self._passes.loader.workers else shards
             yield step
@@ -82,7 +77,7 @@ class Bookmark:
         passes, saved = self._passes, self._loaded
         can_go_back = passes.reading.repeatable or not (passes.loader.runs_once or passes.length is None)
         if self._must_seek:
-            self._must_seek, self._origin, self._first = False, saved["origin"], lambda: saved["first"]
+            self._must_seek, self._origin, self._first = False, saved["origin"], None
             self._was_changed = any(passes.reading.gather(self._was_changed or passes.has_changed()))
             search = PositionSearch(passes, self._open_epoch, saved, self._was_changed)
             if not can_go_back:
@@ -110,10 +105,9 @@ class Bookmark:
         return {
             "now": now,
             "origin": origin,
-            "first": self._first(),
+            "first": self._first.checksum() if self._first else self._loaded.get("first"),
             "number": latest.number,
-            "checksum": checksum(latest.excerpt),
-            "checked_values": _CHECKED_VALUES,
+            "latest": latest.excerpt.checksum(),
             "random": packed(latest.random),
             "state_before": state.stored_state(latest.state),
             "state_now": state.stored_state(state.copied_state()),
@@ -122,15 +116,10 @@ class Bookmark:
     def load_state_dict(self, saved: LoaderPosition) -> None:
         """The place is sought when the first batch is asked for, which a run that has ended never does."""
         latest, passes = self._latest, self._passes
-        if (
-            latest is not None
-            and self._rest_of_pass is not None
-            and saved.get("checksum") == checksum(latest.excerpt)
-        ):
+        if latest and self._rest_of_pass is not None and saved.get("latest") == latest.excerpt.checksum():
             return
         self._was_changed, self._latest, self._rest_of_pass = passes.has_changed(), None, None
         self._plan_search(saved)
-        self._state.take_for_counters(saved["now"])
         self._state.set_attributes(saved["now"]["attributes"])
         self._state.set_random(saved["now"]["random"])
         passes.mark()
@@ -146,16 +135,3 @@ class Bookmark:
         self._must_seek = "origin" in saved and not self._keeps_its_place
         if self._must_seek:
             self._loaded = saved | {"origin": self._state.completed(saved["origin"])}
-
-
-def _deferred_checksum(step: StepShards) -> Callable[[], int]:
-    """Of the step's batches as they are now. Only the call that gives it waits for a device."""
-    found: list[int] = []
-    downloads = device_tensors.Downloads(lambda arrays: found.append(checksum(arrays)))
-    downloads(pairs(step))
-
-    def result() -> int:
-        downloads.finish()
-        return found[0]
-
-    return result

@@ -18,7 +18,7 @@ Saved = dict[str, Tree]
 
 # The holders of attributes are numbered: the loader, its data set, and then its samplers.
 _FIRST_SAMPLER = 2
-_FIRST_CHECKED = 1024
+_CHECKED = 1024
 
 
 class PassStart(TypedDict):
@@ -34,9 +34,9 @@ class PassStart(TypedDict):
 class LoaderState:
     """A loader's random generators, its counters and orders, and what its `state_dict` gives.
 
-    Its other attributes may be its data or its settings, of which a part must not be put back without the rest. So
-    a counter is a whole number that reading has changed, and an order is a list of whole numbers without repeats.
-    All of a sampler's whole numbers count.
+    Its other attributes may be its data or its settings, of which a part must not be put back without the rest. So a
+    counter is a whole number that reading has changed, and an order is what was at first a list of whole numbers without
+    repeats. All of a sampler's whole numbers and lists of them count.
     """
 
     def __init__(self, loader: UserLoader, is_confirmed: bool) -> None:
@@ -51,6 +51,7 @@ class LoaderState:
         counting = () if loader.has_state else (0, 1) if is_stream else (0,)
         self._counting = {number: self._attributes[number] for number in counting if number in self._attributes}
         self._counters: set[str] = set()
+        self._orders = {key for key, value in self._items() if _is_order(value)}
         self._at_first = self.attributes()
 
     def random(self) -> Saved:
@@ -71,50 +72,53 @@ class LoaderState:
                     self._counters.add(f"{number}.{name}")
         return result
 
+    def _items(self) -> list[tuple[str, Tree]]:
+        holders = self._attributes.items()
+        return [
+            (f"{number}.{name}", value) for number, attributes in holders for name, value in attributes.items()
+        ]
+
     def attributes(self) -> Saved:
-        """Copies of all that may turn out to be counters or orders."""
+        """Copies of the orders, and of all that may turn out to be counters."""
         return {
-            f"{number}.{name}": packed(value)
-            for number, attributes in self._attributes.items()
-            for name, value in attributes.items()
-            if type(value) is int or (_is_integral(value) if number >= _FIRST_SAMPLER else _is_order(value))
+            key: packed(value)
+            for key, value in self._items()
+            if type(value) is int or ((_is_samplers(key) or key in self._orders) and _is_integral(value))
         }
 
     def set_attributes(self, saved: Saved) -> None:
+        now = self.attributes()
         for key, value in saved.items():
             number, _, name = key.partition(".")
-            is_set = not _is_number(key, value) or (self._is_confirmed and key in self._counters)
-            if is_set and (attributes := self._attributes.get(int(number))) is not None:
+            is_set = self._is_confirmed or type(value) is not int or _is_samplers(key)
+            # What is right already stays the same object, which the user's code may hold too.
+            if is_set and int(number) in self._attributes and not generators.are_equal(value, now.get(key)):
+                attributes = self._attributes[int(number)]
                 attributes[name] = unpacked(value, attributes.get(name))
 
     def only_moved(self, *starts: PassStart) -> list[PassStart]:
         """Without the attributes that reading has left alone. They are settings, which a resume may change."""
-        moved = {
+        moved = self._counters | {
             key
             for start in starts
             for key, value in start["attributes"].items()
-            if (
-                key in self._counters
-                if _is_number(key, value)
-                else not generators.are_equal(value, self._at_first.get(key))
-            )
+            if (type(value) is not int or _is_samplers(key))
+            and not generators.are_equal(value, self._at_first.get(key))
         }
         return [
             {**start, "attributes": {key: value for key, value in start["attributes"].items() if key in moved}}
             for start in starts
         ]
 
-    def take_for_counters(self, stored: PassStart) -> None:
+    def completed(self, stored: PassStart) -> PassStart:
+        """With the samplers' attributes that `only_moved` has left out. Those that it has kept will be kept again."""
         self._counters |= stored["attributes"].keys()
-
-    def completed(self, start: PassStart) -> PassStart:
-        """The reverse of `only_moved`."""
-        self.take_for_counters(start)
-        return {**start, "attributes": self._at_first | start["attributes"]}
+        at_first = {key: value for key, value in self._at_first.items() if _is_samplers(key)}
+        return {**stored, "attributes": at_first | stored["attributes"]}
 
     def follow(self, earlier: "LoaderState") -> None:
         """`earlier` has known the same loader for longer."""
-        self._at_first = earlier._at_first
+        self._at_first, self._orders = earlier._at_first, earlier._orders
         self._counters |= earlier._counters
 
     def copied_state(self) -> bytes | None:
@@ -127,9 +131,8 @@ class LoaderState:
 
     def stored_state(self, copy: bytes | None) -> Saved | None:
         with suppress(TypeError):
-            return (
-                None if copy is None else {"workers": self._loader.workers, "state": packed(pickle.loads(copy))}
-            )
+            if copy is not None:
+                return {"workers": self._loader.workers, "state": packed(pickle.loads(copy))}
         return None
 
     def can_load(self, stored: Saved | None) -> bool:
@@ -139,9 +142,8 @@ class LoaderState:
         self._loader.data.load_state_dict(unpacked(stored["state"]))
 
 
-def _is_number(key: str, value: Tree) -> bool:
-    """Whether it is a whole number of the loader or its data set, which may be a setting."""
-    return type(value) is int and int(key.partition(".")[0]) < _FIRST_SAMPLER
+def _is_samplers(key: str) -> bool:
+    return int(key.partition(".")[0]) >= _FIRST_SAMPLER
 
 
 def _is_integral(value: Tree) -> bool:
@@ -152,15 +154,12 @@ def _is_integral(value: Tree) -> bool:
 
 
 def _is_order(value: Tree) -> bool:
-    """It may be cut into batches. Data soon repeats a number, and may be large, so its start is checked first."""
-    has_rows = type(value) is list or (_is_integral(value) and value.ndim in (1, 2))
-    return has_rows and _has_no_repeats(value[:_FIRST_CHECKED]) and _has_no_repeats(value)
-
-
-def _has_no_repeats(value: Tree) -> bool:
-    if not _is_integral(value):
+    """It may be cut into batches. Data soon repeats a number, and may be large, so only the start is checked."""
+    start = value[:_CHECKED] if type(value) is list else value
+    if not _is_integral(start) or isinstance(value, (int, np.memmap)):
         return False
-    is_flat = type(value) is not list or set(map(type, value)) <= {int}
-    parts = [value] if is_flat else tree.leaves(value)
-    numbers = np.sort(np.concatenate([[], *(as_numpy(part).ravel() for part in parts)]))
-    return not (numbers[1:] == numbers[:-1]).any()
+    parts = [
+        as_numpy(part.reshape(-1)[:_CHECKED]) if np.ndim(part) else [int(part)] for part in tree.leaves(start)
+    ]
+    numbers = np.concatenate([[], *parts])
+    return 1 < len(numbers) == len(np.unique(numbers))

@@ -3,6 +3,7 @@
 A place names one step's batches and holds their checksum, by which it is confirmed. All processes make the same calls.
 """
 
+import math
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,10 +21,17 @@ from polytrain.errors import PolytrainError
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
+_CHECKED_VALUES = 256
+
 StepShards = list[Shard]
 """This process's shards of one step."""
 OpenEpoch = Callable[[int, int], Iterator[Shard]]
 """Gives this process's shards of an epoch, given how many of them the loader leaves out by itself."""
+
+
+class Checksum(TypedDict):
+    values: int | None
+    crc: int
 
 
 class LoaderPosition(TypedDict, total=False):
@@ -31,43 +39,41 @@ class LoaderPosition(TypedDict, total=False):
 
     now: PassStart
     origin: PassStart
-    first: int | None
-    """The checksum of the first step of the pass that began at `origin`."""
+    first: Checksum | None
+    """That of the first step of the pass that began at `origin`."""
     number: int
     """The step of that pass which the rest describes: the latest, or the one that is to come."""
-    checksum: int
-    checked_values: int | None
-    """About how many values of each array the checksum is of. None for all."""
+    latest: Checksum
     random: Saved | None
     """The generators before that step was read."""
     state_before: Saved | None
     state_now: Saved | None
 
 
-def pairs(shards: StepShards) -> list[Tree]:
-    return [shard[:2] for shard in shards if shard.valid]
+class Excerpt:
+    """Copies of about so many values of each array of a step, or with None, of all.
 
+    They are quick to take at each step, and take no wait for a device. The model may change the rest in place.
+    """
 
-def excerpt(shards: StepShards, values: int | None) -> list[Tree]:
-    """Copies of a few values, which are quick to take at each step. The model may change the rest in place."""
-    if values is None:
-        return pairs(shards)
-    found = []
-    for leaf in tree.leaves(pairs(shards)):
-        if device_tensors.is_on_device(leaf):
-            flat = leaf.reshape(-1)
-            found.append(device_tensors.copied(flat[:: len(flat) // values | 1]))
-        else:
-            arrays = [leaf] if type(leaf) is np.ndarray else arrays_of(leaf)
-            found += [array.flat[:: array.size // values | 1] for array in arrays]
-    return found
+    def __init__(self, step: StepShards, values: int | None = _CHECKED_VALUES) -> None:
+        self._values = values
+        self._arrays: list[Tree] = []
+        for leaf in tree.leaves([shard[:2] for shard in step if shard.valid]):
+            if device_tensors.is_on_device(leaf):
+                self._arrays.append(
+                    device_tensors.copied(leaf.reshape(-1)[:: self._stride(math.prod(leaf.shape))])
+                )
+            else:
+                arrays = [leaf] if type(leaf) is np.ndarray else arrays_of(leaf)
+                self._arrays += [array.flat[:: self._stride(array.size)] for array in arrays]
 
+    def _stride(self, size: int) -> int:
+        return size // self._values | 1 if self._values else 1
 
-def checksum(arrays: Tree) -> int:
-    total = 0
-    for array in arrays_of(arrays):
-        total = zlib.crc32(array.tobytes(), total)
-    return total
+    def checksum(self) -> Checksum:
+        content = b"".join(array.tobytes() for array in arrays_of(self._arrays))
+        return {"values": self._values, "crc": zlib.crc32(content)}
 
 
 def take_step(shards: Iterator[Shard], size: int, skipped_steps: int = 0) -> StepShards:
@@ -96,7 +102,7 @@ class PositionSearch:
             ways = [self._by_state] * is_conclusive + [self._by_replay, self._by_state]
         for way in ways:
             shards, step = way(epoch, number)
-            if self._is_confirmed(step):
+            if self._matches(step, self._saved["latest"]):
                 break
         else:
             if self._trusts_state():
@@ -151,11 +157,8 @@ class PositionSearch:
             self._state.set_random(self._saved["random"])
         return shards, take_step(shards, self._size)
 
-    def _is_confirmed(self, step: StepShards) -> bool:
-        saved = self._saved
-        return self._everywhere(
-            bool(step) and checksum(excerpt(step, saved["checked_values"])) == saved["checksum"]
-        )
+    def _matches(self, step: StepShards, saved: Checksum | None) -> bool:
+        return self._everywhere(bool(step and saved and Excerpt(step, saved["values"]).checksum() == saved))
 
     def _begins_again(self, epoch: int) -> bool:
         # Any new loader gives its first pass alike. So one that is known to carry state over is read to the end of that
@@ -164,7 +167,7 @@ class PositionSearch:
         carries_over = loader.is_pipeline or loader.has_persistent_workers or loader.has_epoch_calls
         for _ in range(1 if epoch or carries_over else 2):
             shards, step = self._by_replay(epoch, 0)
-            if not self._everywhere(checksum(pairs(step)) == self._saved["first"]):
+            if not self._matches(step, self._saved["first"]):
                 return False
         if carries_over and not epoch:
             deque(shards, maxlen=0)
@@ -176,7 +179,7 @@ class PositionSearch:
             return False
         if self._everywhere(self._state.can_load(self._saved["state_before"])):
             _, step = self._by_state(ended, self._saved["number"])
-            if not self._is_confirmed(step) and not self._trusts_state():
+            if not self._matches(step, self._saved["latest"]) and not self._trusts_state():
                 return False
         if is_loaded := self.load_state():
             self._loader.apply_loaded_state()
@@ -191,8 +194,8 @@ class PositionSearch:
         """For data that was changed: whether its order still follows from what the checkpoint holds."""
         if not self._was_changed or self._loader.runs_once or self._loader.is_pipeline:
             return False
-        first, second = (checksum(pairs(self._by_replay(epoch, 0)[1])) for _ in range(2))
-        return self._everywhere(first == second)
+        first, second = (self._by_replay(epoch, 0)[1] for _ in range(2))
+        return self._matches(second, Excerpt(first, None).checksum())
 
     def _refusal(self, when: str) -> PolytrainError:
         if self._loader.is_pipeline:

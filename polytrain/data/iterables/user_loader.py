@@ -35,15 +35,14 @@ class UserLoader:
     has_epoch_calls = False
     workers = 0
     has_persistent_workers = False
-    dataset: Any = None
     collate: Callable[[list[Any]], Tree] | None = None
     stacks_samples = False
     """Whether `collate` is known to do nothing else."""
-    samplers: Sequence[object] = ()
     sampling: Sampling | None = None
 
     def __init__(self, data: Any) -> None:
-        self.data = data
+        self.data, self.dataset = data, getattr(data, "dataset", None)
+        self.samplers: list[object] = [] if (sampler := getattr(data, "sampler", None)) is None else [sampler]
         self.runs_once = isinstance(data, Iterator)
         self.has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         """Whether its `state_dict` tells its place."""

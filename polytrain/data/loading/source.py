@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -41,14 +41,6 @@ class ReplicaLayout:
         return self.accumulate * self.local_replicas
 
 
-def _no_outputs(inputs: Tree) -> None:
-    return None
-
-
-def _gather_alone(value: object) -> list[object]:
-    return [value]
-
-
 @dataclass(frozen=True)
 class Reading:
     """The settings under which data is read."""
@@ -67,8 +59,8 @@ class Reading:
     repeatable: bool = True
     keeps_tensors: bool = False
     """Whether data that is on a GPU stays there. A source's first shard, for trials, is always on the host."""
-    trial: ModelProbe = _no_outputs
-    gather: Callable[[object], list[Any]] = _gather_alone
+    trial: ModelProbe = lambda inputs: None
+    gather: Callable[[object], list[Any]] = lambda value: [value]
     """The strategy's."""
     epoch: int | None = None
     """For training data, the epoch that the run is in."""
@@ -78,9 +70,9 @@ class Reading:
     def as_pair(self, item: Tree, name: str = "") -> tuple[Tree, Tree]:
         return as_pair(item, self.float_type, self.needs_targets, name, self.parts)
 
-    def for_worker(self) -> "Reading":
-        """Without the functions that lead to the model, so that it pickles."""
-        return replace(self, trial=_no_outputs, gather=_gather_alone, step_generators=dict)
+    def __getstate__(self) -> dict[str, object]:
+        """A worker process does without the functions that lead to the model."""
+        return vars(self) | {"trial": None, "gather": None, "step_generators": dict}
 
     def holds_everywhere(self, condition: bool) -> bool:
         return all(self.gather(condition))

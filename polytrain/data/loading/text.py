@@ -1,9 +1,10 @@
 """Columns of text, which reach the model where its framework has strings, and are never dropped if it reads them."""
 
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
+from functools import cache
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -11,9 +12,6 @@ from polytrain.data.loading import frameworks
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils.origins import PACKAGES
 from polytrain.utils.tree import Tree
-
-# These handle a batch without knowing what is in it, as the frameworks do.
-_LIBRARIES = {*PACKAGES, *sys.stdlib_module_names}
 
 
 class TextUse(NamedTuple):
@@ -44,57 +42,48 @@ class TextUse(NamedTuple):
         return WithoutText(kept, text=text) if wanted and not self.is_given else kept
 
 
+def _checking_key(method: Callable[..., Tree]) -> Callable[..., Tree]:
+    def checked(columns: "WithoutText", key: Hashable, *default: Tree) -> Tree:
+        if key in columns.text:
+            raise _refusal([key])
+        return method(columns, key, *default)
+
+    return checked
+
+
+def _checking_caller(method: Callable[..., Tree]) -> Callable[..., Tree]:
+    def checked(columns: "WithoutText") -> Tree:
+        # The user's code that goes through all columns would have met the text.
+        if not _passes_batches_on(sys._getframe(1).f_globals.get("__name__")):
+            columns.require_text()
+        return method(columns)
+
+    return checked
+
+
+@cache
+def _passes_batches_on(module: str | None) -> bool:
+    known = (package for framework in frameworks.loaded() for package in framework.model_packages)
+    return str(module).partition(".")[0] in {*PACKAGES, *sys.stdlib_module_names, *known}
+
+
 class WithoutText(dict[Hashable, Tree]):
     """A batch whose columns of text, such as file names, were left out. It refuses code that asks for them."""
+
+    __contains__, get, pop = map(_checking_key, (dict.__contains__, dict.get, dict.pop))
+    __iter__, items, values = map(_checking_caller, (dict.__iter__, dict.items, dict.values))
 
     def __init__(self, *columns: Tree, text: tuple[Hashable, ...] = ()) -> None:
         super().__init__(*columns)
         self.text = text
 
-    def _check(self, key: Hashable) -> None:
-        if key in self.text:
-            raise _refusal([key])
-
-    def __missing__(self, key: Hashable) -> Tree:
-        self._check(key)
-        raise KeyError(key)
-
-    def __contains__(self, key: object) -> bool:
-        self._check(key)
-        return super().__contains__(key)
-
-    def get(self, key: Hashable, default: Tree = None) -> Tree:
-        self._check(key)
-        return super().get(key, default)
-
-    def pop(self, key: Hashable, *default: Tree) -> Tree:
-        self._check(key)
-        return super().pop(key, *default)
+    def __missing__(self, key: Hashable) -> NoReturn:
+        raise _refusal([key]) if key in self.text else KeyError(key)
 
     def require_text(self) -> None:
         """For code that takes every column."""
         if self.text:
             raise _refusal(self.text)
-
-    def _check_caller(self) -> None:
-        """The user's code that goes through all columns would have met the text."""
-        package = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
-        if package not in _LIBRARIES and not any(
-            package in known.model_packages for known in frameworks.loaded()
-        ):
-            self.require_text()
-
-    def items(self) -> Tree:
-        self._check_caller()
-        return super().items()
-
-    def values(self) -> Tree:
-        self._check_caller()
-        return super().values()
-
-    def __iter__(self) -> Tree:
-        self._check_caller()
-        return super().__iter__()
 
 
 def _refusal(keys: Collection[Hashable]) -> PolytrainError:

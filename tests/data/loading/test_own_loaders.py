@@ -71,12 +71,12 @@ class Drawing:
 @pytest.fixture(params=["random", "numpy", "torch", "tensorflow"])
 def generator(request):
     """A draw from a global generator, and what seeds it."""
-    own = pytest.importorskip(request.param)
+    library = pytest.importorskip(request.param)
     return {
-        "random": lambda: (own.random, own.seed),
-        "numpy": lambda: (own.random.rand, own.random.seed),
-        "torch": lambda: (lambda: own.rand(()), own.manual_seed),
-        "tensorflow": lambda: (lambda: own.random.uniform(()), own.random.set_seed),
+        "random": lambda: (library.random, library.seed),
+        "numpy": lambda: (library.random.rand, library.random.seed),
+        "torch": lambda: (lambda: library.rand(()), library.manual_seed),
+        "tensorflow": lambda: (lambda: library.random.uniform(()), library.random.set_seed),
     }[request.param]()
 
 

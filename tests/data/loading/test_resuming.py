@@ -25,8 +25,8 @@ def train(backend, loader, steps, out=None, seed=0, **options):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         trainer.fit(loader(), steps=steps, resume=bool(out), checkpoint_every=None, **options)
-    messages = [str(own.message) for own in warned if own.category is PolytrainWarning]
-    return [own.loss for own in reports.seen], trainer.weights(), messages
+    messages = [str(warning.message) for warning in warned if warning.category is PolytrainWarning]
+    return [report.loss for report in reports.seen], trainer.weights(), messages
 
 
 def assert_resumes_exactly(backend, loader, out, stops=STOPS, **options):
@@ -194,6 +194,42 @@ class Reordering:
 
 def test_batches_that_are_reordered_after_each_epoch_resume_exactly(torch, tmp_path):
     assert_resumes_exactly("torch", Reordering, tmp_path)
+
+
+class Counting:
+    """Its order follows from a counter, and from the rows that each pass shuffles further."""
+
+    def __init__(self, counts_first=False):
+        self.laps, self.counts_first = 0, counts_first
+        self.fold, self.log = [row for row in range(16) if row % 4], []
+
+    def __iter__(self):
+        self.laps += self.counts_first
+        np.random.default_rng(self.laps).shuffle(self.fold)
+        for start in range(4):
+            self.log.append(len(self.log))
+            yield X[self.fold[start::4]], Y[self.fold[start::4]]
+        self.laps += not self.counts_first
+
+
+@pytest.mark.parametrize("counts_first", [False, True])
+def test_counters_and_orders_that_reading_changes_are_kept_by_any_name(torch, tmp_path, counts_first):
+    assert_resumes_exactly("torch", lambda: Counting(counts_first), tmp_path, (2, 5, 8))
+
+
+def test_resume_leaves_a_loaders_settings_and_records_alone(torch, tmp_path):
+    class Changing(Hook):
+        def on_end(self, state):
+            first.unused = 2
+
+    first, second = Counting(), Counting()
+    first.unused = second.unused = 1
+    trainer = make("torch", out=tmp_path, hooks=[Changing()])
+    for steps in (1, 3):
+        trainer.fit(first, steps=steps, resume=True)
+    log = second.log
+    make("torch", out=tmp_path, hooks=[Changing()]).fit(second, steps=4, resume=True)
+    assert second.unused == 1 and second.log is log
 
 
 def test_batches_are_told_of_each_epochs_start_and_end(torch):
