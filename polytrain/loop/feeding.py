@@ -1,10 +1,12 @@
 """Takes the training batches from their source, each when the loop needs it."""
 
 import time
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
 
 from polytrain.data.loading.batch import Batch
 from polytrain.data.loading.sample_weights import ClassWeights
+from polytrain.data.loading.source import BatchSource
 from polytrain.errors import PolytrainError
 from polytrain.evaluation import preflight
 from polytrain.loop.interrupts import CtrlC
@@ -12,23 +14,38 @@ from polytrain.loop.plan import FitPlan
 from polytrain.state import RunState
 
 
+def preparation(
+    state: RunState, source: BatchSource, class_weight: Mapping[int, float] | None, phase: str | None
+) -> Callable[[Batch], Batch]:
+    """Tries the model on the data. Gives a function that checks a batch's targets, and adds their class weights."""
+    strategy, program, weights = state.strategy, state.trainer.program, None
+    check_targets = preflight.try_source(strategy, program, source, phase, training=True)
+    if class_weight is not None and (first := source.first_shard(training=True)):
+        if program.step is not None:
+            raise PolytrainError("A step of your own computes its own losses. Weigh the classes there.")
+        first = preflight.probeable(strategy, program, first, phase)
+        weights = ClassWeights(class_weight, program.dtype, strategy.probe(first.inputs, phase))
+        weights.added_to(first)
+
+    def prepare(batch: Batch) -> Batch:
+        for micro_batch in batch.shards:
+            for shard in micro_batch:
+                check_targets(shard.targets)
+        if weights is None:
+            return batch
+        return batch._replace(shards=[list(map(weights.added_to, shards)) for shards in batch.shards])
+
+    return prepare
+
+
 class Feed:
     """A loader of the user's own shows that its epoch has ended only when it is asked for another batch."""
 
     def __init__(self, state: RunState, plan: FitPlan, ctrl_c: CtrlC) -> None:
         self._state, self._source, self._ctrl_c = state, plan.train, ctrl_c
-        strategy, program, phase = state.strategy, state.trainer.program, plan.schedule.phase(state.step)
-        self._check_targets = preflight.try_source(strategy, program, plan.train, phase, training=True)
-        self._class_weights: ClassWeights | None = None
-        if plan.options.class_weight is not None:
-            if program.step is not None:
-                raise PolytrainError("A step of your own computes its own losses. Weigh the classes there.")
-            shard = plan.train.first_shard(training=True)
-            assert shard is not None
-            shard = preflight.probeable(strategy, program, shard, phase)
-            outputs = strategy.probe(shard.inputs, phase)
-            self._class_weights = ClassWeights(plan.options.class_weight, program.dtype, outputs)
-            self._class_weights.added_to(shard)
+        self._prepare = preparation(
+            state, plan.train, plan.options.class_weight, plan.schedule.phase(state.step)
+        )
         self._waiting: Batch | None = None
         self.has_failed = False
         """Whether a signal has ended the loader's workers too. Several processes could not agree on that in time."""
@@ -40,14 +57,7 @@ class Feed:
 
     def next(self) -> Batch | None:
         """None if the epoch has ended, or if the loader has failed."""
-        if (batch := self._read()) is None:
-            return None
-        for micro_batch in batch.shards:
-            for shard in micro_batch:
-                self._check_targets(shard.targets)
-        if (weights := self._class_weights) is None:
-            return batch
-        return batch._replace(shards=[list(map(weights.added_to, micro_batch)) for micro_batch in batch.shards])
+        return None if (batch := self._read()) is None else self._prepare(batch)
 
     def _read(self) -> Batch | None:
         batch, self._waiting = self._waiting, None

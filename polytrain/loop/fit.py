@@ -156,10 +156,7 @@ class Fit:
             ending = state.due.signal or state.requests.signal, self._stored.is_provisional
             signals, idle = zip(*run.strategy.gather(ending), strict=True) if plan.store else ((), ())
         if number := next(filter(None, signals), None):
-            is_command = "recipe" in state.config and not plan.user_store
-            raise interrupts.announce(
-                number, state, plan.folder.location if plan.folder and is_command else None
-            )
+            raise interrupts.announce(number, state)
         if ctrl_c.presses and state.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
         run.end_fit(self._hooks)

@@ -88,17 +88,12 @@ def interrupting(state: RunState, ctrl_c: CtrlC, can_save: bool) -> Iterator[Non
             ctrl_c.request_end = None
 
 
-def announce(number: int, state: RunState, out: str | None) -> BaseException:
-    """Once the run is saved: say so, and call the program's own handler, which may not return.
-
-    `out` is the folder of a run that the command started.
-    """
+def announce(number: int, state: RunState) -> BaseException:
+    """Once the run is saved: say so, and call the program's own handler, which may not return."""
     if state.is_chief:
-        way = (
-            "call fit(..., resume=True)"
-            if out is None
-            else f"run the same command with --out {printable(shlex.quote(out))} --resume"
-        )
+        way = "call fit(..., resume=True)"
+        if "recipe" in state.config and state.folder is not None and state.trainer.checkpoint is None:
+            way = f"run the same command with --out {printable(shlex.quote(state.folder.location))} --resume"
         with surviving_closed_output():
             print(
                 f"Stopped by {signal.Signals(number).name}; step {state.step} is saved. To go on, {way}.",

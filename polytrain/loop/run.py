@@ -21,7 +21,7 @@ from polytrain.loop.logger import Logger
 from polytrain.loop.plan import Fingerprints, FitPlan
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.runs import record, redaction
-from polytrain.runs.folder import Start
+from polytrain.runs.folder import RunStart
 from polytrain.scheduling.optimizer_settings import GivenSettings
 from polytrain.state import Due, RunState, Status, Trainer
 from polytrain.step.capabilities import FullStrategy
@@ -46,7 +46,7 @@ class Run:
         self.last_plan: FitPlan | None = None
         self.checkpoints: Checkpoints | None = None
         self.unfinished_evaluation: dict[str, Any] = {}
-        self.starts: set[Start] = set()
+        self.starts: set[RunStart] = set()
         """The starts in the run's folder that this Trainer made, or went on from."""
         self._trained: dict[str, np.ndarray] = {}
         """The trained weights, while the model holds an average in their place."""
@@ -88,9 +88,8 @@ class Run:
             self.statistics.forget_skips(state)
         if has_other_data and state.position:
             state.end_epoch()
-        train.begin_fit(
-            last.train if last else None, state.position, plan.store is not None, plan.has_user_hooks
-        )
+        is_saved = plan.store is not None
+        train.begin_fit(last.train if last else None, state.position, is_saved, plan.has_user_hooks)
         state.should_stop, state.requests, state.due = False, Due(), Due()
         state.evaluated_step, state.is_closing_evaluation = None, False
         state.validation_names = tuple(plan.validation)

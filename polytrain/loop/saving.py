@@ -186,7 +186,7 @@ class Saver(Hook):
 
     def _start_writing(self) -> None:
         strategy = self._strategy
-        with progress.patience():
+        with progress.excused():
             snapshot = snapshots.take(self._run, self._plan, self._hooks, self._evaluations.is_scoring)
         if strategy.is_sharded and isinstance(self._store, FolderStore):
             self._sharded = sharded_runs.ShardedSave(strategy, self._store, snapshot)
@@ -209,7 +209,7 @@ class Saver(Hook):
     def _await_thread(self) -> None:
         saving, self._saving = self._saving, None
         if saving is not None:
-            with progress.patience():
+            with progress.excused():
                 saving.result()
 
     def _write(self, snapshot: Snapshot, finite: set[str], protected: set[int]) -> None:

@@ -46,7 +46,7 @@ def patience_to_compile(
     strategy: FullStrategy, program: Program, kind: tuple[str, str | None], data: Tree
 ) -> AbstractContextManager[None]:
     follows_shapes = strategy.processes > 1 and (program.compile or strategy.traces_steps)
-    return progress.patience_at_first((id(program), kind, tree.signature(data) if follows_shapes else None))
+    return progress.excused_at_first((id(program), kind, tree.signature(data) if follows_shapes else None))
 
 
 def _step_in_parts(

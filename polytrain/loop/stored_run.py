@@ -19,7 +19,7 @@ from polytrain.runs import record
 from polytrain.runs.folder import METRICS, SCRIPT, RunFolder
 from polytrain.state import History, Status
 from polytrain.storage.paths import AnyPath
-from polytrain.storage.writing import patiently
+from polytrain.storage.writing import with_retries
 from polytrain.trackers.files import read_history
 from polytrain.utils.background import in_thread
 from polytrain.weights import reading
@@ -162,7 +162,7 @@ class StoredRun:
         if folder is not None:
             folder.writer.withheld = None
             with folder.reaching():
-                patiently(folder.writer.catch_up)
+                with_retries(folder.writer.catch_up)
             self._run.starts.update(folder.starts())
 
     @contextmanager

@@ -10,7 +10,7 @@ from polytrain.data.loading import generators
 from polytrain.distributed.cancellation import NEVER, Cancellation, Cancelled
 from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, RunFailed
-from polytrain.evaluation import preflight, scoring
+from polytrain.evaluation import preflight, scoring, tally
 from polytrain.hooks.base import Hook
 from polytrain.hooks.runner import HookRunner
 from polytrain.loop.logger import Scores
@@ -130,12 +130,12 @@ class Evaluations(Hook):
             Cancellation(state.strategy, lambda: bool(state.requests.signal)) if self._may_cancel else NEVER
         )
 
-    def _score(self, phase: str | None) -> tuple[Scores, scoring.Deferred]:
+    def _score(self, phase: str | None) -> tuple[Scores, tally.Deferred]:
         run = self._run
         values: dict[str, Any] = {}
-        jobs: scoring.Deferred = {}
+        jobs: tally.Deferred = {}
         for name, source in self._plan.validation.items():
-            deferred: scoring.Deferred = {}
+            deferred: tally.Deferred = {}
             scores = scoring.evaluate(
                 run.strategy, run.program, source, phase, self._checks[name], deferred, run.state.cancellation
             )
@@ -143,11 +143,11 @@ class Evaluations(Hook):
             jobs |= {f"{name}/{key}".removesuffix("/"): job for key, job in deferred.items()}
         return values, jobs
 
-    def _computed(self, jobs: scoring.Deferred) -> Scores:
-        self._state.cancellation.wait_for(future := in_thread(lambda: scoring.computed(jobs)))
+    def _computed(self, jobs: tally.Deferred) -> Scores:
+        self._state.cancellation.wait_for(future := in_thread(lambda: tally.computed(jobs)))
         return future.result()
 
-    def _report(self, values: Scores, jobs: scoring.Deferred) -> None:
+    def _report(self, values: Scores, jobs: tally.Deferred) -> None:
         state = self._state
         weights = state.strategy.weight_shards() if jobs and self._may_cancel else {}
         state.evaluated_step = state.step
@@ -158,7 +158,7 @@ class Evaluations(Hook):
             hook.after_eval(state, numbers)
         if jobs:
             self._awaited = _Evaluated(state.step, state.epoch, state.phase, dict(state.metrics), weights)
-            self._scoring = in_thread(lambda: scoring.computed(jobs)) if state.is_chief else None
+            self._scoring = in_thread(lambda: tally.computed(jobs)) if state.is_chief else None
         else:
             for hook in self._hooks:
                 hook.after_score(state, state.step, state.metrics)

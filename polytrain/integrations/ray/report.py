@@ -75,7 +75,7 @@ class RayReport(Hook):
         elif state.evaluated_step != state.step:
             return
         metrics = state.metrics | {"step": state.step, "epoch": state.epoch}
-        with progress.patience():
+        with progress.excused():
             if not is_saved or state.folder is None or state.trainer.checkpoint is not None:
                 self._session.report(metrics)
             elif self._reports_in_place:

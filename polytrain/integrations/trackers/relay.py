@@ -86,7 +86,7 @@ class Relay(Tracker):
         self._state, self._state_copy = state, copy.copy(state)
         self._state_copy.history = list(state.history)
         # Clients draw from the global generators as they are imported and as they name things.
-        with left_unchanged(), progress.patience():
+        with left_unchanged(), progress.excused():
             self._tracker.prepare()
             self._thread.start()
             self._has_tried.wait(self._tracker.start_seconds)
@@ -118,7 +118,7 @@ class Relay(Tracker):
     def after_close(self) -> None:
         """Until all is sent, or the server is silent, or the job is about to be ended."""
         try:
-            with progress.patience():
+            with progress.excused():
                 while self._thread.is_alive() and not self._is_overdue():
                     self._thread.join(0.05)
         finally:
