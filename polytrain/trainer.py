@@ -98,6 +98,9 @@ class Trainer:
         3.0
     """
 
+    strategy: Any
+    """As it was given or chosen. `state.strategy` also has defaults for the members that it lacks."""
+
     def __init__(
         self,
         model: object,

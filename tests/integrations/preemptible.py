@@ -90,8 +90,8 @@ def _under_ray(folder):
 
     def trial(config):
         assert cluster.local_device(2) is None
-        Path(own := f"{folder}/{config['lr']}").mkdir(exist_ok=True)
-        preemptible.train(own, {10: (0, signal.SIGKILL)}, lr=config["lr"], more=[hooks.RayReport()])
+        Path(trial_folder := f"{folder}/{config['lr']}").mkdir(exist_ok=True)
+        preemptible.train(trial_folder, {10: (0, signal.SIGKILL)}, lr=config["lr"], more=[hooks.RayReport()])
 
     best = tune.Tuner(
         trial,

@@ -22,16 +22,16 @@ def _mlflow_runs():
     import mlflow
 
     client = mlflow.MlflowClient()
-    for run in client.search_runs([own.experiment_id for own in client.search_experiments()]):
+    for run in client.search_runs([experiment.experiment_id for experiment in client.search_experiments()]):
         points = {key: client.get_metric_history(run.info.run_id, key) for key in run.data.metrics}
         yield {
             "name": run.info.run_name,
             "end": run.info.status,
             "status": run.data.tags["polytrain.status"],
             "steps": run.data.tags.get("polytrain.steps", run.data.params["steps"]),
-            "points": {key: [[point.step, point.value] for point in own] for key, own in points.items()},
+            "points": {key: [[point.step, point.value] for point in series] for key, series in points.items()},
             "pictures": sum(
-                own.path.endswith(".png") for own in client.list_artifacts(run.info.run_id, "images")
+                artifact.path.endswith(".png") for artifact in client.list_artifacts(run.info.run_id, "images")
             ),
         }
 
@@ -56,7 +56,7 @@ def _items(items):
 
 def _wandb_runs():
     runs = defaultdict(lambda: {"points": defaultdict(list), "pictures": 0})
-    for path in sorted(Path("wandb").glob("offline-run-*/*.wandb"), key=lambda own: own.stat().st_mtime_ns):
+    for path in sorted(Path("wandb").glob("offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns):
         run, axes = runs[path.stem], {}
         for record in _records(path):
             run["name"] = record.run.display_name or run.get("name")
@@ -116,9 +116,9 @@ def others(new):
     _fit("twice", new(name="replaced"), overwrite=True)
 
     client = __import__(SERVICE)
-    with client.init(name="own") if SERVICE == "wandb" else client.start_run(run_name="own") as own:
+    with client.init(name="own") if SERVICE == "wandb" else client.start_run(run_name="own") as opened:
         _fit("other", new())
-        assert (client.run if SERVICE == "wandb" else client.active_run()) is own
+        assert (client.run if SERVICE == "wandb" else client.active_run()) is opened
     if SERVICE == "mlflow":
         client.delete_experiment(client.create_experiment("gone"))
         for _ in range(2):
