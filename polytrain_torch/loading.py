@@ -16,7 +16,6 @@ from polytrain.data.loading import generators
 from polytrain.integrations import hub_streams
 from polytrain.utils.origins import package_of
 from polytrain.utils.tree import Tree
-from polytrain_torch.user_objects import OBJECTS as OBJECTS  # UNTIL models: Backend.framework_objects
 
 
 def adopt_loader(data: object) -> UserLoader | None:
@@ -96,6 +95,3 @@ def _start_worker(saving_runs: c_int, rank: int, given: Callable[[int], None] | 
         generators.set_apart(generators.held_by(worker.dataset), (worker.seed, rank))
     if given is not None:
         given(number)
-
-
-random_sources = OBJECTS.global_generators  # UNTIL losses: step/whole_batch.py asks OBJECTS

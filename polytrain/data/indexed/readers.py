@@ -1,8 +1,8 @@
 """Turns planned rows into shards, from arrays or from a data set."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import count, groupby
 from typing import Any
 
@@ -52,14 +52,6 @@ class Reader:
     @abstractmethod
     def advice(self) -> str | None:
         """What may be wrong with the data's form."""
-
-    @contextmanager
-    def advising(self) -> Iterator[None]:  # UNTIL losses: evaluation/preflight.py calls source.advising()
-        try:
-            yield
-        except Exception as error:
-            add_note(error, self.advice())
-            raise
 
     def train_step(self, step: PlannedStep) -> tuple[list[list[Shard]], int, bool]:
         return [[self.train_shard(rows) for rows in micro] for micro in step.rows], step.size, step.ends_epoch

@@ -38,7 +38,7 @@ class PlannedSource(BatchSource):
         self.plan = self._plan()
         self.steps_per_epoch, self.all_targets = self.plan.steps_per_epoch, reader.targets
         self.windows = loader.windows
-        self.is_watched = False
+        self._is_watched = False
         self._epoch: int | None = None
 
     def _require_same_samples(self) -> None:
@@ -90,7 +90,7 @@ class PlannedSource(BatchSource):
         return None if is_by_epoch else self.reader.fingerprint()
 
     def begin_fit(self, previous: BatchSource | None, position: int, is_saved: bool, is_watched: bool) -> None:
-        self.is_watched = is_watched
+        self._is_watched = is_watched
 
     def batches(self, step: int, epoch: int, position: int) -> Generator[Batch, None, None]:
         layout = ReplicaLayout() if self.trains_whole else self.reading.layout
@@ -126,7 +126,7 @@ class PlannedSource(BatchSource):
         if is_arrays and not self.loader.workers:
             return True
         is_plain = is_arrays or is_polytrains(type(self.loader.data))
-        return is_plain and not (self.is_watched or holdings.with_set_epoch(self.loader))
+        return is_plain and not (self._is_watched or holdings.with_set_epoch(self.loader))
 
     def _set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch and not isinstance(self.reader, ArrayReader):

@@ -77,7 +77,8 @@ class Bookmark:
         passes, saved = self._passes, self._loaded
         can_go_back = passes.reading.repeatable or not (passes.loader.runs_once or passes.length is None)
         if self._must_seek:
-            self._must_seek, self._origin, self._first = False, saved["origin"], None
+            self._must_seek, self._first = False, None
+            self._origin = self._state.completed(saved["origin"], only_samplers=False)
             self._was_changed = any(passes.reading.gather(self._was_changed or passes.has_changed()))
             search = PositionSearch(passes, self._open_epoch, saved, self._was_changed)
             if not can_go_back:
@@ -134,4 +135,4 @@ class Bookmark:
     def _plan_search(self, saved: LoaderPosition) -> None:
         self._must_seek = "origin" in saved and not self._keeps_its_place
         if self._must_seek:
-            self._loaded = saved | {"origin": self._state.completed(saved["origin"])}
+            self._loaded = saved | {"origin": self._state.completed(saved["origin"], only_samplers=True)}

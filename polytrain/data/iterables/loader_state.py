@@ -110,10 +110,12 @@ class LoaderState:
             for start in starts
         ]
 
-    def completed(self, stored: PassStart) -> PassStart:
-        """With the samplers' attributes that `only_moved` has left out. Those that it has kept will be kept again."""
+    def completed(self, stored: PassStart, only_samplers: bool) -> PassStart:
+        """With the attributes that `only_moved` has left out. Those that it has kept will be kept again."""
         self._counters |= stored["attributes"].keys()
-        at_first = {key: value for key, value in self._at_first.items() if _is_samplers(key)}
+        at_first = {
+            key: value for key, value in self._at_first.items() if _is_samplers(key) or not only_samplers
+        }
         return {**stored, "attributes": at_first | stored["attributes"]}
 
     def follow(self, earlier: "LoaderState") -> None:

@@ -38,11 +38,10 @@ class IterableSource(BatchSource):
         self.bookmark = Bookmark(passes, self._training_shards)
         is_shared = reading.layout.processes > 1 and self._gives_batches
         self._shared = SharedDataset.find(loader, reading) if is_shared else None
-        self.is_dealt = False
+        self._is_dealt = False
         """Whether each process has all of the loader, and trains on every n-th batch."""
         self._contents: PassContents | None = None
         self._has_agreed = reading.layout.processes == 1
-        self.end_workers = self.close  # UNTIL loop: fit.py calls close
 
     def _set_local_length(self, length: int | None) -> None:
         self._local_length = length
@@ -105,18 +104,18 @@ class IterableSource(BatchSource):
         first = self.first_shard(training=True)
         marks = reading.gather((self._length, self.is_endless, first and checksum_of_rows(first[:2])))
         if self._shared is not None:
-            self.is_dealt = self._shared.is_whole
+            self._is_dealt = self._shared.is_whole
             self._shared.set_draws_apart()
         elif reading.sharded is None:
-            self.is_dealt = all(mark == marks[0] for mark in marks)
+            self._is_dealt = all(mark == marks[0] for mark in marks)
             self._contents = None if self.is_endless else PassContents()
         else:
-            self.is_dealt = not reading.sharded
+            self._is_dealt = not reading.sharded
         lengths = [length for length, _, _ in marks]
         if None not in lengths:
             self._length = longest = max(lengths)
-            self._set_local_length(math.ceil(longest / len(marks)) if self.is_dealt else longest)
-        elif not self.is_dealt and not all(is_endless for _, is_endless, _ in marks):
+            self._set_local_length(math.ceil(longest / len(marks)) if self._is_dealt else longest)
+        elif not self._is_dealt and not all(is_endless for _, is_endless, _ in marks):
             raise PolytrainError(
                 f"{reading.name} has no length, so the processes cannot agree where an epoch ends. Give the "
                 "loader a __len__, or pass the data set itself."
@@ -133,7 +132,7 @@ class IterableSource(BatchSource):
             for shards in self.bookmark.steps(current, position):
                 position += 1
                 is_last = position == self.steps_per_epoch or len(shards) < size
-                if self.is_dealt and position.bit_count() == 1:
+                if self._is_dealt and position.bit_count() == 1:
                     self._check_dealing()
                 rows = sum(tree.count_rows(shard.inputs) for shard in shards if shard.valid) * layout.processes
                 shards += [shards[0]._replace(valid=False)] * (-len(shards) % local)
@@ -153,7 +152,7 @@ class IterableSource(BatchSource):
 
     def _training_shards(self, epoch: int, given: int) -> Iterator[Shard]:
         """This process's, padded to the length that all have agreed on. The loader leaves out the first `given`."""
-        shard = self._passes.first if self.is_dealt or given else None
+        shard = self._passes.first if self._is_dealt or given else None
         for shard in self._local_shards(epoch):
             given += 1
             yield shard
@@ -161,7 +160,7 @@ class IterableSource(BatchSource):
             yield from [shard._replace(valid=False)] * ((self._local_length or 0) - given)
 
     def _local_shards(self, epoch: int) -> Iterator[Shard]:
-        if self.is_dealt and self._shared is not None:
+        if self._is_dealt and self._shared is not None:
             return self._passes.start(epoch, self._shared.dealt)
         shards = self._passes.start(epoch)
         if self._contents is not None:
@@ -169,16 +168,16 @@ class IterableSource(BatchSource):
             shards = self._contents.noting(shards)
         return (
             _every_nth(shards, self.reading.layout.rank, self.reading.layout.processes)
-            if self.is_dealt
+            if self._is_dealt
             else shards
         )
 
     def _check_dealing(self) -> None:
         """The first batch is all that was known when the loader was dealt out or not. Later ones tell more."""
         contents, reading = self._contents, self.reading
-        if contents is None or contents.is_same_everywhere(reading, self.is_dealt) == self.is_dealt:
+        if contents is None or contents.is_same_everywhere(reading, self._is_dealt) == self._is_dealt:
             return
-        if self.is_dealt:
+        if self._is_dealt:
             raise PolytrainError(
                 f"{reading.name} starts alike on all processes and then differs, so it is not known whether each has "
                 "all of it. If it is split among them, pass data.Loader(loader, sharded=True). Otherwise give its "

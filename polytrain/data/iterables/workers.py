@@ -28,9 +28,6 @@ def ignoring_signals() -> Iterator[None]:
         _saving_runs.value -= 1
 
 
-sheltering = ignoring_signals  # UNTIL loop: say ignoring_signals
-
-
 @cache
 def shared_count() -> c_int:
     """The number of runs that save on a signal, which from now on is in memory that workers can share."""

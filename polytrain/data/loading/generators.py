@@ -102,6 +102,3 @@ def preserved(sources: Sources) -> Iterator[Sources]:
 def left_unchanged(loader: object = None) -> AbstractContextManager[Sources]:
     """Preserves the global generators, and those that `loader` holds."""
     return preserved(in_use(loader))
-
-
-borrowed = left_unchanged  # UNTIL loop, models, storage: say left_unchanged

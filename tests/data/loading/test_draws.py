@@ -12,7 +12,7 @@ from polytrain.data import Loader
 from polytrain.data.loading.global_draws import SeededStep
 from polytrain.data.loading.source import Reading, ReplicaLayout
 from polytrain.data.sources import open_source
-from tests.data.loading.test_own_loaders import Drawing, drawn
+from tests.data.iterables.test_user_data import Drawing, drawn
 from tests.support.models import Reports, make, rows
 
 ONES = np.ones((2, 1), np.float32)
@@ -79,8 +79,10 @@ def assert_seeded_and_resumed(make_model, out, **options):
 
 
 @pytest.mark.filterwarnings("ignore:The model or the loss draws")
-@pytest.mark.parametrize("draw", [random.random, np.random.normal])
-def test_draws_of_python_and_numpy_in_a_step(backend, draw, tmp_path):
+def test_draws_of_python_and_numpy_in_a_step(backend, tmp_path):
+    def draw():
+        return random.random() + np.random.normal()
+
     assert_seeded_and_resumed(partial(noisy_model, "portable", draw), tmp_path, backend=backend)
 
 

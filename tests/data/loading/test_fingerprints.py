@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from polytrain.data.loading.fingerprints import differ
-from tests.data.loading.test_plain_loop import opened
+from tests.data.iterables.test_plain_loop import opened
 from tests.support.models import rows
 
 X, Y = rows(32)

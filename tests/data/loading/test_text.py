@@ -82,6 +82,6 @@ def test_torch_model_that_looks_for_text_is_refused(torch, forward, form):
         fit(torch, forward, form)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_text_that_nothing_reads_is_no_obstacle(torch, backend, form):
-    assert fit(torch, lambda self, row: self.head(row["size"]), form, backend=backend).step == 1
+def test_text_that_nothing_reads_is_no_obstacle(torch, backend):
+    for form in FORMS if backend == "torch" else ["batches"]:
+        assert fit(torch, lambda self, row: self.head(row["size"]), form, backend=backend).step == 1

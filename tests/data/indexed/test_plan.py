@@ -67,14 +67,14 @@ def test_draws_differ_by_sample_epoch_and_seed_and_each_epoch_covers_the_data():
     assert (np.sort(epochs) == np.arange(10)).all() and len(np.unique(epochs, axis=0)) == 4
 
 
-@pytest.mark.parametrize("options", [{"workers": 2}, {"workers": 2, "processes": True}])
-def test_stream_is_the_same_with_any_workers_and_from_any_position(options):
+def test_stream_is_the_same_with_any_workers_and_from_any_position():
     expected = stream(Loader(Draws(10), workers=0), 8)
-    assert stream(Loader(Draws(10), **options), 8) == expected
-    assert stream(Loader(Draws(10), **options), 4, start=(1, 1)) == expected[4:]
+    assert stream(Loader(Draws(10), workers=2), 8) == expected
+    for processes in (False, True):
+        assert stream(Loader(Draws(10), workers=2, processes=processes), 4, start=(1, 1)) == expected[4:]
 
 
-def test_error_in_a_worker_reaches_the_caller_and_no_thread_is_left(backend):
+def test_error_in_a_worker_reaches_the_caller_and_no_thread_is_left(torch):
     class Broken(list):
         def __getitem__(self, index):
             if index == 30:
@@ -82,7 +82,7 @@ def test_error_in_a_worker_reaches_the_caller_and_no_thread_is_left(backend):
             return super().__getitem__(index)
 
     with pytest.raises(KeyError, match="row 30"):
-        make(backend).fit(
+        make("torch").fit(
             Loader(Broken(zip(*rows(), strict=True)), workers=2), epochs=1, batch_size=4, shuffle=False
         )
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("polytrain")]

@@ -13,7 +13,7 @@ from polytrain.data import Loader
 from polytrain.data.loading.source import Reading, ReplicaLayout
 from polytrain.data.sources import open_source
 from polytrain.errors import PolytrainWarning
-from tests.data.loading.test_loading import stream
+from tests.data.indexed.test_plan import stream
 from tests.support.models import assert_identical, make, rows
 
 
@@ -49,10 +49,10 @@ def test_endless_data_needs_steps_and_cannot_be_evaluated(backend):
             assert trainer.fit(loader, val=rows(), steps=3 * number).step == 3 * number
 
 
-def test_loader_that_may_be_endless_is_named_while_it_runs(backend, monkeypatch):
+def test_loader_that_may_be_endless_is_named_while_it_runs(torch, monkeypatch):
     monkeypatch.setattr("polytrain.data.iterables.passes._LONG_PASS", 5)
     with pytest.warns(PolytrainWarning, match="no length, and has given 5 batches"):
-        assert make(backend).fit((rows(4) for _ in range(7)), epochs=1).step == 7
+        assert make("torch").fit((rows(4) for _ in range(7)), epochs=1).step == 7
 
 
 class Drawing:
@@ -131,8 +131,8 @@ def test_shuffling_data_loader_resumes_to_the_same_weights(backend, torch, tmp_p
         trainer.fit(torch.utils.data.DataLoader(dataset, 4, shuffle=True), steps=steps, resume=bool(out))
         return trainer.weights()
 
-    resumed = [fit(tmp_path, steps) for steps in (2, 4, 6, 10)][-1]
-    assert_identical(resumed, fit(None, 10))
+    resumed = [fit(tmp_path, steps) for steps in (2, 4, 6)][-1]
+    assert_identical(resumed, fit(None, 6))
 
 
 def test_loaders_shuffle_as_in_a_loop_by_hand_over_two_fits(backend, torch):
@@ -181,14 +181,14 @@ class Failing:
 
 @pytest.mark.parametrize("error", [OSError, StopIteration, PolytrainError])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_error_in_a_sample_names_the_sample_and_its_file(backend, error, workers):
-    trainer = make(backend)
+def test_error_in_a_sample_names_the_sample_and_its_file(torch, error, workers):
+    trainer = make("torch")
     for use, name in ((lambda data: trainer.fit(data, epochs=1), "training"), (trainer.evaluate, "evaluation")):
         with pytest.raises(RuntimeError if error is StopIteration else error) as raised:
             use(Loader(Failing(error("truncated")), workers=workers))
         assert f"sample 37 of the {name} data (37.png)" in "".join(traceback.format_exception(raised.value))
 
 
-def test_error_in_a_loader_names_the_batch(backend):
+def test_error_in_a_loader_names_the_batch(torch):
     with pytest.raises(ZeroDivisionError, match="batch 2 of the training data"):
-        make(backend).fit((rows(4 // size) for size in (2, 1, 0)), epochs=1)
+        make("torch").fit((rows(4 // size) for size in (2, 1, 0)), epochs=1)

@@ -182,9 +182,11 @@ def test_workers_end_in_order_and_not_by_a_timeout(torch, tmp_path, monkeypatch,
     assert not any(worker.is_alive() for worker in workers)
 
 
-@pytest.mark.parametrize(("fate", "message"), [("killed", "SIGKILL.*memory"), ("exits", "status 3")])
-def test_dead_worker_is_named(fate, message):
+@pytest.mark.parametrize(
+    ("fate", "workers", "message"), [("killed", 1, "SIGKILL.*memory"), ("exits", 2, "status 3")]
+)
+def test_dead_worker_is_named(fate, workers, message):
     data = Changing()
     data.fate = fate
     with pytest.raises(PolytrainError, match=f"worker process.*{message}"):
-        list(opened(Loader(data, workers=2, processes=True)).batches(0, 0, 0))
+        list(opened(Loader(data, workers=workers, processes=True)).batches(0, 0, 0))

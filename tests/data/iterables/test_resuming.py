@@ -30,8 +30,12 @@ def train(backend, loader, steps, out=None, seed=0, **options):
 
 
 def assert_resumes_exactly(backend, loader, out, stops=STOPS, **options):
-    expected, weights, _ = train(backend, loader, 14, **options)
-    parts = [train(backend, loader, steps, out, number, **options) for number, steps in enumerate((*stops, 14))]
+    """It goes on into the epoch after that of the last stop."""
+    end = stops[-1] // 4 * 4 + (5 if stops[-1] % 4 else 2)
+    expected, weights, _ = train(backend, loader, end, **options)
+    parts = [
+        train(backend, loader, steps, out, number, **options) for number, steps in enumerate((*stops, end))
+    ]
     assert [loss for losses, _, _ in parts for loss in losses] == expected
     assert_identical(parts[-1][1], weights)
     assert not [message for _, _, messages in parts for message in messages]
@@ -84,7 +88,8 @@ def test_data_loader_resumes_exactly(torch, tmp_path, kind):
         return torch.utils.data.DataLoader(Augmented(kind != "persistent"), **options)
 
     options = {"trainer": {"accumulate": 2}} if kind == "accumulated" else {}
-    assert_resumes_exactly("torch", loader, tmp_path, (4, 7) if kind == "workers" else STOPS, **options)
+    stops = {"shuffled": STOPS, "sampler": STOPS, "workers": (3, 4)}.get(kind, (2, 7, 8))
+    assert_resumes_exactly("torch", loader, tmp_path, stops, **options)
 
 
 def test_numbers_that_are_drawn_between_two_batches_leave_the_resume_exact(torch, tmp_path):
@@ -115,10 +120,10 @@ def test_stateful_data_loader_resumes_exactly(torch, tmp_path, workers, noise):
         made.append(Augmented(noise))
         return stateful.StatefulDataLoader(made[-1], 4, shuffle=True, num_workers=workers)
 
-    assert_resumes_exactly("torch", loader, tmp_path, (4, 7) if workers else STOPS)
+    assert_resumes_exactly("torch", loader, tmp_path, (3, 4) if workers else STOPS)
     if not workers:
         # A look at the first batch, the last one again, and the step itself.
-        assert train("torch", loader, 15, tmp_path)[2] == [] and made[-1].reads == 3 * 4
+        assert train("torch", loader, 14, tmp_path)[2] == [] and made[-1].reads == 3 * 4
 
 
 class Cursor:
@@ -306,3 +311,15 @@ def test_loader_that_refills_one_buffer_trains_on_each_batch(backend):
     refilled.fit(Refilling(), epochs=2)
     whole.fit((X, Y), epochs=2, batch_size=8, shuffle=False)
     assert_identical(refilled.weights(), whole.weights())
+
+
+@pytest.mark.slow
+def test_stream_of_hugging_face_gives_samples_unless_it_is_said_to_be_batched(torch):
+    datasets = pytest.importorskip("datasets")
+    table = datasets.Dataset.from_dict({"x": X, "y": Y})
+    stream, trainer = table.to_iterable_dataset().with_format("numpy"), make("torch")
+    expected = pytest.approx(trainer.evaluate((X, Y)))
+    assert trainer.evaluate(Loader(stream, inputs="x", targets="y")) == expected
+    assert trainer.evaluate(Loader(stream.batch(4), inputs="x", targets="y", batched=True)) == expected
+    with pytest.raises(PolytrainError, match=r"several splits.*data\['train'\]"):
+        trainer.evaluate(datasets.DatasetDict(train=table))
