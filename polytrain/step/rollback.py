@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from polytrain import ops
+from polytrain import backends
 from polytrain.data.loading import frameworks, generators
 from polytrain.data.loading.frameworks import FrameworkObjects
 from polytrain.utils.origins import is_users_module
@@ -44,6 +44,7 @@ class Rollback:
         self._saved: list[tuple[Callable[[], bool], Callable[[], object]]] = []
         self._readers: list[Callable[[], list[object]]] = []
         self._room, self._frameworks = _MOST_COPIED_BYTES, frameworks.loaded()
+        self._save_tensor = [backend.tensor_functions().saved_value for backend in backends.imported()]
         unnamed = partial(zip, repeat(""))
         # The objects are held, so that no id is used again.
         self._objects = visit_all(unnamed(roots), lambda _, value: unnamed(self._visit(value)), ignored)
@@ -168,8 +169,8 @@ class Rollback:
                 copy, self._room = value.copy(), self._room - value.nbytes
                 self._saved.append((lambda: value.tobytes() != copy.tobytes(), partial(np.copyto, value, copy)))
             return True
-        for adapter in ops._adapters:
-            if (saved := adapter.saved_value(value, self._room)) is not None:
+        for save in self._save_tensor:
+            if (saved := save(value, self._room)) is not None:
                 self._room -= saved[0]
                 self._saved.append(saved[1:])
                 return True
