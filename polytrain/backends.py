@@ -17,7 +17,8 @@ from polytrain.utils.tree import Tree
 
 T = TypeVar("T")
 Interface = Any
-"""A class of a higher layer, which imports this module. Each docstring names it, and so does an adapter's override."""
+"""A class of a higher layer, which imports this module. Each docstring names it."""
+ExportRunner = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 _DEFAULT = "torch"
 GPU_GUIDE = "docs/guides/install-gpu.md"
@@ -102,7 +103,7 @@ class _Translating:
     def loss_capturer(self, parts: Sequence[object], always: bool) -> Interface | None:
         """A `Capturer` for a loss that holds these `parts`, if any is this framework's, or if `always` holds."""
 
-    def timm_backbone(self, name: str, seed: int, *options: Any) -> Interface | None:
+    def timm_backbone(self, name: str, seed: int, *options: object) -> Interface | None:
         """The feature maps of one of timm's models, from the backend whose framework runs those."""
 
 
@@ -141,29 +142,26 @@ class Backend(_Adopting, _Translating):
         return []
 
     def export(
-        self,
-        format: str,
-        model: Interface,
-        example: Tree,
-        path: Path,
-        facts: Mapping[str, object],
-        pipeline: Interface | None = None,
+        self, format: str, model: Interface, example: Tree, path: Path, facts: Tree, pipeline: Interface = None
     ) -> None:
         """Write a strategy's `Built` model in one of `EXPORTS`, with a free batch size, and inside its `Pipeline`."""
         raise NotImplementedError
 
-    def open_export(
-        self, format: str, path: Path
-    ) -> Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]:
+    def open_export(self, format: str, path: Path) -> ExportRunner:
         """A function that runs what `export` wrote, on arrays by their names."""
         raise NotImplementedError
 
-    def read_weights(self, stream: IO[bytes], name: str) -> dict[str, Any] | None:
+    def read_weights(self, stream: IO[bytes], name: str) -> dict[str, Tree] | None:
         """The arrays and other values in a file of the framework's own format. None for any other file."""
 
     def diagnose(self) -> list[Finding]:
         """What works on this machine, and how to get what does not. It changes no setting and takes no device."""
         return []
+
+
+def deferred(load: Callable[[str], ModuleType], module: str, function: str) -> Callable[..., Interface]:
+    """A backend's method that calls a function of its package, whose module is loaded only then."""
+    return lambda backend, *arguments: getattr(load(module), function)(*arguments)
 
 
 @cache

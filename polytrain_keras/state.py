@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
+from polytrain.utils.tree import Tree
 from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 
 # Keras's other layers only fill their variables, and its way would merge a LoRA into its kernel.
@@ -46,7 +46,7 @@ def _store_of(layer: keras.Layer) -> dict[str, object]:
     return {key: stored(value) for key, value in store.items()}
 
 
-def write(layers: Mapping[str, keras.Layer], saved: Mapping[str, Any]) -> bool:
+def write(layers: Mapping[str, keras.Layer], saved: Mapping[str, Tree]) -> bool:
     """Once the variables are loaded. Tells whether any layer had more to do."""
     has_acted = False
     for path, layer in layers.items():
@@ -60,7 +60,7 @@ def write(layers: Mapping[str, keras.Layer], saved: Mapping[str, Any]) -> bool:
     return has_acted
 
 
-def _load(layer: keras.Layer, state: Mapping[str, Any]) -> bool:
+def _load(layer: keras.Layer, state: Mapping[str, Tree]) -> bool:
     def restored(value: object) -> np.ndarray:
         if isinstance(value, int):
             return np.array(keras.ops.convert_to_numpy(layer.variables[value]))

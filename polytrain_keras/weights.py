@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from polytrain.native.models import NativeModel
 from polytrain.native.weights import ExtraState, Rename, WeightEntry, moved_paths
 from polytrain.ops import Tensor
 from polytrain.optim.layouts import WeightLayout
+from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 from polytrain_keras import layouts, refuse_untrained, state
 from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
@@ -118,7 +118,7 @@ class KerasWeights(NativeModel):
             for variable, value in saved:
                 variable.assign(value)
 
-    def extra_state(self) -> dict[str, Any]:
+    def extra_state(self) -> dict[str, Tree]:
         recurrent = enumerate(self.recurrent_states())
         saved = {f"{_RECURRENT_STATE}{number}": np.array(variable.numpy()) for number, variable in recurrent}
         return {**saved, _LAYERS: state.read(self._layers_by_path())}

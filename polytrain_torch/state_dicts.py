@@ -8,13 +8,14 @@ import numpy as np
 
 from polytrain.errors import PolytrainError
 from polytrain.native.weights import plain_values
+from polytrain.utils.tree import Tree
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 # Where training scripts keep the model beside the optimizer.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 
-def read(stream: IO[bytes], name: str) -> dict[str, Any] | None:
+def read(stream: IO[bytes], name: str) -> dict[str, Tree] | None:
     """The arrays, and the other values that a module's own loading may need."""
     if not stream.read(len(_ZIP)).startswith((_ZIP, _PICKLE)):
         return None

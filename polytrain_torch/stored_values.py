@@ -2,17 +2,17 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from polytrain.utils.tree import Tree
 from polytrain_torch import arrays
 
 _KIND = "torch.kind"
 _CONTAINERS = {kind.__name__: kind for kind in (set, frozenset, bytes, torch.Size)}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "defaultdict": defaultdict}
+_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "defaultdict": defaultdict}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, int, float)}
 
 
@@ -20,7 +20,7 @@ def encode(value: object, parameters: Mapping[str, Tensor], device: torch.device
     """A copy. One of `parameters` stands as its name, and so does its `id`, by which some optimizers key their state."""
     names = {id(parameter): name for name, parameter in parameters.items()}
 
-    def stored(value: Any) -> object:
+    def stored(value: Tree) -> Tree:
         if id(value) in names:
             return {_KIND: ["parameter", names[id(value)]]}
         match value:
@@ -53,10 +53,10 @@ def encode(value: object, parameters: Mapping[str, Tensor], device: torch.device
     return stored(value)
 
 
-def decode(value: object, parameters: Mapping[str, Tensor], device: torch.device) -> Any:
+def decode(value: object, parameters: Mapping[str, Tensor], device: torch.device) -> Tree:
     """What was on an accelerator goes to `device`."""
 
-    def restored(value: object) -> Any:
+    def restored(value: Tree) -> Tree:
         if isinstance(value, (list, tuple)):
             return type(value)(map(restored, value))
         match value.get(_KIND) if isinstance(value, dict) else None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from polytrain import backends
 from polytrain.backends import CallStyle
@@ -12,19 +11,19 @@ from polytrain.utils.tree import Tree
 Network = Callable[..., Tree]
 
 
-def call_style(module: Any) -> CallStyle:
+def call_style(module: Network) -> CallStyle:
     style = backends.ask(lambda backend: backend.call_style(module))
     return style or CallStyle(getattr(module, "forward", module))
 
 
-def is_transformer(module: object) -> bool:  # UNTIL losses: call_style(module), or the model's is_transformer
+def is_transformer(module: Network) -> bool:  # UNTIL losses: call_style(module), or the model's is_transformer
     return call_style(module).is_transformer
 
 
 class Caller:
     """Calls one model. `supplied` names the arguments that polytrain passes itself."""
 
-    def __init__(self, model: object, supplied: tuple[str, ...] = ()) -> None:
+    def __init__(self, model: Network, supplied: tuple[str, ...] = ()) -> None:
         forward, self._is_transformer, defaults = call_style(model)
         self.defaults = dict(defaults)
         try:

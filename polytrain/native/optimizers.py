@@ -12,10 +12,11 @@ from polytrain.native.models import type_name
 from polytrain.optim.base import Optimizer
 from polytrain.schedules import LRSchedule
 from polytrain.utils.durations import Duration
+from polytrain.utils.tree import Tree
 
 GroupSettings = list[dict[str, object]]
 """The plain values of each group of parameters. Its rate is "lr", and "initial_lr" once a scheduler has moved that."""
-SchedulerState = dict[str, Any]
+SchedulerState = dict[str, Tree]
 
 
 class SchedulePreview(NamedTuple):

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from polytrain.errors import listing
 from polytrain.ops import Tensor
 from polytrain.optim.layouts import WeightLayout
+from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import of_model
 
 Arrays = dict[str, np.ndarray]
-ExtraState = Mapping[str, Any]
+ExtraState = Mapping[str, Tree]
 """What a checkpoint holds of a model beside its weights, in a form that only the model's adapter knows."""
 Rename = Callable[[str], str]
 
@@ -104,7 +105,7 @@ class ModelStorage(ModelWeights):
         """As the model itself saves them. `read` gives entries by their names."""
         return read(list(of_model(self.entries())))
 
-    def extra_state(self) -> dict[str, Any]:
+    def extra_state(self) -> dict[str, Tree]:
         return {}
 
     def set_extra_state(self, saved: ExtraState) -> bool:
@@ -141,10 +142,10 @@ class ModelStorage(ModelWeights):
         return False
 
 
-def plain_values(state: Mapping[Any, object], convert: Callable[[Any], object]) -> dict[str, Any]:
+def plain_values(state: Mapping[str, Tree], convert: Callable[[Tree], Tree]) -> dict[str, Tree]:
     """A state dict with each of its leaves converted, and with its metadata among its values."""
 
-    def plain(value: Any) -> object:
+    def plain(value: Tree) -> Tree:
         if isinstance(value, Mapping):
             return {key: plain(part) for key, part in value.items()}
         return type(value)(map(plain, value)) if type(value) in (list, tuple) else convert(value)

@@ -64,6 +64,7 @@ class Muon(Optimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     decoupled: ClassVar[bool] = True
+    slots = ("momentum_buffer", *MOMENTS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,10 +79,6 @@ class Muon(Optimizer):
             raise PolytrainError(
                 f'adamw must be a list of patterns, such as ["head.*"], but it is {self.adamw!r}.'
             )
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return "momentum_buffer", *MOMENTS
 
     def init(self, name: str, shape: tuple[int, ...]) -> Mapping[str, ArrayLike]:
         is_matrix = len(shape) > 1 and min(shape[0], math.prod(shape[1:])) > 1

@@ -88,15 +88,12 @@ class Adam(Optimizer):
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    slots = (*MOMENTS, STEP)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_number("eps", self.eps)
         require_betas(self.betas)
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return *MOMENTS, STEP
 
     def update(self, weight: Tensor, gradient: Tensor, slots: Slots, context: Context) -> tuple[Tensor, Slots]:
         direction, moments = adam_direction(gradient, slots, context.step, self.betas, self.eps)
@@ -211,15 +208,12 @@ class LAMB(Optimizer):
     weight_decay: float = 0.01
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-6
+    slots = MOMENTS
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_eps(self.eps)
         require_betas(self.betas)
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return MOMENTS
 
     def decay(self, weight: Tensor, gradient: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         # The trust ratio covers the decay too, so `update` applies it.
@@ -260,14 +254,11 @@ class Lion(Optimizer):
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.99)
     decoupled: ClassVar[bool] = True
+    slots = ("exp_avg",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_betas(self.betas)
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("exp_avg",)
 
     def update(self, weight: Tensor, gradient: Tensor, slots: Slots, context: Context) -> tuple[Tensor, Slots]:
         direction, momentum = (averaged(slots["exp_avg"], gradient, beta) for beta in self.betas)

@@ -6,11 +6,11 @@ also holds them as the user gave them, and a setting that is now given otherwise
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from polytrain.native.optimizers import GroupSettings, NativeOptimizer
 from polytrain.step.program import Program
 from polytrain.utils import durations
+from polytrain.utils.tree import Tree
 
 
 class GivenSettings:
@@ -40,7 +40,7 @@ class GivenSettings:
 
     @contextmanager
     def resuming(
-        self, saved: dict[str, Any], steps_per_epoch: int | None, has_users_hooks: bool
+        self, saved: dict[str, Tree], steps_per_epoch: int | None, has_users_hooks: bool
     ) -> Iterator[None]:
         """Surrounds the loading of `saved`. A scheduler's state that no longer fits is taken out of it first."""
         fresh, rescheduled = self._read(), set()
@@ -65,7 +65,7 @@ class GivenSettings:
                 native.controls.set_settings(number, {key: group[key] for key in keys & group.keys()})
 
 
-def _reschedule(native: NativeOptimizer, saved: dict[str, Any], key: str, steps_per_epoch: int | None) -> bool:
+def _reschedule(native: NativeOptimizer, saved: dict[str, Tree], key: str, steps_per_epoch: int | None) -> bool:
     """Bring the scheduler to the saved step by itself, and tell whether that is another schedule than the saved one."""
     scheduler, then = native.controls.scheduler, saved["hooks"].get(key, {})
     assert scheduler is not None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from polytrain.native.weights import ExtraState, plain_values
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.storage.paths import AnyPath, Location
 from polytrain.utils.arrays import as_numpy
+from polytrain.utils.tree import Tree
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -34,7 +35,7 @@ WeightSource = Location | Mapping[str, object] | Checkpoint
 
 class FoundWeights(NamedTuple):
     source: str
-    arrays: dict[str, Any]
+    arrays: dict[str, Tree]
     """A state dict may hold other values too."""
     phase: str | None = None
     model_state: ExtraState | None = None

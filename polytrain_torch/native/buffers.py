@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ _MODES = ("training", "phase")
 
 
 def _snapshot(
-    tables: list[dict[str, Any]], tensors: Iterable[Tensor], copy: Callable[[Tensor], Tensor | None]
+    tables: list[dict[str, object]], tensors: Iterable[Tensor], copy: Callable[[Tensor], Tensor | None]
 ) -> Callable[[], None]:
     """Gives a function that puts back what the tables hold, and each tensor's memory, with the values of its `copy`."""
     contents = [dict(table) for table in tables]

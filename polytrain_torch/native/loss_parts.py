@@ -1,7 +1,6 @@
 """The modules and parameters that a loss holds, which are trained and saved with a torch model's."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch.nn import Module, Parameter
 from polytrain.errors import listing, warn
 from polytrain.native.loss_weights import Held, refuse_network
 from polytrain.native.weights import ExtraState
+from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch.native import extra_state
 
@@ -45,13 +45,13 @@ class LossParts:
                 "Add loss.parameters() to the optimizer, or freeze them."
             )
 
-    def _state(self, device: torch.device) -> dict[str, Any]:
+    def _state(self, device: torch.device) -> dict[str, Tree]:
         states = (
             extra_state.read(module, prefix, device, dense=True) for prefix, module in self.modules.items()
         )
         return {name: value for state in states for name, value in state.items()}
 
-    def changed_state(self, device: torch.device) -> dict[str, Any]:
+    def changed_state(self, device: torch.device) -> dict[str, Tree]:
         """A buffer that training never changed is an option, such as class weights, which a resume may change."""
         now, first = self._state(device), self._first_state
         both = [name for name in now if name in first and isinstance(now[name], np.ndarray)]

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from polytrain.checkpoint.snapshot import encode
 from polytrain.errors import PolytrainError
@@ -27,7 +28,7 @@ _PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch", "_last_
 
 
 class TorchControls(OptimizerControls):
-    def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
+    def __init__(self, optimizer: Optimizer, scheduler: LRScheduler) -> None:
         self._optimizer, self.is_standard = optimizer, package_of(type(optimizer)) == "torch"
         if getattr(scheduler, "optimizer", None) is optimizer:
             self.scheduler = (_TimmScheduler if hasattr(scheduler, "step_update") else _TorchScheduler)(
@@ -92,7 +93,7 @@ def _is_setting(value: object) -> bool:
 
 
 class _TorchScheduler(SchedulerControls):
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler, self.needs_metric = scheduler, hasattr(scheduler, "patience")
 
     def advance(self, step: int, epoch: int) -> None:

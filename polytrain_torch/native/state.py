@@ -1,7 +1,6 @@
 """The weights of a `torch.nn.Module` and its loss, as the module's own `state_dict` and `load_state_dict` see them."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from polytrain.errors import PolytrainError, listing
 from polytrain.native.loss_weights import Held
 from polytrain.native.weights import METADATA, Arrays, ExtraState, LoadReport, Rename, ReportCheck, moved_paths
+from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch import arrays, stored_values
 from polytrain_torch.native import adapters, buffers, extra_state, state_dict
@@ -76,7 +76,7 @@ class StoredModule(ModelOnTorch):
             return read(list(self._saved_tensors(state)))
         return read(list(state.live)) | arrays.copy_to_host(computed)
 
-    def extra_state(self) -> dict[str, Any]:
+    def extra_state(self) -> dict[str, Tree]:
         state = self._whole_state()
         shapes = self._buffer_shapes(state)
         grown = self._grown | {name for name in shapes if shapes[name] != self._first_shapes.get(name)}
@@ -96,7 +96,7 @@ class StoredModule(ModelOnTorch):
         self._loss.set_state(saved, self.device)
         return False
 
-    def state_to_load(self, saved: ExtraState | None, others: Mapping[str, Any], rename: Rename) -> ExtraState:
+    def state_to_load(self, saved: ExtraState | None, others: Mapping[str, Tree], rename: Rename) -> ExtraState:
         if saved is None:
             values = {rename(name): value for name, value in others.items() if name != METADATA}
             return {_OTHER_VALUES: values | {METADATA: moved_paths(others.get(METADATA, {}), rename)}}

@@ -11,6 +11,7 @@ from polytrain.errors import PolytrainError
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients, NativeUpdate
+from polytrain.utils.tree import Tree
 from polytrain_keras import is_a, optimizers
 from polytrain_torch import accelerators, arrays
 from polytrain_torch.native.base import ModelOnTorch
@@ -147,7 +148,7 @@ class TorchUpdate(Update, NativeUpdate):
 
         return closure
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Tree]:
         state = optimizer_state.read(self.optimizer, self._named(), self._device)
         exact = (
             {_TRAINING_WEIGHTS: arrays.copy_to_host(self._training_weights)} if self._training_weights else {}
@@ -157,7 +158,7 @@ class TorchUpdate(Update, NativeUpdate):
         counters = {name: value for name, value in now if value != self._attributes_at_start.get(name)}
         return self.carried_state() | state | exact | ({_COUNTERS: counters} if counters else {})
 
-    def set_state(self, saved: Mapping[str, Any]) -> None:
+    def set_state(self, saved: Mapping[str, Tree]) -> None:
         self.set_carried_state(saved)
         optimizer_state.write(self.optimizer, self._named(), saved, self._device)
         vars(self.optimizer).update(self._attributes_at_start | saved.get(_COUNTERS, {}))

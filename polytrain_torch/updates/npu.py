@@ -1,7 +1,6 @@
 """torch-npu's fused optimizers and its scaler, which knows the chips that have no inf or NaN."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ class NPUUpdate(PackagedUpdate):
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         precision = program.precision
-        self._packs: Any = None
+        self._packs: object = None
         self._scaler = torch.npu.amp.GradScaler(
             init_scale=float(precision.first_scale or 1.0),
             growth_interval=precision.growth_interval,

@@ -6,7 +6,6 @@ any other layout is stored whole.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from polytrain.errors import PolytrainError, listing
+from polytrain.utils.tree import Tree
 from polytrain_torch import arrays, stored_values
 
 NamedParameters = list[tuple[str, Tensor]]
@@ -26,8 +26,8 @@ _SHARED, _OTHER_KEYS = "state of no parameter", "other keys"
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def read(optimizer: Optimizer, held: NamedParameters, device: torch.device) -> dict[str, Any]:
-    saved: dict[str, Any] = {}
+def read(optimizer: Optimizer, held: NamedParameters, device: torch.device) -> dict[str, Tree]:
+    saved: dict[str, Tree] = {}
     whole, names, parameters = optimizer.state_dict(), [name for name, _ in held], dict(held)
 
     def encoded(value: object) -> object:
@@ -58,7 +58,7 @@ def read(optimizer: Optimizer, held: NamedParameters, device: torch.device) -> d
     return saved
 
 
-def _other_keys(whole: Mapping[str, Any]) -> dict[str, Any]:
+def _other_keys(whole: Mapping[str, Tree]) -> dict[str, Tree]:
     return {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
 
 
@@ -90,11 +90,11 @@ def _is_numbers(value: object, container: type[list[object] | tuple[object, ...]
     )
 
 
-def write(optimizer: Optimizer, held: NamedParameters, saved: Mapping[str, Any], device: torch.device) -> None:
+def write(optimizer: Optimizer, held: NamedParameters, saved: Mapping[str, Tree], device: torch.device) -> None:
     """In torch's layout, what belongs to parameters or groups that the optimizer does not have is left out."""
     names, parameters = [name for name, _ in held], dict(held)
 
-    def restored(value: Any, key: str = _NESTED) -> Any:
+    def restored(value: Tree, key: str = _NESTED) -> Tree:
         if key.endswith(_NUMBER):
             return value.tolist()
         # The optimizer takes the array's own memory where it can, so that a load needs no second copy.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +40,7 @@ class PackagedUpdate(Update):
                 parameter.data = parameter.data.contiguous()
         self.slot_names = rule.slots
         self._groups = {index: group for index, group in enumerate(program.groups) if group.parameters}
-        self.optimizer: Any = None
+        self.optimizer: torch.optim.Optimizer = None
         self._is_packed = False
         self._buffers: dict[str, Tensor | None] = dict.fromkeys(self.parameters)
         """The gradients that the optimizer knows."""
