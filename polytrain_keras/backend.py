@@ -11,7 +11,7 @@ class BackendWithKeras(Backend):
         return import_module("polytrain_keras.losses").adopt(loss) if is_loaded() else None
 
     def adopt_metric(self, metric: object) -> Interface | None:
-        return import_module("polytrain_keras.metrics").adopt(metric) if is_a(metric, "Metric") else None
+        return import_module("polytrain_keras.metrics").KerasMetric(metric) if is_a(metric, "Metric") else None
 
     def adopt_optimizer(self, optimizer: object, scheduler: object) -> Interface | None:
         is_keras = is_a(optimizer, "Optimizer")

@@ -66,7 +66,6 @@ class KerasModel(KerasWeights):
         self.last_pass = ForwardPass(None, None, [], {})
         self._held_metrics: dict[str, keras.Metric] | None = None
         self._recorders = SharedScope()
-        self.keras = keras  # UNTIL losses: calls.py, compiled.py and step/whole_batch.py import keras
 
     @property
     def is_built(self) -> bool:
@@ -161,7 +160,7 @@ class KerasModel(KerasWeights):
         finally:
             _updates.reset(token)
 
-    _recording, own_metrics = recording, held_metrics  # UNTIL losses: calls.py and metrics.py use the new names
+    own_metrics = held_metrics  # UNTIL losses: calls.py and metrics.py call held_metrics
 
     def way_to(self, backend: str) -> str:
         return f"set KERAS_BACKEND={backends.adapters()[backend].FRAMEWORK} before Keras is imported"

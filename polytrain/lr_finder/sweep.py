@@ -13,7 +13,6 @@ from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Batch
 from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.source import BatchSource
-from polytrain.data.sources import unstarted as without_its_pass  # noqa: F401  # UNTIL loop: trainer.py calls unstarted
 from polytrain.distributed.replicas import require_same
 from polytrain.errors import PolytrainError, require_count, require_number, warn
 from polytrain.evaluation import preflight

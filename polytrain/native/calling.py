@@ -16,10 +16,6 @@ def call_style(module: Network) -> CallStyle:
     return style or CallStyle(getattr(module, "forward", module))
 
 
-def is_transformer(module: Network) -> bool:  # UNTIL losses: call_style(module), or the model's is_transformer
-    return call_style(module).is_transformer
-
-
 class Caller:
     """Calls one model. `supplied` names the arguments that polytrain passes itself."""
 
@@ -37,7 +33,6 @@ class Caller:
             and argument.name not in supplied
         ]
         self.names = [argument.name for argument in named]
-        self._names = self.names  # UNTIL losses: evaluation/data_sources.py reads names
         self._takes_any_keyword = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
         self.takes_several = len(named) > 1 or len(named) + len(supplied) < len(arguments)
         needs_several = sum(argument.default is argument.empty for argument in named) > 1

@@ -11,7 +11,6 @@ from polytrain.errors import PolytrainError
 from polytrain.native import loss_weights
 from polytrain.native.loss_weights import Held
 from polytrain.native.weights import Arrays, ModelStorage, WeightEntry
-from polytrain.native.weights import WeightEntry as Entry  # noqa: F401  # MOVED
 from polytrain.nn import ModuleDict
 from polytrain.nn.graph import Capturer
 from polytrain.nn.module import Module, Parameter, weight_paths

@@ -82,10 +82,6 @@ class ModelWeights:
     def held_by(self, optimizer: object) -> Collection[str] | None:
         """The names of the weights that a native optimizer was made for. None where it takes any."""
 
-    def frozen_tensors(self) -> list[Tensor]:
-        """The parameters that take no gradient, and that the user's code may move by itself, as it does a teacher's."""
-        return []
-
     def constraints(self) -> dict[str, Callable[[Tensor], Tensor]]:
         """By a weight's name, what is applied to it after each update."""
         return {}

@@ -101,6 +101,3 @@ class StepSchedule:
             if step >= start:
                 return name
         return None
-
-
-Schedule = StepSchedule  # UNTIL loop: import StepSchedule

@@ -81,7 +81,7 @@ def _changes(report: LoadReport) -> list[str]:
 
 
 def resume(strategy: FullStrategy, program: Program, weights: Arrays, state: ExtraState) -> None:
-    before = program.structure().identities
+    before = program.parameters.structure().identities
 
     def check(report: LoadReport) -> None:
         if changed := _changes(report):
@@ -89,7 +89,7 @@ def resume(strategy: FullStrategy, program: Program, weights: Arrays, state: Ext
                 f"Cannot resume the run: the model has changed, at {listing(changed)}. Restore it, or start a new run "
                 "from these weights with trainer.load."
             )
-        if resized := program.structure().identities.items() - before.items():
+        if resized := program.parameters.structure().identities.items() - before.items():
             raise PolytrainError(
                 f"Cannot resume the run: loading resizes {listing(dict(resized))}, for which the optimizer is set up "
                 "already. Call trainer.load(RUN) before fit."
@@ -133,7 +133,7 @@ def _put_whole(
             )
 
     report = model.load(arrays, state, check_shapes_too)
-    program.refresh()
+    program.parameters.refresh()
     # A strategy may keep copies, and a hook may have changed any weight.
     strategy.set_weights(weights := model.current_weights())
     unset = {*report.missing, *report.mismatched}
@@ -162,7 +162,7 @@ def _put_shards(
         check(report)
 
     report = model.load(buffers, state, completed, matched)
-    program.refresh()
+    program.parameters.refresh()
     loaded = {
         name: array for name, array in buffers.items() if name in report.loaded and name in program.entries
     }

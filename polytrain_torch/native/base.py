@@ -15,9 +15,6 @@ class ModelOnTorch(NativeModel):
     device = torch.device("cpu")
     """Where the strategy runs it."""
 
-    def frozen_tensors(self) -> list[Tensor]:
-        return [parameter for parameter in self.root.parameters() if not parameter.requires_grad]
-
     def backup(self) -> Backup:
         """Of what a skipped step puts back."""
         return Backup(self.tensors[name] for name in self.changing_buffers())

@@ -11,7 +11,9 @@ from polytrain.step.program import Program
 
 class Freezing:
     def __init__(self, program: Program, tensors: Mapping[str, Tensor]) -> None:
-        self._parameters = [tensors[name] for name in program.structure().identities if name in tensors]
+        self._parameters = [
+            tensors[name] for name in program.parameters.structure().identities if name in tensors
+        ]
         self._trained = {id(tensors[name]) for name in program.trained}
         optimizers = [getattr(part.optimizer, "optimizer", None) for part in program.parts.values()]
         self._optimizers: list[Optimizer] = [

@@ -1,5 +1,6 @@
 """Starting from weights that came from elsewhere."""
 
+import io
 import json
 import os
 
@@ -100,7 +101,7 @@ def test_arrays_of_every_type_and_shape_come_back_and_the_file_is_plain_safetens
         )
     }
     content = b"".join(tensors.to_chunks(arrays))
-    found = tensors.from_bytes(content)
+    found = tensors.read(io.BytesIO(content), len(content))
     (tmp_path / "a").write_bytes(content)
     plain = load_file(tmp_path / "a")
     assert found.keys() == arrays.keys()

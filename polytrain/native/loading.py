@@ -1,1 +1,0 @@
-from polytrain.native.weights import LoadReport as LoadReport  # MOVED
