@@ -12,6 +12,7 @@ from polytrain.checkpoint import shards, tensors
 from polytrain.checkpoint.shards import Listing, Opener, ShardSet
 from polytrain.errors import PolytrainError
 from polytrain.migration.checkpoints import migrate_checkpoint
+from polytrain.storage.values import Json
 from polytrain.version import __version__
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def hashed(chunks: Chunks, listing: Listing) -> Chunks:
 
 def write(
     write_file: Callable[[str, Chunks], None],
-    state: dict[str, Any],
+    state: dict[str, Json],
     weights: Arrays,
     training: Arrays,
     needs: dict[str, Listing] | None = None,
@@ -68,7 +69,7 @@ def write(
 
 def read(
     open_file: Opener, label: str, with_training: bool = True, select: PartRows | None = None
-) -> tuple[int, dict[str, Any], Arrays, Arrays]:
+) -> tuple[int, dict[str, Json], Arrays, Arrays]:
     """The fields of a snapshot. `label` names the checkpoint in errors."""
     try:
         with open_file(MANIFEST)[0] as stream:
@@ -90,7 +91,7 @@ def read(
         raise DamagedCheckpoint(f"{label} is damaged: {cause}.") from None
 
 
-def _read_part(open_file: Opener, manifest: dict[str, Any], part: str, select: PartRows | None) -> Arrays:
+def _read_part(open_file: Opener, manifest: dict[str, Json], part: str, select: PartRows | None) -> Arrays:
     select_rows = select and partial(select, part)
     parse = partial(tensors.read, select=select_rows)
     arrays = _read(open_file, f"{part}.safetensors", manifest["files"], parse)

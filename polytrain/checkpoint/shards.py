@@ -6,13 +6,14 @@ from typing import IO, Any, TypedDict
 import numpy as np
 
 from polytrain.checkpoint import tensors
+from polytrain.storage.values import Json
 from polytrain.utils.sharding import ArrayShard, rows_of
 
 _BLOCK_BYTES, _MOST_BLOCKS_AT_ONCE = 2**18, 64
 
 Opener = Callable[[str], tuple[IO[bytes], int]]
 """Gives the stream and the size of a file, or raises FileNotFoundError."""
-Listing = dict[str, Any]
+Listing = dict[str, Json]
 """What a manifest says of a file: its size and its checksums."""
 
 

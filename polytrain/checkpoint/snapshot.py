@@ -1,13 +1,13 @@
 """A run at one step, in a form that no framework owns."""
 
 import io
-import zipfile
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from polytrain.checkpoint import format
+from polytrain.storage.values import Json
 from polytrain.storage.values import decode as decode  # MOVED
 from polytrain.storage.values import encode as encode  # MOVED
 
@@ -33,12 +33,14 @@ class Snapshot:
     """
 
     step: int
-    state: dict[str, Any]
+    state: dict[str, Json]
     weights: dict[str, np.ndarray]
     training: dict[str, np.ndarray]
 
     def to_bytes(self) -> bytes:
         """Return the snapshot as an uncompressed ZIP archive of the files that a checkpoint's folder holds."""
+        import zipfile
+
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
 
             def write_file(name: str, chunks: format.Chunks) -> None:
@@ -58,6 +60,7 @@ class Snapshot:
         Raises:
             DamagedCheckpoint: If the content is not as it was written.
         """
+        import zipfile
 
         def open_file(name: str) -> tuple[IO[bytes], int]:
             if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from polytrain.storage.values import Json
 from polytrain.utils.sharding import ArrayShard
 
 _TYPES = {
@@ -135,7 +136,7 @@ def read_metadata(stream: IO[bytes], size: int) -> dict[str, str]:
     return _read_header(stream, size)[0].get(_METADATA) or {}
 
 
-def _read_header(stream: IO[bytes], size: int) -> tuple[dict[str, Any], int]:
+def _read_header(stream: IO[bytes], size: int) -> tuple[dict[str, Json], int]:
     """The header, and the number of bytes after it."""
     length = int.from_bytes(stream.read(8), "little")
     if length > min(size - 8, _MOST_HEADER_BYTES):

@@ -1,11 +1,13 @@
 """Gathers and broadcasts values over an engine that moves only arrays."""
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from polytrain.distributed import progress
 from polytrain.distributed.messages import Incoming, Outgoing, as_bytes
+
+T = TypeVar("T")
 
 # An engine may copy what it is given, and may count in 32 bits.
 _PIECE_BYTES = 2**24
@@ -17,7 +19,7 @@ class Channel:
     rank: int
     size: int
 
-    def gather(self, value: object) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         """Each process's value, by rank. This one's is a copy too, so that a caller may merge into any of them."""
         progress.mark()
         outgoing = Outgoing(value)
@@ -31,7 +33,7 @@ class Channel:
                 self._share(buffer, root)
         return [message.value() for message in messages]
 
-    def broadcast(self, value: object) -> Any:
+    def broadcast(self, value: T) -> T:
         """The value of rank 0. Large arrays go from its memory straight into the others'."""
         progress.mark()
         if self.rank == 0:

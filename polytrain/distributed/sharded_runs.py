@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ from polytrain.storage.paths import AnyPath, read_json
 from polytrain.storage.writing import with_retries
 from polytrain.utils.sharding import ArrayShard, local_values
 from polytrain.weights import reading
-from polytrain.weights.reading import Found
+from polytrain.weights.reading import FoundWeights
 
 T = TypeVar("T")
 
@@ -103,11 +103,8 @@ class ShardedSave:
         while True:
             is_late = time.monotonic() > self._deadline
             # Listing the folder refreshes what a network file system remembers of it.
-            if (
-                file.name in self._folder.names()
-                and (receipt := read_json(file))
-                and receipt["token"] == self._token
-            ):
+            receipt = read_json(file) if file.name in self._folder.names() else None
+            if receipt and receipt["token"] == self._token:
                 file.remove()
                 return receipt["files"]
             if is_late:
@@ -119,7 +116,7 @@ class ShardedSave:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
 
-def _split(arrays: format.Arrays) -> dict[str, ArrayShard]:
+def _split(arrays: Mapping[str, object]) -> dict[str, ArrayShard]:
     return {name: array for name, array in arrays.items() if isinstance(array, ArrayShard)}
 
 
@@ -209,14 +206,14 @@ def _read_visible(rank: int, location: str, with_training: bool, select: format.
 
 
 def read_weights(
-    strategy: FullStrategy, source: reading.Source, best: bool, select: tensors.RowChoice
-) -> Found:
+    strategy: FullStrategy, source: reading.WeightSource, best: bool, select: tensors.RowChoice
+) -> FoundWeights:
     """On all processes, each of which reads only the rows that `select` gives, where the source allows that."""
     if not isinstance(source, (str, os.PathLike)):
         return on_chief(strategy, lambda: reading.read(source, best))
     name = os.fspath(source)
     if all(strategy.gather(bool(files := on_all(strategy, lambda: reading.files_of(source))))):
-        return Found(name, on_all(strategy, lambda: reading.read_files(files, select)))
+        return FoundWeights(name, on_all(strategy, lambda: reading.read_files(files, select)))
     phase, snapshot = read_together(
         strategy,
         lambda part, *array: select(*array),
@@ -226,4 +223,4 @@ def read_weights(
     )
     assert snapshot is not None
     model_state = on_chief(strategy, lambda: reading.model_state_of(name, best, snapshot))
-    return Found(name, snapshot.weights, phase, model_state)
+    return FoundWeights(name, snapshot.weights, phase, model_state)

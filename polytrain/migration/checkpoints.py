@@ -1,16 +1,17 @@
 """The steps for checkpoints. They change the state as it is stored, where an array is only referred to by name."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
 from polytrain.migration import Steps, loader_places, migrate
+from polytrain.storage.values import Json
 from polytrain.utils.weight_names import plain_name
 from polytrain.version import __version__
 
-_State = dict[str, Any]
+_State = dict[str, Json]
 
 VERSION_KEY = "polytrain"
 """In the state, as a user's store may keep a snapshot without its manifest."""
@@ -89,7 +90,7 @@ def named_keras_slots(
 ) -> Mapping[str, np.ndarray]:
     """0.1.0 numbered a Keras optimizer's variables, which only the live optimizer can name.
 
-    `shapes` has today's keys, in the order of `optimizer.variables`. Any later state is returned as it is.
+    `shapes` has today's keys, in the order of `optimizer.variables`. Json later state is returned as it is.
     """
     if "keras/0" not in saved:
         return saved

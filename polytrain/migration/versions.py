@@ -2,9 +2,9 @@
 
 import re
 from contextlib import suppress
-from typing import Any
 
 from polytrain.storage.paths import AnyPath, read_json
+from polytrain.storage.values import Json
 from polytrain.version import __version__
 
 
@@ -18,7 +18,7 @@ def run_versions(run: AnyPath) -> list[str]:
     )
 
 
-def recorded_starts(run: AnyPath) -> list[dict[str, Any]]:
+def recorded_starts(run: AnyPath) -> list[dict[str, Json]]:
     starts = read_json(run / "environment.json")
     is_record = isinstance(starts, list) and all(
         isinstance(start, dict) and {"started", "step", "polytrain"} <= start.keys() for start in starts

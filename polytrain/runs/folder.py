@@ -45,7 +45,6 @@ class RunFolder:
         self.path = Path(self.location)
         self.store = FolderStore(self.root / CHECKPOINTS, self._before_saving)
         self.writer = Writer(self._require_in_place)
-        self.on_remade: object = None  # UNTIL loop: do not set it
         self.holds_run = False
         self._lock: DiskLock | Lease | None = None
         self._stored: set[str] = set()
@@ -158,9 +157,7 @@ class RunFolder:
                 self.list_files({chosen: checksum})
             return self.path / chosen
 
-    own = register  # UNTIL loop: call register
-
-    def write(self, name: str, content: bytes, *, restorable: bool = True) -> None:  # UNTIL loop: no restorable
+    def write(self, name: str, content: bytes) -> None:
         """A file that polytrain does not read again becomes the user's once they edit it."""
         self.writer.write(self.register(name, None if name in _READ_BY_NAME else checksum_of(content)), content)
 
@@ -183,7 +180,7 @@ class RunFolder:
                     (self.root / file.relative_to(self.path).as_posix()).replace(file.read_bytes())
                     self._sent[file] = stamp
 
-    def finish(self, save_if_lost: object = None) -> None:  # UNTIL loop: no argument
+    def finish(self) -> None:
         """After a run that did not fail, see that the folder is whole."""
         self.writer.require_written()
         self.publish()

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,13 @@ from polytrain.runs import redaction
 from polytrain.runs.folder import CONFIG, ENVIRONMENT, SUMMARY, RunFolder
 from polytrain.storage.contents import checksum_of
 from polytrain.storage.paths import AnyPath, as_any_path, read_json
+from polytrain.storage.values import Json
 from polytrain.storage.values import plain as plain  # MOVED
 from polytrain.storage.writing import with_retries
 from polytrain.version import __version__
 
 
-def recorded(config: Mapping[str, object]) -> dict[str, Any]:
+def recorded(config: Mapping[str, object]) -> dict[str, Json]:
     """What a run's folder, its exports and its trackers may hold of the user's values."""
     return redaction.redacted(plain(config))
 
@@ -80,7 +80,7 @@ def write_summary(folder: RunFolder, summary: Mapping[str, object]) -> None:
     _write(folder, SUMMARY, json.dumps(plain(summary), indent=1, ensure_ascii=False) + "\n")
 
 
-def read_summary(run: AnyPath) -> dict[str, Any]:
+def read_summary(run: AnyPath) -> dict[str, Json]:
     """Empty if the run has none that can be read."""
     return summary if isinstance(summary := read_json(run / SUMMARY), dict) else {}
 

@@ -1,4 +1,4 @@
-# UNTIL loop, recipes, portable: import these from where they are defined, and delete this file.
+# UNTIL recipes, portable: import these from where they are defined, and delete this file.
 from pathlib import Path
 
 from polytrain.checkpoint.folders import is_checkpoint as is_checkpoint
@@ -7,7 +7,6 @@ from polytrain.storage.paths import as_any_path
 from polytrain.storage.paths import starts_with as starts_with
 
 PICTURE = folders._PICTURE
-JSON_LINES, CSV_LINES = rb'\{"step": \d+, "epoch": ', rb"step,epoch\b"
 
 
 def export_files(folder: Path) -> list[str]:

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from polytrain.storage import filesystems
+from polytrain.storage.values import Json
 
 Location = str | os.PathLike[str]
 PARTIAL = ".partial-"
@@ -204,7 +205,7 @@ def starts_with(file: AnyPath | Path, pattern: bytes) -> bool:
     return False
 
 
-def read_json(file: AnyPath) -> Any:
+def read_json(file: AnyPath) -> Json:
     """The content of a file that may be anyone's, or None if it is missing or holds no JSON."""
     with suppress(OSError, ValueError, RecursionError):
         return json.loads(file.read(2**27)) if file.is_file() else None

@@ -66,14 +66,12 @@ class Writer:
         self.withheld: Path | None = None
         """While this is set, what is meant for this folder waits, and may never be written."""
 
-    def write(
-        self, path: Path, content: bytes, *, restorable: bool = True
-    ) -> None:  # UNTIL loop: no restorable
+    def write(self, path: Path, content: bytes) -> None:
         with self.lock:
             self._backlogs[path] = _Backlog(bytearray(content), replaces=True)
             self._flush_or_warn()
 
-    def append(self, path: Path, content: bytes, *, restorable: bool = True) -> None:  # UNTIL loop: likewise
+    def append(self, path: Path, content: bytes) -> None:
         with self.lock:
             self._backlogs.setdefault(path, _Backlog(bytearray())).content += content
             self._flush_or_warn()

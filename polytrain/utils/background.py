@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def in_subprocess(function: Callable[..., T], *arguments: Any) -> T:
+def in_subprocess(function: Callable[..., T], *arguments: object) -> T:
     """For work that would hold the GIL. Unlike multiprocessing, this does not run the user's script again."""
     done = subprocess.run(
         [sys.executable, "-m", __name__],

@@ -3,13 +3,12 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from typing import Any
 
 
-def names_of(package: str, public: Sequence[str], defined_in: Mapping[str, str]) -> Callable[[str], Any]:
+def names_of(package: str, public: Sequence[str], defined_in: Mapping[str, str]) -> Callable[[str], object]:
     """A module's `__getattr__`. A public name that is defined nowhere else is a module of the package."""
 
-    def find(name: str) -> Any:
+    def find(name: str) -> object:
         if name in defined_in:
             return getattr(import_module(f"{package}.{defined_in[name]}"), name)
         if name in public:

@@ -1,7 +1,5 @@
 """Arrays that are split along their first axis, with one shard in each process."""
 
-from typing import Any
-
 import numpy as np
 
 
@@ -23,7 +21,7 @@ class ArrayShard:
     def __init__(self, values: np.ndarray, start: int, shape: tuple[int, ...]) -> None:
         self.values, self.start, self.shape = values, start, shape
 
-    def __array__(self, *arguments: Any, **options: Any) -> np.ndarray:
+    def __array__(self, *arguments: object, **options: object) -> np.ndarray:
         raise TypeError("This is one process's shard of an array. Trainer.weights gives whole weights.")
 
 

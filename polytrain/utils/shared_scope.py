@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
 
 
 class SharedScope:
@@ -15,7 +14,7 @@ class SharedScope:
         self._users, self._stack = 0, ExitStack()
 
     @contextmanager
-    def entered(self, *changes: AbstractContextManager[Any]) -> Iterator[None]:
+    def entered(self, *changes: AbstractContextManager[object]) -> Iterator[None]:
         self._users += 1
         try:
             for change in changes if self._users == 1 else ():

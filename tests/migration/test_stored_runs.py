@@ -8,7 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from polytrain import __version__
+from polytrain.migration.versions import run_versions
 from polytrain.protocols import Snapshot
+from polytrain.storage.paths import AnyPath
 from tests.migration import programs
 from tests.support.places import REPOSITORY
 
@@ -21,7 +23,8 @@ def contents(folder):
 
 
 def copy_of(name, folder):
-    shutil.copytree(FIXTURES / "data", folder / "data")
+    if "root: /" in (FIXTURES / name / "config.yaml").read_text():
+        shutil.copytree(FIXTURES / "data", folder / "data")
     run = shutil.copytree(FIXTURES / name, folder / name.partition("/")[2])
     settings = run / "config.yaml"
     settings.write_text(settings.read_text().replace(programs.ROOT, folder.as_posix()))
@@ -61,6 +64,13 @@ def test_a_stored_run_scores_and_goes_on_as_under_its_release(name, tmp_path, mo
 def test_a_stored_run_goes_on_under_the_other_backend(name, tmp_path, both_backends):
     run, settings = copy_of(name, tmp_path), ("--backend", "tf", "compile=false")
     assert_as_its_release_got(name, programs.resume_recipe("digits", run, programs.RESUMED_STEPS, *settings))
+
+
+def test_a_run_tells_its_releases_even_without_its_environment(tmp_path):
+    run = copy_of("0.2.0/classification-copy-of-0.1.0", tmp_path)
+    assert run_versions(AnyPath.of(run)) == ["0.1.0", "0.2.0"]
+    (run / "environment.json").unlink()
+    assert run_versions(AnyPath.of(run)) == ["0.2.0"]
 
 
 class Attributes:
