@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from polytrain import losses, nn, optim
+from polytrain import losses, nn, ops, optim
 from tests.support.models import assert_identical, make
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's /proc")
@@ -24,23 +24,30 @@ def peak_extra_bytes(work):
     return read("VmHWM") - before
 
 
+class OneMatrix(nn.Module):
+    def __init__(self):
+        self.weight = nn.Parameter(np.broadcast_to(np.float32(0.001), (4096, 4096)))
+
+    def forward(self, x):
+        return ops.matmul(x, self.weight)
+
+
 def test_load_and_resume_take_at_most_1_3_times_the_tensors(backend, tmp_path):
     """One tensor is the worst case, as any copy of it doubles the memory. It is too large for malloc to keep."""
     data = np.ones((2, 4096)), np.ones((2, 4096))
 
     def trainer(**options):
-        return make(
-            backend, nn.Linear(4096, 4096), loss=losses.MSE(), optimizer=optim.SGD(0.1), metrics={}, **options
-        )
+        return make(backend, OneMatrix(), loss=losses.MSE(), optimizer=optim.SGD(0.1), metrics={}, **options)
 
     first = trainer(out=tmp_path)
     first.fit(data, steps=1)
+    assert (trained := first.weights())["weight"][0, 0] < 0.0009
     size = sum(file.stat().st_size for file in tmp_path.glob("checkpoints/*/*.safetensors"))
-    loaded, resumed = trainer(seed=1), trainer(out=tmp_path)
+    loaded, resumed = trainer(), trainer(out=tmp_path)
     assert peak_extra_bytes(lambda: loaded.load(tmp_path)) < 1.3 * size
     assert peak_extra_bytes(lambda: resumed.fit(data, steps=1, resume=True)) < 1.3 * size
-    assert_identical(loaded.weights(), first.weights())
-    assert_identical(resumed.weights(), first.weights())
+    assert_identical(loaded.weights(), trained)
+    assert_identical(resumed.weights(), trained)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
