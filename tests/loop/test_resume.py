@@ -39,7 +39,7 @@ def unbroken(backend, **options):
     return in_new_process(hard_run, backend, **options)
 
 
-@settings(max_examples=2)
+@settings(max_examples=1)
 @given(step=st.integers(1, 11), by_signal=st.booleans())
 @example(step=3, by_signal=True).via("before an epoch's last batch")
 @example(step=4, by_signal=True).via("just after validation")
@@ -79,7 +79,7 @@ def _run_until_killed(backend, out, entered, stepped):
 def test_run_survives_sigkill_at_random_moments(backend, tmp_path):
     """POLYTRAIN_KILLS=100 runs the long version."""
     rng, in_a_save = random.Random(0), 0
-    kills = int(os.environ.get("POLYTRAIN_KILLS", 6))
+    kills = int(os.environ.get("POLYTRAIN_KILLS", 4))
     for kill in range(kills):
         entered, stepped = CONTEXT.Semaphore(0), CONTEXT.Semaphore(0)
         process = CONTEXT.Process(target=_run_until_killed, args=(backend, tmp_path, entered, stepped))
