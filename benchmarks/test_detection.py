@@ -34,7 +34,9 @@ def test_step(record, width):
         "pyramid_width": width,
         "head_depth": 4,
     }
-    training, batches = workloads.family("detection", 3, model=model, clip_norm=None, data={"size": [256, 320]})
+    training, batches = workloads.family(
+        "detection", 3, model=model, effort=None, clip_norm=None, data={"size": [256, 320]}
+    )
     trainer = training.trainer(backend="torch", device="cpu", progress=False)
     twin = torchvision_twin(training.recipe, trainer.weights()).float()
     optimizer = torch.optim.AdamW(twin.parameters(), 1e-4)
@@ -92,8 +94,8 @@ def coco_work(images, classes=80):
         np.tile(labels, 5),
     )
     truth = [
-        AnnotatedImage(number, "", Objects(own, labels[number], np.zeros(7, bool), own[:, 2:].prod(1)))
-        for number, own in enumerate(boxes)
+        AnnotatedImage(number, "", Objects(corners, labels[number], np.zeros(7, bool), corners[:, 2:].prod(1)))
+        for number, corners in enumerate(boxes)
     ]
     return truth, found, rng.random((images, 100)), found_labels
 
@@ -108,9 +110,9 @@ def test_scoring(record):
     coco, cocoeval = (pytest.importorskip(f"pycocotools.{name}") for name in ("coco", "cocoeval"))
     truth, found, scores, labels = work = coco_work(5000)
     rows = [
-        (image.id, *own)
+        (image.id, *row)
         for image in truth
-        for own in zip(*(part.tolist() for part in image.objects), strict=True)
+        for row in zip(*(part.tolist() for part in image.objects), strict=True)
     ]
     keys = "image_id", "bbox", "category_id", "iscrowd", "area"
     dataset = {

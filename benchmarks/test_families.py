@@ -24,7 +24,9 @@ def test_step(record, backend, name):
     trainer = training.trainer(backend=backend, device="cpu", progress=False)
     step, parameters = import_module(f"benchmarks.peers.by_hand_{backend}").step_of(training.recipe)
     weights = trainer.weights()
-    assert parameters == sum(weights[own].size for group in trainer.program.groups for own in group.parameters)
+    assert parameters == sum(
+        weights[name].size for group in trainer.program.groups for name in group.parameters
+    )
     peer = timed(lambda: [step(*batch) for batch in batches], STEPS)
     record(
         f"{name} step, {backend}",

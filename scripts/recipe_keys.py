@@ -6,8 +6,7 @@ from pathlib import Path
 import yaml
 
 from polytrain.families.catalogue import RECIPES
-from polytrain.families.common.descriptions import description
-from polytrain.families.common.settings import all_keys
+from polytrain.families.common.settings import all_keys, description
 from polytrain.families.loading import built_in
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/keys.md"
@@ -30,7 +29,7 @@ def table(headings, rows):
 
 
 def default(recipe, key):
-    if recipe.config.effort and key in recipe._planner.keys:
+    if recipe.config.effort and key in recipe.planner.keys:
         return "planned"
     value = reduce(dict.get, key.split("."), recipe.config.model_dump(mode="json"))
     return f"`{yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]}`"
@@ -45,7 +44,7 @@ def page():
         config: [(key, description(field)) for key, field in all_keys(config).items()] for config in families
     }
     first, *others = described.values()
-    shared = [pair for pair in first if all(pair in own for own in others)]
+    shared = [pair for pair in first if all(pair in pairs for pairs in others)]
     lines = [INTRODUCTION, *table(["Key", "Meaning"], ([f"`{key}`", text] for key, text in shared))]
     for config, recipes in families.items():
         names = [f"`{recipe.name}`" for recipe in recipes]

@@ -1,42 +1,38 @@
 """`polytrain doctor`."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distributions, version
 
 from polytrain import backends
 from polytrain.backends import GPU_GUIDE, Finding
+from polytrain.cli.messages import table
 from polytrain.utils.collisions import library_collisions
 from polytrain.version import __version__
 
+# Each with its extra, and the packages of which one is enough.
 _EXTRAS = {
-    "s3:// folders": ("s3fs", "s3"),
-    "gs:// folders": ("gcsfs", "gcs"),
+    "s3:// folders": ("s3", "s3fs"),
+    "gs:// folders": ("gcs", "gcsfs"),
     "ClearML": ("clearml", "clearml"),
     "Weights & Biases": ("wandb", "wandb"),
-    "MLflow": ("mlflow", "mlflow"),
+    "MLflow": ("mlflow", "mlflow", "mlflow-skinny"),
 }
 
 
-def report() -> str:
+def report() -> Iterator[str]:
     heading = f"polytrain {__version__}, Python {platform.python_version()}, {platform.platform()}"
-    sections = {heading: [*_libraries(), *_extras()]}
+    sections = {heading: [*_libraries(), *(_extra(what, *names) for what, names in _EXTRAS.items())]}
     for name, adapter in backends.adapters().items():
         try:
             backends.choose(name)
             sections[f"backend {name}"] = adapter.diagnose()
         except Exception as error:  # a broken installation is what this command is for
             sections[f"backend {name}"] = [Finding(adapter.FRAMEWORK, False, str(error))]
-    lines = []
     for title, findings in sections.items():
-        lines += [
-            title,
-            *(
-                f"  {'yes' if works else 'no':<4}{what:<26}{detail}".rstrip()
-                for what, works, detail in findings
-            ),
-            "",
-        ]
-    return "\n".join(lines).rstrip()
+        yield from [title] if title == heading else ["", title]
+        yield from table(("  yes" if works else "  no", what, detail) for what, works, detail in findings)
 
 
 def _libraries() -> list[Finding]:
@@ -52,11 +48,8 @@ def _libraries() -> list[Finding]:
     return findings or [Finding("native libraries", True, "no package has overwritten another's")]
 
 
-def _extras() -> list[Finding]:
-    findings = []
-    for what, (package, extra) in _EXTRAS.items():
-        try:
-            findings.append(Finding(what, True, f"{package} {version(package)}"))
-        except PackageNotFoundError:
-            findings.append(Finding(what, False, f'Run `pip install ".[{extra}]"` in polytrain\'s folder.'))
-    return findings
+def _extra(what: str, extra: str, *packages: str) -> Finding:
+    for package in packages:
+        with suppress(PackageNotFoundError):
+            return Finding(what, True, f"{package} {version(package)}")
+    return Finding(what, False, f'Run `pip install ".[{extra}]"` in polytrain\'s folder.')

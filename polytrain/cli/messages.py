@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -18,8 +18,24 @@ def say(*lines: str) -> None:
         raise PolytrainError(f"Cannot write the output: {failure}. Send it elsewhere.")
 
 
+def table(rows: Iterable[Sequence[str]], numbers: bool = False) -> list[str]:
+    """The lines of aligned columns. With `numbers`, all but the first are aligned right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    for column in grid.columns[1:] if numbers else ():
+        column.justify = "right"
+    # A line is never wrapped, so that it can be searched for.
+    lines = Console(width=10**5).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
+
+
 def complain(kind: str, message: object) -> None:
-    """Print an error or a warning, whose own names are already escaped."""
+    """Print an error or a warning, whose names are already escaped."""
     _write(sys.stderr, f"{kind}: {message}".split("\n"))
 
 

@@ -1,79 +1,71 @@
-"""`polytrain plan`, and what `polytrain train` says of its plan."""
+"""`polytrain plan` and `polytrain recipes NAME`, and what `polytrain train` says of its plan."""
 
 import json
-from typing import Any
+import textwrap
+from collections.abc import Collection, Iterator
 
-from polytrain.cli.messages import say
+from pydantic import BaseModel
+
+from polytrain.cli.messages import say, table
+from polytrain.cli.request import Request
 from polytrain.families.assembly import Training
-from polytrain.families.common.planning import Plan
-from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.settings import Settings
-from polytrain.families.loading import follow_earlier_run, load_recipe, read_settings
-from polytrain.storage.paths import AnyPath
+from polytrain.families.common.planning import Planner, counted
+from polytrain.families.common.settings import AUTO, description
+from polytrain.families.loading import follow_earlier_run, load_recipe
+from polytrain.runs.record import config_text
 
 
-def show(name: str, config: str | None, values: Settings, as_json: bool) -> None:
-    recipe = load_recipe(name, {} if config is None else read_settings(AnyPath.of(config)), values)
-    follow_earlier_run(recipe, None)
+def show(request: Request, as_json: bool) -> None:
+    recipe = load_recipe(request.recipe, *request.layers())
+    follow_earlier_run(recipe)
     Training(recipe)
-    plan = recipe._plan
+    planner, effort = recipe.planner, recipe.config.effort
     if as_json:
-        choices = {own.key: {"value": own.value, "reason": own.reason} for own in plan.choices} if plan else {}
-        facts, seconds = (plan.facts, round(plan.seconds)) if plan else ([], None)
-        say(json.dumps({"effort": recipe.config.effort, "data": facts, "keys": choices, "seconds": seconds}))
-    elif plan is None:
-        say(
-            why_unplanned(recipe)
-            or f"The recipe {recipe.name} makes no plan. `polytrain recipes` shows its fixed keys."
-        )
+        keys = {key: {"value": value, "reason": reason} for key, (value, reason) in planner.choices.items()}
+        seconds = round(planner.seconds) if effort else None
+        say(json.dumps({"effort": effort, "data": planner.facts, "keys": keys, "seconds": seconds}))
+    elif effort is None:
+        say(f"{recipe.name} makes no plan with effort=null. `polytrain recipes {recipe.name}` shows its keys.")
     else:
-        settings = [f"{own.key}={_written(own.value)}" for own in plan.choices]
-        width = max(map(len, settings))
-        say(
-            "The data has",
-            *(f"  {fact}" for fact in plan.facts),
-            "",
-            f"The plan for effort={recipe.config.effort} is",
-        )
-        say(*(f"  {text:<{width}}  {own.reason}" for text, own in zip(settings, plan.choices, strict=True)))
-        say("", f"The estimated time is {_duration(plan)} on two cores of a laptop. A key that you give wins.")
+        rows = [(f"  {_written(key, value)}", reason) for key, (value, reason) in planner.choices.items()]
+        say("The data has", *(f"  {fact}" for fact in planner.facts), "")
+        say(f"The plan for effort={effort} is", *table(rows), "")
+        minutes = max(1, round(planner.seconds / 60))
+        time = f"{minutes / 60:.0f} hours" if minutes >= 120 else counted(minutes, "minute")
+        say(f"The estimated time is {time} on two cores of a laptop. A key that you give wins.")
 
 
-def summary(recipe: Recipe) -> list[str]:
+def summary(planner: Planner) -> Iterator[str]:
     """For the start of a run."""
-    if (plan := recipe._plan) is None:
-        return [why] if (why := why_unplanned(recipe)) else []
-    shown = (
-        "model.backbone",
-        "data.size",
-        "augment.crop",
-        "batch_size",
-        "epochs" if recipe.config.steps is None else "",
-    )
-    chosen = [
-        own for own in plan.choices if own.key in shown and own.key not in plan.given and own.value is not None
-    ]
-    settings = " ".join(f"{own.key}={_written(own.value)}" for own in chosen)
-    return (
-        [f"Planned for effort={recipe.config.effort}: {settings}. `polytrain plan` gives the reasons."]
-        if chosen
-        else []
-    )
+    shown = {"model.backbone", "data.size", "augment.crop", "batch_size"}
+    shown = (shown | {"epochs"} if planner.config.steps is None else shown) - planner.given.keys()
+    if chosen := [
+        _written(key, value) for key, (value, _) in planner.choices.items() if key in shown and value
+    ]:
+        yield f"Planned for effort={planner.config.effort}: {' '.join(chosen)}. `polytrain plan` gives the reasons."
 
 
-def why_unplanned(recipe: Recipe) -> str | None:
-    if not recipe._old_key or "effort" in recipe._chosen or "_planner" not in vars(type(recipe)):
-        return None
-    return (
-        f"As {recipe._old_key} is given, the run keeps the network and the fixed defaults of version 0.1.0. To fit the "
-        "other keys to the data, add effort=default."
+def _written(key: str, value: object) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+
+
+def show_keys(name: str) -> None:
+    recipe = load_recipe(name)
+    say(
+        *config_text({"recipe": recipe.name}).splitlines(), *_described(recipe.config, recipe.planner.open_keys)
     )
 
 
-def _written(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
-def _duration(plan: Plan) -> str:
-    minutes = max(1, round(plan.seconds / 60))
-    return f"{minutes / 60:.0f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"
+def _described(config: BaseModel, open_keys: Collection[str], prefix: str = "") -> Iterator[str]:
+    """The lines of `config` as YAML, with each key's description in a comment above it."""
+    values = config.model_dump(mode="json")
+    for name, field in type(config).model_fields.items():
+        if isinstance(section := getattr(config, name), BaseModel):
+            yield from (
+                "",
+                f"{name}:",
+                *(f"  {line}" for line in _described(section, open_keys, f"{prefix}{name}.")),
+            )
+        else:
+            yield from (f"# {line}" for line in textwrap.wrap(description(field), 96, break_on_hyphens=False))
+            yield from config_text({name: AUTO if prefix + name in open_keys else values[name]}).splitlines()

@@ -1,18 +1,20 @@
-"""`polytrain tune`."""
+"""`polytrain tune` and `polytrain find-lr`."""
 
 import shlex
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from polytrain.cli.messages import say
+from polytrain.cli.request import Request
+from polytrain.data.io.files import is_sheet
 from polytrain.errors import PolytrainError
 from polytrain.families.assembly import Training
-from polytrain.families.common import settings
-from polytrain.families.common.planning import AUTO
-from polytrain.families.common.settings import Settings
-from polytrain.families.loading import follow_earlier_run, load_recipe, read_settings
+from polytrain.families.common import outputs, settings
+from polytrain.families.common.settings import AUTO, Settings
+from polytrain.families.loading import follow_earlier_run, load_recipe
 from polytrain.runs.record import config_text
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.paths import starts_with
 from polytrain.tuning.search import TIME_LIMIT, search
 from polytrain.tuning.trial import Job, Options
 from polytrain.utils import durations
@@ -22,30 +24,28 @@ _HEADING = "# polytrain tune found these keys fastest on one machine.\n"
 _TUNED = ("backend", "precision", "compile", "threads", "data.workers")
 
 
-def tune(name: str, config: str | None, values: Settings, out: str | None, time_limit: str | None) -> None:
-    file = None if out is None else Path(out).expanduser()
-    if (
-        file is not None
-        and file.exists()
-        and not (file.is_file() and file.read_bytes().startswith(_HEADING.encode()))
-    ):
+def tune(request: Request, time_limit: str | None) -> None:
+    file = None if request.out is None else Path(request.out).expanduser()
+    if file is not None and file.exists() and not starts_with(file, _HEADING.encode()):
         raise PolytrainError(f"{file} exists, and tune did not write it. Choose another --out.")
     seconds = TIME_LIMIT if time_limit is None else durations.to_seconds(time_limit, "--time-limit")
     if seconds is None:
         raise PolytrainError(f"--time-limit is {time_limit}. Give a time, such as 90s or 15min.")
-    values = settings.merged({} if config is None else read_settings(AnyPath.of(config)), values)
-    recipe = load_recipe(name, values)
-    fixed = {key: own for key, own in recipe._chosen.items() if key in _TUNED and _is_set(key, own, values)}
-    found = search(partial(_job, name, values), fixed, None, seconds, progress=True)
+    values = settings.merged(*request.layers())
+    recipe, given = load_recipe(request.recipe, values), settings.flat(values)
+    # A recipe's file may list every key, so there a default does not count as a choice.
+    chosen = {key: value for key, value in recipe.planner.given.items() if key in _TUNED and value is not None}
+    fixed = {key: value for key, value in chosen.items() if value != "fp32" or key in given}
+    found = search(partial(_job, request.recipe, values), fixed, None, seconds, progress=True)
 
-    choice = {key: own for key, own in fixed.items() if key in settings.flat(values)} | found.options
+    choice = {key: value for key, value in fixed.items() if key in given} | found.options
     keys = [f"{key}={str(value).lower()}" for key, value in choice.items() if key != "backend"]
     say(*str(found).split("\n"), "")
     if file is not None:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             # A fraction is text until the recipe has read it.
-            given, read = settings.flat(values), settings.flat(recipe.config.model_dump())
+            read = settings.flat(recipe.config.model_dump())
             numbers = {
                 key: read[key] for key in given if isinstance(read.get(key), float) and given[key] != AUTO
             }
@@ -57,18 +57,30 @@ def tune(name: str, config: str | None, values: Settings, out: str | None, time_
     say(f"The flags to use: {shlex.join(['--backend', found.options['backend'], *keys])}")
 
 
-def _is_set(key: str, value: object, values: Settings) -> bool:
-    """A recipe's file may list every key, so there a default does not count as a choice."""
-    return value is not None and (value != "fp32" or key in settings.flat(values))
-
-
 def _job(name: str, values: Settings, options: Options) -> Job:
     recipe = load_recipe(name, values, settings.nested({"eval.enabled": False, **options}))
-    follow_earlier_run(recipe, None)
-    training, config = Training(recipe), recipe.config
+    follow_earlier_run(recipe)
+    training, config, usual = Training(recipe), recipe.config, recipe.data.workers
     reuse_freed_memory()
-    trainer = training.trainer(phases=dict.fromkeys([*recipe.phases()][-1:], 0))
+    trainer = training.trainer(phases=dict.fromkeys([*recipe.lifecycle.phases()][-1:], 0))
     steps = config.epochs * training.plan.steps_per_epoch if config.steps is None else config.steps
-    workers = [{"data.workers": count} for count in (0, 2 * recipe.workers) if count != recipe.workers]
-    arguments = {"batch_size": config.batch_size, "drop_last": training.drop_last}
-    return Job(trainer, training.data, arguments, steps, tuple(workers))
+    workers = [{"data.workers": count} for count in (0, 2 * usual) if count != usual]
+    return Job(trainer, training.data, training.batching, steps, tuple(workers))
+
+
+def find_lr(request: Request, options: dict[str, Any]) -> None:
+    recipe = load_recipe(request.recipe, *request.layers())
+    picture = Path(request.out or f"{recipe.name}-lr.png").expanduser()
+    if picture.suffix.lower() != ".png":
+        raise PolytrainError(f"--out is the curve's picture, and {picture} is no PNG file. End it in .png.")
+    if picture.exists() and not is_sheet(picture):
+        raise PolytrainError(
+            f"The curve would replace {picture}, which polytrain did not draw. Choose another --out."
+        )
+    training = Training(recipe)
+    trainer = training.trainer()
+    curve = trainer.find_lr(training.data, **training.batching, **options)
+    if trainer.strategy.rank == 0:
+        outputs.save_sheet(picture, curve.draw())
+        advice = "No rate is suggested" if curve.suggestion is None else f"Suggested: lr={curve.suggestion:g}"
+        say(f"{advice} (the recipe has lr={recipe.config.lr:g}). The curve is in {picture}")

@@ -15,7 +15,7 @@ from polytrain.ops import Tensor
 TIMM = "timm/"
 
 
-class _Shape(NamedTuple):
+class _ResNetShape(NamedTuple):
     depths: tuple[int, ...]
     bottleneck: bool = True
     groups: int = 1
@@ -23,11 +23,11 @@ class _Shape(NamedTuple):
 
 
 _SHAPES = {
-    "resnet18": _Shape((2, 2, 2, 2), bottleneck=False),
-    "resnet34": _Shape((3, 4, 6, 3), bottleneck=False),
-    "resnet50": _Shape((3, 4, 6, 3)),
-    "resnet101": _Shape((3, 4, 23, 3)),
-    "resnext50_32x4d": _Shape((3, 4, 6, 3), groups=32, widening=2),
+    "resnet18": _ResNetShape((2, 2, 2, 2), bottleneck=False),
+    "resnet34": _ResNetShape((3, 4, 6, 3), bottleneck=False),
+    "resnet50": _ResNetShape((3, 4, 6, 3)),
+    "resnet101": _ResNetShape((3, 4, 23, 3)),
+    "resnext50_32x4d": _ResNetShape((3, 4, 6, 3), groups=32, widening=2),
 }
 
 
@@ -78,13 +78,17 @@ def for_bands(kernel: np.ndarray, bands: int) -> np.ndarray:
 
 class _Block(nn.Module):
     def __init__(
-        self, shape: _Shape, inputs: int, width: int, stride: int, dilations: tuple[int, int], frozen: bool
+        self,
+        shape: _ResNetShape,
+        inputs: int,
+        width: int,
+        stride: int,
+        dilations: tuple[int, int],
+        frozen: bool,
     ) -> None:
         self.outputs, self.bottleneck = width * (4 if shape.bottleneck else 1), shape.bottleneck
         inner = width * shape.widening
-        self.conv1 = (
-            conv(inputs, inner, 1) if shape.bottleneck else conv(inputs, inner, 3, stride, dilations[0])
-        )
+        self.conv1 = conv(inputs, inner, *((1,) if shape.bottleneck else (3, stride, dilations[0])))
         self.bn1 = nn.BatchNorm2d(inner, frozen=frozen)
         if shape.bottleneck:
             self.conv2 = conv(inner, inner, 3, stride, dilations[0], shape.groups)
@@ -137,9 +141,8 @@ class ResNet(nn.Module):
                 stride, dilation = 1, dilation * stride
             reached, blocks = reached * stride, []
             for _ in range(depth):
-                blocks.append(
-                    _Block(shape, inputs, width << stage, stride, (before, dilation), frozen_batch_norm)
-                )
+                dilations = before, dilation
+                blocks.append(_Block(shape, inputs, width << stage, stride, dilations, frozen_batch_norm))
                 inputs, stride, before = blocks[-1].outputs, 1, dilation
             setattr(self, f"layer{stage + 1}", nn.Sequential(*blocks))
             self.channels += (inputs,)
@@ -176,29 +179,24 @@ class TimmBackbone(Translated):
         name: str,
         seed: int,
         stages: int | None,
-        output_stride: int,
         side: int | None,
+        *,
+        output_stride: int,
         frozen_batch_norm: bool,
-        bands: int | None = None,
+        bands: int | None,
     ) -> None:
-        self.bands = bands
-        self._options, self._frozen_batch_norm = (
-            (name.removeprefix(TIMM), seed, stages, output_stride, side),
-            frozen_batch_norm,
-        )
+        self.bands, self._frozen_batch_norm = bands, frozen_batch_norm
+        self._options = name.removeprefix(TIMM), seed, stages, output_stride, side
         self.freeze(0)
 
     def _features(self, weights: bool | str) -> Any:
-        able: list[Any] = [
-            own
-            for name, own in backends.adapters().items()
-            if name in backends.installed() and hasattr(own, "backbone")
-        ]
-        if not able:
-            raise PolytrainError(
-                'A backbone of timm needs torch too. Run `pip install ".[timm]"` in polytrain\'s folder.'
-            )
-        return able[0].backbone(*self._options, weights, self.bands or 3)
+        for name in backends.installed():
+            features = backends.adapters()[name].timm_backbone(*self._options, weights, self.bands or 3)
+            if features is not None:
+                return features
+        raise PolytrainError(
+            'A backbone of timm needs torch too. Run `pip install ".[timm]"` in polytrain\'s folder.'
+        )
 
     def freeze(self, parts: int) -> None:
         """As `ResNet.freeze`."""

@@ -79,8 +79,8 @@ class ConvNeXt(nn.Module):
         self.multiple = 2 << stages
         """Each halving drops what is left over, so sides that are not a multiple of this lose their last pixels."""
         self.stem = nn.Sequential(nn.Conv2d(bands or 3, shape.width, 4, 4), nn.LayerNorm(shape.width, _EPS))
-        each = zip((shape.width, *self.channels), self.channels, shape.depths, strict=False)
-        self.stages = nn.ModuleList(_Stage(*own, shape.is_convolutional) for own in each)
+        sizes = zip((shape.width, *self.channels), self.channels, shape.depths, strict=False)
+        self.stages = nn.ModuleList(_Stage(*stage, shape.is_convolutional) for stage in sizes)
         self.head = _Pooling(self.channels[-1]) if pooled and stages == len(shape.depths) else None
 
     def stage_patterns(self) -> list[str]:

@@ -16,14 +16,14 @@ from polytrain.utils import tree
 TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4, "fp16": 0.05, "bf16": 0.05}
 
 
-class Comparison(NamedTuple):
+class StageDifference(NamedTuple):
     stage: str
     largest: float
     first_different: str | None
     """The first tensor, in the order of the model, that differs by more than the tolerance."""
 
 
-def compare(recipe: Recipe, steps: int, tolerance: float) -> Iterator[Comparison]:
+def compare(recipe: Recipe, steps: int, tolerance: float) -> Iterator[StageDifference]:
     """Stops after the first stage with a difference."""
     training = Training(recipe)
     # Dropout's masks differ between backends.
@@ -38,7 +38,7 @@ def compare(recipe: Recipe, steps: int, tolerance: float) -> Iterator[Comparison
         (stage, reference), *others = results
         gaps = {name: max(_gap(value, other[name]) for _, other in others) for name, value in reference.items()}
         first = next((name for name, gap in gaps.items() if gap > tolerance), None)
-        yield Comparison(stage, max(gaps.values()), first)
+        yield StageDifference(stage, max(gaps.values()), first)
         if first is not None:
             return
 

@@ -2,18 +2,15 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from polytrain.errors import PolytrainError
 from polytrain.families.common import results, settings
-from polytrain.families.common.predicting import Found, Prediction
-from polytrain.families.common.recipe import Recipe
+from polytrain.families.common.predicting import Predictions, Predictor
+from polytrain.families.common.results import Prediction
 from polytrain.families.loading import open_run
 from polytrain.storage.paths import Location
-from polytrain.trainer import Trainer
 
 
 def predict(
@@ -21,7 +18,7 @@ def predict(
     files: Location | Iterable[Location],
     *,
     out: Location | None = None,
-    keys: Mapping[str, Any] | None = None,
+    keys: Mapping[str, object] | None = None,
     best: bool = False,
     recipe: Location | None = None,
 ) -> list[Prediction]:
@@ -40,47 +37,38 @@ def predict(
     """
     given = [files] if isinstance(files, (str, os.PathLike)) else list(files)
     script = None if recipe is None else os.fspath(recipe)
-    chosen, trainer, paths = opened(os.fspath(run), script, settings.nested(keys or {}), best, given)
+    predictor, found, paths = start(os.fspath(run), script, settings.nested(keys or {}), best, given)
     if out is None:
-        return [own for _, own in chosen.predictions(trainer, paths)]
+        return [prediction for _, prediction in found]
     kept: list[Prediction] = []
 
-    def keeping() -> Found:
-        for image, own in chosen.predictions(trainer, paths):
-            kept.append(own)
-            yield image, own
+    def keeping() -> Predictions:
+        for image, prediction in found:
+            kept.append(prediction)
+            yield image, prediction
 
-    with writing_to(Path(out).expanduser()) as folder:
-        chosen.write_predictions(keeping(), paths, folder)
+    with results.writing_to(Path(out).expanduser()) as folder:
+        predictor.write(keeping(), paths, folder)
     return kept
 
 
-def opened(
+def start(
     run: str, script: str | None, values: settings.Settings, best: bool, files: Iterable[Location]
-) -> tuple[Recipe, Trainer, list[Path]]:
-    named = [path for own in files for path in _matches(Path(own).expanduser())]
+) -> tuple[Predictor, Predictions, list[Path]]:
+    """The run's predictor, its predictions, which are made as they are asked for, and their files."""
+    named = [path for pattern in files for path in _matches(Path(pattern).expanduser())]
     recipe, trainer = open_run(run, recipe=script, overrides=values, best=best)
-    is_asked = "threshold" in (values.get("eval") or {}) and "threshold" not in (values.get("pictures") or {})
-    if is_asked and hasattr(recipe.config.pictures, "threshold"):
+    given, pictures, predictor = settings.flat(values), recipe.config.pictures, recipe.predictor
+    if "eval.threshold" in given and "pictures.threshold" not in given and hasattr(pictures, "threshold"):
         # What the user asks to keep, they want to see.
-        recipe.config.pictures.threshold = recipe.config.eval.threshold
-    paths = [own for path in named for own in (recipe.find_inputs(path) if path.is_dir() else [path])]
-    if not paths:
+        pictures.threshold = float(given["eval.threshold"])
+    inputs = (file for path in named for file in (predictor.find_inputs(path) if path.is_dir() else [path]))
+    if not (paths := list(dict.fromkeys(inputs))):
         raise PolytrainError("There is nothing to predict. Give files, or folders of them, after the run.")
-    return recipe, trainer, list(dict.fromkeys(paths))
+    return predictor, predictor.predict_files(trainer.predict, paths), paths
 
 
 def _matches(path: Path) -> list[Path]:
     if found := [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
         return found
     raise PolytrainError(f"{path} does not exist. Give files, or folders or glob patterns of them.")
-
-
-@contextmanager
-def writing_to(out: Path) -> Iterator[Path]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with results.listing_results(out):
-            yield out
-    except OSError as error:
-        raise PolytrainError(f"Cannot write to {out}: {error.strerror}. Choose another folder.") from None

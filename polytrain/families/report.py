@@ -4,24 +4,22 @@ import base64
 import heapq
 import io
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from polytrain.data import Loader, Transformed
 from polytrain.errors import PolytrainError, printable
-from polytrain.families.common import predicting
 from polytrain.families.common.recipe import Recipe
-from polytrain.state import Trainer
-from polytrain.storage import legacy
-from polytrain.storage.paths import AnyPath, replace_text
-from polytrain.utils import lettering, tree
+from polytrain.storage.paths import replace_text, starts_with
+from polytrain.trainer import Trainer
 
-_WORST, _MOST_MATRIX_CLASSES, _MOST_CONFUSIONS = 24, 40, 30
+Columns = dict[str, dict[str, float]]
+"""Scores by their kind, and then by class."""
+_Confusions = Counter[tuple[int, int]]
+_WORST, _MOST_MATRIX_CLASSES, _MOST_PAIRS = 24, 40, 30
 _START = '<!doctype html><meta charset="utf-8"><meta name="generator" content="polytrain report">'
 _STYLE = """body{font:15px system-ui,sans-serif;margin:2em}table{border-collapse:collapse}
 td,th{padding:.2em .6em;text-align:right;border-bottom:1px solid #ddd}th:first-child{text-align:left}
@@ -29,12 +27,10 @@ figure{display:inline-block;vertical-align:top;margin:0 1em 1em 0}
 figcaption{font-size:12px;overflow-wrap:anywhere;width:0;min-width:100%}"""
 
 
-def by_class(
-    scores: Mapping[str, float], classes: Sequence[str]
-) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+def by_class(scores: Mapping[str, float], classes: Sequence[str]) -> tuple[dict[str, float], Columns]:
     """The scores of all the data, and by kind those whose keys end in a class's name."""
     overall: dict[str, float] = {}
-    columns: dict[str, dict[str, float]] = {}
+    columns: Columns = {}
     known = set(classes)
     for key, value in scores.items():
         parts = key.split("/")
@@ -44,13 +40,17 @@ def by_class(
         else:
             overall[key] = value
     # A class may be called as a score is.
-    for kind in [kind for kind, own in columns.items() if len(own) < len(known)]:
+    for kind in [kind for kind, column in columns.items() if len(column) < len(known)]:
         overall |= {f"{kind}/{name}": value for name, value in columns.pop(kind).items()}
-    return overall, {kind.rpartition("/")[2]: own for kind, own in columns.items()}
+    return overall, {kind.rpartition("/")[2]: column for kind, column in columns.items()}
+
+
+def class_rows(columns: Columns, classes: Sequence[str], digits: int) -> list[list[str]]:
+    return [[name, *(f"{column[name]:.{digits}f}" for column in columns.values())] for name in classes]
 
 
 def require_free(path: Path) -> None:
-    if path.is_dir() or (path.exists() and not legacy.starts_with(AnyPath(str(path)), _START.encode())):
+    if path.is_dir() or (path.exists() and not starts_with(path, _START.encode())):
         raise PolytrainError(
             f"The report would replace {path}, which is no earlier report. Give another file, such as report.html."
         )
@@ -58,39 +58,30 @@ def require_free(path: Path) -> None:
 
 def write(path: Path, title: str, recipe: Recipe, trainer: Trainer, scores: Mapping[str, float]) -> None:
     """All processes call this."""
-    confusions: Counter[tuple[int, int]] = Counter()
+    confusions: _Confusions = Counter()
     worst: list[tuple[float, int, str]] = []
-    samples = recipe.for_scoring(recipe.split("val"))
-    names = samples.names()
-    for number, (image, targets, outputs) in enumerate(_outputs(recipe, trainer, samples)):
-        error, remark, truth, predicted = recipe.judge(targets, outputs)
+    samples, classes = recipe.data.for_scoring(recipe.data.split("val")), recipe.classes
+    names, width = samples.names(), len(classes) + 1
+    for number, (image, targets, outputs) in enumerate(recipe.predictor.outputs(trainer.predict, samples)):
+        error, remark, truth, predicted = recipe.predictor.mistake(targets, outputs)
         if truth is not None and predicted is not None:
-            width = len(recipe.classes) + 1
             cells, counts = np.unique((truth + 1) * width + predicted + 1, return_counts=True)
-            confusions.update(
-                {
-                    (cell // width - 1, cell % width - 1): n
-                    for cell, n in zip(cells.tolist(), counts.tolist(), strict=True)
-                }
-            )
+            for cell, count in zip(cells.tolist(), counts.tolist(), strict=True):
+                confusions[cell // width - 1, cell % width - 1] += count
         if error > 0 and (len(worst) < _WORST or error > worst[0][0]):
-            figure = _figure(recipe.draw(image, targets, outputs), f"{names[number]}: {remark}")
+            figure = _figure(recipe.predictor.draw(image, targets, outputs), f"{names[number]}: {remark}")
             (heapq.heappush if len(worst) < _WORST else heapq.heapreplace)(worst, (error, -number, figure))
     if trainer.strategy.rank:
         return
-    overall, columns = by_class(scores, recipe.classes)
-    columns = columns or _from_confusions(confusions, recipe.classes)
+    overall, columns = by_class(scores, classes)
+    columns = columns or _from_confusions(confusions, classes)
     parts = [
         f"{_START}<title>{_text(title)}</title><style>{_STYLE}</style><h1>{_text(title)}</h1>",
         _table(["", "score"], ([key, f"{value:.4f}"] for key, value in overall.items())),
         "<h2>By class</h2>",
-        _table(
-            ["", *columns],
-            ([name, *(f"{own[name]:.3f}" for own in columns.values())] for name in recipe.classes),
-        ),
-        *_confusions(confusions, recipe.classes),
+        _table(["", *columns], class_rows(columns, classes, 3)),
+        *_confusions(confusions, classes),
         "<h2>The worst samples</h2>",
-        *(f"<p>{_text(line)}</p>" for line in lettering.legend(recipe.classes)),
         *(figure for _, _, figure in sorted(worst, reverse=True)),
     ]
     try:
@@ -100,30 +91,20 @@ def write(path: Path, title: str, recipe: Recipe, trainer: Trainer, scores: Mapp
         raise PolytrainError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def _outputs(recipe: Recipe, trainer: Trainer, samples: Any) -> Iterator[tuple[np.ndarray, Any, Any]]:
-    plain = Transformed(samples, recipe.transform(training=False), recipe.targets)
-    for batch in predicting.batches(map(plain.__getitem__, range(len(plain))), lambda own: own[0], 64):
-        outputs = trainer.predict(
-            Loader(batch, batch_size=1 if recipe.windows else 16, windows=recipe.windows, batched=False)
-        )
-        rows = outputs if isinstance(outputs, list) else tree.split_rows(outputs)
-        yield from ((*pair, own) for pair, own in zip(batch, rows, strict=True))
-
-
-def _from_confusions(
-    confusions: Counter[tuple[int, int]], classes: Sequence[str]
-) -> dict[str, dict[str, float]]:
-    totals: list[Counter[int]] = [Counter(), Counter()]
-    for pair, count in confusions.items():
-        for own, label in zip(totals, pair, strict=True):
-            own[label] += count
+def _from_confusions(confusions: _Confusions, classes: Sequence[str]) -> Columns:
+    true, found = np.zeros((2, len(classes) + 1))
+    for (truth, predicted), count in confusions.items():
+        true[truth] += count
+        found[predicted] += count
     return {
-        kind: {name: confusions[at, at] / own[at] if own[at] else np.nan for at, name in enumerate(classes)}
-        for kind, own in zip(("recall", "precision"), totals, strict=True)
+        kind: {
+            name: confusions[at, at] / totals[at] if totals[at] else np.nan for at, name in enumerate(classes)
+        }
+        for kind, totals in {"recall": true, "precision": found}.items()
     }
 
 
-def _confusions(confusions: Counter[tuple[int, int]], classes: Sequence[str]) -> list[str]:
+def _confusions(confusions: _Confusions, classes: Sequence[str]) -> list[str]:
     if not confusions:
         return []
     names = dict(enumerate(classes)) | ({-1: "(nothing)"} if min(map(min, confusions)) < 0 else {})
@@ -131,23 +112,17 @@ def _confusions(confusions: Counter[tuple[int, int]], classes: Sequence[str]) ->
         wrong = [[names[a], names[b], f"{count:,}"] for (a, b), count in confusions.most_common() if a != b]
         return [
             "<h2>The most frequent confusions</h2>",
-            _table(["true", "predicted", "count"], wrong[:_MOST_CONFUSIONS]),
+            _table(["true", "predicted", "count"], wrong[:_MOST_PAIRS]),
         ]
     rows = []
     for truth, name in names.items():
         counts = [confusions[truth, predicted] for predicted in names]
-        cells = (
-            f'<td style="background:rgba(70,130,220,{0.7 * own / max(sum(counts), 1):.2f})">{own:,}'
-            for own in counts
-        )
+        shade = 0.7 / max(sum(counts), 1)
+        cells = (f'<td style="background:rgba(70,130,220,{shade * count:.2f})">{count:,}' for count in counts)
         rows.append(f"<tr><th>{_text(name)}{''.join(cells)}")
     head = "".join(f"<th>{_text(name)}" for name in ["", *names.values()])
-    return [
-        "<h2>Confusion matrix</h2><p>Each row is a true class, and each column a predicted one.</p>",
-        f"<table><tr>{head}",
-        *rows,
-        "</table>",
-    ]
+    title = "<h2>Confusion matrix</h2><p>Each row is a true class, and each column a predicted one.</p>"
+    return [title, f"<table><tr>{head}", *rows, "</table>"]
 
 
 def _text(text: str) -> str:

@@ -31,7 +31,7 @@ TINY_CLASSIFICATION = ["classification", *TINY, "data.size=16"]
 
 @pytest.fixture
 def voc(tmp_path):
-    Segmentation({"augment.crop": 32}).write_synthetic(tmp_path / "voc", 12)
+    Segmentation({"augment.crop": 32}).data.write_synthetic(tmp_path / "voc", 12)
     return tmp_path / "voc"
 
 
@@ -48,7 +48,7 @@ def test_digits_reaches_096_and_its_run_opens_on_any_backend(backend, cli, tmp_p
         scores = json.loads(cli("eval", run, "--backend", other, "--json").out)
         assert scores["val/loss"] == pytest.approx(summary["metrics"]["val/loss"], abs=1e-5)
 
-    sample = next(sample for sample in Digits().split("val") if sample.label == 4)
+    sample = next(sample for sample in Digits().data.split("val") if sample.label == 4)
     Image.fromarray(255 - sample.image[..., 0]).resize((64, 64), Image.NEAREST).save("=four.png")
     cli("predict", run, "=four.png", "--out", "found")
     [row] = csv.DictReader((tmp_path / "found/predictions.csv").read_text().splitlines())
@@ -80,10 +80,11 @@ def test_segmentation_learns_draws_and_predicts(backend, charts, cli, voc, tmp_p
 
 
 def test_classification_learns_from_class_folders_and_scores_a_bare_weights_file(backend, cli, tmp_path):
-    Classification({"data.size": 16}).write_synthetic(tmp_path / "photos", 48)
+    Classification({"data.size": 16}).data.write_synthetic(tmp_path / "photos", 48)
     data = ["--data", "photos", "--backend", backend]
     options = [
         "epochs=15",
+        "batch_size=16",
         "lr=0.02",
         "optimizer.backbone_lr_scale=1",
         "augment.area=[0.9,1]",
@@ -292,3 +293,9 @@ def test_real_process_exits_with_2_and_one_line(backend, tmp_path):
 def test_diverged_run_exits_with_1(cli, tmp_path):
     errors = cli("train", "digits", "lr=1e30", "optimizer.name=sgd", "--out", "run", status=1).err
     assert "not finite" in errors and read_summary(tmp_path / "run")["status"] == "failed"
+
+
+def test_python_recipe_is_executed_once(cli, tmp_path):
+    script = "from polytrain.families.classification import Digits as recipe\nprint('executed')\n"
+    (tmp_path / "once.py").write_text(script)
+    assert cli("train", "once.py", "steps=1", "--out", "run").out.count("executed") == 1

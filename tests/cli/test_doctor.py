@@ -2,7 +2,7 @@ from importlib.metadata import distributions
 
 import pytest
 
-from polytrain import backends
+from polytrain import backends, errors
 from polytrain.cli import doctor
 from polytrain.utils.collisions import library_collisions
 
@@ -58,3 +58,22 @@ def test_diagnosis_of_torch_chooses_no_gpu_and_sets_nothing(torch, monkeypatch):
     found = {finding.what: finding for finding in backends.adapters()["torch"].diagnose()}
     assert found["torch"].detail.endswith("V100") and found["device cuda"].detail == "2 GPUs"
     assert not found["precision bf16"].works and not torch.backends.cudnn.benchmark
+
+
+def test_doctor_knows_mlflows_light_package(cli, monkeypatch):
+    def version(package):
+        if package != "mlflow-skinny":
+            raise doctor.PackageNotFoundError(package)
+        return "3.0"
+
+    monkeypatch.setattr(doctor, "version", version)
+    monkeypatch.setattr(doctor, "distributions", list)
+    monkeypatch.setattr(backends, "adapters", dict)
+    assert ["yes", "MLflow", "mlflow-skinny", "3.0"] in map(str.split, cli("doctor").out.splitlines())
+
+
+@pytest.mark.parametrize("package", ["cyclopts", "pydantic"])
+def test_the_command_names_the_extra_that_it_lacks(cli, monkeypatch, package):
+    monkeypatch.setattr(errors, "find_spec", lambda name: None if name == package else name)
+    message = cli("train", "digits", status=2).err
+    assert package in message and 'pip install ".[recipes]"' in message

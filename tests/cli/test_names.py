@@ -79,13 +79,13 @@ def test_odd_names_of_classes_files_and_folders_go_through_every_command(backend
 
 @pytest.mark.parametrize("recipe", ["segmentation", "detection", "video", "volume"])
 def test_every_kind_of_file_is_read_and_predicted_under_odd_names(charts, shown, recipe):
-    small_recipe(recipe).write_synthetic(Path(LATIN), 4)
+    small_recipe(recipe).data.write_synthetic(Path(LATIN), 4)
     classes = small_recipe(recipe, data__root=LATIN).classes
     for file in (*Path(LATIN).glob("*.json"), *Path(LATIN).glob("class_names.txt")):
         odd = json.dumps("[/x]$" + CONTROL + LATIN)[1:-1] if file.suffix == ".json" else "[/x]$\x1b"
         file.write_text(file.read_text().replace(classes[-1], odd))
     shown("train", recipe, "--data", LATIN, "--out", "run", *flags(recipe), "steps=0", "batch_size=2")
-    source = small_recipe(recipe).find_inputs(Path(LATIN))[0]
+    source = small_recipe(recipe).predictor.find_inputs(Path(LATIN))[0]
     Path("new").mkdir()
     for name in NAMES:
         Path("new", name + "".join(source.suffixes)).write_bytes(source.read_bytes())

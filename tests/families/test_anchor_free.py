@@ -10,6 +10,7 @@ from polytrain.data import Sample
 from polytrain.data.transforms import FitInside
 from polytrain.families import convnext
 from polytrain.families.assembly import Training
+from polytrain.families.common.optimizers import make_optimizer
 from polytrain.families.detection import aligned_loss
 from polytrain.families.detection.anchor_free import _cells
 from polytrain.families.detection.mosaic import Mosaic
@@ -29,7 +30,7 @@ def test_convnext_is_timms(torch, backend, name):
     theirs = pytest.importorskip("timm").create_model(name, num_classes=0, ls_init_value=0.5).eval()
     images = torch.randn(2, 64, 72, 3)
     trainer = Trainer(convnext.ConvNeXt(name, pooled=True), backend=backend)
-    trainer.load({key: own.numpy() for key, own in theirs.state_dict().items()})
+    trainer.load({key: weight.numpy() for key, weight in theirs.state_dict().items()})
     expected = theirs(images.movedim(-1, 1)).detach().numpy()
     np.testing.assert_allclose(trainer.predict(images.numpy())[-1][:, 0, 0], expected, atol=1e-4)
 
@@ -58,7 +59,7 @@ def test_the_loss_is_that_of_a_loop_over_the_boxes(torch, monkeypatch, most_pair
         ).all(1)
         alignment = logits[0, :, label].sigmoid().sqrt() * iou**6 * is_inside
         taken = [cell for cell in alignment.topk(10).indices.tolist() if alignment[cell] > 0]
-        for cell in (own for own in taken if iou[own] > fits[own]):
+        for cell in (cell for cell in taken if iou[cell] > fits[cell]):
             fits[cell], owners[cell], wanted[0, cell] = iou[cell], box, 0
             wanted[0, cell, label] = alignment[cell] / alignment.max() * iou[taken].max()
     quality = wanted.sum(-1)
@@ -103,7 +104,7 @@ def test_the_backends_agree(both_backends, cli, name):
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.sampled("torch-*", "tf-detection")
 def test_resumes_exactly_and_exports_what_it_predicts(backend, cli, name, tmp_path):
-    built_in(name)().write_synthetic(tmp_path / "data", 8)
+    built_in(name)().data.write_synthetic(tmp_path / "data", 8)
     common = [name, "--data", "data", "--backend", backend, *BACKBONE, *SMALL[name], "precision=bf16"]
     common += ["eval.threshold=0.001"] * (name == "detection")
     cli("train", *common, "steps=6", "--out", "whole")
@@ -125,13 +126,15 @@ def test_each_earlier_stage_learns_more_slowly():
     keys = {"effort": None, "batch_size": 2, "data": {"synthetic": 4}, "model": {"backbone": "convnext_atto"}}
     recipe = load_recipe("classification", keys, {"optimizer": {"backbone_lr_scale": 0.5, "layer_decay": 0.1}})
     network = Training(recipe).network
-    groups = recipe.optimizer(network, 10).resolve(list(polytrain.nn.module.named_weights(network)))
+    groups = make_optimizer(recipe.config.optimizer, network, recipe.schedule(10)).resolve(
+        list(polytrain.nn.module.named_weights(network))
+    )
     scales = {name: group.lr_scale(0) for group in groups for name in group.parameters}
     names = [
         "head.bias",
         "backbone.head.norm.bias",
         *(f"backbone.stages.{at}.blocks.0.gamma" for at in (3, 2, 1, 0)),
     ]
-    assert [scales[own] for own in [*names, "backbone.stem.0.bias"]] == pytest.approx(
+    assert [scales[name] for name in [*names, "backbone.stem.0.bias"]] == pytest.approx(
         [1, 0.5, 0.5, 0.05, 5e-3, 5e-4, 5e-4]
     )

@@ -14,7 +14,7 @@ from sklearn.metrics import confusion_matrix, jaccard_score
 import polytrain
 from polytrain.cli import main
 from polytrain.export import checking
-from polytrain.families.common.tiles import tiles
+from polytrain.families.common.samples import tiles
 from polytrain.families.detection.selection import in_tiles
 from tests.support import layouts
 from tests.support.layouts import put
@@ -72,7 +72,7 @@ def test_the_test_split_is_scored_by_class_as_scikit_learn_does(cli, run_of):
     found = polytrain.predict(run, run.parent / "set/test/*.png")
     truth, predicted = (
         np.ravel(list(map(layouts.mask, layouts.SPLITS["test"]))),
-        np.ravel([own.mask for own in found]),
+        np.ravel([prediction.mask for prediction in found]),
     )
     each = jaccard_score(truth, predicted, average=None)
     assert scores["test/miou"] == pytest.approx(each.mean(), abs=1e-3)
@@ -107,7 +107,7 @@ def test_real_test_splits_are_scored(cli, shared_data, name, count):
     )
     scores = json.loads(cli("eval", "run", "--split", "test", "--json", "eval.results=found.json").out)
     assert 0 <= scores["test/map"] < 1
-    assert len({own["image_id"] for own in json.loads(Path("found.json").read_text())}) == count
+    assert len({detection["image_id"] for detection in json.loads(Path("found.json").read_text())}) == count
 
 
 @pytest.mark.parametrize("recipe", WRITERS)
@@ -123,10 +123,10 @@ def test_a_reports_matrix_is_scikit_learns_and_it_replaces_only_a_report(cli, ru
     run = run_of("segmentation")
     for _ in range(2):
         cli("eval", run, "--report", "report.html")
-    predicted = np.ravel([own.mask for own in polytrain.predict(run, run.parent / "set/val")])
+    predicted = np.ravel([prediction.mask for prediction in polytrain.predict(run, run.parent / "set/val")])
     wanted = confusion_matrix(np.ravel(list(map(layouts.mask, layouts.SPLITS["val"]))), predicted)
     cells = re.findall(r'<td style="[^"]*">([\d,]+)', Path("report.html").read_text())
-    np.testing.assert_allclose([int(own.replace(",", "")) for own in cells], wanted.ravel(), atol=2)
+    np.testing.assert_allclose([int(cell.replace(",", "")) for cell in cells], wanted.ravel(), atol=2)
     put(Path("mine.html"), "<p>mine")
     assert "no earlier report" in cli("eval", run, "--report", "mine.html", status=2).err
 
@@ -143,7 +143,7 @@ def test_a_video_gives_a_video_and_results_by_frame(cli, run_of, recipe):
     with av.open(annotated) as video:
         assert (len(list(video.decode(video=0))), video.streams.video[0].average_rate) == (3, 5)
     if recipe == "detection":
-        frames = {own["frame"] for own in json.loads(Path("found/detections.json").read_text())}
+        frames = {detection["frame"] for detection in json.loads(Path("found/detections.json").read_text())}
     elif recipe == "classification":
         frames = {
             int(row["frame"])
@@ -151,12 +151,18 @@ def test_a_video_gives_a_video_and_results_by_frame(cli, run_of, recipe):
         }
     else:
         frames = {int(path.stem[-6:]) for path in Path("found").glob("*.png")}
-    assert frames == {own.frame for own in polytrain.predict(run_of(recipe), "clip.mp4")} == {0, 1, 2}
+    assert (
+        frames
+        == {prediction.frame for prediction in polytrain.predict(run_of(recipe), "clip.mp4")}
+        == {0, 1, 2}
+    )
 
 
 def test_predict_takes_globs_and_keys(cli, run_of):
     run = run_of("detection")
-    every = np.concatenate([own.scores for own in polytrain.predict(run, run.parent / "set/images/val")])
+    every = np.concatenate(
+        [prediction.scores for prediction in polytrain.predict(run, run.parent / "set/images/val")]
+    )
     threshold = float(np.sort(every)[-5:-3].mean())
     cli("predict", run, run.parent / "set/**/b?.png", f"eval.threshold={threshold}", "--out", "found")
     assert len(json.loads(Path("found/detections.json").read_text())) == (every > threshold).sum() < len(every)
@@ -171,7 +177,7 @@ def test_predict_joins_modalities_as_training_did(cli, run_of):
     cli("predict", run, run.parent / "set/test", "--out", "found")
     assert sorted(path.name for path in Path("found").glob("*.nii.gz")) == ["c0.nii.gz", "c1.nii.gz"]
     given = [run.parent / f"set/test/c0/c0_{kind}.nii.gz" for kind in layouts.MODALITIES]
-    forwards, backwards = (polytrain.predict(run, own)[0].mask for own in (given, given[::-1]))
+    forwards, backwards = (polytrain.predict(run, paths)[0].mask for paths in (given, given[::-1]))
     np.testing.assert_array_equal(forwards, backwards)
     assert "whose t1 is not among the files" in cli("predict", run, given[0], "--out", "found", status=2).err
 
@@ -216,13 +222,16 @@ def with_onnxruntime(model, path):
 
     session = onnxruntime.InferenceSession(model)
     values = session.run(None, {"image": np.asarray(Image.open(path).convert("RGB"))})
-    return {own.name: value for own, value in zip(session.get_outputs(), values, strict=True)}
+    return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
 
 
 def with_tensorflow(model, path):
     import tensorflow as tf
 
-    return {name: own.numpy() for name, own in tf.saved_model.load(model)(np.asarray(Image.open(path))).items()}
+    return {
+        name: tensor.numpy()
+        for name, tensor in tf.saved_model.load(model)(np.asarray(Image.open(path))).items()
+    }
 
 
 @pytest.mark.slow
@@ -252,9 +261,9 @@ def test_an_end_to_end_export_gives_the_results_of_predict(
 def test_an_export_that_differs_from_the_run_is_not_written(cli, run_of, torch, monkeypatch):
     import polytrain_torch
 
-    opened = polytrain_torch.open_export
+    opened = polytrain_torch.BACKEND.open_export
     monkeypatch.setattr(
-        polytrain_torch,
+        polytrain_torch.BACKEND,
         "open_export",
         lambda *where: lambda given: {"output": opened(*where)(given)["output"] + 1},
     )
@@ -279,4 +288,6 @@ def test_the_recorded_facts_are_enough_to_prepare_an_image(cli, run_of):
         (*(side + -side % step["multiple"] for side in image.shape[:2]), 3), facts["fill"], np.uint8
     )
     padded[:37, :53] = image
-    np.testing.assert_array_equal(padded, open_run(str(run_of("segmentation")))[0].prepare_image(image))
+    np.testing.assert_array_equal(
+        padded, open_run(str(run_of("segmentation")))[0].predictor.prepare_image(image)
+    )

@@ -47,7 +47,9 @@ def test_anchors_matches_losses_and_detections_equal_torchvisions(backend, torch
     )
     trainer = Trainer(recipe.network(), loss=recipe.loss(), **options)
     lively = {
-        name: rng.normal(0, 0.05, own.shape) for name, own in trainer.weights().items() if ".12.weight" in name
+        name: rng.normal(0, 0.05, weight.shape)
+        for name, weight in trainer.weights().items()
+        if ".12.weight" in name
     }
     trainer.load(lively | {"classify.12.bias": np.full(27, -3.0)}, strict=False)
     twin = torchvision_twin(recipe, trainer.weights()).eval()
@@ -56,14 +58,18 @@ def test_anchors_matches_losses_and_detections_equal_torchvisions(backend, torch
     samples = [
         Sample(
             images[0],
-            boxes=np.reshape(own, (-1, 4)).astype(float),
-            box_labels=np.arange(len(own)) % 3,
+            boxes=np.reshape(corners, (-1, 4)).astype(float),
+            box_labels=np.arange(len(corners)) % 3,
             origin=(0, 64, 96),
         )
-        for own in BOXES
+        for corners in BOXES
     ]
-    targets = {key: np.stack([recipe.targets(own)[key] for own in samples]) for key in ("boxes", "labels")}
-    truth = [{"boxes": torch.tensor(own.boxes), "labels": torch.tensor(own.box_labels)} for own in samples]
+    targets = {
+        key: np.stack([recipe.data.targets(sample)[key] for sample in samples]) for key in ("boxes", "labels")
+    }
+    truth = [
+        {"boxes": torch.tensor(sample.boxes), "labels": torch.tensor(sample.box_labels)} for sample in samples
+    ]
     seen = {}
     twin.anchor_generator.register_forward_hook(lambda _, __, found: seen.update(anchors=found))
     twin.head.register_forward_hook(lambda _, __, found: seen.update(outputs=found))
@@ -77,9 +83,9 @@ def test_anchors_matches_losses_and_detections_equal_torchvisions(backend, torch
     for most_pairs in (2**21, 1):
         monkeypatch.setattr(anchors, "_MOST_PAIRS_AN_IMAGE", most_pairs)
         matches = Trainer(Matches(recipe.loss().matcher), **options).predict(targets["boxes"])
-        for own, image in zip(matches[:2], truth, strict=False):
+        for matched, image in zip(matches[:2], truth, strict=False):
             np.testing.assert_array_equal(
-                own, twin.proposal_matcher(box_iou(image["boxes"], seen["anchors"][0]))
+                matched, twin.proposal_matcher(box_iou(image["boxes"], seen["anchors"][0]))
             )
         assert (matches[2] == anchors.BACKGROUND).all() and (matches[0] == anchors.IGNORED).any()
     scores = trainer.evaluate((images, targets))
@@ -87,10 +93,10 @@ def test_anchors_matches_losses_and_detections_equal_torchvisions(backend, torch
     assert scores["loss/boxes"] == pytest.approx(their_losses["bbox_regression"].item(), rel=1e-6)
     outputs = trainer.predict(images)
     for number, theirs in enumerate(expected):
-        found = recipe._selection(*(outputs[key][number] for key in ("boxes", "scores", "labels")), (64, 96))
+        found = recipe.predictor.selection({key: rows[number] for key, rows in outputs.items()}, (64, 96))
         assert len(found[0]) > 10
-        for own, key in zip(found, ("boxes", "scores", "labels"), strict=True):
-            np.testing.assert_allclose(own, theirs[key], atol=1e-4)
+        for matched, key in zip(found, ("boxes", "scores", "labels"), strict=True):
+            np.testing.assert_allclose(matched, theirs[key], atol=1e-4)
 
 
 def test_suppression_equals_torchvisions(torch):
@@ -130,15 +136,15 @@ def test_focal_loss_hands_apex_what_its_kernel_requires(torch, monkeypatch):
     module.focal_loss = kernel
     labels = torch.tensor([[0, -1, -2, 2, -1], [-1] * 5])
     logits = [torch.randn(2, 5, classes, generator=torch.manual_seed(0)) for classes in (4, 3)]
-    expected = [ops.focal_loss(own, labels) for own in logits]
+    expected = [ops.focal_loss(scores, labels) for scores in logits]
     monkeypatch.setattr(focal, "_APEX_DEVICE", "cpu")
     monkeypatch.setattr(focal, "_apex_kernel", focal._apex_kernel.__wrapped__)
-    torch.testing.assert_close([ops.focal_loss(own, labels) for own in logits], expected)
+    torch.testing.assert_close([ops.focal_loss(scores, labels) for scores in logits], expected)
     assert calls == [4, 4]
 
 
 def write_data(folder, change=lambda document: None):
-    small_recipe("detection").write_synthetic(folder, 8)
+    small_recipe("detection").data.write_synthetic(folder, 8)
     for path in folder.glob("*.json"):
         change(document := json.loads(path.read_text()))
         path.write_text(json.dumps(document))
@@ -244,7 +250,7 @@ def test_coco_and_voc_forms_of_bccd_give_the_same_targets(shared_data, split):
         {"root": str(shared_data / "bccd")},
         {"root": str(shared_data / "bccd-coco"), "images": str(shared_data / "bccd/JPEGImages")},
     ]
-    voc, coco = (load_recipe("detection", {"data": form}).split(split) for form in forms)
+    voc, coco = (load_recipe("detection", {"data": form}).data.split(split) for form in forms)
     assert voc.classes == coco.classes and voc.paths == coco.paths
     for index in range(len(voc)):
         np.testing.assert_equal(voc.boxes(index), coco.boxes(index))

@@ -12,12 +12,19 @@ from polytrain.families.classification.linear_probe import logistic_regression
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
-SMALL = {"pretrained": False, "model.width": 2, "model.stages": 1, "data.size": 16, "batch_size": 4}
+SMALL = {
+    "effort": None,
+    "pretrained": False,
+    "model.width": 2,
+    "model.stages": 1,
+    "data.size": 16,
+    "batch_size": 4,
+}
 
 
 def recipe_for(folder, keys):
     if not (folder / "data").exists():
-        Classification({"data.size": 16}).write_synthetic(folder / "data", 24)
+        Classification({"data.size": 16}).data.write_synthetic(folder / "data", 24)
     return Classification({"data.root": str(folder / "data"), **keys})
 
 
@@ -37,19 +44,19 @@ def test_an_absent_class_and_features_that_never_vary_give_finite_weights():
 def test_a_new_run_starts_from_the_probe_and_a_resumed_one_does_not(backend, tmp_path, monkeypatch):
     keys = {**SMALL, "backend": backend, "head_init": "linear_probe", "loss.balance": 0.5, "lr": 1e-12}
     recipe = recipe_for(tmp_path, keys | {"steps": 1})
-    trainer, samples = Training(recipe).trainer(progress=False), recipe.split("train")
-    images = np.stack([recipe.prepare_image(own.image) for own in samples])
+    trainer, samples = Training(recipe).trainer(progress=False), recipe.data.split("train")
+    images = np.stack([recipe.predictor.prepare_image(sample.image) for sample in samples])
     trainer.load(
         {"head.weight": np.eye(len(recipe.classes), 2), "head.bias": np.zeros(len(recipe.classes))}, False
     )
     expected, _ = logistic_regression(
-        trainer.predict(images)[:, :2], [own.label for own in samples], len(recipe.classes)
+        trainer.predict(images)[:, :2], [sample.label for sample in samples], len(recipe.classes)
     )
 
     Training(recipe).run(str(tmp_path / "run"))
     trainer.load(tmp_path / "run")
     np.testing.assert_allclose(trainer.weights()["head.weight"], expected, rtol=1e-3, atol=1e-5)
-    monkeypatch.setattr(Classification, "_start_head", None)
+    monkeypatch.setattr(Classification.Lifecycle, "start", None)
     assert Training(recipe_for(tmp_path, keys | {"steps": 2})).run(str(tmp_path / "run"), resume=True).step == 2
 
 
@@ -57,14 +64,14 @@ def test_a_new_run_starts_from_the_probe_and_a_resumed_one_does_not(backend, tmp
     ("keys", "chosen"), [({}, "linear_probe"), ({"pretrained": False}, "random"), ({"effort": None}, "random")]
 )
 def test_the_plan_probes_only_pretrained_features(keys, chosen, tmp_path):
-    (recipe := recipe_for(tmp_path, keys))._make_plan()
+    (recipe := recipe_for(tmp_path, keys)).planner.plan()
     assert recipe.config.head_init == chosen
 
 
-def test_a_network_of_the_users_own_is_refused():
-    class Own(Classification):
+def test_a_network_that_the_user_wrote_is_refused():
+    class Mine(Classification):
         def network(self):
             return super().network()
 
     with pytest.raises(PolytrainError, match="head_init=linear_probe needs the built-in"):
-        Training(Own({**SMALL, "data.synthetic": 8, "head_init": "linear_probe"}))
+        Training(Mine({**SMALL, "data.synthetic": 8, "head_init": "linear_probe"}))

@@ -13,14 +13,14 @@ def test_readers_pass_over_a_run_below_the_data(cli, name, monkeypatch):
     Path("data").mkdir()
     monkeypatch.chdir("data")
     if name == "classification":
-        small_recipe(name).write_synthetic(Path("all"), 8)
+        small_recipe(name).data.write_synthetic(Path("all"), 8)
         for folder in list(Path("all/train").iterdir()):
             folder.rename(folder.name)
         Path("all").rename(".all")
     else:
-        small_recipe(name).write_synthetic(Path(), 8)
+        small_recipe(name).data.write_synthetic(Path(), 8)
     check = ["data", "check", name, "--data", ".", *flags(name), "--json"]
-    inputs, before = small_recipe(name).find_inputs(Path()), json.loads(cli(*check).out)
+    inputs, before = small_recipe(name).predictor.find_inputs(Path()), json.loads(cli(*check).out)
     cli(
         "train",
         name,
@@ -37,12 +37,12 @@ def test_readers_pass_over_a_run_below_the_data(cli, name, monkeypatch):
         Path("out/x", source.name).write_bytes(source.read_bytes())
     Path("out/x/coco.json").write_text("{}")
     assert json.loads(cli(*check).out) == before
-    assert small_recipe(name).find_inputs(Path()) == inputs
+    assert small_recipe(name).predictor.find_inputs(Path()) == inputs
     assert not cli("eval", "out/x").err
 
 
 def test_an_output_that_would_take_the_place_of_data_is_refused(cli):
-    small_recipe("detection").write_synthetic(Path("data"), 4)
+    small_recipe("detection").data.write_synthetic(Path("data"), 4)
     files = {path: path.read_bytes() for path in Path().rglob("*.*")}
     train = ["train", "detection", "--data", "data", *flags("detection"), "steps=1"]
     for out in ("data", "data/val"):

@@ -9,22 +9,24 @@ import pytest
 import yaml
 from PIL import Image
 
-from polytrain import Trainer
+from polytrain import Trainer, nn
 from polytrain.data import Sample
 from polytrain.data.io import nifti
 from polytrain.data.samples import Samples
+from polytrain.errors import PolytrainWarning
 from polytrain.families.advice import advice
 from polytrain.families.assembly import Training
 from polytrain.families.catalogue import RECIPES
 from polytrain.families.classification import Classification
 from polytrain.families.common import settings, synthetic
-from polytrain.families.detection import Detection, RetinaNet
+from polytrain.families.common.optimizers import make_optimizer
+from polytrain.families.detection import Detection, OpenImagesRetinaNet, RetinaNet
 from polytrain.families.detection.data import write_coco
-from polytrain.families.loading import built_in, load_recipe, run_settings
+from polytrain.families.loading import built_in, load_recipe
+from polytrain.families.segmentation import DeepLabV3, Segmentation
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
 from polytrain.state import Result, Status
-from polytrain.storage.paths import AnyPath
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -33,7 +35,7 @@ PLANNED = ["classification", "segmentation", "detection", "weak-segmentation", "
 
 def planned(name, root, **keys):
     recipe = load_recipe(name, settings.nested({"data.root": str(root), **keys}))
-    recipe._make_plan()
+    recipe.planner.plan()
     return recipe.config
 
 
@@ -43,8 +45,8 @@ def boxed(folder, side, box, count=8):
     for split in ("train", "val"):
         images = (np.full((side * 3 // 4, side, 3), rng.integers(256, size=3), np.uint8) for _ in range(count))
         samples = [
-            Sample(own, boxes=np.array([[2.0, 2, 2 + box, 2 + box]]), box_labels=np.array([0]))
-            for own in images
+            Sample(image, boxes=np.array([[2.0, 2, 2 + box, 2 + box]]), box_labels=np.array([0]))
+            for image in images
         ]
         write_coco(folder, split, Samples(samples, ["thing"]))
     return folder
@@ -52,19 +54,21 @@ def boxed(folder, side, box, count=8):
 
 @pytest.mark.parametrize("name", PLANNED)
 def test_every_effort_plans_valid_keys_that_a_stored_run_repeats(cli, name, tmp_path):
-    built_in(name)().write_synthetic(tmp_path / "data", 8)
+    built_in(name)().data.write_synthetic(tmp_path / "data", 8)
     work = []
     for effort in ("quick", "default", "thorough"):
         recipe = load_recipe(name, {"effort": effort, "data": {"root": "data"}})
-        recipe._make_plan()
-        assert {own.key for own in recipe._plan.choices} <= set(recipe._planner.keys)
+        recipe.planner.plan()
+        assert recipe.planner.choices.keys() <= set(recipe.planner.keys)
         stored = recipe.config.model_dump(mode="json")
         again = load_recipe(name, stored)
-        again._make_plan()
+        again.planner.plan()
         assert again.config.model_dump(mode="json") == stored
-        work.append(recipe._plan.seconds)
+        work.append(recipe.planner.seconds)
     assert work == sorted(set(work))
-    on_torch, on_tf = (cli("plan", name, "--data", "data", "--backend", own).out for own in ("torch", "tf"))
+    on_torch, on_tf = (
+        cli("plan", name, "--data", "data", "--backend", backend).out for backend in ("torch", "tf")
+    )
     assert on_torch == on_tf and "epochs=" in on_torch and "estimated time" in on_torch
     assert not Path("runs").exists()
 
@@ -76,10 +80,10 @@ def test_every_effort_plans_valid_keys_that_a_stored_run_repeats(cli, name, tmp_
 def test_no_planned_network_takes_statistics_over_one_replicas_rows(name, pretrained, tmp_path):
     keys = {}
     if name != "digits":
-        built_in(name)().write_synthetic(tmp_path / "data", 8)
+        built_in(name)().data.write_synthetic(tmp_path / "data", 8)
         keys = {"data": {"root": str(tmp_path / "data")}}
     recipe = load_recipe(name, keys | ({} if pretrained else {"pretrained": False}))
-    recipe._make_plan()
+    recipe.planner.plan()
     norms = [part for _, part in walk(recipe.network()) if isinstance(part, BatchNorm) and not part.frozen]
     assert recipe.config.sync_batch_norm == bool(norms)
 
@@ -107,44 +111,101 @@ def test_the_input_follows_the_objects_and_not_the_files(tmp_path):
     assert 64 <= min(tiny.data.size) <= max(tiny.data.size) <= 128
 
 
+def synthetic_plan(kind, **keys):
+    return Training(kind({"data.synthetic": 8, **keys})).recipe.config
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "network"),
+    [
+        (Detection, {"model.detector": "retinanet"}, RetinaNet),
+        (Detection, {"model.anchor_sizes": [40, 80, 160]}, RetinaNet),
+        (Segmentation, {"model.decoder": "aspp"}, DeepLabV3),
+        (Segmentation, {"model.skip_width": 0}, DeepLabV3),
+    ],
+)
+def test_a_model_key_chooses_its_network_and_the_rest_is_still_planned(kind, keys, network):
+    training = Training(kind({"data.synthetic": 8, **keys}))
+    config, choices = training.recipe.config, training.recipe.planner.choices
+    assert isinstance(training.network, network)
+    assert (config.effort, config.model.backbone, config.model.stages) == ("default", "resnet18", 3)
+    assert {"lr", "batch_size", "schedule.warmup"} <= choices.keys()
+
+
+def test_a_key_of_resnets_chooses_one_unless_the_backbone_is_given():
+    narrow = synthetic_plan(Detection, **{"model.width": 8}).model
+    assert (narrow.backbone, narrow.detector) == ("resnet18", "anchor-free")
+    assert Detection({"model.width": 8, "model.backbone": "resnet50"}).config.model.backbone == "resnet50"
+
+
 @pytest.mark.parametrize(
     "keys",
     [
-        {"model.anchor_sizes": [16, 32, 64]},
-        {"loss.gamma": 1.5},
-        {"model.detector": "retinanet"},
-        {"pretrained": "resnet18.safetensors"},
         {"optimizer.freeze": ["backbone.layer2.*"]},
+        {"optimizer.groups": [{"pattern": "head.0*"}]},
+        {"pretrained": "a.pt"},
     ],
 )
-def test_a_key_of_retinanet_keeps_it_with_its_defaults(keys, tmp_path):
-    config = planned("detection", boxed(tmp_path, 64, 20), **keys)
-    assert (config.effort, config.model.detector, config.model.backbone) == (None, "retinanet", "resnet18")
-    assert (config.epochs, config.data.size) == (8, (240, 320))
-    with_effort = planned("detection", tmp_path, effort="default", **keys)
-    assert with_effort.model.detector == "retinanet" and with_effort.data.size != (240, 320)
+def test_no_other_key_changes_the_network_or_switches_the_plan_off(keys):
+    usual, given = synthetic_plan(Detection), synthetic_plan(Detection, **keys)
+    assert (given.effort, given.model, given.lr) == ("default", usual.model, usual.lr)
 
 
-def test_a_subclass_keeps_its_network_unless_it_asks_for_a_plan(tmp_path):
+def test_a_key_of_retinanets_loss_does_not_choose_it_and_is_not_passed_over_in_silence():
+    with pytest.warns(PolytrainWarning, match="loss.gamma has no effect without model.detector=retinanet"):
+        assert synthetic_plan(Detection, **{"loss.gamma": 1.5}).model.detector == "anchor-free"
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_a_subclass_is_planned_like_its_parent(name):
+    class Mine(built_in(name)):
+        def loss(self):
+            return super().loss()
+
+    assert synthetic_plan(Mine) == synthetic_plan(built_in(name))
+
+
+def test_a_subclasss_defaults_win_over_the_plan_and_one_of_a_full_size_recipe_has_none():
     class Mine(Detection):
-        defaults = {"epochs": 3}  # noqa: RUF012
+        defaults = {"lr": 0.5, "model": {"stages": 3}}  # noqa: RUF012
 
-    root = {"data.root": str(boxed(tmp_path, 64, 20))}
-    assert isinstance(Training(Mine(root)).network, RetinaNet)
-    config = Training(Mine(root | {"effort": "quick"})).recipe.config
-    assert (config.model.detector, config.epochs) == ("anchor-free", 3)
+    class Large(OpenImagesRetinaNet):
+        pass
+
+    config = synthetic_plan(Mine, lr="auto")
+    assert (config.lr, config.model.stages, config.model.backbone) == (0.5, 3, "convnext_atto")
+    assert Large().config == OpenImagesRetinaNet().config and Large().config.effort is None
 
 
-def test_a_run_of_the_first_release_is_not_planned(tmp_path):
-    (tmp_path / "config.yaml").write_text("recipe: volume\ndata: {synthetic: 4}\n")
-    assert load_recipe("volume", under=run_settings(AnyPath.of(tmp_path))).config.effort is None
+def test_the_plan_names_no_weights_of_a_network_that_the_user_wrote():
+    class Mine(Classification):
+        def network(self):
+            return nn.Sequential(nn.Flatten(), nn.Linear(3 * self.config.data.size**2, len(self.classes)))
+
+    training = Training(Mine({"data.synthetic": 8}))
+    config = training.recipe.config
+    assert config.effort == "default"
+    assert not make_optimizer(config.optimizer, training.network, training.recipe.schedule(1)).groups
+
+
+def test_a_users_data_set_is_read_anew_each_time():
+    class Noise(Samples):
+        def __getitem__(self, index):
+            return Sample(np.random.default_rng().integers(256, size=(8, 8, 3), dtype=np.uint8), index % 2)
+
+    class Mine(Classification):
+        def dataset(self, split):
+            return Noise([None] * 4, ["a", "b"])
+
+    samples = Training(Mine()).recipe.data.training_samples
+    assert (samples[0].image != samples[0].image).any()
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_printed_recipe_means_what_its_name_does(cli, name):
     Path("mine.yaml").write_text(cli("recipes", name).out)
     printed, named = load_recipe("mine.yaml"), load_recipe(name)
-    assert printed.config == named.config and printed._planned_keys == named._planned_keys
+    assert printed.config == named.config and printed.planner.open_keys == named.planner.open_keys
 
 
 def test_weights_of_an_earlier_run_bring_their_network(cli, tmp_path):
@@ -161,22 +222,24 @@ def test_weights_of_an_earlier_run_bring_their_network(cli, tmp_path):
             8,
         )
     scores = [
-        json.loads(cli("eval", *own, "--json").out)["val/loss"]
-        for own in (["new"], ["new.safetensors", "--recipe", "detection", "--data", "data"])
+        json.loads(cli("eval", *source, "--json").out)["val/loss"]
+        for source in (["new"], ["new.safetensors", "--recipe", "detection", "--data", "data"])
     ]
     assert scores[0] == pytest.approx(scores[1])
     assert yaml.safe_load(Path("new/config.yaml").read_text())["effort"] == "default"
     assert "locate.weight" in Trainer.from_run("new").weights()
 
-    Classification().write_synthetic(tmp_path / "folders", 8)
+    Classification().data.write_synthetic(tmp_path / "folders", 8)
     tiny = ["--data", "folders", "steps=1", "data.size=8", "pretrained=false", "model.backbone=convnext_atto"]
     cli("train", "classification", *tiny, "--out", "classifier")
     assert (
         "model.backbone=convnext_atto" in cli("plan", "detection", "--data", "data", "weights=classifier").out
     )
 
-    cli("train", "detection", *common, *shape, "model.width=4", "--out", "old")
-    assert planned("detection", "data", weights="old").effort is None
+    cli("train", "detection", *common, *shape, "model.width=4", "model.head_groups=2", "--out", "retina")
+    config = planned("detection", "data", weights="retina")
+    assert config.effort == "default"
+    assert (config.model.detector, config.model.width, config.model.head_groups) == ("retinanet", 4, 2)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +265,7 @@ def test_more_data_than_there_is_time_for_is_cut_into_parts():
             image = np.zeros((200, 200, 3), np.uint8)
             return Samples([Sample(image, number % 2) for number in range(40_000)], ["a", "b"])
 
-    (recipe := Many({"effort": "quick"}))._make_plan()
+    (recipe := Many({"effort": "quick"})).planner.plan()
     assert recipe.config.epochs >= 3 and recipe.config.epochs / recipe.config.data.epoch_parts < 0.5
 
 
@@ -220,8 +283,8 @@ def test_ct_gets_a_window_and_a_common_spacing(tmp_path):
     recipe = Training(load_recipe("volume", {"data": {"root": str(tmp_path)}})).recipe
     assert recipe.config.data.spacing == (1, 1, 2)
     assert recipe.config.data.window == pytest.approx((100, 500), abs=5)
-    samples = [own for split in ("train", "val") for own in recipe.split(split)]
-    assert {(own.image.shape, own.image.min()) for own in samples} == {((40, 40, 20, 1), -1)}
+    samples = [sample for split in ("train", "val") for sample in recipe.data.split(split)]
+    assert {(sample.image.shape, sample.image.min()) for sample in samples} == {((40, 40, 20, 1), -1)}
 
 
 @pytest.mark.parametrize("length", [6, 20, 60])
@@ -236,13 +299,13 @@ def test_a_clip_fits_into_the_videos(length, tmp_path):
 
 
 def test_advice_names_each_finding_with_a_command_that_runs(cli, tmp_path):
-    Classification().write_synthetic(tmp_path / "my data", 8)
+    Classification().data.write_synthetic(tmp_path / "my data", 8)
     recipe = load_recipe("classification", {"data": {"root": "my data"}, "epochs": 4})
     first, second, *_ = recipe.classes
     command = ["polytrain", "train", "classification", "--data", "my data", "epochs=4"]
 
     def given(scores, recall):
-        history = [{"step": 10 * number, "val/accuracy": own} for number, own in enumerate(scores, 1)]
+        history = [{"step": 10 * number, "val/accuracy": score} for number, score in enumerate(scores, 1)]
         metrics = {
             "val/accuracy": scores[-1],
             f"val/classes/recall/{first}": 1.0,

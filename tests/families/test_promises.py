@@ -30,7 +30,7 @@ def test_parity(both_backends, cli, name):
 @pytest.mark.sampled("torch-*", "tf-video")
 def test_trains_from_files_in_bf16_resumes_exactly_and_predicts(backend, cli, name, tmp_path):
     recipe = small_recipe(name)
-    recipe.write_synthetic(tmp_path / "data", 8)
+    recipe.data.write_synthetic(tmp_path / "data", 8)
     common = ["--data", "data", "--backend", backend, *settings(name), "precision=bf16", "model.dropout=0.2"]
     cli("train", name, *common, "steps=5", "--out", "whole")
     # Weak supervision changes its phase at step 3.
@@ -43,7 +43,7 @@ def test_trains_from_files_in_bf16_resumes_exactly_and_predicts(backend, cli, na
     assert math.isfinite(last["train/loss"]) and 0 <= last[recipe.headline] <= 1
     assert list((tmp_path / "whole/pictures").rglob("*.png"))
 
-    file = recipe.find_inputs(tmp_path / "data")[0]
+    file = recipe.predictor.find_inputs(tmp_path / "data")[0]
     assert str(file) in cli("predict", "whole", file, "--out", "predicted").out
     assert list((tmp_path / "predicted").iterdir())
 
@@ -98,5 +98,5 @@ def test_full_size_recipe_takes_a_step_on_small_crops(backend, name):
 def test_full_size_networks_have_their_published_sizes():
     classes = {"data": {"classes": [str(number) for number in range(101)]}}
     weights = named_weights(load_recipe("ucf101-c3d", classes).network()).values()
-    assert round(sum(np.prod(own.shape) for own in weights if own.trainable) / 1e6, 1) == 78.4
+    assert round(sum(np.prod(weight.shape) for weight in weights if weight.trainable) / 1e6, 1) == 78.4
     assert load_recipe("openimages-retinanet", classes).network().anchors.shape == (120_087, 4)

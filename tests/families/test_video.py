@@ -41,7 +41,7 @@ def test_videos_score_is_the_mean_probability_of_its_clips(backend):
     recipe = small_recipe("video", data__synthetic=4)
     trainer, clips = (
         Trainer(recipe.network(), backend=backend),
-        recipe.prepare_image(recipe.split("train")[0].image),
+        recipe.predictor.prepare_image(recipe.data.split("train")[0].image),
     )
     each = np.exp(trainer.predict(clips))
     np.testing.assert_allclose(
@@ -50,7 +50,7 @@ def test_videos_score_is_the_mean_probability_of_its_clips(backend):
 
 
 def test_truncated_video_is_named_or_skipped_and_counted(tmp_path):
-    small_recipe("video").write_synthetic(tmp_path, 6)
+    small_recipe("video").data.write_synthetic(tmp_path, 6)
     (file := tmp_path / "videos/still/train00001.avi").write_bytes(
         file.read_bytes()[: file.stat().st_size * 3 // 4]
     )
@@ -58,7 +58,7 @@ def test_truncated_video_is_named_or_skipped_and_counted(tmp_path):
         Training(small_recipe("video", data__root=str(tmp_path)))
     recipe = small_recipe("video", data__root=str(tmp_path), data__damaged="skip")
     with pytest.warns(PolytrainWarning, match="train split: 1"):
-        assert (len(recipe.split("train")), recipe.skipped_files) == (5, 1)
+        assert (len(recipe.data.split("train")), recipe.data.skipped_files) == (5, 1)
 
 
 def test_cache_spares_decoding_and_notices_a_changed_file(tmp_path, monkeypatch):
@@ -73,7 +73,7 @@ def test_cache_spares_decoding_and_notices_a_changed_file(tmp_path, monkeypatch)
 
 
 def test_ucf_lists_may_have_crlf_and_labels(tmp_path):
-    small_recipe("video").write_synthetic(tmp_path, 3)
+    small_recipe("video").data.write_synthetic(tmp_path, 3)
     before = Videos(tmp_path)
     (file := tmp_path / "ucfTrainTestlist/trainlist01.txt").write_bytes(
         file.read_bytes().replace(b"\n", b" 1\r\n")

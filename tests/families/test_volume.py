@@ -34,7 +34,7 @@ LOSSES = {
 def test_losses_and_dice_equal_their_formulas(backend):
     rng = np.random.default_rng(0)
     logits, masks = rng.normal(size=(5, 3, 4, 2, 3)), rng.integers(3, size=(5, 3, 4, 2))
-    loss = losses.Sum(**{name: own for name, (own, _) in LOSSES.items()})
+    loss = losses.Sum(**{name: loss for name, (loss, _) in LOSSES.items()})
     trainer = Trainer(
         nn.Identity(), loss=loss, metrics={"": metrics.SampleOverlap(3)}, backend=backend, precision="fp64"
     )
@@ -42,7 +42,10 @@ def test_losses_and_dice_equal_their_formulas(backend):
 
     def counts(chances):
         truth = np.eye(3)[masks]
-        return [own.sum((1, 2, 3)) for own in (chances * truth, chances * (1 - truth), (1 - chances) * truth)]
+        return [
+            product.sum((1, 2, 3))
+            for product in (chances * truth, chances * (1 - truth), (1 - chances) * truth)
+        ]
 
     soft = counts(np.exp(logits) / np.exp(logits).sum(-1, keepdims=True))
     for name, (_, formula) in LOSSES.items():
@@ -86,7 +89,9 @@ def write_scan(folder, codes="RAS", name="a.nii.gz"):
 )
 def test_any_orientation_gives_the_same_input(tmp_path, codes, preparation):
     write_scan(tmp_path / "RAS"), write_scan(tmp_path / codes, codes, "A.NII")
-    first, second = (Volumes(tmp_path / own, val_share=0, preparation=preparation)[0] for own in ("RAS", codes))
+    first, second = (
+        Volumes(tmp_path / folder, val_share=0, preparation=preparation)[0] for folder in ("RAS", codes)
+    )
     np.testing.assert_equal(tuple(first), tuple(second))
     assert (first.mask.shape, first.mask.max()) == (
         ((8, 20, 6), 1) if preparation.spacing else ((8, 10, 12), 2)
@@ -120,7 +125,7 @@ def test_label_on_another_grid_is_an_error(tmp_path, shape, affine, message):
 
 
 def test_damaged_volume_stops_the_run_or_is_skipped_and_counted(backend, cli, tmp_path):
-    small_recipe("volume").write_synthetic(tmp_path / "data", 4)
+    small_recipe("volume").data.write_synthetic(tmp_path / "data", 4)
     file = tmp_path / "data/train/images/train00001.nii.gz"
     file.write_bytes(gzip.compress(gzip.decompress(file.read_bytes())[:600]))
     command = [
@@ -162,9 +167,11 @@ def test_records_that_tensorflow_wrote_are_read_without_it(tmp_path):
     image, mask = rng.normal(size=(4, 5, 6)).astype("f4"), rng.integers(3, size=(4, 5, 6))
     sizes = {"height": 4, "width": 5, "depth": 6, "num_channels": 3}
     raw = {"image_raw": image.tobytes(), "label_raw": np.eye(3, dtype="i2")[mask].tobytes()}
-    features = {key: {"int64_list": {"value": [own]}} for key, own in sizes.items()}
+    features = {key: {"int64_list": {"value": [size]}} for key, size in sizes.items()}
     example = tf.train.Example(
-        features={"feature": features | {key: {"bytes_list": {"value": [own]}} for key, own in raw.items()}}
+        features={
+            "feature": features | {key: {"bytes_list": {"value": [content]}} for key, content in raw.items()}
+        }
     )
     for folder in ("train_3d", "valid_3d"):
         (tmp_path / folder).mkdir()
@@ -188,6 +195,6 @@ numpy.savez("read", *Volumes({str(tmp_path)!r}, "val")[1][:3:2])"""
 def test_volumes_are_read_from_an_object_store(tmp_path, records):
     import fsspec
 
-    small_recipe("volume").write_synthetic(tmp_path, 2, records)
+    small_recipe("volume").data.write_synthetic(tmp_path, 2, records)
     fsspec.filesystem("memory").put(f"{tmp_path}/", f"/{tmp_path.name}", recursive=True)
     np.testing.assert_equal(tuple(Volumes(f"memory://{tmp_path.name}")[1]), tuple(Volumes(tmp_path)[1]))

@@ -56,11 +56,13 @@ def test_loss_and_average_precision_equal_their_formulas(backend):
     chances = 1 / (1 + np.exp(-scores))
     assert found["loss/classes"] == pytest.approx(-np.log(np.where(tags[:, 1:], chances, 1 - chances)).mean())
     each = []
-    for own, flags, present in zip(logits.reshape(9, 12, 3), sure.reshape(9, 12, 3), tags, strict=True):
+    for rows, flags, present in zip(logits.reshape(9, 12, 3), sure.reshape(9, 12, 3), tags, strict=True):
         labels = {at: row.argmax() for at, row in enumerate(flags * present) if row.sum() == 1}
         counts = np.bincount(list(labels.values()), minlength=3)
         parts = [
-            (np.log(np.exp(own[at]).sum()) - own[at, label]) * (len(labels) - counts[label]) / (len(labels) + 1)
+            (np.log(np.exp(rows[at]).sum()) - rows[at, label])
+            * (len(labels) - counts[label])
+            / (len(labels) + 1)
             for at, label in labels.items()
         ]
         each.append(sum(parts) / 12 if counts[present > 0].all() else 0)
@@ -74,7 +76,7 @@ def test_loss_and_average_precision_equal_their_formulas(backend):
 def test_trains_to_the_same_weights_without_training_masks_and_picks_the_best_after_the_switch(
     backend, tmp_path
 ):
-    small_recipe("weak-segmentation").write_synthetic(tmp_path / "data", 6)
+    small_recipe("weak-segmentation").data.write_synthetic(tmp_path / "data", 6)
     options = {"data__root": str(tmp_path / "data"), "masks__start": 2, "eval__every": 1, "pictures__count": 0}
     options |= {"steps": 4, "batch_size": 3, "compile": False}
 

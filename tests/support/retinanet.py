@@ -12,7 +12,7 @@ def torchvision_twin(recipe, weights=None):
 
     model, classes, (height, width) = recipe.config.model, len(recipe.classes), recipe.config.data.size
     body, wide = getattr(models, model.backbone)(), model.pyramid_width
-    channels = [own * (1 if model.backbone in ("resnet18", "resnet34") else 4) for own in (128, 256, 512)]
+    channels = [width * (1 if model.backbone in ("resnet18", "resnet34") else 4) for width in (128, 256, 512)]
     layers = {f"layer{stage}": str(stage) for stage in (2, 3, 4)}
     backbone = backbone_utils.BackboneWithFPN(body, layers, channels, wide, LastLevelP6P7(wide, wide))
     sizes = [[int(size * 2 ** (third / 3)) for third in range(3)] for size in model.anchor_sizes]
@@ -30,7 +30,9 @@ def torchvision_twin(recipe, weights=None):
         detections_per_img=recipe.config.eval.max_detections,
     )
     if weights is not None:
-        twin.double().load_state_dict({_their_name(name): torch.tensor(own) for name, own in weights.items()})
+        twin.double().load_state_dict(
+            {_their_name(name): torch.tensor(array) for name, array in weights.items()}
+        )
     return twin
 
 

@@ -12,9 +12,12 @@ from polytrain.data.datasets.class_folders import held_out
 from polytrain.data.samples import Samples, Transform
 from polytrain.data.transforms.images import crop, resize
 from polytrain.errors import PolytrainError
-from polytrain.families.classification.recipe import Classification
+from polytrain.families.classification.recipe import class_metrics
 from polytrain.families.common import config
+from polytrain.families.common.data import RecipeData
+from polytrain.families.common.predicting import ClassPredictor
 from polytrain.families.common.recipe import Recipe
+from polytrain.metrics.base import Metric
 from polytrain.ops import Tensor
 
 _SIDE = 8
@@ -62,20 +65,42 @@ class _Shift:
         return crop(sample, top, left, _SIDE, _SIDE)
 
 
-class Digits(Classification):
+class _DigitData(RecipeData):
+    def synthetic(self, size: int, seed: int) -> Samples:
+        shapes = np.random.default_rng(0).integers(0, 192, (10, _SIDE, _SIDE, 1))
+        noise = np.random.default_rng(seed).integers(0, 64, (size, _SIDE, _SIDE, 1))
+        samples = [Sample((shapes[at % 10] + noise[at]).astype(np.uint8), at % 10) for at in range(size)]
+        return Samples(samples, _CLASSES)
+
+
+class _DigitPredictor(ClassPredictor):
+    def preprocessing(self) -> dict[str, object]:
+        return {"pixels": "grey from 0 to 255, light ink on black, channels last"}
+
+    def prepare_image(self, image: np.ndarray) -> np.ndarray:
+        """The data has light ink on black, so dark ink on paper is inverted."""
+        grey = resize(Sample(image), _SIDE, _SIDE).image.mean(-1, keepdims=True).astype(np.uint8)
+        return 255 - grey if np.median(grey[:, [0, -1]]) > 127 else grey
+
+
+class Digits(Recipe):
     """The recipe `digits`, which trains two convolutions on scikit-learn's 8×8 digits and needs no data."""
 
     name = "digits"
+    headline = "val/accuracy"
+    config: DigitsConfig
     Config = DigitsConfig
-    _planner = None
+    Data = _DigitData
+    Predictor = _DigitPredictor
     defaults: ClassVar[dict[str, Any]] = {
         "epochs": 12,
-        "batch_size": 32,
         "lr": 1e-2,
         "pretrained": False,
         "data.workers": 0,
+        "schedule.warmup": "0.5ep",
+        "optimizer.backbone_lr_scale": 0.1,
         "eval.batch_size": 512,
-        "pictures.every": 4,
+        "pictures": {"every": 4, "count": 12},
     }
 
     def dataset(self, split: str) -> Samples:
@@ -89,16 +114,9 @@ class Digits(Classification):
         images = (digits.images[..., None] * (255 / 16)).round().astype(np.uint8)
         samples = []
         for digit in range(10):
-            own = images[digits.target == digit]
-            samples += [Sample(image, digit) for image in own[held_out(len(own), 0.2) == (split == "val")]]
+            alike = images[digits.target == digit]
+            samples += [Sample(image, digit) for image in alike[held_out(len(alike), 0.2) == (split == "val")]]
         return Samples(samples, _CLASSES)
-
-    def synthetic(self, size: int, seed: int) -> Samples:
-        shapes = np.random.default_rng(0).integers(0, 192, (10, _SIDE, _SIDE, 1))
-        noise = np.random.default_rng(seed).integers(0, 64, (size, _SIDE, _SIDE, 1))
-        return Samples(
-            [Sample((shapes[i % 10] + noise[i]).astype(np.uint8), i % 10) for i in range(size)], _CLASSES
-        )
 
     def transform(self, training: bool) -> Transform:
         return _Shift(self.config.augment.shift) if training else transforms.Compose()
@@ -106,12 +124,5 @@ class Digits(Classification):
     def network(self) -> nn.Module:
         return DigitNet(self.config.model.width, self.config.model.dropout)
 
-    def preprocessing(self) -> dict[str, Any]:
-        return {"pixels": "grey from 0 to 255, light ink on black, channels last"}
-
-    pipeline = Recipe.pipeline
-
-    def prepare_image(self, image: np.ndarray) -> np.ndarray:
-        """The data has light ink on black, so dark ink on paper is inverted."""
-        grey = resize(Sample(image), _SIDE, _SIDE).image.mean(-1, keepdims=True).astype(np.uint8)
-        return 255 - grey if np.median(grey[:, [0, -1]]) > 127 else grey
+    def metrics(self) -> dict[str, Metric]:
+        return class_metrics(self.classes)

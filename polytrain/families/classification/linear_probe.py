@@ -5,12 +5,16 @@ The gradients of a random head would distort those features in the first steps.
 
 import sys
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from polytrain.data import Subset
 from polytrain.distributed.replicas import on_chief
+from polytrain.families.classification.config import ClassificationConfig
 from polytrain.families.classification.network import FEATURES
+from polytrain.families.common.data import evaluation_loader
+from polytrain.families.common.lifecycle import Lifecycle
+from polytrain.trainer import Trainer
 
 MOST_SAMPLES = 4096
 # Strong, so that the head is no surer than the fine-tuned one will be. It is for features of unit variance.
@@ -18,19 +22,26 @@ _PENALTY = 100.0
 _ITERATIONS = 100
 
 
-def start_head(trainer: Any, images: Any, labels: np.ndarray, classes: int) -> None:
-    """`trainer` holds a `Classifier`."""
-    if trainer.progress and trainer.strategy.rank == 0:
-        print(f"Fitting the head to the features of {len(labels):,} images.", file=sys.stderr, flush=True)
-    state = trainer._state
-    phase, state.phase = state.phase, FEATURES
-    try:
-        features = trainer.predict(images)
-    finally:
-        state.phase = phase
-    if np.isfinite(features).all():
-        weight, bias = on_chief(trainer.strategy, partial(logistic_regression, features, labels, classes))
-        trainer.load({"head.weight": weight, "head.bias": bias}, strict=False)
+class ProbingLifecycle(Lifecycle):
+    config: ClassificationConfig
+
+    def start(self, trainer: Trainer) -> None:
+        if self.config.head_init != "linear_probe":
+            return
+        samples, counts = Subset(self.data.training_samples, MOST_SAMPLES), self.data.label_counts
+        labels = np.zeros(counts.shape[0], int)
+        labels[counts.samples] = counts.labels
+        if trainer.progress and trainer.strategy.rank == 0:
+            print(f"Fitting the head to the features of {len(samples):,} images.", file=sys.stderr, flush=True)
+        phase, trainer.state.phase = trainer.state.phase, FEATURES
+        try:
+            features = trainer.predict(evaluation_loader(self.data, samples))
+        finally:
+            trainer.state.phase = phase
+        if np.isfinite(features).all():
+            fit = partial(logistic_regression, features, labels[samples.indices], len(self.data.classes))
+            weight, bias = on_chief(trainer.strategy, fit)
+            trainer.load({"head.weight": weight, "head.bias": bias}, strict=False)
 
 
 def logistic_regression(

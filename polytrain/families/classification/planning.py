@@ -1,12 +1,20 @@
 """The plan of the recipe `classification`."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
+from polytrain.errors import PolytrainError
 from polytrain.families.classification import linear_probe
-from polytrain.families.common import image_planning, planning
-from polytrain.families.common.planning import Plan, multiple
+from polytrain.families.classification.config import ClassificationConfig
+from polytrain.families.common.image_planning import (
+    BACKBONE_KEYS,
+    MOST_MEASURED,
+    ImagePlanner,
+    choose_flip,
+    typical_side,
+)
+from polytrain.families.common.planning import multiple, spread
 
 _PIXELS = 3.6e8
 """What the default effort has time to train on."""
@@ -17,75 +25,59 @@ _MOST_PROBED_CLASSES = 200
 """With more, the probe would see too few images of each."""
 
 
-def _fill(plan: Plan, recipe: Any) -> None:
-    config, samples = recipe.config, recipe.split("train")
-    recipe._require_labels()
-    sizes = image_planning.image_sizes(plan, samples)
-    plan.describe_classes(recipe.label_counts.by_class(), "image")
-    cost = image_planning.choose_backbone(plan, stages=4, lr_scale=0.1, layer_decay=0.8)
+class ClassificationPlanner(ImagePlanner):
+    config: ClassificationConfig
+    keys = (*BACKBONE_KEYS, "data.size", "data.stretch", "augment.area", "loss.label_smoothing", "head_init")
 
-    own, most = float(np.median(np.sqrt(sizes.prod(1)))), plan.by_effort(160, _PRETRAINED_SIDE, 288)
-    # With more images than there is time for, more of them teach more than more pixels do.
-    affordable = most if config.effort == "thorough" else np.sqrt(_PIXELS / (4 * len(samples)))
-    side = multiple(min(max(2 * own, 128), max(affordable, 128), most), 32)
-    reason = (
-        "It is near the size that the backbone was trained at."
-        if side >= most
-        else "Small images are enlarged, as the backbone shrinks them by 32."
-        if side >= own
-        else "Smaller images leave time to see more of them."
-    )
-    side = plan.choose("data.size", side, reason)
-    plan.choose("data.stretch", True, "A crop from the centre could cut off what tells the class.")
-    area = (0.35, 1.0) if config.effort == "thorough" else (0.6, 1.0)
-    plan.choose("augment.area", area, "The longer the run, the smaller the crops that it gains from.")
-    image_planning.choose_flip(plan, recipe.classes, *_thumbnails(recipe))
-    if not config.data.multi_label:
-        plan.choose("loss.label_smoothing", 0.1, "It keeps a network from growing too sure of few images.")
+    def fill(self) -> None:
+        config, count = self.config, len(self.data.split("train"))
+        typical = typical_side(self.measure_images())
+        self.describe_classes("image")
+        cost = self.choose_backbone(stages=4, lr_scale=0.1, layer_decay=0.8)
 
-    batch_size = 8 if len(samples) < _FEW_IMAGES else 16
-    plan.choose_batch(len(samples), batch_size, 2e-3, "It suits AdamW and a new head at this batch size.")
-    seen = plan.choose_length(
-        len(samples), _PIXELS / side**2, most_epochs=16 if image_planning.is_pretrained(plan) else 48
-    )
-    # A forward pass costs about a third of a step.
-    probed = (
-        min(len(samples), linear_probe.MOST_SAMPLES) / 3 if _choose_head(plan, recipe) == "linear_probe" else 0
-    )
-    image_planning.estimate(plan, (seen + probed) * side**2, cost)
+        most = self.by_effort(160, _PRETRAINED_SIDE, 288)
+        # With more images than there is time for, more of them teach more than more pixels do.
+        affordable = most if config.effort == "thorough" else np.sqrt(_PIXELS / (4 * count))
+        side = multiple(min(max(2 * typical, 128), max(affordable, 128), most), 32)
+        if side >= most:
+            why = "It is near the size that the backbone was trained at."
+        elif side >= typical:
+            why = "Small images are enlarged, as the backbone shrinks them by 32."
+        else:
+            why = "Smaller images leave time to see more of them."
+        side = self.choose("data.size", side, why)
+        self.choose("data.stretch", True, "A crop from the centre could cut off what tells the class.")
+        area = self.by_effort(0.6, 0.6, 0.35), 1.0
+        self.choose("augment.area", area, "The longer the run, the smaller the crops that it gains from.")
+        choose_flip(self, () if config.data.multi_label else self._objects())
+        if not config.data.multi_label:
+            self.choose("loss.label_smoothing", 0.1, "It keeps a network from growing too sure of few images.")
 
+        self.choose_batch(8 if count < _FEW_IMAGES else 16, 2e-3, "It suits AdamW and a new head.")
+        seen = self.samples_seen(self.choose_length(_PIXELS / side**2, 16 if self.is_pretrained else 48))
+        is_new = config.pretrained and not (config.weights or config.data.synthetic)
+        if is_new and self._can_probe and len(self.data.classes) <= _MOST_PROBED_CLASSES:
+            self.choose("head_init", "linear_probe", "A random head would distort the pretrained features.")
+        # A forward pass costs about a third of a step.
+        probed = min(count, linear_probe.MOST_SAMPLES) / 3 if config.head_init == "linear_probe" else 0
+        self.estimate((seen + probed) * side**2, cost)
 
-def _choose_head(plan: Plan, recipe: Any) -> str:
-    config = plan.config
-    is_new = config.pretrained and not (config.weights or config.data.synthetic or plan.keeps_network)
-    if not (is_new and recipe._can_probe and len(recipe.classes) <= _MOST_PROBED_CLASSES):
-        return config.head_init
-    return plan.choose("head_init", "linear_probe", "A random head would distort the pretrained features.")
+    def check(self) -> None:
+        super().check()
+        if self.config.head_init == "linear_probe" and not self._can_probe:
+            raise PolytrainError(
+                "head_init=linear_probe needs the built-in classifier and one class in each image. Leave the key out."
+            )
 
+    @property
+    def _can_probe(self) -> bool:
+        return "network" not in self.data.overridden and not self.config.data.multi_label
 
-def _thumbnails(recipe: Any) -> tuple[list[np.ndarray], list[int]]:
-    if recipe.config.data.multi_label or "augment.flip" in recipe._chosen:
-        return [], []
-    samples, counts, thumbnails, labels = recipe.split("train"), recipe.label_counts, [], []
-    present = np.unique(counts.labels)
-    compared = present[planning.spread(len(present), _MOST_COMPARED_CLASSES)].tolist()
-    for label in compared:
-        own = counts.samples[counts.labels == label]
-        for at in own[planning.spread(len(own), image_planning.MOST_MEASURED // len(compared))].tolist():
-            thumbnails.append(image_planning.thumbnail(samples[at].image))
-            labels.append(label)
-    return thumbnails, labels
-
-
-PLANNER = planning.Planner(
-    _fill,
-    keys=(
-        *image_planning.KEYS,
-        "data.size",
-        "data.stretch",
-        "augment.area",
-        "loss.label_smoothing",
-        "head_init",
-    ),
-    old_keys=image_planning.RESNET_KEYS,
-)
+    def _objects(self) -> Iterator[tuple[np.ndarray, int]]:
+        samples, counts = self.data.split("train"), self.data.label_counts
+        present = np.unique(counts.labels)
+        compared = present[spread(len(present), _MOST_COMPARED_CLASSES)].tolist()
+        for label in compared:
+            members = counts.samples[counts.labels == label]
+            for at in members[spread(len(members), MOST_MEASURED // len(compared))].tolist():
+                yield samples[at].image, label

@@ -3,19 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from polytrain.data import Loader
 from polytrain.errors import printable
-from polytrain.hooks.base import Hook
-from polytrain.state import RunState
-from polytrain.utils import lettering, tree
-
-if TYPE_CHECKING:
-    from polytrain.families.common.recipe import Recipe
 
 _GAP = 4
 
@@ -29,9 +23,8 @@ def palette() -> np.ndarray:
 
 
 def tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return (0.35 * np.arange(256)).astype(np.uint8)[visible(image)] + (0.65 * palette()).astype(np.uint8)[
-        mask.astype(np.uint8)
-    ]
+    shades, colours = (0.35 * np.arange(256)).astype(np.uint8), (0.65 * palette()).astype(np.uint8)
+    return shades[visible(image)] + colours[mask.astype(np.uint8)]
 
 
 def visible(image: np.ndarray) -> np.ndarray:
@@ -45,7 +38,10 @@ def visible(image: np.ndarray) -> np.ndarray:
 
 @cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(lettering.font_file(), size)
+    """DejaVu Sans comes with matplotlib, which is slow to import. Pillow's font has only Latin letters."""
+    spec = find_spec("matplotlib")
+    assert spec is not None and spec.origin is not None
+    return ImageFont.truetype(Path(spec.origin).with_name("mpl-data") / "fonts/ttf/DejaVuSans.ttf", size)
 
 
 def _one_line(text: str) -> str:
@@ -76,9 +72,8 @@ def fitted(image: np.ndarray, shortest: int = 128, longest: int = 384) -> np.nda
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).convert("RGB")
     factor = min(max(1, shortest / min(picture.size)), longest / max(picture.size))
     size = (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
-    return np.asarray(
-        picture.resize(size, Image.Resampling.NEAREST if factor > 1 else Image.Resampling.BILINEAR)
-    )
+    method = Image.Resampling.NEAREST if factor > 1 else Image.Resampling.BILINEAR
+    return np.asarray(picture.resize(size, method))
 
 
 def captioned(image: np.ndarray, *lines: str) -> np.ndarray:
@@ -91,9 +86,8 @@ def captioned(image: np.ndarray, *lines: str) -> np.ndarray:
 def sheet(tiles: Sequence[np.ndarray], columns: int | None = None) -> np.ndarray:
     height, width = (max(tile.shape[axis] for tile in tiles) + _GAP for axis in (0, 1))
     columns = columns or min(len(tiles), max(1, 1100 // width))
-    canvas = np.full(
-        (math.ceil(len(tiles) / columns) * height - _GAP, columns * width - _GAP, 3), 255, np.uint8
-    )
+    rows = math.ceil(len(tiles) / columns)
+    canvas = np.full((rows * height - _GAP, columns * width - _GAP, 3), 255, np.uint8)
     for number, tile in enumerate(tiles):
         top, left = number // columns * height, number % columns * width
         canvas[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
@@ -103,30 +97,3 @@ def sheet(tiles: Sequence[np.ndarray], columns: int | None = None) -> np.ndarray
 def panels(pictures: Mapping[str, np.ndarray]) -> np.ndarray:
     """Side by side, each under its title."""
     return sheet([captioned(fitted(picture), title) for title, picture in pictures.items()], len(pictures))
-
-
-class Gallery(Hook):
-    """Draws the same samples at every `every`th evaluation and at the last."""
-
-    def __init__(self, recipe: "Recipe", samples: Any, every: int) -> None:
-        self._recipe, self._samples, self._every, self._evaluations = recipe, samples, every, 0
-
-    def after_eval(self, state: RunState, metrics: Mapping[str, float]) -> None:
-        self._evaluations += 1
-        if self._evaluations % self._every and not state.should_stop:
-            return
-        outputs = state.trainer.predict(Loader(self._samples, batch_size=1, windows=self._recipe.windows))
-        if not state.is_chief:
-            return
-        rows = outputs if isinstance(outputs, list) else tree.split_rows(outputs)
-        pairs = (self._samples[index] for index in range(len(rows)))
-        tiles = [
-            self._recipe.draw(image, targets, own) for (image, targets), own in zip(pairs, rows, strict=True)
-        ]
-        state.log_image("val/predictions", sheet(tiles))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"evaluations": self._evaluations}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._evaluations = saved["evaluations"]

@@ -1,16 +1,16 @@
 """The resizing, the padding and the last steps that an end-to-end export holds round an image network."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from polytrain.data.io.bands import NO_DATA, Bands
 from polytrain.data.transforms.images import GREY
 from polytrain.export.pipeline import Value
-from polytrain.families.common.predicting import Prediction
+from polytrain.families.common.config import Config
+from polytrain.families.common.results import Prediction
 
-Results = Mapping[str, np.ndarray]
+ExportResults = Mapping[str, np.ndarray]
 
 
 class ImagePipeline:
@@ -18,10 +18,10 @@ class ImagePipeline:
 
     has_free_sides = False
 
-    def __init__(self, bands: Bands | None) -> None:
-        self._bands = bands
+    def __init__(self, config: Config, bands: Bands | None) -> None:
+        self.config, self._bands = config, bands
         self.dtype, self.bands = ("uint8", 3) if bands is None else ("float32", len(bands.mean))
-        self._fill: Any = GREY if bands is None else 0
+        self._fill = GREY if bands is None else 0
         self.trials: list[tuple[np.ndarray, Prediction]] = []
         """Images as the export takes them, with what the run finds in them."""
 
@@ -36,14 +36,26 @@ class ImagePipeline:
     def prepared(self, image: Value) -> Value:
         raise NotImplementedError
 
-    def differ(self, found: Results, expected: Prediction) -> str | None:
+    def after(self, outputs: Mapping[str, Value], image: Value) -> dict[str, Value]:
         raise NotImplementedError
 
-    def differences(self, run: Callable[[np.ndarray], Results]) -> str | None:
+    def differ(self, found: ExportResults, expected: Prediction) -> str | None:
+        """By default the masks are compared."""
+        assert expected.mask is not None
+        if found["mask"].shape != expected.mask.shape:
+            return f"its mask has the shape {found['mask'].shape} for an image of {expected.mask.shape}"
+        share = (found["mask"] != expected.mask).mean()
+        return f"{share:.0%} of its mask's pixels differ from the run's" if share > 0.03 else None
+
+    def differences(self, run: Callable[[np.ndarray], ExportResults]) -> str | None:
         return next(filter(None, (self.differ(run(image), expected) for image, expected in self.trials)), None)
 
     def framed(
-        self, image: Value, resized: Sequence[Value], frame: Sequence[int], corner: Sequence[Any] = (0, 0)
+        self,
+        image: Value,
+        resized: Sequence[Value],
+        frame: Sequence[int],
+        corner: Sequence[Value | int] = (0, 0),
     ) -> Value:
         """A window of the resized image, as OpenCV resizes it. What lies outside the image is filled."""
         sides = image.sides()
@@ -62,17 +74,9 @@ class ImagePipeline:
 
     def padded(self, image: Value, multiple: int) -> Value:
         spare = [(side / multiple).apply("ceil") * multiple - side for side in image.sides()]
-        return (image - self._fill).apply("pad", *(own.astype("int64") for own in spare)) + self._fill
+        return (image - self._fill).apply("pad", *(cells.astype("int64") for cells in spare)) + self._fill
 
 
 def mixed(image: Value, rows: Value, columns: Value) -> Value:
     """Each new row and column is a weighted sum of the old ones."""
     return (rows @ image.transpose(2, 0, 1) @ columns.transpose(1, 0)).transpose(1, 2, 0)
-
-
-def masks_differ(found: Results, expected: Prediction) -> str | None:
-    assert expected.mask is not None
-    if found["mask"].shape != expected.mask.shape:
-        return f"its mask has the shape {found['mask'].shape} for an image of {expected.mask.shape}"
-    share = (found["mask"] != expected.mask).mean()
-    return f"{share:.0%} of its mask's pixels differ from the run's" if share > 0.03 else None

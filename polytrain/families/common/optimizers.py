@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from polytrain import nn, optim, schedules
 from polytrain.errors import PolytrainError
+from polytrain.families.backbones import ResNet
 from polytrain.families.common import config
+from polytrain.families.convnext import ConvNeXt
 from polytrain.nn.module import named_weights
 from polytrain.schedules import LRSchedule
 
@@ -23,7 +24,7 @@ _OPTIMIZERS: dict[str, tuple[type[optim.Optimizer], tuple[str, ...]]] = {
 }
 
 
-def make_schedule(options: config.Schedule, lr: float, length: int) -> LRSchedule:
+def make_schedule(options: config.ScheduleKeys, lr: float, length: int) -> LRSchedule:
     decays: dict[str, LRSchedule] = {
         "cosine": schedules.Cosine(lr, length),
         "polynomial": schedules.Polynomial(lr, length, power=options.power),
@@ -35,7 +36,7 @@ def make_schedule(options: config.Schedule, lr: float, length: int) -> LRSchedul
     )
 
 
-def make_optimizer(options: config.Optimizer, network: nn.Module, schedule: LRSchedule) -> optim.Optimizer:
+def make_optimizer(options: config.OptimizerKeys, network: nn.Module, schedule: LRSchedule) -> optim.Optimizer:
     weights = named_weights(network)
     trained = [name for name, weight in weights.items() if weight.trainable]
     # A plan may have frozen already all that a pattern names.
@@ -47,41 +48,33 @@ def make_optimizer(options: config.Optimizer, network: nn.Module, schedule: LRSc
     for group in options.groups:
         scale = schedules.MultiStep(group.lr_scale, group.milestones, gamma=group.gamma)
         groups.append(optim.Group(group.pattern, lr_scale=scale, weight_decay=group.weight_decay))
-    rest = [
-        name
-        for own in optim.SGD(groups=groups).resolve(trained)
-        if own.log_key == "lr"
-        for name in own.parameters
-    ]
+    resolved = optim.SGD(groups=groups).resolve(trained)
+    rest = [name for group in resolved if group.log_key == "lr" for name in group.parameters]
     groups += _backbone_groups(options, network, rest)
     if options.head_lr_scale != 1 and not all(name.startswith("backbone.") for name in rest):
         groups.append(optim.Group("*", lr_scale=options.head_lr_scale, name="head"))
-    shared: dict[str, Any] = {
-        "weight_decay": options.weight_decay,
-        "groups": groups,
-        "base_batch_size": options.base_batch_size,
-    }
     kind, keys = _OPTIMIZERS[options.name]
-    return kind(schedule, **shared, **{key: getattr(options, key) for key in keys})
+    return kind(
+        schedule, groups=groups, **options.model_dump(include={"weight_decay", "base_batch_size", *keys})
+    )
 
 
 def _matches(pattern: str, names: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names)
 
 
-def _backbone_groups(options: config.Optimizer, network: nn.Module, names: list[str]) -> list[optim.Group]:
+def _backbone_groups(options: config.OptimizerKeys, network: nn.Module, names: list[str]) -> list[optim.Group]:
     """For those of `names` that are the backbone's."""
     scales = {"backbone.*": 1.0}
     if options.layer_decay != 1:
-        backbone: Any = getattr(network, "backbone", None)
-        if not hasattr(backbone, "stage_patterns"):
+        if not isinstance(backbone := getattr(network, "backbone", None), (ResNet, ConvNeXt)):
             raise PolytrainError(
                 "optimizer.layer_decay needs a built-in backbone. Set it to 1, and use optimizer.groups."
             )
         # The last stage goes with what follows it, and the stem with the first.
-        stages = [f"backbone.{own}" for own in backbone.stage_patterns()[-2::-1]]
-        earlier = {own: options.layer_decay**depth for depth, own in enumerate(stages, 1)}
-        scales = earlier | {own: options.layer_decay ** len(stages) for own in _STEMS} | scales
+        stages = [f"backbone.{pattern}" for pattern in backbone.stage_patterns()[-2::-1]]
+        earlier = {stage: options.layer_decay**depth for depth, stage in enumerate(stages, 1)}
+        scales = earlier | dict.fromkeys(_STEMS, options.layer_decay ** len(stages)) | scales
     groups = []
     for pattern, scale in scales.items():
         if len(left := [name for name in names if not fnmatchcase(name, pattern)]) < len(names):

@@ -1,78 +1,242 @@
-"""Runs an image recipe on files and videos, and writes the pictures of what it found."""
+"""From a network's outputs to results, pictures and files."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from polytrain.data import Loader
 from polytrain.data.datasets import decoding
+from polytrain.data.io.files import find_files, read_image
+from polytrain.data.samples import Sample
+from polytrain.data.transforms.images import GREY
+from polytrain.errors import PolytrainError
 from polytrain.families.common import drawing, results
+from polytrain.families.common.config import Config
+from polytrain.families.common.data import RecipeData, unaugmented
+from polytrain.families.common.end_to_end import ImagePipeline
+from polytrain.families.common.results import Prediction as Prediction  # MOVED
+from polytrain.families.common.samples import SampleSet
+from polytrain.utils import tree
+from polytrain.utils.csv_rows import csv_text
+from polytrain.utils.tree import Tree
 
-_MOST_PIXELS_AT_ONCE = 2**22
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What a trained network found in one image, frame, video or volume."""
-
-    file: Path = Path()
-    """The input. For a volume in several files, it is the first."""
-    frame: int | None = None
-    """The number of a video's frame, counted from 0."""
-    labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The index of each class that was found, or of each box's class. The best comes first."""
-    names: Sequence[str] = ()
-    """The name of each of `labels`."""
-    scores: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
-    """The probability or the score of each of `labels`."""
-    probabilities: np.ndarray | None = None
-    """In classification, the probability of every class."""
-    boxes: np.ndarray | None = None
-    """In detection, each box's left, top, right and bottom, in the image's pixels."""
-    mask: np.ndarray | None = None
-    """In segmentation, the class index of each pixel, or of each voxel in RAS orientation."""
-
-
-Found = Iterator[tuple[Any, Prediction]]
+T = TypeVar("T")
+Network = Callable[[Tree], Tree]
+"""A Trainer's `predict`."""
+Predictions = Iterator[tuple[Tree, Prediction]]
 """Each input as it was read, with its prediction."""
 
-
-def is_video(path: Path) -> bool:
-    return path.name.lower().endswith(decoding.VIDEO_SUFFIXES)
-
-
-def in_images(
-    paths: Sequence[Path],
-    read: Callable[[Path], np.ndarray],
-    predict: Callable[[list[np.ndarray]], list[Prediction]],
-    batch_size: int,
-) -> Found:
-    def inputs() -> Iterator[tuple[Path, int | None, np.ndarray]]:
-        for path in paths:
-            if not is_video(path):
-                yield path, None, read(path)
-                continue
-            for number, frame in enumerate(decoding.frames_of(path)):
-                yield path, number, np.ascontiguousarray(frame)
-
-    for batch in batches(inputs(), lambda own: own[2], batch_size):
-        for (path, number, image), own in zip(batch, predict([image for _, _, image in batch]), strict=True):
-            yield image, replace(own, file=path, frame=number)
+_MOST_PIXELS_AT_ONCE = 2**22
+_USUAL_SIZE = 480, 640
+_RESIZING = (
+    "Sides are rounded. OpenCV's INTER_AREA is used if a side shrinks to less than half, and else INTER_LINEAR."
+)
+_RULES = {
+    "LimitAspect": "Crop the centre, so that no side is over `ratio` times the other.",
+    "Resize": f"Resize to `size`. {_RESIZING}",
+    "ResizeShorterSide": f"Resize so that the shorter side is `size`. {_RESIZING}",
+    "FitInside": f"Resize by the largest factor that fits `size` (height, width), or with `stretch` to it. {_RESIZING}",
+    "CenterCrop": "Crop `size` from the offset (side - size) // 2.",
+    "PadTo": "Pad the bottom and the right with `fill`, up to `size` (height, width).",
+    "PadToMultiple": "Pad the bottom and the right with `fill`, up to a multiple of `multiple`. Crop the output back.",
+}
 
 
-def batches(items: Iterable[Any], image_of: Callable[[Any], np.ndarray], most: int) -> Iterator[list[Any]]:
-    """Of at most `most` items, and of fewer where the images are large."""
-    items = iter(items)
-    for first in items:
-        batch, pixels = [first], image_of(first)[..., 0].size
-        while len(batch) < most and 2 * pixels <= _MOST_PIXELS_AT_ONCE and (more := list(islice(items, 1))):
-            batch += more
-            pixels += image_of(more[0])[..., 0].size
+class Mistake(NamedTuple):
+    """How wrong a network was on one sample."""
+
+    error: float
+    """Larger is worse."""
+    remark: str
+    truth: np.ndarray | None = None
+    """Labels, each with its prediction in `predicted`. The label -1 stands for no object."""
+    predicted: np.ndarray | None = None
+
+
+@dataclass
+class Predictor:
+    """Uses a trained network. By default its inputs are images, or the frames of videos."""
+
+    config: Config
+    data: RecipeData
+
+    unstable_outputs: ClassVar[tuple[str, ...]] = ()
+    """The network's outputs that rounding may tip, and that the check of an export therefore leaves out."""
+
+    # What a family defines.
+
+    def draw(self, image: np.ndarray, targets: Tree, outputs: Tree | None = None) -> np.ndarray:
+        """A picture of one sample, with what the network made of it if that is given."""
+        raise NotImplementedError
+
+    def mistake(self, targets: Tree, outputs: Tree) -> Mistake:
+        raise NotImplementedError
+
+    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
+        """The final results for images of any sizes."""
+        raise NotImplementedError
+
+    def write(self, found: Predictions, paths: Sequence[Path], out: Path) -> list[str]:
+        """Write what `predict_files` gives into `out`, and give a line to show for each input."""
+        raise NotImplementedError
+
+    def pipeline(self) -> ImagePipeline:
+        """What an end-to-end export holds round the network."""
+        raise PolytrainError(
+            "This recipe has no end-to-end export, as only the image recipes do. Leave that out."
+        )
+
+    # What families share.
+
+    def find_inputs(self, folder: Path) -> list[Path]:
+        videos = find_files(folder, decoding.VIDEO_SUFFIXES, with_copies=True)
+        return find_files(folder, with_copies=True) + videos
+
+    def predict_files(self, network: Network, paths: Sequence[Path]) -> Predictions:
+        if self.data.bands is not None and (video := next(filter(results.is_video, paths), None)):
+            raise PolytrainError(
+                f"{video} is a video in RGB, and the run was trained on other bands. Give images like those."
+            )
+        self.data.kept_split.require_visible(paths)
+        images = _images_in(paths, self.data.bands or read_image)
+        for batch in batches(images, lambda entry: entry[0], self.config.batch_size):
+            found = self.predict_images(network, [image for image, _, _ in batch])
+            for (image, path, frame), prediction in zip(batch, found, strict=True):
+                yield image, replace(prediction, file=path, frame=frame)
+
+    def outputs(self, network: Network, samples: SampleSet) -> Iterator[tuple[np.ndarray, Tree, Tree]]:
+        """Each sample's input and targets, and what the network makes of it."""
+        pairs, windows = unaugmented(self.data, samples), self.data.windows
+        for batch in batches(map(pairs.__getitem__, range(len(pairs))), lambda pair: pair[0], 64):
+            outputs = network(Loader(batch, batch_size=1 if windows else 16, windows=windows, batched=False))
+            rows = outputs if isinstance(outputs, list) else tree.split_rows(outputs)
+            yield from ((*pair, row) for pair, row in zip(batch, rows, strict=True))
+
+    def prepare_image(self, image: np.ndarray) -> np.ndarray:
+        """An image, or a video's frames, as evaluation would give it to the network."""
+        sample = Sample(image, is_standardised=self.data.bands is not None)
+        return self.data.transform(False)(sample, np.random.default_rng(0)).image
+
+    def prepare_batch(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        return np.stack(list(map(self.prepare_image, images)))
+
+    def example(self, size: Sequence[int] | None) -> np.ndarray:
+        """One input of an exported network. `size` counts where the network takes any."""
+        if size is None and self.config.data.root is not None and Path(self.config.data.root).exists():
+            # An export needs no data, so nothing that has become of it stops one.
+            with suppress(PolytrainError, IndexError):
+                size = self.data.split("val")[0].image.shape[:2]
+        bands, dtype = (3, "uint8") if self.data.bands is None else (len(self.data.bands.mean), "float32")
+        return self.prepare_image(np.zeros((*(size or _USUAL_SIZE), bands), dtype))
+
+    def preprocessing(self) -> dict[str, object]:
+        """What a file needs before an exported network sees it, which normalises by itself."""
+        transform = self.data.transform(False)
+        steps = [
+            {"name": getattr(step, "__name__", type(step).__name__), **getattr(step, "__dict__", {})}
+            for step in getattr(transform, "transforms", [transform])
+        ]
+        facts: dict[str, object] = {"pixels": "RGB from 0 to 255, upright, channels last", "fill": list(GREY)}
+        if (bands := self.data.bands) is not None:
+            facts["pixels"] = "float32, upright, bands last: (value - mean) / std, and 0 for a missing value"
+            facts |= {"mean": list(bands.mean), "std": list(bands.std), "fill": [0] * len(bands.mean)}
+        rules = {step["name"]: _RULES[step["name"]] for step in steps if step["name"] in _RULES}
+        return facts | {"steps": steps, "rules": rules}
+
+
+class ClassPredictor(Predictor):
+    """For a network that gives a logit for each class."""
+
+    def top_classes(self, logits: np.ndarray) -> Prediction:
+        return self.ranked(np.exp(logits - np.logaddexp.reduce(logits)), 1)
+
+    def ranked(self, chances: np.ndarray, count: int) -> Prediction:
+        labels = np.argsort(-chances, kind="stable")[:count]
+        names = [self.data.classes[label] for label in labels]
+        return Prediction(labels=labels, names=names, scores=chances[labels], probabilities=chances)
+
+    def captions(self, targets: Tree, outputs: Tree | None) -> list[str]:
+        """`targets` are a label, or a flag for each class."""
+        labels = np.flatnonzero(targets) if np.ndim(targets) else [targets]
+        truth = f"true: {', '.join(self.data.classes[label] for label in labels)}"
+        return [truth] if outputs is None else [truth, f"predicted: {_caption(self.top_classes(outputs))}"]
+
+    def draw(self, image: np.ndarray, targets: Tree, outputs: Tree | None = None) -> np.ndarray:
+        return drawing.captioned(drawing.fitted(image), *self.captions(targets, outputs))
+
+    def mistake(self, targets: Tree, outputs: Tree) -> Mistake:
+        surprise = float(np.logaddexp.reduce(outputs) - outputs[targets])
+        remark = f"{np.exp(-surprise):.0%} for the true class"
+        return Mistake(surprise, remark, np.array([targets]), np.array([outputs.argmax()]))
+
+    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
+        return list(map(self.top_classes, network(self.prepare_batch(images))))
+
+    def write(self, found: Predictions, paths: Sequence[Path], out: Path) -> list[str]:
+        """`predictions.csv`, and for a video's frames a table and a video of their own."""
+        results.require_replaceable(out, results.CLASSES)
+        main, videos = out / results.CLASSES, list(filter(results.is_video, paths))
+        tables: dict[Path, list[tuple[str, ...]]] = defaultdict(list, {main: []})
+        lines = {}
+        with results.PictureWriter(videos, out, "classes", ["-frames.csv"]) as pictures:
+            for image, prediction in found:
+                file, key = main, str(prediction.file)
+                if prediction.frame is not None:
+                    file, key = out / f"{pictures.stems[prediction.file]}-frames.csv", str(prediction.frame)
+                    pictures.save(prediction, drawing.captioned(image, _caption(prediction)))
+                    lines[file] = f"{prediction.file}  {file}"
+                pairs = zip(prediction.names, prediction.scores, strict=True)
+                tables[file] += [(key, name, f"{chance:.4f}") for name, chance in pairs] or [(key, "", "")]
+        for file, rows in tables.items():
+            headings = "file" if file == main else "frame", "class", "probability"
+            file.write_bytes(csv_text([headings, *rows]).encode())
+        return [*map("  ".join, tables[main]), *lines.values()]
+
+
+class MaskPredictor(Predictor):
+    """For a network that gives a logit for each pixel and class."""
+
+    def mistake(self, targets: Tree, outputs: Tree) -> Mistake:
+        return mask_mistake(targets, outputs.argmax(-1), self.data.ignore_index)
+
+    def write(self, found: Predictions, paths: Sequence[Path], out: Path) -> list[str]:
+        """Each mask, and an overlay."""
+        lines = {}
+        with results.PictureWriter(paths, out, "overlay", [".png"]) as pictures:
+            for image, prediction in found:
+                file, frame, mask = prediction.file, prediction.frame, np.asarray(prediction.mask)
+                name = pictures.stems[file] + ("" if frame is None else f"-frame-{frame:06d}") + ".png"
+                if frame is not None and (out / name).exists():
+                    results.require_replaceable(out, name)
+                results.save_mask(out / name, mask)
+                overlay = pictures.save(prediction, drawing.tinted(image, mask))
+                lines[file] = f"{file}  {out / name if frame is None else overlay}"
+        return list(lines.values())
+
+
+def mask_mistake(truth: np.ndarray, predicted: np.ndarray, ignore_index: int | None) -> Mistake:
+    truth, predicted = (mask[truth != ignore_index].astype(np.int64) for mask in (truth, predicted))
+    both = np.bincount(np.concatenate([truth, predicted]))
+    hits, seen = np.bincount(truth[truth == predicted], minlength=len(both)), both > 0
+    iou = float(np.mean(hits[seen] / (both - hits)[seen])) if seen.any() else 1.0
+    return Mistake(1 - iou, f"mean IoU {iou:.2f}", truth, predicted)
+
+
+def batches(entries: Iterable[T], image_of: Callable[[T], np.ndarray], most: int) -> Iterator[list[T]]:
+    """Of at most `most` entries, and of fewer where the images are large."""
+    batch, pixels = [], 0
+    for entry in entries:
+        batch.append(entry)
+        pixels += image_of(entry)[..., 0].size
+        if len(batch) == most or 2 * pixels > _MOST_PIXELS_AT_ONCE:
+            yield batch
+            batch, pixels = [], 0
+    if batch:
         yield batch
 
 
@@ -80,100 +244,17 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def top_classes(logits: np.ndarray, classes: Sequence[str], threshold: float | None = None) -> Prediction:
-    """The best class or, with a threshold, each one whose own probability is above it."""
-    chances = sigmoid(logits) if threshold is not None else np.exp(logits - np.logaddexp.reduce(logits))
-    labels = np.argsort(-chances, kind="stable")[: 1 if threshold is None else (chances > threshold).sum()]
-    return Prediction(
-        labels=labels, names=[classes[own] for own in labels], scores=chances[labels], probabilities=chances
-    )
+def _images_in(
+    paths: Sequence[Path], read: Callable[[Path], np.ndarray]
+) -> Iterator[tuple[np.ndarray, Path, int | None]]:
+    for path in paths:
+        if results.is_video(path):
+            for number, frame in enumerate(decoding.frames_of(path)):
+                yield np.ascontiguousarray(frame), path, number
+        else:
+            yield read(path), path, None
 
 
-class Pictures:
-    """Writes `NAME-KIND.jpg` for an image, and `NAME-KIND.mp4` for the frames of a video."""
-
-    def __init__(self, paths: Sequence[Path], out: Path, kind: str, others: Sequence[str] = ()) -> None:
-        endings = [f"-{kind}.jpg", *others, *[f"-{kind}.mp4"] * any(map(is_video, paths))]
-        self.stems = dict(zip(paths, results.stems(paths, out, endings), strict=True))
-        self._out, self._kind, self._stack = out, kind, ExitStack()
-
-    def __enter__(self) -> "Pictures":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
-
-    def save(self, prediction: Prediction, picture: np.ndarray) -> Path:
-        file = (
-            self._out
-            / f"{self.stems[prediction.file]}-{self._kind}.{'jpg' if prediction.frame is None else 'mp4'}"
-        )
-        if prediction.frame is None:
-            results.save_picture(file, picture)
-            return file
-        if prediction.frame == 0:
-            self._stack.close()
-            self._add = self._stack.enter_context(_video(file, decoding.frame_rate(prediction.file)))
-        self._add(picture)
-        return file
-
-
-@contextmanager
-def _video(file: Path, rate: Fraction) -> Iterator[Callable[[np.ndarray], None]]:
-    import av
-
-    with file.open("wb") as content, av.open(content, "w", "mp4") as video:
-        stream: Any = video.add_stream("h264", rate)
-
-        def add(picture: np.ndarray) -> None:
-            # H.264 needs even sides.
-            picture = np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")
-            if not stream.codec_context.is_open:
-                stream.height, stream.width = picture.shape[:2]
-            video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
-
-        try:
-            yield add
-        finally:
-            video.mux(stream.encode())
-
-
-def write_masks(found: Found, paths: Sequence[Path], out: Path) -> list[str]:
-    """Writes each mask and an overlay, and gives a line to show for each input."""
-    lines = {}
-    with Pictures(paths, out, "overlay", [".png"]) as pictures:
-        for image, own in found:
-            assert own.mask is not None
-            name = pictures.stems[own.file] + ("" if own.frame is None else f"-frame-{own.frame:06d}") + ".png"
-            if own.frame is not None and (out / name).exists():
-                results.require_replaceable(out, name)
-            results.save_mask(out / name, own.mask)
-            picture = pictures.save(own, drawing.tinted(image, own.mask))
-            lines[own.file] = f"{own.file}  {out / name if own.frame is None else picture}"
-    return list(lines.values())
-
-
-def write_classes(found: Found, paths: Sequence[Path], out: Path, shown: Sequence[str]) -> list[str]:
-    """Writes `predictions.csv`, and for a video's frames a table and a video of their own."""
-    results.require_replaceable(out, results.CLASSES)
-    rows: list[tuple[str, ...]] = []
-    by_frame: dict[Path, list[tuple[str, ...]]] = {}
-    with Pictures(list(filter(is_video, paths)), out, "classes", ["-frames.csv"]) as pictures:
-        for image, own in found:
-            cells = [(name, f"{chance:.4f}") for name, chance in zip(own.names, own.scores, strict=True)] or [
-                ("", "")
-            ]
-            if own.frame is None:
-                rows += [(str(own.file), *each) for each in cells]
-                continue
-            by_frame.setdefault(own.file, []).extend((str(own.frame), *each) for each in cells)
-            text = ", ".join(
-                f"{shown[label]} {chance:.0%}" for label, chance in zip(own.labels, own.scores, strict=True)
-            )
-            pictures.save(own, drawing.captioned(image, text))
-    lines = ["  ".join(row) for row in rows]
-    results.save_table(out / results.CLASSES, "file", rows)
-    for path, own_rows in by_frame.items():
-        results.save_table(file := out / f"{pictures.stems[path]}-frames.csv", "frame", own_rows)
-        lines.append(f"{path}  {file}")
-    return lines
+def _caption(prediction: Prediction) -> str:
+    pairs = zip(prediction.names, prediction.scores, strict=True)
+    return ", ".join(f"{name} {chance:.0%}" for name, chance in pairs)

@@ -1,21 +1,23 @@
-"""Names and writes the files that `predict` makes."""
+"""What `predict` finds, and the files that it writes, which never replace anything but earlier results."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from polytrain.data.datasets import decoding
 from polytrain.data.io import nifti
-from polytrain.errors import PolytrainError, warn
+from polytrain.errors import PolytrainError
 from polytrain.families.common import drawing
-from polytrain.storage import contents, legacy, writing
+from polytrain.migration.folders import result_shown_by
 from polytrain.storage.contents import PREDICTIONS, Inventory, checksum_of
-from polytrain.storage.paths import AnyPath
-from polytrain.utils.csv_rows import csv_text
+from polytrain.storage.paths import starts_with
 
 CLASSES, DETECTIONS = "predictions.csv", "detections.json"
 _MAKER = "polytrain predict"
@@ -24,6 +26,32 @@ _FIRST_BYTES = (
     % _MAKER.encode()
 )
 _MOST_STEM_BYTES = 224
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a trained network found in one image, frame, video or volume."""
+
+    file: Path = Path()
+    """The input. For a volume in several files, it is the first."""
+    frame: int | None = None
+    """The number of a video's frame, counted from 0."""
+    labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The index of each class that was found, or of each box's class. The best comes first."""
+    names: Sequence[str] = ()
+    """The name of each of `labels`."""
+    scores: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    """The probability or the score of each of `labels`."""
+    probabilities: np.ndarray | None = None
+    """In classification, the probability of every class."""
+    boxes: np.ndarray | None = None
+    """In detection, each box's left, top, right and bottom, in the image's pixels."""
+    mask: np.ndarray | None = None
+    """In segmentation, the class index of each pixel, or of each voxel in RAS orientation."""
+
+
+def is_video(path: Path) -> bool:
+    return path.name.lower().endswith(decoding.VIDEO_SUFFIXES)
 
 
 def stems(paths: Sequence[Path], out: Path, endings: Sequence[str], others: Sequence[Path] = ()) -> list[str]:
@@ -62,36 +90,40 @@ def require_replaceable(out: Path, *names: str) -> None:
 
 
 def _looks_like_a_result(file: Path, has_inventory: bool) -> bool:
-    """For a file that no inventory lists: 0.1.0 kept none, and a kill leaves none."""
+    """For a file that no inventory lists, as after a kill."""
     if file.is_symlink() or not file.is_file():
         return False
     if file.name.endswith(".nii.gz"):
         return nifti.is_prediction(file)
-    if legacy.starts_with(AnyPath(str(file)), _FIRST_BYTES):
+    if starts_with(file, _FIRST_BYTES):
         return True
-    # 0.1.0 did not mark its JPEG files, so the result that one belongs to speaks for it.
-    stem, _, kind = file.name.rpartition("-")
-    main = {"overlay.jpg": f"{stem}.png", "slices.jpg": f"{stem}.nii.gz", "boxes.jpg": DETECTIONS}.get(kind)
-    return not has_inventory and main is not None and _looks_like_a_result(file.with_name(main), False)
+    return (
+        not has_inventory and (main := result_shown_by(file)) is not None and _looks_like_a_result(main, False)
+    )
 
 
 @contextmanager
-def listing_results(out: Path) -> Iterator[None]:
-    """The files that are written to `out` meanwhile go into its inventory."""
+def writing_to(out: Path) -> Iterator[Path]:
+    """Makes the folder. The files that are written to it meanwhile go into its inventory."""
 
     def stamps() -> set[tuple[str, int]]:
         with os.scandir(out) as entries:
-            return {(own.name, own.stat().st_mtime_ns) for own in entries if own.is_file(follow_symlinks=False)}
+            files = (entry for entry in entries if entry.is_file(follow_symlinks=False))
+            return {(file.name, file.stat().st_mtime_ns) for file in files if not file.name.startswith(".")}
 
-    before = stamps()
     try:
-        yield
-    finally:
-        inventory = Inventory(out, PREDICTIONS)
-        if written := {name for name, _ in stamps() - before if not name.startswith(".")}:
-            for name in written:
-                inventory.add(name, checksum_of(out / name))
-            inventory.save()
+        out.mkdir(parents=True, exist_ok=True)
+        before = stamps()
+        try:
+            yield out
+        finally:
+            inventory = Inventory(out, PREDICTIONS)
+            if written := stamps() - before:
+                for name, _ in written:
+                    inventory.add(name, checksum_of(out / name))
+                inventory.save()
+    except OSError as error:
+        raise PolytrainError(f"Cannot write to {out}: {error.strerror}. Choose another folder.") from None
 
 
 def save_picture(path: Path, image: np.ndarray) -> None:
@@ -109,42 +141,43 @@ def save_mask(path: Path, mask: np.ndarray, maker: str = _MAKER) -> None:
     picture.save(path, pnginfo=notes)
 
 
-def save_table(path: Path, first_heading: str, rows: Sequence[Sequence[str]]) -> None:
-    path.write_bytes(csv_text([(first_heading, "class", "probability"), *rows]).encode())
+class PictureWriter(ExitStack):
+    """Writes `NAME-KIND.jpg` for an image, and `NAME-KIND.mp4` for the frames of a video."""
+
+    def __init__(self, paths: Sequence[Path], out: Path, kind: str, others: Sequence[str] = ()) -> None:
+        super().__init__()
+        endings = [f"-{kind}.jpg", *others, *[f"-{kind}.mp4"] * any(map(is_video, paths))]
+        self.stems = dict(zip(paths, stems(paths, out, endings), strict=True))
+        self._out, self._kind = out, kind
+
+    def save(self, prediction: Prediction, picture: np.ndarray) -> Path:
+        name = f"{self.stems[prediction.file]}-{self._kind}"
+        if prediction.frame is None:
+            save_picture(file := self._out / f"{name}.jpg", picture)
+            return file
+        file = self._out / f"{name}.mp4"
+        if prediction.frame == 0:
+            self.close()
+            self._add_frame = self.enter_context(_video(file, decoding.frame_rate(prediction.file)))
+        self._add_frame(picture)
+        return file
 
 
-def append_row(file: AnyPath, values: Mapping[str, object]) -> None:
-    """Adds a line to a CSV file, under a new header if its columns are others than the first line's.
+@contextmanager
+def _video(file: Path, rate: Fraction) -> Iterator[Callable[[np.ndarray], None]]:
+    import av
 
-    A file in the folder that `values` names as the `run` is that run's own.
-    """
+    with file.open("wb") as content, av.open(content, "w", "mp4") as video:
+        stream = video.add_stream("h264", rate)
 
-    def line(cells: Iterable[object]) -> bytes:
-        return csv_text([cells]).encode()
+        def add(picture: np.ndarray) -> None:
+            # H.264 needs even sides.
+            picture = np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = picture.shape[:2]
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
 
-    def add() -> bytes:
-        before = file.read() if file.exists() else b""
-        added = (b"" if before.startswith(line(values)) else line(values)) + line(values.values())
-        if file.is_local and before:
-            writing.append(Path(file.path), added)
-        else:
-            with file.writing() as stream:
-                stream.write(before + added)
-        return before + added
-
-    run = AnyPath.of(str(values.get("run")))
-    try:
-        if file.path != (run / file.name).path:
-            writing.patiently(add)
-            return
-        inventory = contents.run_inventory(run)
-        name = contents.free_name(
-            file.name, lambda name: (run / name).exists() and not inventory.owns(name), run
-        )
-        file = run / name
-        inventory.add(name, checksum_of(writing.patiently(add)))
-        writing.patiently(inventory.save)
-    except OSError as error:
-        warn(
-            f"The scores were not added to {file}: {error.strerror}. `polytrain eval --best` gives them again."
-        )
+        try:
+            yield add
+        finally:
+            video.mux(stream.encode())

@@ -1,6 +1,7 @@
 """Reads settings from KEY=VALUE, merges them, and checks them against a recipe's keys."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -10,7 +11,17 @@ from polytrain.data.io.plain_yaml import MOST_DEPTH, is_plain_integer, parse_yam
 from polytrain.errors import PolytrainError, suggest
 
 Settings = dict[str, Any]
-Model = TypeVar("Model", bound=BaseModel)
+AnyConfig = TypeVar("AnyConfig", bound=BaseModel)
+AUTO = "auto"
+"""As the value of a planned key, this is the same as leaving the key out."""
+
+
+@dataclass(frozen=True)
+class Implies:
+    """Annotates a key that only one network has. Giving it chooses that network, unless `key` is given too."""
+
+    key: str
+    value: str
 
 
 def nested(flat: Mapping[Any, Any]) -> Settings:
@@ -25,19 +36,16 @@ def nested(flat: Mapping[Any, Any]) -> Settings:
 
 def flat(values: Mapping[str, Any]) -> Settings:
     """Sections as dotted keys."""
-    sections = {name: own for name, own in values.items() if isinstance(own, dict)}
-    inner = {f"{name}.{key}": value for name, own in sections.items() for key, value in own.items()}
+    sections = {name: keys for name, keys in values.items() if isinstance(keys, dict)}
+    inner = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
     return {key: value for key, value in values.items() if key not in sections} | inner
 
 
-def without(values: Mapping[str, Any], keys: Collection[str]) -> Settings:
-    return {
-        name: {key: value for key, value in own.items() if f"{name}.{key}" not in keys}
-        if isinstance(own, dict)
-        else own
-        for name, own in values.items()
-        if name not in keys
-    }
+def without_auto(values: Settings, planned: Collection[str]) -> Settings:
+    """Leaves out the `planned` keys, and those of the network and its loss, where they are `auto`."""
+    may_be_auto = (key for key in flat(values) if key in planned or key.startswith(("model.", "loss.")))
+    left_out = {(key, AUTO) for key in may_be_auto}
+    return nested({key: value for key, value in flat(values).items() if (key, str(value)) not in left_out})
 
 
 def parse_overrides(overrides: Iterable[str]) -> Settings:
@@ -66,7 +74,7 @@ def merged(base: Mapping[str, Any], *others: Mapping[str, Any]) -> Settings:
     return result
 
 
-def validate(model: type[Model], settings: Settings) -> Model:
+def validate(model: type[AnyConfig], settings: Settings) -> AnyConfig:
     try:
         return model.model_validate(merged(model().model_dump(), settings))
     except ValidationError as error:
@@ -99,3 +107,14 @@ def all_keys(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
         else:
             keys[prefix + name] = field
     return keys
+
+
+def implications(model: type[BaseModel]) -> dict[str, Implies]:
+    """By the dotted key that is annotated."""
+    notes = ((key, note) for key, field in all_keys(model).items() for note in field.metadata)
+    return {key: note for key, note in notes if isinstance(note, Implies)}
+
+
+def description(field: FieldInfo) -> str:
+    """A key's description as one line. It is empty for a user's key that has none."""
+    return " ".join((field.description or "").split())

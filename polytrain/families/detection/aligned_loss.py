@@ -37,18 +37,16 @@ def assign(outputs: Tree, boxes: Tensor, flags: Tensor) -> Assignment:
     best = _assign_group(cells, corners, boxes[:, :size], ops.matmul(flags[:, :size], chances))
     for start in range(size, boxes.shape[1], size):
         group = slice(start, start + size)
-        own = _assign_group(cells, corners, boxes[:, group], ops.matmul(flags[:, group], chances))
-        pairs = zip(own._replace(box=own.box + start), best, strict=True)
-        best = Assignment(*(ops.where(own.iou > best.iou, new, old) for new, old in pairs))
+        rival = _assign_group(cells, corners, boxes[:, group], ops.matmul(flags[:, group], chances))
+        pairs = zip(rival._replace(box=rival.box + start), best, strict=True)
+        best = Assignment(*(ops.where(rival.iou > best.iou, new, old) for new, old in pairs))
     return best
 
 
 def _assign_group(cells: Tensor, corners: Tensor, boxes: Tensor, chances: Tensor) -> Assignment:
     """Pairs have the axes (images, boxes, cells)."""
-    true, found = (
-        [boxes[:, :, side, None] for side in range(4)],
-        [corners[:, None, :, side] for side in range(4)],
-    )
+    true = [boxes[:, :, side, None] for side in range(4)]
+    found = [corners[:, None, :, side] for side in range(4)]
     # A box that is smaller than a cell of the finest level would hold no centre.
     finest = cells[:, None, :1, 2]
     inside = [
@@ -62,9 +60,9 @@ def _assign_group(cells: Tensor, corners: Tensor, boxes: Tensor, chances: Tensor
     best = ops.top_k(alignment, min(_CELLS_A_BOX, alignment.shape[-1]))[0]
     iou = ops.where(alignment >= ops.clip(best[..., -1:], min=_TINY), iou, -1.0)
     factor = ops.max(iou, -1, keepdims=True) / ops.clip(best[..., :1], min=_TINY)
-    own, box = ops.max(iou, 1), ops.argmax(iou, 1)
+    highest, box = ops.max(iou, 1), ops.argmax(iou, 1)
     quality = ops.take_along_axis(alignment * factor, box[:, None], 1)[:, 0]
-    return Assignment(own, box, ops.where(own > 0, quality, 0.0))
+    return Assignment(highest, box, ops.where(highest > 0, quality, 0.0))
 
 
 def _shared_and_union(a: Sequence[Tensor], b: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -82,7 +80,7 @@ def _area(sides: Sequence[Tensor]) -> Tensor:
 
 
 def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
-    first, second = ([own[..., side] for side in range(4)] for own in (a, b))
+    first, second = ([boxes[..., side] for side in range(4)] for boxes in (a, b))
     shared, union = _shared_and_union(first, second)
     sides = ops.maximum(a[..., 2:], b[..., 2:]) - ops.minimum(a[..., :2], b[..., :2])
     return shared / union + union / ops.clip(sides[..., 0] * sides[..., 1], min=1e-6) - 1

@@ -47,33 +47,32 @@ class AnchorFreeDetector(nn.Module):
         candidates: int = 1000,
         threshold: float = 0.05,
     ) -> None:
-        own = [4 << stage for stage in range(len(backbone.channels))]
-        if strides[0] not in own or list(strides) != [strides[0] << level for level in range(len(strides))]:
+        stages = [4 << stage for stage in range(len(backbone.channels))]
+        if strides[0] not in stages or list(strides) != [strides[0] << level for level in range(len(strides))]:
             raise PolytrainError(
-                f"model.strides is {list(strides)}. Start it with one of {own}, and double it from level to level."
+                f"model.strides is {list(strides)}. Start it with one of {stages}, and double it from level to level."
             )
-        self.classes, self.strides, self.first = classes, tuple(strides), own.index(strides[0])
+        self.classes, self.strides, self.first = classes, tuple(strides), stages.index(strides[0])
         self.candidates, self.threshold, channels = candidates, threshold, backbone.channels[self.first :]
         self.input, self.backbone, self.dropout = ImageNetInput(backbone), backbone, nn.Dropout(dropout)
         # Layer norm sees one cell, so a whole image is treated as the crops of training were.
         self.norms = nn.ModuleList(map(nn.LayerNorm, channels))
         self.pyramid = FeaturePyramid(channels, pyramid_width, len(strides))
-        hidden = (
-            [conv(pyramid_width, pyramid_width, 3), *_activation(pyramid_width)] for _ in range(head_depth)
-        )
-        self.head = nn.Sequential(*_activation(pyramid_width), *(layer for own in hidden for layer in own))
+        layers = _activation(pyramid_width)
+        for _ in range(head_depth):
+            layers += [conv(pyramid_width, pyramid_width, 3), *_activation(pyramid_width)]
+        self.head = nn.Sequential(*layers)
         self.classify = _output(pyramid_width, classes, math.log(_PRIOR / (1 - _PRIOR)))
         self.locate = _output(pyramid_width, 4, math.log(_FIRST_DISTANCE))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         x = self.input(images)
-        features = [norm(own) for norm, own in zip(self.norms, self.backbone(x)[self.first :], strict=True)]
-        levels = [self.head(self.dropout(own)) for own in self.pyramid(features)]
-        grids = [_cells(own.shape[1:3], stride) for own, stride in zip(levels, self.strides, strict=True)]
+        features = [norm(stage) for norm, stage in zip(self.norms, self.backbone(x)[self.first :], strict=True)]
+        levels = [self.head(self.dropout(level)) for level in self.pyramid(features)]
+        grids = [_cells(level.shape[1:3], stride) for level, stride in zip(levels, self.strides, strict=True)]
         cells = ops.asarray(np.concatenate(grids), like=x)
-        hidden = ops.concat(
-            [ops.reshape(own, (-1, own.shape[1] * own.shape[2], own.shape[3])) for own in levels], 1
-        )
+        flat = [ops.reshape(level, (-1, level.shape[1] * level.shape[2], level.shape[3])) for level in levels]
+        hidden = ops.concat(flat, 1)
         logits, logs = (ops.astype(layer(hidden), x.dtype) for layer in (self.classify, self.locate))
         distances = ops.exp(ops.clip(logs, max=_LARGEST_LOG_DISTANCE)) * cells[:, 2:]
         corners = ops.concat([cells[:, :2] - distances[..., :2], cells[:, :2] + distances[..., 2:]], -1)

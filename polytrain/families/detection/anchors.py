@@ -17,8 +17,8 @@ _LARGEST_LOG_SCALE = math.log(1000 / 16)
 _MOST_PAIRS_AN_IMAGE = 2**21
 
 
-def level_anchors(image: Sequence[int], sizes: Sequence[int], ratios: Sequence[float]) -> list[np.ndarray]:
-    """For each level from P3 on, its anchors by row, column, ratio of height to width, and scale."""
+def make_anchors(image: Sequence[int], sizes: Sequence[int], ratios: Sequence[float]) -> np.ndarray:
+    """By level from P3 on, row, column, ratio of height to width, and scale."""
     levels, roots = [], np.sqrt(np.array(ratios, np.float32))[:, None]
     for level, size in enumerate(sizes, 3):
         sides = np.array([int(size * scale) for scale in SCALES], np.float32)
@@ -29,7 +29,7 @@ def level_anchors(image: Sequence[int], sizes: Sequence[int], ratios: Sequence[f
         )
         centres = np.stack([x, y, x, y], -1).reshape(-1, 1, 4)
         levels.append((centres + np.hstack([-halves, halves]).round()).reshape(-1, 4).astype(np.float32))
-    return levels
+    return np.concatenate(levels)
 
 
 class _Spans(NamedTuple):
@@ -39,8 +39,8 @@ class _Spans(NamedTuple):
     of_anchor: np.ndarray
 
     def overlaps(self, low: Tensor, high: Tensor) -> Tensor:
-        own = ops.asarray(self.bounds[:, :, None, None], like=low)
-        lengths = ops.clip(ops.minimum(own[:, 1], high) - ops.maximum(own[:, 0], low), min=0.0)
+        spans = ops.asarray(self.bounds[:, :, None, None], like=low)
+        lengths = ops.clip(ops.minimum(spans[:, 1], high) - ops.maximum(spans[:, 0], low), min=0.0)
         return ops.take(lengths, ops.asarray(self.of_anchor, like=low, dtype="int64"))
 
 
@@ -60,9 +60,9 @@ class Matcher:
         size = max(1, _MOST_PAIRS_AN_IMAGE // len(self.anchors))
         best, index, is_closest = self._best_of(boxes[:, :size])
         for start in range(size, boxes.shape[1], size):
-            quality, own, closest = self._best_of(boxes[:, start : start + size])
+            quality, in_group, closest = self._best_of(boxes[:, start : start + size])
             better = quality > best
-            best, index = ops.where(better, quality, best), ops.where(better, own + start, index)
+            best, index = ops.where(better, quality, best), ops.where(better, in_group + start, index)
             is_closest = is_closest | closest
         unmatched = ops.where(best < self.low, ops.zeros_like(index) + BACKGROUND, IGNORED)
         return ops.permute_dims(ops.where((best >= self.high) | is_closest, index, unmatched), (1, 0))

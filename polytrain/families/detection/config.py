@@ -2,12 +2,19 @@
 
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
+from polytrain.data.transforms import FitInside
 from polytrain.families.common import config
+from polytrain.families.common.settings import Implies
+from polytrain.families.detection.anchors import make_anchors
+
+_RETINANET = Implies("model.detector", "retinanet")
+_Side = Annotated[config.Count, Field(ge=4)]
 
 
-class _Data(config.Images):
+class _Data(config.ImageKeys):
     images: str | None = None
     """The folder of the images, if they are not below `data.root`."""
     category_ids: list[int] | None = None
@@ -27,31 +34,32 @@ class _Data(config.Images):
     val_share: config.Chance = 0.2
     """The share of the images that is held out for validation when the files make no split."""
 
+    def fit(self) -> FitInside:
+        return FitInside(self.size, self.stretch)
 
-class _Model(config.Backbone):
-    detector: Literal["anchor-free", "retinanet"] = "retinanet"
-    """The network and its loss: `anchor-free`, which a plan chooses, or `retinanet`."""
+
+class _Model(config.BackboneKeys):
+    detector: Literal["anchor-free", "retinanet"] = "anchor-free"
+    """The network and its loss: `anchor-free` or `retinanet`."""
     strides: list[config.Count] = Field(default_factory=lambda: [8, 16, 32], min_length=1)
     """The stride of each level of the anchor-free detector's feature pyramid. Each is twice the one before."""
     output_stride: Literal[32] = 32
     """The largest factor by which the backbone shrinks an image. The feature pyramid needs `32`."""
-    trainable_stages: config.Natural = 2
-    """How many of the backbone's stages are trained, counted from the last. The stem counts as one."""
-    anchor_sizes: list[Annotated[config.Count, Field(ge=4)]] = Field(default_factory=lambda: [18, 40, 90])
+    anchor_sizes: Annotated[list[_Side], _RETINANET] = Field(default=[18, 40, 90])
     """The side of RetinaNet's smallest anchor, in pixels, at each level of the feature pyramid from P3 on. The run
     warns if many boxes fit no anchor.
     """
-    anchor_ratios: list[config.Positive] = Field(default_factory=lambda: [0.5, 1.0, 2.0], min_length=1)
+    anchor_ratios: Annotated[list[config.Positive], _RETINANET] = Field(default=[0.5, 1.0, 2.0], min_length=1)
     """RetinaNet's anchors' ratios of height to width."""
     pyramid_width: config.Count = 48
     """The number of channels in the feature pyramid and in both heads."""
     head_depth: config.Natural = 2
     """The number of hidden convolutions in each head."""
-    head_groups: config.Natural = 8
+    head_groups: Annotated[config.Natural, _RETINANET] = 8
     """The number of groups in the group norm of RetinaNet's heads. With 0, the heads have no norm."""
 
 
-class _Augment(config.Augment):
+class _Augment(config.AugmentKeys):
     scale: config.Range = (0.85, 1.15)
     """The smallest and the largest factor by which an image is resized, after it was fitted to `data.size`."""
     crop: Annotated[config.Count, Field(ge=32)] | None = None
@@ -64,7 +72,7 @@ class _Augment(config.Augment):
     """The share of a box's area that must be left after cropping for the box to be kept."""
 
 
-class _Loss(config.ClassWeights):
+class _Loss(config.ClassWeightKeys):
     alpha: config.Chance = 0.25
     """The weight in RetinaNet's focal loss for positive targets. Negative ones weigh `1 - alpha`."""
     gamma: config.Amount = 2.0
@@ -81,7 +89,7 @@ class _Loss(config.ClassWeights):
     """
 
 
-class _Evaluation(config.Evaluation):
+class _Evaluation(config.EvaluationKeys):
     engine: Literal["hotcoco", "pycocotools"] = "hotcoco"
     """The library that computes COCO's scores: `hotcoco` or `pycocotools`."""
     background: bool = False
@@ -109,12 +117,12 @@ class _Predict(config.Section):
     """
 
 
-class _Pictures(config.Pictures):
+class _Pictures(config.PictureKeys):
     threshold: config.Chance = 0.4
     """The lowest score of a detection that is drawn."""
 
 
-class _Trackers(config.Trackers):
+class _Trackers(config.TrackerKeys):
     mlperf: Literal["open", "closed"] | None = None
     """The division, `open` or `closed`, for which to write MLPerf's training log to `mlperf/`. It needs the
     extra `mlperf`.
@@ -125,7 +133,7 @@ class _Trackers(config.Trackers):
     """The platform that the MLPerf log names."""
 
 
-class DetectionConfig(config.Config):
+class DetectionConfig(config.ImageConfig):
     data: _Data = Field(default_factory=_Data)
     model: _Model = Field(default_factory=_Model)
     augment: _Augment = Field(default_factory=_Augment)
@@ -134,3 +142,10 @@ class DetectionConfig(config.Config):
     predict: _Predict = Field(default_factory=_Predict)
     pictures: _Pictures = Field(default_factory=_Pictures)
     trackers: _Trackers = Field(default_factory=_Trackers)
+
+    @property
+    def is_anchor_free(self) -> bool:
+        return self.model.detector == "anchor-free"
+
+    def anchors(self) -> np.ndarray:
+        return make_anchors(self.data.size, self.model.anchor_sizes, self.model.anchor_ratios)

@@ -1,12 +1,12 @@
 """Training images that are put together from windows of several (Bochkovskiy et al., 2020)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from polytrain.data.samples import Sample
 from polytrain.data.transforms import images
+from polytrain.families.common.samples import SampleSet
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Mosaic:
     Each shows its image at the size that `fit` gives it, times a factor of its own.
     """
 
-    samples: Any
+    samples: SampleSet
     size: tuple[int, int]
     fit: images.FitInside
     chance: float
@@ -38,7 +38,8 @@ class Mosaic:
         boxes, labels = np.zeros((0, 4)), np.zeros(0, np.int64)
         for source, at in zip(sources, rng.permutation(4), strict=True):
             top, left, height, width = frames[at]
-            part: Any = self._window(source, height, width, rng)
+            part = self._window(source, height, width, rng)
+            assert part.boxes is not None and part.box_labels is not None
             # A window whose boxes find no room stays empty, as its objects would be learnt as background.
             if len(boxes) + len(part.boxes) <= self.max_boxes:
                 image[top : top + height, left : left + width] = part.image

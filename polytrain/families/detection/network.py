@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from polytrain import nn, ops
 from polytrain.errors import PolytrainError
 from polytrain.families.backbones import Backbone, ImageNetInput
@@ -79,7 +77,7 @@ class RetinaNet(nn.Module):
         self.classify = _head(*shape, each_cell * classes, math.log(_PRIOR / (1 - _PRIOR)))
         self.locate = _head(*shape, each_cell * 4, 0.0)
         self.anchors: Tensor = nn.Buffer(
-            np.concatenate(anchors.level_anchors(size, anchor_sizes, anchor_ratios)), persistent=False
+            anchors.make_anchors(size, anchor_sizes, anchor_ratios), persistent=False
         )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -106,7 +104,7 @@ class RetinaNet(nn.Module):
         scores = ops.sigmoid(ops.astype(ops.concat(values, 1), dtype))
 
         def boxes_at(anchor: Tensor) -> Tensor:
-            own = ops.take_along_axis(offsets, ops.stack([anchor] * 4, -1), 1)
-            return anchors.decode(ops.astype(own, dtype), ops.take(self.anchors, anchor))
+            chosen = ops.take_along_axis(offsets, ops.stack([anchor] * 4, -1), 1)
+            return anchors.decode(ops.astype(chosen, dtype), ops.take(self.anchors, anchor))
 
         return kept_candidates(scores, index, self.classes, boxes_at, self.size, self.threshold)

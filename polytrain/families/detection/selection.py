@@ -10,8 +10,8 @@ import numpy as np
 from polytrain.data.formats.coco import write_results
 from polytrain.data.transforms import FitInside
 from polytrain.errors import PolytrainError
-from polytrain.families.common import predicting
-from polytrain.families.common.tiles import tiles
+from polytrain.families.common.predicting import batches
+from polytrain.families.common.samples import tiles
 from polytrain.metrics.coco import COCO, State
 from polytrain.utils.tree import Tree
 
@@ -33,14 +33,15 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, iou: flo
 
 
 @dataclass(frozen=True)
-class Selection:
+class BoxSelection:
     fit: FitInside
     iou: float
     limit: int
 
-    def __call__(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, size: Sequence[int]) -> Tree:
-        """One image's detections, as corners in the pixels of its original `size`."""
+    def __call__(self, candidates: Tree, size: Sequence[int]) -> Tree:
+        """One image's boxes, scores and labels, with the boxes as corners in the pixels of its original `size`."""
         filled = np.array(self.fit.filled(size)[::-1] * 2)
+        boxes, scores, labels = candidates["boxes"], candidates["scores"], candidates["labels"]
         boxes = np.minimum(boxes, filled.astype(boxes.dtype))
         kept = suppress(boxes, scores, labels, self.iou, self.limit)
         return boxes[kept] * np.tile(size[::-1], 2) / filled, scores[kept], labels[kept]
@@ -51,29 +52,27 @@ def in_tiles(
 ) -> Tree:
     """Tiles overlap by a quarter, and each keeps the boxes whose centres lie in its own part of the image."""
     found = []
-    for batch in predicting.batches(tiles(image.shape[:2], side, side // 8), lambda own: image[own.outer], 8):
-        for tile, (boxes, scores, labels) in zip(
-            batch, detect([image[own.outer] for own in batch]), strict=True
-        ):
-            boxes = boxes + [own.start for own in tile.outer[::-1]] * 2
+    for batch in batches(tiles(image.shape[:2], side, side // 8), lambda tile: image[tile.outer], 8):
+        detections = detect([image[tile.outer] for tile in batch])
+        for tile, (boxes, scores, labels) in zip(batch, detections, strict=True):
+            boxes = boxes + [span.start for span in tile.outer[::-1]] * 2
             centres, (rows, columns) = (boxes[:, :2] + boxes[:, 2:]) / 2, tile.inner
             # Two tiles may disagree a little on where a centre lies.
-            is_own = (
-                (centres >= [columns.start - 4, rows.start - 4]) & (centres < [columns.stop + 4, rows.stop + 4])
-            ).all(1)
-            found.append((boxes[is_own], scores[is_own], labels[is_own]))
+            low, high = [columns.start - 4, rows.start - 4], [columns.stop + 4, rows.stop + 4]
+            is_inside = ((centres >= low) & (centres < high)).all(1)
+            found.append((boxes[is_inside], scores[is_inside], labels[is_inside]))
     boxes, scores, labels = map(np.concatenate, zip(*found, strict=True))
     kept = suppress(boxes, scores, labels, iou, len(boxes))
     return boxes[kept], scores[kept], labels[kept]
 
 
 class DetectorCOCO(COCO):
-    """The COCO metric for RetinaNet's candidates. With `results`, it writes the detections to that file."""
+    """The COCO metric for a detector's candidates. With `results`, it writes the detections to that file."""
 
     def __init__(
         self,
         *arguments: Any,
-        selection: Selection,
+        selection: BoxSelection,
         results: str | None,
         category_ids: Sequence[int],
         **options: Any,
@@ -85,14 +84,14 @@ class DetectorCOCO(COCO):
         return *super().reduce(outputs, targets), targets["size"]
 
     def update(self, state: State, reduced: Tree) -> State:
-        for *candidates, number, size in zip(*reduced, strict=True):
-            found = self.selection(*candidates, size.tolist())  # type: ignore[call-arg]
+        for boxes, scores, labels, number, size in zip(*reduced, strict=True):
+            found = self.selection({"boxes": boxes, "scores": scores, "labels": labels}, size.tolist())
             state = super().update(state, (*([part] for part in found), [number]))
         return state
 
     def compute(self, state: State) -> dict[str, Any]:
         if self.results is not None and state:
-            found = [({"image_id": image.id, "file_name": image.name}, own) for image, own in state]
+            found = [({"image_id": image.id, "file_name": image.name}, boxes) for image, boxes in state]
             try:
                 write_results(Path(self.results), found, self.category_ids)
             except OSError as error:

@@ -37,10 +37,11 @@ class PyramidSegmenter(nn.Module):
         # Bilinear sampling skips pixels once it shrinks by over half.
         self.pool = nn.AvgPool2d(int(1 / input_scale)) if input_scale < 0.5 else nn.Identity()
         widths = [head_width * (2 if stage > 1 else 1) for stage in range(len(backbone.channels))]
-        self.lateral = nn.ModuleList(conv_block(*own, 1) for own in zip(backbone.channels, widths, strict=True))
-        self.smooth = nn.ModuleList(
-            conv_block(*own, 3) for own in zip(widths, [head_width, *widths], strict=False)
+        self.lateral = nn.ModuleList(
+            conv_block(*pair, 1) for pair in zip(backbone.channels, widths, strict=True)
         )
+        finer = [head_width, *widths[:-1]]
+        self.smooth = nn.ModuleList(conv_block(*pair, 3) for pair in zip(widths, finer, strict=True))
         self.dropout, self.head = nn.Dropout(dropout), nn.Conv2d(head_width, classes, 1)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -52,6 +53,6 @@ class PyramidSegmenter(nn.Module):
             x = ops.resize(x if scale == 1 else self.pool(x), inner)
         merged = None
         for stage, features in reversed(list(enumerate(self.backbone(x)))):
-            own = self.lateral[stage](features)
-            merged = self.smooth[stage](own if merged is None else own + ops.resize(merged, sizes.sides(own)))
+            x = self.lateral[stage](features)
+            merged = self.smooth[stage](x if merged is None else x + ops.resize(merged, sizes.sides(x)))
         return ops.resize(self.head(self.dropout(merged)), size)

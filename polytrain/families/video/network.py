@@ -115,6 +115,8 @@ class C3D(nn.Module):
         logits = self.head(self.backbone(2 * (x - ops.mean(x, 1, keepdims=True)) if self.motion else x))
         if len(clips.shape) == 5:
             return logits
-        each = ops.log_softmax(ops.reshape(ops.astype(logits, x.dtype), (-1, clips.shape[1], logits.shape[-1])))
-        highest = ops.max(each, 1)
-        return highest + ops.log(ops.mean(ops.exp(each - highest[:, None]), 1))
+        by_clip = ops.log_softmax(
+            ops.reshape(ops.astype(logits, x.dtype), (-1, clips.shape[1], logits.shape[-1]))
+        )
+        highest = ops.max(by_clip, 1)
+        return highest + ops.log(ops.mean(ops.exp(by_clip - highest[:, None]), 1))

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from polytrain.data.datasets.volumes import Preparation
 from polytrain.families.common import config
 from polytrain.families.volume.network import Norm
 
@@ -11,7 +12,7 @@ _Sides = tuple[config.Count, config.Count, config.Count]
 _Axis = Annotated[config.Natural, Field(le=2)]
 
 
-class _Data(config.Data):
+class _Data(config.DataKeys):
     channels: config.Count | None = None
     """The number of modalities in each volume. With `null`, it is taken from the data."""
     modalities: list[str] | None = None
@@ -39,6 +40,9 @@ class _Data(config.Data):
     cache_gb: config.Amount = 2.0
     """The memory in which each split's prepared volumes are kept, in GiB."""
 
+    def preparation(self) -> Preparation:
+        return Preparation(self.window, self.spacing, self.binary, self.remap or {})
+
 
 class _Model(config.Section):
     width: config.Count = 8
@@ -61,6 +65,11 @@ class _Model(config.Section):
     """
     slice_axis: _Axis = 0
     """The axis, from 0 to 2, along which `model.predict_slice` takes its slices."""
+
+    @property
+    def predicted_axis(self) -> int | None:
+        """That of which only the middle slice is predicted."""
+        return self.slice_axis if self.predict_slice else None
 
 
 class _Augment(config.Section):
@@ -89,7 +98,7 @@ class _Augment(config.Section):
     """
 
 
-class _Loss(config.Loss):
+class _Loss(config.LossKeys):
     overlap: Literal["dice", "weighted_dice", "tversky", "focal_tversky", "iou"] = "dice"
     """The overlap loss: `dice`, `weighted_dice`, `tversky`, `focal_tversky` or `iou`. `weighted_dice` is Dice
     with `loss.balance=0.5`, unless that key or `loss.class_weights` is set.
@@ -106,7 +115,7 @@ class _Loss(config.Loss):
     """The exponent of the focal Tversky loss."""
 
 
-class _Evaluation(config.Evaluation):
+class _Evaluation(config.EvaluationKeys):
     window: _Sides | None = None
     """The three sides of the windows in which a whole volume is predicted. With `null`, they are
     `augment.crop`.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from polytrain import nn, ops
@@ -67,12 +68,15 @@ class VNet(nn.Module):
         self.concatenate, self.slice_axis, self.is_binary = concatenate, slice_axis, classes == 2
         levels = list(zip(widths, depths, strict=True))
         self.first = parts.stage(channels, width, depths[0])
-        self.down = nn.ModuleList(parts.unit(nn.Conv3d, own, 2 * own, halving, halving) for own in widths[:-1])
-        self.encode = nn.ModuleList(parts.stage(own, own, depth) for own, depth in levels[1:])
+        steps, geometry = list(pairwise(widths)), (halving, halving)
+        self.down = nn.ModuleList(parts.unit(nn.Conv3d, narrow, wide, *geometry) for narrow, wide in steps)
+        self.encode = nn.ModuleList(parts.stage(width, width, depth) for width, depth in levels[1:])
         self.up = nn.ModuleList(
-            parts.unit(nn.ConvTranspose3d, 2 * own, own, halving, halving) for own in widths[:-1]
+            parts.unit(nn.ConvTranspose3d, wide, narrow, *geometry) for narrow, wide in steps
         )
-        self.decode = nn.ModuleList(parts.stage(own << concatenate, own, depth) for own, depth in levels[:-1])
+        self.decode = nn.ModuleList(
+            parts.stage(width << concatenate, width, depth) for width, depth in levels[:-1]
+        )
         self.dropout, self.head = nn.Dropout(dropout), nn.Conv3d(width, 1 if self.is_binary else classes, 1)
 
     def require_fit(self, sides: Sequence[int], name: str) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field
 from polytrain.families.common import config
 
 
-class _Data(config.Images):
+class _Data(config.ImageKeys):
     size: config.Count = 128
     """The side of the square image that the network sees, in pixels."""
     from_masks: bool = False
@@ -24,9 +24,7 @@ class _Data(config.Images):
     """The label of pixels that are not scored, and that stand for no class."""
 
 
-class _Model(config.Backbone):
-    trainable_stages: config.Natural = 2
-    """How many of the backbone's stages are trained, counted from the last. The stem counts as one."""
+class _Model(config.BackboneKeys):
     decoder_width: config.Count = 32
     """The number of channels in the decoder."""
     skip_width: config.Count = 16
@@ -63,17 +61,17 @@ class _Masks(config.Section):
     """The score that a pixel must exceed to join a pseudo mask, however low the class's highest score is."""
 
 
-class _Augment(config.Augment):
+class _Augment(config.AugmentKeys):
     area: config.Range = (0.6, 1.0)
     """The smallest and the largest share of an image's area that a random crop covers."""
 
 
-class _Loss(config.ClassWeights):
+class _Loss(config.ClassWeightKeys):
     mask_weight: config.Amount = 2.0
     """The weight of the pseudo masks' cross-entropy, beside the loss of the image's classes."""
 
 
-class _Evaluation(config.Evaluation):
+class _Evaluation(config.EvaluationKeys):
     threshold: config.Fraction = 0.1
     """A class is left out of a predicted mask unless the network finds it more likely than this to be in the
     image.
@@ -84,7 +82,7 @@ class _Evaluation(config.Evaluation):
     """
 
 
-class WeakConfig(config.Config):
+class WeakConfig(config.ImageConfig):
     data: _Data = Field(default_factory=_Data)
     model: _Model = Field(default_factory=_Model)
     masks: _Masks = Field(default_factory=_Masks)

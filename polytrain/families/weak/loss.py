@@ -24,10 +24,10 @@ class WeakLoss(Loss):
 
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
         scores, tags = outputs["scores"], targets["tags"]
-        each = ops.softplus(scores) - tags[:, 1:] * scores
+        entropy = ops.softplus(scores) - tags[:, 1:] * scores
         if self.class_weights is not None:
-            each = each * ops.asarray(self.class_weights[1:], like=each)
-        terms = {"classes": ops.sum(ops.mean(each, -1))}
+            entropy = entropy * ops.asarray(self.class_weights[1:], like=entropy)
+        terms = {"classes": ops.sum(ops.mean(entropy, -1))}
         if "sure" not in outputs:
             return terms
         pseudo = pseudo_masks(outputs["sure"], tags)

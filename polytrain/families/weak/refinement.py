@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -52,13 +52,10 @@ class Refinement:
 @cache
 def _neighbours(height: int, width: int, dilations: Sequence[int]) -> np.ndarray:
     """For each pixel, its neighbours' indices in the flat image. Past the edge, the edge repeats."""
-    steps = np.array(
-        [(gap * y, gap * x) for gap in dilations for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
-    )
+    steps = [(gap * y, gap * x) for gap in dilations for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+    down, right = np.transpose(steps)
     y, x = np.divmod(np.arange(height * width)[:, None], width)
-    return ((y + steps[:, 0]).clip(0, height - 1) * width + (x + steps[:, 1]).clip(0, width - 1)).astype(
-        np.int32
-    )
+    return ((y + down).clip(0, height - 1) * width + (x + right).clip(0, width - 1)).astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -71,12 +68,11 @@ class Confidence:
 
     def __call__(self, masks: Tensor) -> Tensor:
         shares = ops.asarray([self.background] + [self.foreground] * (masks.shape[-1] - 1), like=masks)
-        return ops.astype(
-            masks > ops.clip(ops.max(masks, (1, 2), keepdims=True) * shares, min=self.floor), masks.dtype
-        )
+        thresholds = ops.clip(ops.max(masks, (1, 2), keepdims=True) * shares, min=self.floor)
+        return ops.astype(masks > thresholds, masks.dtype)
 
 
-def pseudo_masks(sure: Tensor, tags: Tensor, library: Any = ops) -> Tensor:
+def pseudo_masks(sure: Tensor, tags: Tensor, library: ModuleType = ops) -> Tensor:
     """One-hot, and all zeros where a pixel is sure of none of its image's classes, or of several.
 
     `tags` has a flag for each class, the background too. `library` is `ops` or NumPy.

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from polytrain import metrics, ops
+from polytrain.families.common.data import RecipeData
 from polytrain.families.common.predicting import sigmoid
-from polytrain.families.common.samples import Truth
+from polytrain.families.common.samples import Truth, View
 from polytrain.utils.tree import Tree
 
 
@@ -38,6 +38,14 @@ class MaskMaker:
         return mask
 
 
+def true_masks(data: RecipeData) -> Truth[np.ndarray | None]:
+    return Truth(data.split, _true_mask)
+
+
+def _true_mask(samples: View, index: int) -> np.ndarray | None:
+    return samples.mask(index) if hasattr(samples, "mask") else samples[index].mask
+
+
 class TagPrecision(metrics.AveragePrecision):
     def reduce(self, outputs: Tree, targets: Tree) -> Tree:  # type: ignore[override]
         return outputs["scores"], targets["tags"][:, 1:]
@@ -49,9 +57,9 @@ class MaskScores:
     Images without a mask are passed over.
     """
 
-    def __init__(self, truth: Truth, maker: MaskMaker, classes: Sequence[str], ignore_index: int) -> None:
-        self.truth, self.maker = truth, maker
-        self.matrix = metrics.ConfusionMatrix(classes, ignore_index=ignore_index)
+    def __init__(self, data: RecipeData, maker: MaskMaker, ignore_index: int) -> None:
+        self.truth, self.maker = true_masks(data), maker
+        self.matrix = metrics.ConfusionMatrix(data.classes, ignore_index=ignore_index)
 
     def reduce(self, outputs: Tree, targets: Tree) -> Tree:
         return outputs["refined"], ops.softmax(outputs["logits"]), outputs["scores"], targets["image"]
@@ -62,15 +70,13 @@ class MaskScores:
     def update(self, state: np.ndarray, reduced: Tree) -> np.ndarray:
         for *both, scores, number in zip(*reduced, strict=True):
             if (truth := self.truth[int(number)]) is not None:
-                found = (self.maker(masks, scores, truth.shape) for masks in both)
-                state = np.stack(
-                    [self.matrix.update(own, (mask, truth)) for own, mask in zip(state, found, strict=True)]
-                )
+                pairs = ((self.maker(masks, scores, truth.shape), truth) for masks in both)
+                state = np.stack(list(map(self.matrix.update, state, pairs)))
         return state
 
     def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a + b
 
-    def compute(self, state: np.ndarray) -> dict[str, Any]:
+    def compute(self, state: np.ndarray) -> dict[str, object]:
         refined, raw = map(self.matrix.compute, state)
         return {"miou": refined["miou"], "raw_miou": raw["miou"]} | refined
