@@ -5,7 +5,7 @@ from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.format import DamagedCheckpoint
 from polytrain.checkpoint.snapshot import Snapshot
 from polytrain.data.loading.batch import Batch, Shard
-from polytrain.hooks.base import Hook
+from polytrain.hooks.base import FitOptions, Hook
 from polytrain.metrics.base import Metric
 from polytrain.schedules import LRSchedule
 from polytrain.state import Report, Result, RunState, Status, Trainer
@@ -45,6 +45,7 @@ __all__ = [
     "Describing",
     "Distributed",
     "Finding",
+    "FitOptions",
     "Hook",
     "LRSchedule",
     "MemoryReporting",

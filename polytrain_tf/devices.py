@@ -10,9 +10,9 @@ from tensorflow.python.eager import context
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError, warn
 from polytrain.step.options import Device
-from polytrain.utils.gpu_memory import GROWTH_VARIABLE
 
 CPU = "/device:CPU:0"
+GROWTH_VARIABLE = "TF_FORCE_GPU_ALLOW_GROWTH"
 
 
 def configure(options: Device) -> None:

@@ -46,6 +46,11 @@ class CPU:
         # torch takes neither read-only arrays nor negative strides, and a user's loader may give both.
         return torch.from_numpy(array if array.flags.carray else array.copy())
 
+    def widest(self, number: float | Tensor) -> Tensor:
+        if isinstance(number, Tensor):
+            return number.to(self.widest_type)
+        return torch.full((), number, dtype=self.widest_type, device=self.device)
+
     def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         # A cached cast would outlive a captured step.
         return torch.autocast(self.device.type, dtype, cache_enabled=False)

@@ -1,13 +1,12 @@
 """Things that all replicas must do together."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
 from polytrain.step.capabilities import FullStrategy, Sharded
 from polytrain.step.program import Program
-from polytrain_keras.models import KerasModel
 
 T = TypeVar("T")
 
@@ -41,20 +40,11 @@ def on_all(strategy: FullStrategy, work: Callable[[], T]) -> T:
 
 
 def is_sharded(strategy: FullStrategy) -> bool:
-    return strategy.is_sharded  # UNTIL loop, storage, models, portable: read the member
+    return strategy.is_sharded  # UNTIL portable: read the member
 
 
 def as_sharded(strategy: FullStrategy) -> Sharded:
-    return strategy  # UNTIL storage, models, portable: call the strategy itself
-
-
-def own_weights(strategy: FullStrategy, names: Sequence[str] | None = None) -> dict[str, Any]:
-    """Copies that `set_weights` takes back: whole, or this process's shards."""
-    return strategy.weight_shards(names)  # UNTIL loop, models: call the strategy itself
-
-
-def require_weights(strategy: FullStrategy) -> None:
-    strategy.initialise()  # UNTIL loop, models: call the strategy itself
+    return strategy  # UNTIL portable: call the strategy itself
 
 
 def require_same(strategy: FullStrategy, settings: Mapping[str, Any]) -> None:
@@ -81,6 +71,6 @@ def share_start(strategy: FullStrategy, program: Program) -> None:
     """Each process has drawn a native model's weights for itself. A strategy that shards them has seen to that."""
     if strategy.processes > 1 and isinstance(program.model, NativeModel) and not strategy.is_sharded:
         strategy.set_weights(on_chief(strategy, lambda: strategy.weights(list(program.entries))))
-        if isinstance(program.model, KerasModel):
+        if program.model.shares_extra_state:
             # Each process may have adapted a layer to its own data.
             program.model.set_extra_state(on_chief(strategy, program.model.extra_state))

@@ -71,15 +71,6 @@ class DeferredScores(Protocol):
         """Return what several calls of `eval_step` gave, in NumPy."""
 
 
-# UNTIL losses: study.py reads `strategy.splits_calls`
-@runtime_checkable
-class SplittingCalls(Protocol):
-    """A strategy that shows a loss the whole batch while the model runs in parts. Any other is given that batch."""
-
-    def rehearse(self, shard: Shard, phase: str | None) -> Tree:
-        """Run the model in training mode, with its own loss or the user's step, and change nothing. Return its outputs."""
-
-
 @runtime_checkable
 class Predicting(Protocol):
     """A strategy that gives the model's outputs.

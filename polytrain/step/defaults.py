@@ -27,7 +27,6 @@ _NEEDED_BY = {
     "built": (capabilities.Building, "this export"),
     "native": (capabilities.Building, "Trainer.native"),
     "build_for": (capabilities.Building, "a model that makes its weights at its first call"),
-    "unsharded_model": (capabilities.Sharded, "this export"),
     "new_average": (capabilities.Averaging, "hooks.MovingAverage"),
     "batch_moments": (capabilities.BatchMoments, "hooks.PreciseBatchNorm"),
     "profile": (capabilities.Profiling, "hooks.Profiler"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from polytrain.native.models import NativeModel
+from polytrain.native.models import NativeModel, interface_of
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 
@@ -33,8 +33,7 @@ class ModelScope:
         if self._program.is_built:
             yield
             return
-        assert isinstance(self._program.model, NativeModel)
-        with self._program.model.scope(()):
+        with interface_of(self._program.model).scope(()):
             yield
         self._take()
 
@@ -43,6 +42,6 @@ class ModelScope:
         if self._stack is None or not program.is_built:
             return
         if isinstance(program.model, NativeModel):
-            program.refresh()
+            program.parameters.refresh()
             self._stack.enter_context(program.model.scope(program.trained))
         self._stack.enter_context(self._strategy.model_scope(self._training))

@@ -8,7 +8,7 @@ import numpy as np
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Batch, Shard, copy_of
 from polytrain.errors import PolytrainError
-from polytrain.step.whole_batch.plan import Plan
+from polytrain.step.whole_batch.plan import WholeBatchPlan
 from polytrain.utils import tree
 from polytrain.utils.tree import Items, Tree
 
@@ -68,7 +68,7 @@ class AutoAccumulate:
     def as_a_whole(
         self,
         shard: Shard,
-        plan: Plan,
+        plan: WholeBatchPlan,
         work: Callable[[list[Shard]], list[T]],
         is_out_of_memory: Callable[[BaseException], bool],
     ) -> T:

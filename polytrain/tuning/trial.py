@@ -209,12 +209,11 @@ def _measure(
     # Other work on the machine only ever adds time.
     best = min(rounds[1:])
 
-    adapter: Any = backends.adapters()[trainer.backend]
-    own = adapter.ways_to_run(trainer.program) if hasattr(adapter, "ways_to_run") else []
+    own = backends.adapters()[trainer.backend].ways_to_run(trainer.program)
     threads = [
         {"threads": count} for count in dict.fromkeys([usable_cores() // 2, 1]) if 0 < count < usable_cores()
     ]
-    is_on_cpu = not trainer._strategy.peak_memory()
+    is_on_cpu = not trainer.state.strategy.peak_memory()
     ways = [*own, *changes, *threads * is_on_cpu]
     options = {"backend": trainer.backend} | options
     start = max(start - _CHECKED_STEPS * best, 0)

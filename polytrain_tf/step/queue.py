@@ -1,14 +1,14 @@
 """Several training steps in one call of a graph."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_tf.step.tracing import Traced
+from polytrain_tf.step.tracing import Function, Traced
 
 _MOST_STEPS, _MOST_BYTES = 25, 32 * 2**20
 
@@ -33,13 +33,13 @@ class StepQueue:
 
     def __init__(
         self,
-        step: Callable[[Any, Tree], Tree],
-        traced: Callable[..., Traced],
+        step: Function,
+        traced: Callable[[Function], Traced],
         dtype: np.dtype,
-        unread: list[Any],
+        keep: Callable[[QueueResults], None],
     ) -> None:
-        self._step, self._call, self._dtype, self._unread = step, traced(self._trace), dtype, unread
-        self._key: Any = None
+        self._step, self.call, self._dtype, self._keep = step, traced(self._trace), dtype, keep
+        self._key: Hashable = None
         self._waiting = 0
         self._forms: dict[Hashable, Tree] = {}
 
@@ -64,26 +64,18 @@ class StepQueue:
             self.flush()
         return True
 
-    @property
-    def runs_python(self) -> bool:
-        return self._call.runs_python
-
-    @property
-    def is_eager(self) -> bool:
-        return self._call._eager
-
     def forget(self) -> None:
         self.flush()
         self._forms.clear()
-        self._call.forget()
+        self.call.forget()
 
     def flush(self) -> None:
         steps, self._waiting = self._waiting, 0
         if steps:
-            values = self._call(self._key, (self._stacked, np.array(steps, np.int32)))
-            self._unread.append(QueueResults(values, steps, self._forms[self._key]))
+            values = self.call(self._key, (self._stacked, np.array(steps, np.int32)))
+            self._keep(QueueResults(values, steps, self._forms[self._key]))
 
-    def _trace(self, key: Any, arguments: Tree) -> tf.Tensor:
+    def _trace(self, key: tuple[Hashable, Hashable], arguments: Tree) -> tf.Tensor:
         stacked, count = arguments
 
         def body(index: tf.Tensor, rows: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:

@@ -1,8 +1,8 @@
 """What one replica does in a training step."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,22 +12,20 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.nn import statistics
-from polytrain.nn.twins import Built
 from polytrain.optim.rules import is_fusable
 from polytrain.step import manual
-from polytrain.step.manual import manual_losses, no_gradient
 from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain.step.update_rule import rule_of
 from polytrain.step.weighing import NO_GRADIENT, normalise
-from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
+from polytrain.step.whole_batch.calls import SplitCalls
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree
 from polytrain_tf import precision, variables
-from polytrain_tf.layers import Pass
-from polytrain_tf.native import KerasOnTensorFlow, ModuleModel
 from polytrain_tf.step.broadcasting import BroadcastCheck
+from polytrain_tf.step.forward import Forward
+from polytrain_tf.step.local_replicas import LocalReplicas
 from polytrain_tf.step.shared_buffers import SharedBuffers
 from polytrain_tf.step.whole_batch import Links, TensorFlowReplica
 from polytrain_tf.translation.losses import TranslatedLoss
@@ -35,9 +33,6 @@ from polytrain_tf.translation.model import Translated
 from polytrain_tf.updates.base import KerasUpdate, Update
 from polytrain_tf.updates.rule import FusedUpdate, RuleUpdate
 from polytrain_tf.updates.translated import TranslatedUpdate
-
-AllReduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
-
 
 Unread = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor | None]
 """A replica's part of each term, the gradient's norm and the loss scale."""
@@ -47,8 +42,8 @@ class Carry(NamedTuple):
     """What one micro-batch hands to the next."""
 
     totals: Weights
-    statistics: list[tf.Tensor]
-    """The buffers that a forward pass changes, from before the step, which a skipped step puts back."""
+    buffers: list[tf.Tensor]
+    """Their values from before the step, which a skipped step puts back."""
     terms: dict[str, tf.Tensor]
     gradients: dict[str, tf.Tensor]
     scores: Tree = None
@@ -58,24 +53,22 @@ class Carry(NamedTuple):
 class ReplicaStep:
     """A step is `begin`, `accumulate` for each micro-batch, and `finish`. Only the first and last communicate."""
 
-    def __init__(
-        self,
-        program: Program,
-        built: Built,
-        current_pass: Pass,
-        all_reduce: AllReduce | None,
-        static_shapes: bool,
-    ) -> None:
-        self._has_static_shapes = static_shapes
-        self._program, self._built, self._pass, self._all_reduce = program, built, current_pass, all_reduce
+    def __init__(self, forward: Forward, replicas: LocalReplicas) -> None:
+        self.forward, self._all_reduce, self._has_static_shapes = (
+            forward,
+            replicas.all_reduce,
+            replicas.static_shapes,
+        )
+        self._program, self._built, self._pass = forward.program, forward.built, forward.current_pass
+        program = forward.program
         self.updates = {name: self._update_for(part) for name, part in program.parts.items()}
-        self._statistics = [built.tensors[name] for name in built.changing_buffers()]
-        self._buffers = all_reduce and SharedBuffers(built, all_reduce)
-        self._constraints = program.constraints()
-        self.verdicts: Verdicts = {}
+        self._buffers = self._all_reduce and SharedBuffers(self._built, self._all_reduce)
+        self._constraints = program.parameters.constraints()
         # A translated loss is checked in its own framework.
         self._sums = (
-            program.loss_sums if isinstance(program.loss, TranslatedLoss) else BroadcastCheck(program.loss_sums)
+            program.objective.sums
+            if isinstance(program.loss, TranslatedLoss)
+            else BroadcastCheck(program.objective.sums)
         )
 
     def _update_for(self, program: Program) -> Update:
@@ -84,27 +77,6 @@ class ReplicaStep:
         if isinstance(self._built, Translated):
             return TranslatedUpdate(program, self._built)
         return KerasUpdate(program, self._built, self._all_reduce is not None)
-
-    def forward(self, inputs: Tree) -> Tree:
-        with self._forward_scope():
-            loss: Any = self._program.loss
-            outputs = (
-                loss.compute(self._built, inputs.batch)
-                if type(inputs) is Whole and not isinstance(self._built, Translated)
-                else self._built.network(inputs)
-            )
-        self._built.require_buffers_in_place()
-        return tree.map_leaves(precision.widened, outputs)
-
-    def _forward_scope(self) -> AbstractContextManager[Any]:
-        half_type, model = self._program.precision.half_type, self._built
-        if not isinstance(model, (KerasOnTensorFlow, ModuleModel)):
-            return precision.autocast(half_type)
-        # Each forward pass of a manual step draws afresh.
-        self._pass.draws += 1 << 20
-        return model.passing(
-            half_type, None if self._pass.seed is None else tf.add(self._pass.seed, [0, self._pass.draws])
-        )
 
     @contextmanager
     def _training(
@@ -127,7 +99,7 @@ class ReplicaStep:
         return [variable for update in self.updates.values() for variable in update.parameters.values()]
 
     def _pool_moments(self, valid: bool) -> None:
-        def pooled(x: tf.Tensor) -> Any:
+        def pooled(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             if self._program.auto_accumulate is not None:
                 raise PolytrainError(
                     'On TensorFlow, accumulate="auto" cannot undo synchronised batch norm. Give a number, or set '
@@ -142,7 +114,7 @@ class ReplicaStep:
         """`rows` is the size of the whole batch, if that is known. The inputs are needed only for their masks."""
         all_reduce = self._all_reduce
 
-        def summed(weights: list[Any]) -> list[tf.Tensor]:
+        def summed(weights: list[Weights]) -> list[tf.Tensor]:
             assert all_reduce is not None
             return tf.unstack(all_reduce([tf.stack(list(map(_widest, weights)))])[0])
 
@@ -150,16 +122,13 @@ class ReplicaStep:
         if len(shards) > 1 or self._program.auto_accumulate is not None:
             # The totals pass from graph to graph.
             totals = tree.map_leaves(_widest, totals)
-        return self.before_step()._replace(totals=totals)
-
-    def before_step(self) -> Carry:
-        return Carry(None, [tf.identity(variable) for variable in self._statistics], {}, {})
+        return Carry(totals, self.forward.backup(), {}, {})
 
     def accumulate(
         self, carry: Carry, shard: Shard, seed: tf.Tensor | None, replica: TensorFlowReplica | None = None
     ) -> Carry:
         with self._training(shard.valid, seed, replica) as tape:
-            outputs = self.forward(shard.inputs)
+            outputs = self.forward.run(shard.inputs)
             terms = normalise(self._sums(outputs, shard.targets), carry.totals, shard.valid)
             loss = self._scaled("", list(terms.values()))
         if not (gradients := self._gradients("", tape, loss)):
@@ -167,7 +136,7 @@ class ReplicaStep:
         return carry._replace(
             terms=_added(carry.terms, terms),
             gradients=_added(carry.gradients, gradients),
-            scores=self._program.training_scores(outputs, shard.targets),
+            scores=self._program.objective.training_scores(outputs, shard.targets),
         )
 
     def joined_step(
@@ -177,7 +146,7 @@ class ReplicaStep:
         index = int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
         links = Links(self._summed, self._pool_moments, self._parameters())
         replica = TensorFlowReplica(self._program, self._built, self._pass, index, links)
-        calls = SplitCalls(self._program, replica, self.verdicts, split, 0)
+        calls = SplitCalls(self._program, replica, self.forward.verdicts, split, 0)
         with calls.active():
             whole = calls.joined(shards)
             carry = self.begin([whole], None)
@@ -186,30 +155,6 @@ class ReplicaStep:
             carry = self.accumulate(carry, whole, seed, replica)
         scores, carry = carry.scores if whole.valid else None, carry._replace(scores=None)
         return carry if rates is None else self.finish(carry, rates), scores
-
-    def rehearse(self, shards: Sequence[Shard], split: Split | None) -> Tree:
-        """Runs a step's forward passes eagerly, on one replica. With a `split`, that tries the model's calls."""
-        replica = TensorFlowReplica(self._program, self._built, self._pass, 0, None)
-        calls = split and SplitCalls(self._program, replica, self.verdicts, split, 0)
-        before = self.before_step()
-        self._pass.seed, self._pass.draws = tf.constant([0, 0]), 0
-        try:
-            with calls.active() if calls else nullcontext():
-                inputs, targets, _ = calls.joined(shards) if calls else shards[0]
-                if self._program.step is None:
-                    return self.forward(inputs)
-                with self._forward_scope():
-                    return manual.rehearse(self._program, self._built.root, inputs, targets)
-        finally:
-            self._pass.seed = None
-            self.put_back(before)
-
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Inside, the model takes a batch in as many parts as the evaluation asks for."""
-        if self._program.whole_batch.evaluation_parts == 1:
-            return nullcontext()
-        replica = TensorFlowReplica(self._program, self._built, self._pass, 0, None)
-        return SplitCalls.for_evaluation(self._program, replica, self.verdicts).active()
 
     def finish(self, carry: Carry, rates: tf.Tensor) -> Unread:
         """Reduce, clip and update."""
@@ -221,7 +166,7 @@ class ReplicaStep:
         carry: Carry,
         shards: Sequence[Shard],
         seed: tf.Tensor | None,
-        rates: Any,
+        rates: tf.Tensor,
         replica: TensorFlowReplica | None = None,
         note_update: Callable[[str], None] | None = None,
     ) -> Unread:
@@ -233,12 +178,12 @@ class ReplicaStep:
         def scope(shard: Shard) -> Iterator[None]:
             self._pool_moments(shard.valid)
             # Unordered, a graph would run the micro-batches at once, and need the memory of all.
-            earlier = [own for own in gradients.values() if isinstance(own, tf.Tensor)]
-            with tf.control_dependencies(earlier), self._forward_scope():
+            earlier = [gradient for gradient in gradients.values() if isinstance(gradient, tf.Tensor)]
+            with tf.control_dependencies(earlier), self.forward.scope():
                 yield
 
         with self._training(shards[0].valid, seed, replica, persistent=True) as tape:
-            for name, share, _, is_last in manual_losses(
+            for name, share, _, is_last in manual.manual_losses(
                 self._program, self._built.root, shards, carry.totals, scope, note_update
             ):
                 loss, terms = self._scaled(name, [share]), _added(terms, {name: precision.widened(share)})
@@ -246,9 +191,9 @@ class ReplicaStep:
                     gradients = _added(gradients, self._gradients(name, tape, loss))
                     if is_last:
                         if not gradients:
-                            raise no_gradient(name)
-                        own_rates = tf.unstack(rates[self._program.rates_of(name)])
-                        outcomes.append(self.updates[name].apply(self._reduced(name, gradients), own_rates))
+                            raise manual.no_gradient(name)
+                        part_rates = tf.unstack(rates[self._program.parameters.rates_of(name)])
+                        outcomes.append(self.updates[name].apply(self._reduced(name, gradients), part_rates))
                         gradients = {}
         return self._after_update(carry._replace(terms=terms), Outcome.of_all(outcomes))
 
@@ -288,37 +233,34 @@ class ReplicaStep:
             weight = self._built.tensors[name]
             variables.assign_here(weight, constrain(tf.identity(weight)))
 
-        if self._statistics:
-            tf.cond(outcome.applied, lambda: None, lambda: self.put_back(carry))
+        if self.forward.buffers:
+            tf.cond(outcome.applied, lambda: None, lambda: self.forward.restore(carry.buffers))
         if self._buffers:
             self._buffers.share()
         return carry.terms, outcome.norm, outcome.scale
 
-    def put_back(self, carry: Carry) -> None:
-        """Undo what the step's forward passes did to the buffers."""
-        for variable, value in zip(self._statistics, carry.statistics, strict=True):
-            variables.assign_here(variable, value)
-
     def optimizer_state(self, carried: bool = False) -> dict[str, np.ndarray]:
-        states = {name: own.carried_state() if carried else own.state() for name, own in self.updates.items()}
-        return states[""] if "" in states else self._program.merged_state(states)
+        states = {
+            name: part.carried_state() if carried else part.state() for name, part in self.updates.items()
+        }
+        return states[""] if "" in states else manual.merged_state(states)
 
     def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, update in self.updates.items():
-            update.set_state(self._program.state_of(name, arrays) if name else arrays)
+            update.set_state(manual.state_of(name, arrays) if name else arrays)
 
     def _summed(self, x: tf.Tensor) -> tf.Tensor:
         all_reduce = self._all_reduce
         assert all_reduce is not None
 
         @tf.custom_gradient
-        def summed(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def summed(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             return all_reduce([x])[0], lambda gradient: all_reduce([gradient])[0]
 
         return summed(x)
 
 
-def _widest(value: Any) -> tf.Tensor:
+def _widest(value: float | tf.Tensor) -> tf.Tensor:
     dtype = precision.available(tf.float64)
     return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(value, dtype)
 

@@ -19,6 +19,13 @@ from polytrain_tf.step.shapes import EXACT_TRACES, MOST_TRACES, Shapes
 _MOST_GRAPHS, _MOST_SHAPES = 64, 4096
 _NOT_IN_XLA = re.compile(r"No registered '(\w+)' OpKernel for '?XLA.*?\{\{node ([^}]+)")
 
+_TENSOR = object()
+
+Function = Callable[[Any, Tree], Tree]
+"""Takes the Python values that a graph depends on, and its tensors."""
+_Concrete = tuple[tf.types.experimental.ConcreteFunction, Tree]
+"""With the form of its results."""
+
 
 class Traced:
     """Calls `function(static, arrays)` as a graph. `static` holds the Python values that the graph depends on.
@@ -33,19 +40,20 @@ class Traced:
 
     def __init__(
         self,
-        function: Callable[[Any, Tree], Tree],
+        function: Function,
+        *,
         eager: bool = False,
         xla: bool = False,
         device: str | None = None,
         may_run_eagerly: bool = False,
         relaxes: bool = False,
     ) -> None:
-        self._function, self._eager, self._xla = function, eager, xla
+        self._function, self.is_eager, self._xla = function, eager, xla
         self._device, self._may_run_eagerly = device, may_run_eagerly
         self._relaxes, self._calls_python = relaxes, False
-        self._graphs: dict[Hashable, tuple[Any, Tree] | None] = {}
+        self._graphs: dict[Hashable, _Concrete | None] = {}
         """By the arguments' exact shapes, the graph that serves them, or None to run eagerly."""
-        self._traces: OrderedDict[Hashable, tuple[Any, Tree]] = OrderedDict()
+        self._traces: OrderedDict[Hashable, _Concrete] = OrderedDict()
         self._history: dict[str, list[Shapes]] = {}
         """For each form of the arguments, the shapes that have a graph, of which the first that fits is used."""
         self._failures: dict[tuple[str, bool], str] = {}
@@ -53,7 +61,7 @@ class Traced:
     @property
     def runs_python(self) -> bool:
         """Whether the next call may run the user's Python, other than to trace it."""
-        return self._eager or self._calls_python or not self._traces
+        return self.is_eager or self._calls_python or not self._traces
 
     def forget(self) -> None:
         """The function has changed."""
@@ -80,7 +88,7 @@ class Traced:
             known.append(own)
         return form, known, own
 
-    def _graph_for(self, static: Hashable, arrays: Tree) -> tuple[Any, Tree] | None:
+    def _graph_for(self, static: Hashable, arrays: Tree) -> _Concrete | None:
         if not self._relaxes:
             return self._kept(static, arrays, repr(tree.signature(arrays)), _shapes_of(arrays))
         form, known, own = self._look_up(static, arrays)
@@ -108,7 +116,7 @@ class Traced:
         )
         return None
 
-    def _kept(self, static: Hashable, arrays: Tree, form: str, wanted: Shapes) -> tuple[Any, Tree]:
+    def _kept(self, static: Hashable, arrays: Tree, form: str, wanted: Shapes) -> _Concrete:
         if (key := (static, form, repr(wanted))) not in self._traces:
             with nullcontext() if shapes.is_exact(wanted) else shapes.refusing_unknown_sizes():
                 traced = self._trace(static, arrays, wanted)
@@ -121,7 +129,7 @@ class Traced:
 
     def __call__(self, static: Hashable, arrays: Tree) -> Tree:
         tensors = [tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in tree.leaves(arrays)]
-        if self._eager:
+        if self.is_eager:
             return self._on_device(static, tree.with_leaves(arrays, tensors))
         key = static, tree.signature(arrays)
         if key not in self._graphs:
@@ -139,7 +147,7 @@ class Traced:
                     "The model or the loss branches on a tensor's value in Python, which a graph cannot hold, so it "
                     "runs eagerly and more slowly. Use tf.cond for speed, or set compile=False to silence this."
                 )
-                self._eager = True
+                self.is_eager = True
                 return self(static, arrays)
         if (found := self._graphs[key]) is None:
             return self._on_device(static, tree.with_leaves(arrays, tensors))
@@ -155,13 +163,13 @@ class Traced:
         warn(
             f"{cause}, so it runs eagerly and more slowly. Use tf.random for speed, or set compile=False to silence this."
         )
-        self._eager = True
+        self.is_eager = True
 
     def _on_device(self, static: Hashable, arrays: Tree) -> Tree:
         with nullcontext() if self._device is None else tf.device(self._device):
             return self._function(static, arrays)
 
-    def _trace(self, static: Hashable, arrays: Tree, wanted: Shapes) -> tuple[Any, Tree]:
+    def _trace(self, static: Hashable, arrays: Tree, wanted: Shapes) -> _Concrete:
         arguments, forms = tree.map_leaves(lambda _: _TENSOR, arrays), []
 
         def flat(*inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -212,6 +220,3 @@ def _refuse_products_with_flags(graph: tf.Graph) -> None:
                     "A number is multiplied by a comparison's result, which on TensorFlow gives a flag and not a "
                     "number. Write ops.where(condition, x, 0.0), or cast with ops.astype."
                 )
-
-
-_TENSOR = object()

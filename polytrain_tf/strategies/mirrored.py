@@ -1,63 +1,55 @@
 """TensorFlow's MirroredStrategy, and what its other strategies share with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
-from typing import Any
 
 import tensorflow as tf
 
 from polytrain.distributed.network import loopback
 from polytrain.errors import PolytrainError, require_count
 from polytrain.step.options import Device
+from polytrain.step.program import Program
 from polytrain.utils.tree import Tree
 from polytrain_tf import devices
 from polytrain_tf.step import replica_count
-from polytrain_tf.step.tracing import Traced
+from polytrain_tf.step.local_replicas import LocalReplicas
+from polytrain_tf.step.tracing import Function, Traced
 from polytrain_tf.strategies.single import SingleDevice
 
 
-class Replicated(SingleDevice):
-    engine: Any
-    """The `tf.distribute.Strategy`."""
+class DistributedReplicas(LocalReplicas):
+    def __init__(self, program: Program, engine: tf.distribute.Strategy, name: str) -> None:
+        super().__init__(program, list(engine.extended.worker_devices))
+        self._engine, self._name = engine, name
 
-    def _use(self, engine: Any) -> list[str]:
-        self.engine = engine
-        names = list(engine.extended.worker_devices)
-        self.local_replicas = len(names)
-        return names
-
-    def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    def all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         # The engine reads the destination from each tensor's device, which a function's argument lacks.
-        return tf.distribute.get_replica_context().all_reduce(
-            "SUM", [tf.identity(tensor) for tensor in tensors]
-        )
+        return tf.distribute.get_replica_context().all_reduce("SUM", list(map(tf.identity, tensors)))
 
-    def _scope(self) -> AbstractContextManager[Any]:
-        return self.engine.scope()
+    def scope(self) -> AbstractContextManager[object]:
+        return self._engine.scope()
 
-    def _traced(self, function: Callable[[Any, Tree], Tree]) -> Traced:
-        if self.program.compile:
-            raise PolytrainError(f"{type(self).__name__} cannot compile its step with XLA. Leave compile out.")
-        return super()._traced(function)
+    def traced(self, function: Function) -> Traced:
+        if self._program.compile:
+            raise PolytrainError(f"{self._name} cannot compile its step with XLA. Leave compile out.")
+        return super().traced(function)
 
-    def _on_replicas(
-        self, function: Callable[[Tree, Any], Tree], arrays: Sequence[Tree], static: Sequence[Any]
-    ) -> list[Tree]:
+    def run(self, function: Function, static: Sequence[object], arrays: Sequence[Tree]) -> list[Tree]:
         # Each replica is traced by itself, so its shapes and Python values may differ from the others'.
         results: list[Tree] = [None] * len(arrays)
 
-        def run_own() -> None:
+        def run_replica() -> None:
             replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
-            if (local := int(replica) % self.local_replicas) < len(arrays):
-                results[local] = function(arrays[local], static[local])
+            if (local := int(replica) % len(self.devices)) < len(arrays):
+                results[local] = function(static[local], arrays[local])
 
         with replica_count.hidden():
-            self.engine.run(run_own)
+            self._engine.run(run_replica)
         return results
 
 
-class Mirrored(Replicated):
+class Mirrored(SingleDevice):
     """Trains several replicas in one process, with `tf.distribute.MirroredStrategy`.
 
     Args:
@@ -66,16 +58,24 @@ class Mirrored(Replicated):
         cross_device_ops: A `tf.distribute.CrossDeviceOps` that sums the gradients, in place of TensorFlow's choice.
     """
 
-    def __init__(self, devices: int | Sequence[str] | None = None, *, cross_device_ops: Any = None) -> None:
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
+    ) -> None:
         self._wanted, self._cross_device_ops = devices, cross_device_ops
 
-    def _join(self, device: Device) -> list[str]:
+    def _join(self, device: Device) -> LocalReplicas:
         names = self._wanted if isinstance(self._wanted, Sequence) else _first_devices(device, self._wanted)
-        return self._use(_engine(tuple(names), self._cross_device_ops))
+        self.engine = _engine(tuple(names), self._cross_device_ops)
+        return DistributedReplicas(self.program, self.engine, type(self).__name__)
 
 
 @cache
-def _engine(names: tuple[str, ...], cross_device_ops: Any) -> Any:
+def _engine(
+    names: tuple[str, ...], cross_device_ops: tf.distribute.CrossDeviceOps | None
+) -> tf.distribute.Strategy:
     """Shared between Trainers, as two MirroredStrategies would give their collectives the same keys."""
     if cross_device_ops is None and all("CPU" in name.upper() for name in names):
         cross_device_ops = tf.distribute.ReductionToOneDevice()

@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,10 +14,13 @@ from polytrain.distributed.network.addresses import exchange_addresses
 from polytrain.errors import PolytrainError
 from polytrain.step.options import Device
 from polytrain_tf import devices
-from polytrain_tf.strategies.mirrored import Replicated
+from polytrain_tf.strategies.mirrored import DistributedReplicas
+from polytrain_tf.strategies.single import SingleDevice
+
+_Options: TypeAlias = tf.distribute.experimental.CommunicationOptions
 
 
-class MultiWorker(Replicated):
+class MultiWorker(SingleDevice):
     """Trains replicas in several processes, with `tf.distribute.MultiWorkerMirroredStrategy`.
 
     Under `TF_CONFIG` a process uses all the GPUs that it sees. Under other launchers it uses one.
@@ -28,12 +30,12 @@ class MultiWorker(Replicated):
     """
 
     # TensorFlow allows one in a process.
-    _shared_engine: ClassVar[Any] = None
+    _shared_engine: ClassVar[tf.distribute.Strategy | None] = None
 
-    def __init__(self, *, communication_options: Any = None) -> None:
+    def __init__(self, *, communication_options: _Options | None = None) -> None:
         self._communication_options = communication_options
 
-    def _join(self, device: Device) -> list[str]:
+    def _join(self, device: Device) -> DistributedReplicas:
         job = cluster.detect()
         self.rank, self.processes = job.rank, job.size
         if MultiWorker._shared_engine is None:
@@ -44,23 +46,24 @@ class MultiWorker(Replicated):
                     f"TensorFlow cannot join the other workers: {error} Make the Trainer before any other "
                     "TensorFlow call, tf.data too."
                 ) from error
-        names = self._use(MultiWorker._shared_engine)
-        if self.engine.num_replicas_in_sync != self.processes * self.local_replicas:
+        self.engine = MultiWorker._shared_engine
+        replicas = DistributedReplicas(self.program, self.engine, type(self).__name__)
+        if self.engine.num_replicas_in_sync != self.processes * len(replicas.devices):
             raise PolytrainError("The workers have different numbers of GPUs. Give each the same number.")
-        summed = tf.function(self._sum_over_workers, [tf.TensorSpec([None], tf.int64)], autograph=False)
-        self._channel = _Channel(job, summed)
-        return names
-
-    def _sum_over_workers(self, words: tf.Tensor) -> tf.Tensor:
-        parts = [words, *[tf.zeros_like(words)] * (self.local_replicas - 1)]
-        return self._on_replicas(lambda own, _: self._all_reduce([own])[0], parts, parts)[0]
+        self._channel = _SummingChannel(job, replicas)
+        return replicas
 
 
-class _Channel(Channel):
+class _SummingChannel(Channel):
     """Moves bytes by sums of 64-bit words, in which all processes but one give zeros."""
 
-    def __init__(self, job: cluster.Cluster, summed: Callable[[np.ndarray], tf.Tensor]) -> None:
-        self.rank, self.size, self._summed = job.rank, job.size, summed
+    def __init__(self, job: cluster.Cluster, replicas: DistributedReplicas) -> None:
+        def summed(words: tf.Tensor) -> tf.Tensor:
+            parts = [words, *[tf.zeros_like(words)] * (len(replicas.devices) - 1)]
+            return replicas.map(lambda part: replicas.all_reduce([part])[0], parts)[0]
+
+        self.rank, self.size = job.rank, job.size
+        self._summed = tf.function(summed, [tf.TensorSpec([None], tf.int64)], autograph=False)
 
     def _all_gather(self, row: np.ndarray) -> np.ndarray:
         return self._sum(row, self.rank * len(row), self.size * len(row)).reshape(self.size, -1)
@@ -70,24 +73,24 @@ class _Channel(Channel):
         if self.rank != root:
             buffer[:] = total
 
-    def _sum(self, own: np.ndarray, start: int, length: int) -> np.ndarray:
+    def _sum(self, part: np.ndarray, start: int, length: int) -> np.ndarray:
         words = np.zeros(-(-length // 8), np.int64)
-        words.view(np.uint8)[start : start + len(own)] = own
+        words.view(np.uint8)[start : start + len(part)] = part
         return self._summed(words).numpy().view(np.uint8)[:length]
 
 
-def _start_engine(job: cluster.Cluster, device: Device, communication_options: Any) -> Any:
+def _start_engine(
+    job: cluster.Cluster, device: Device, communication_options: _Options | None
+) -> tf.distribute.Strategy:
     if job.launcher == "horovod":
         raise PolytrainError(
             "Horovod does not build for this TensorFlow. Start the run with --nproc, Slurm or TF_CONFIG."
         )
-    has_own_gpus = _take_gpus(job, device)
-    if communication_options is None and has_own_gpus:
+    has_private_gpus = _take_gpus(job, device)
+    if communication_options is None and has_private_gpus:
         # Left to choose, TensorFlow would reduce over gRPC, through the host's memory.
-        choices = tf.distribute.experimental
-        communication_options = choices.CommunicationOptions(
-            implementation=choices.CommunicationImplementation.NCCL
-        )
+        nccl = tf.distribute.experimental.CommunicationImplementation.NCCL
+        communication_options = _Options(implementation=nccl)
     if job.is_local:
         loopback.choose_for_engines()
     port = _write_config(job) if job.size > 1 or job.launcher == "tf_config" else None

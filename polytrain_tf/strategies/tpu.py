@@ -1,7 +1,6 @@
 """TensorFlow's TPUStrategy."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,11 +11,12 @@ from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import precision
 from polytrain_tf.step import replica_count
-from polytrain_tf.step.tracing import Traced
-from polytrain_tf.strategies.mirrored import Replicated
+from polytrain_tf.step.tracing import Function, Traced
+from polytrain_tf.strategies.mirrored import DistributedReplicas
+from polytrain_tf.strategies.single import SingleDevice
 
 
-class TPU(Replicated):
+class TPU(SingleDevice):
     """Trains one replica on each core of a TPU. A short last batch is dropped, as all steps need one shape.
 
     Args:
@@ -27,15 +27,14 @@ class TPU(Replicated):
     static_shapes, undoes_steps = True, False
     # All cores run one program, so none can take a share of its own of a joined batch.
     splits_calls = False
-    rehearse = None  # type: ignore[assignment]
 
-    def __init__(self, name: str, **resolver_options: Any) -> None:
+    def __init__(self, name: str, **resolver_options: object) -> None:
         # Given no name, the resolver would search the environment and ask the cloud's metadata server.
         if not name or not isinstance(name, str):
             raise PolytrainError('Name the TPU: strategy="tpu:local" on a TPU VM, or else "tpu:NAME".')
         self._name, self._resolver_options = name, resolver_options
 
-    def _join(self, device: Device) -> list[str]:
+    def _join(self, device: Device) -> DistributedReplicas:
         if self.program.precision.name in ("fp64", "fp16") or self.program.compile is False:
             raise PolytrainError(
                 "A TPU runs neither fp64, fp16 nor eager steps. Use fp32 or bf16, and leave compile out."
@@ -51,7 +50,8 @@ class TPU(Replicated):
             raise PolytrainError(
                 f"Cannot start the TPU {self._name!r}: {cause} Check its name and state."
             ) from error
-        return self._use(tf.distribute.TPUStrategy(resolver))
+        self.engine = tf.distribute.TPUStrategy(resolver)
+        return _Cores(self.program, self.engine, "TPU")
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
         for shards in batch.shards:
@@ -62,40 +62,41 @@ class TPU(Replicated):
                 )
         super().train_step(batch, rates, phase)
 
-    def _traced(self, function: Callable[[Any, Tree], Tree]) -> Traced:
-        # The strategy compiles what it runs by itself.
+
+class _Cores(DistributedReplicas):
+    static_shapes = True
+
+    def traced(self, function: Function) -> Traced:
+        # The engine compiles what it runs by itself.
         return Traced(function)
 
-    def _on_replicas(
-        self, function: Callable[[Tree, Any], Tree], arrays: Sequence[Tree], static: Sequence[Any]
-    ) -> list[Tree]:
+    def run(self, function: Function, static: Sequence[object], arrays: Sequence[Tree]) -> list[Tree]:
         """One program runs on all cores, and takes and gives only tensors."""
-        forms = []
+        forms, engine = [], self._engine
 
-        def run_own(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        def run_core(*tensors: tf.Tensor) -> list[tf.Tensor]:
             with precision.without_float64(), replica_count.hidden():
-                results = function(tree.with_leaves(arrays[0], tensors), static[0])
+                results = function(static[0], tree.with_leaves(arrays[0], tensors))
             forms.append(results)
             return [tf.convert_to_tensor(leaf) for leaf in tree.leaves(results)]
 
         spread = [
-            self.engine.experimental_distribute_values_from_function(
-                lambda context, own=own: own[context.replica_id_in_sync_group]
+            engine.experimental_distribute_values_from_function(
+                lambda context, by_core=by_core: by_core[context.replica_id_in_sync_group]
             )
-            for own in zip(*map(tree.leaves, arrays), strict=True)
+            for by_core in zip(*map(tree.leaves, arrays), strict=True)
         ]
-        results = [self.engine.experimental_local_results(each) for each in self.engine.run(run_own, spread)]
-        return [tree.with_leaves(forms[0], own) for own in zip(*results, strict=True)]
+        results = map(engine.experimental_local_results, engine.run(run_core, spread))
+        return [tree.with_leaves(forms[0], leaves) for leaves in zip(*results, strict=True)]
 
-    def _forward_each(self, inputs: Sequence[Tree]) -> list[Tree]:
+    def map(self, function: Callable[[Tree], Tree], inputs: Sequence[Tree]) -> list[Tree]:
         """Pads rows and idle cores, and cuts them off before a loss or metric can see them."""
-        if len({tuple(tuple(leaf.shape[1:]) for leaf in tree.leaves(own)) for own in inputs}) > 1:
-            return [self._forward_each([own])[0] for own in inputs]
-        rows = [tree.count_rows(own) for own in inputs]
-        filled = [*inputs, *[inputs[0]] * (self.local_replicas - len(inputs))]
+        if len({tuple(tuple(leaf.shape[1:]) for leaf in tree.leaves(batch)) for batch in inputs}) > 1:
+            return [self.map(function, [batch])[0] for batch in inputs]
+        rows = list(map(tree.count_rows, inputs))
+        filled = [*inputs, *[inputs[0]] * (len(self.devices) - len(inputs))]
         padded = tree.map_leaves(lambda x: tf.gather(x, [row % x.shape[0] for row in range(max(rows))]), filled)
-        outputs = super()._forward_each(padded)
         return [
-            tree.map_leaves(lambda x, count=count: x[:count], own)
-            for own, count in zip(outputs, rows, strict=False)
+            tree.map_leaves(lambda x, count=count: x[:count], outputs)
+            for outputs, count in zip(super().map(function, padded), rows, strict=False)
         ]

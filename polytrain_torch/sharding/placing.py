@@ -51,7 +51,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-class Factory(layers.Factory):
+class ShardFactory(layers.Factory):
     """Builds a portable model whose sharded parameters have no memory yet, and keeps this process's rows of each."""
 
     def __init__(self, device: torch.device, is_sharded: IsSharded, rows: Callable[[int], range]) -> None:

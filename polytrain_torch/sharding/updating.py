@@ -61,7 +61,7 @@ class ShardedKernels(Kernels):
         return (split + whole).sqrt()
 
 
-class Layout:
+class ShardLayout:
     """Turns this process's rows of arrays into `ArrayShard`s, and back."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], rows: Mapping[str, range]) -> None:
@@ -86,7 +86,7 @@ class Layout:
                 shards[key] = ArrayShard(array, self.rows[name].start, self.shapes[name])
         return shards
 
-    def own_rows(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def local_rows(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """From whole arrays or shards."""
         own = dict(arrays)
         for key, array in arrays.items():
@@ -96,7 +96,7 @@ class Layout:
 
 
 class ShardedAverage(Average):
-    def __init__(self, tensors: Mapping[str, Tensor], layout: Layout) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], layout: ShardLayout) -> None:
         super().__init__(torch.nn.Module(), tensors)
         self._layout = layout
 
@@ -104,7 +104,7 @@ class ShardedAverage(Average):
         return self._layout.as_shards(super().read())
 
     def write(self, values: Mapping[str, np.ndarray]) -> None:
-        super().write(self._layout.own_rows(values))
+        super().write(self._layout.local_rows(values))
 
 
 def point_at(optimizer: Any, stand_ins: Mapping[int, tuple[Tensor, range | None]]) -> None:

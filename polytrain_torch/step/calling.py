@@ -1,12 +1,12 @@
 """Modules round a model, so that DDP and `torch.compile` see all that a forward pass does."""
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.calling import Caller
+from polytrain.nn import Module, twins
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.utils.tree import Tree, Whole
@@ -27,8 +27,23 @@ def taking_inputs(model: torch.nn.Module) -> torch.nn.Module:
     return _SeveralInputs(model, caller) if (caller := Caller(model)).takes_several else model
 
 
-class WithOwnLoss(torch.nn.Module):
-    def __init__(self, network: Any, built: Built, program: Program, device: torch.device) -> None:
+def build(program: Program, factory: twins.TwinFactory) -> Built:
+    """Builds a portable model."""
+    assert isinstance(program.model, Module)
+    built = twins.build(program.model, factory, program.seed, program.dtype)
+    built.wrapper = taking_inputs(built.root)
+    return built
+
+
+def with_model_loss(
+    network: torch.nn.Module, built: Built, program: Program, device: torch.device
+) -> torch.nn.Module:
+    """A module that gives the loss for a whole batch, where the model or a function of it computes that."""
+    return _WithModelLoss(network, built, program, device) if isinstance(program.loss, ModelLoss) else network
+
+
+class _WithModelLoss(torch.nn.Module):
+    def __init__(self, network: torch.nn.Module, built: Built, program: Program, device: torch.device) -> None:
         super().__init__()
         assert isinstance(program.loss, ModelLoss)
         self.network, self._built, self._loss = network, built, program.loss

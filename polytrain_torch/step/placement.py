@@ -20,7 +20,7 @@ from polytrain.utils.origins import is_polytrains
 from polytrain_torch import arrays
 
 _MOST_COPIES, _MOST_COPIED_BYTES = 64, 2**28
-_NO_SCOPE = nullcontext()
+NO_SCOPE = nullcontext()
 _IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__", "__setitem__")
 
 
@@ -52,7 +52,7 @@ class Placement:
 
     def on_use(self) -> AbstractContextManager[Any]:
         """Surrounds a call of a loss, a step or a metric."""
-        return _Retrying(self._run_again) if self._has_users_code else _NO_SCOPE
+        return _Retrying(self._run_again) if self._has_users_code else NO_SCOPE
 
     def _run_again(self, func: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError) -> Any:
         operands = arrays.tensors_in((args, kwargs))

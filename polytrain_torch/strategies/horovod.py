@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -14,9 +14,13 @@ from polytrain.distributed import cluster
 from polytrain.distributed.channel import Channel
 from polytrain.distributed.network import loopback
 from polytrain.errors import PolytrainError
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import Device
 from polytrain_torch import accelerators
 from polytrain_torch.arrays import flat_view
+from polytrain_torch.step.forward import Forward
+from polytrain_torch.step.randomness import Randomness
+from polytrain_torch.step.replicated import ReplicatedStep
 from polytrain_torch.strategies.replicated import Replicated
 
 
@@ -27,31 +31,7 @@ class Horovod(Replicated):
     used, as it gives unused parameters a zero gradient, which momentum and weight decay would act on.
     """
 
-    def _build(self) -> None:
-        super()._build()
-        if not self._update.keeps_gradients:
-            raise PolytrainError(
-                "Horovod works with neither apex nor an NPU. Start the run with --nproc or torchrun."
-            )
-        self._pending: list[Any] | None = None
-        if not self._native:  # the hooks may stay, as the parameters are not the user's
-            self._hook_gradients()
-
-    def _enter_fit(self, stack: ExitStack) -> None:
-        super()._enter_fit(stack)
-        if not self._native or self.program.step is not None:  # a manual step sums before each update
-            return
-        for name, parameter in self._update.parameters.items():
-            if id(parameter) in self._sparse:
-                raise _sparse_gradient(name)
-        for hook in self._hook_gradients():
-            stack.callback(hook.remove)
-
-    def _hook_gradients(self) -> list[RemovableHandle]:
-        return [
-            parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, name))
-            for name, parameter in self._update.parameters.items()
-        ]
+    _channel: "_HorovodChannel"
 
     def _join(self, device: Device) -> accelerators.CPU:
         try:
@@ -70,11 +50,44 @@ class Horovod(Replicated):
             raise PolytrainError(
                 'Horovod needs horovodrun to start its processes. Use that, or strategy="auto".'
             )
-        self._hvd, self.rank, self.processes = hvd, hvd.rank(), hvd.size()
-        self._channel = _Channel(hvd)
+        self._channel, self.rank, self.processes = _HorovodChannel(hvd), hvd.rank(), hvd.size()
         chosen = accelerators.choose(device, hvd.local_rank())
         chosen.make_current()
         return chosen
+
+    def _new_step(self, forward: Forward) -> "_HorovodStep":
+        if not forward.update.keeps_gradients:
+            raise PolytrainError(
+                "Horovod works with neither apex nor an NPU. Start the run with --nproc or torchrun."
+            )
+        return _HorovodStep(forward, self._randomness, self, self._channel)
+
+
+class _HorovodStep(ReplicatedStep):
+    def __init__(
+        self, forward: Forward, randomness: Randomness, strategy: FullStrategy, peers: "_HorovodChannel"
+    ) -> None:
+        super().__init__(forward, randomness, strategy, peers)
+        self._hvd = peers.hvd
+        self._pending: list[int] | None = None
+        if not self._native:  # the hooks may stay, as the parameters are not the user's
+            self._hook_gradients()
+
+    def enter_fit(self, stack: ExitStack) -> None:
+        super().enter_fit(stack)
+        if not self._native or self._program.step is not None:  # a manual step sums before each update
+            return
+        for name, parameter in self._update.parameters.items():
+            if id(parameter) in self._sparse:
+                raise _sparse_gradient(name)
+        for hook in self._hook_gradients():
+            stack.callback(hook.remove)
+
+    def _hook_gradients(self) -> list[RemovableHandle]:
+        return [
+            parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, name))
+            for name, parameter in self._update.parameters.items()
+        ]
 
     def _send_gradient(self, name: str, parameter: Tensor) -> None:
         if self._pending is not None:
@@ -85,20 +98,14 @@ class Horovod(Replicated):
             self._pending.append(self._hvd.allreduce_async_(flat, name=name, op=self._hvd.Sum))
 
     @contextmanager
-    def _reducing(self, enabled: bool) -> Iterator[None]:
-        self._pending = [] if enabled else None
+    def _reducing(self, is_last: bool) -> Iterator[None]:
+        self._pending = [] if is_last and self._overlaps else None
         try:
             yield
             for handle in self._pending or ():
                 self._hvd.synchronize(handle)
         finally:
             self._pending = None
-
-    def _all_reduce(self, tensor: Tensor) -> Tensor:
-        return self._hvd.allreduce_(tensor, op=self._hvd.Sum)
-
-    def _broadcast_bytes(self, row: Tensor) -> None:
-        self._hvd.broadcast_(row, 0)
 
 
 def _sparse_gradient(name: str) -> PolytrainError:
@@ -108,12 +115,18 @@ def _sparse_gradient(name: str) -> PolytrainError:
     )
 
 
-class _Channel(Channel):
-    def __init__(self, hvd: Any) -> None:
-        self._hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
+class _HorovodChannel(Channel):
+    def __init__(self, hvd: ModuleType) -> None:
+        self.hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return self.hvd.allreduce_(tensor, op=self.hvd.Sum)
+
+    def broadcast_bytes(self, row: Tensor) -> None:
+        self.hvd.broadcast_(row, 0)
 
     def _all_gather(self, row: np.ndarray) -> np.ndarray:
-        return self._hvd.allgather(torch.from_numpy(row)[None], name="gathered").numpy()
+        return self.hvd.allgather(torch.from_numpy(row)[None], name="gathered").numpy()
 
     def _broadcast(self, buffer: np.ndarray, root: int) -> None:
-        self._hvd.broadcast_(torch.from_numpy(buffer), root, name="broadcast")
+        self.hvd.broadcast_(torch.from_numpy(buffer), root, name="broadcast")

@@ -41,6 +41,13 @@ class ProcessGroup(Channel):
         self.size = distributed.get_world_size()
         self.host = _host_group(distributed.group.WORLD, patience)
 
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        distributed.all_reduce(tensor)
+        return tensor
+
+    def broadcast_bytes(self, row: torch.Tensor) -> None:
+        distributed.broadcast(row, 0, self.host if row.is_cpu else None)
+
     def _all_gather(self, row: np.ndarray) -> np.ndarray:
         rows = np.empty((self.size, len(row)), np.uint8)
         distributed.all_gather(list(torch.from_numpy(rows)), torch.from_numpy(row), self.host)

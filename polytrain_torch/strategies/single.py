@@ -1,104 +1,151 @@
-"""Training on one device, and the step that the other strategies extend."""
+"""The strategy for one device, which the others extend: it builds the step, runs it, and reads and writes its state."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from polytrain.data.loading.batch import Batch, DeviceCache, Shard
+from polytrain.data.loading.batch import Batch
 from polytrain.errors import PolytrainError
-from polytrain.losses.base import Weights
-from polytrain.losses.model_loss import ModelLoss
-from polytrain.step.manual import manual_losses
+from polytrain.native.models import interface_of
+from polytrain.nn import twins
+from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS, Program
-from polytrain.step.splitting import OutOfMemory
 from polytrain.step.values import ScoredStep, StepValues
-from polytrain.step.weighing import NO_GRADIENT, normalise
-from polytrain.step.whole_batch.calls import SplitCalls
-from polytrain.step.whole_batch.plan import Split
-from polytrain.utils import tree
 from polytrain.utils.tree import Tree
-from polytrain_torch import arrays, updates
-from polytrain_torch.graphs.capturing import Graphed
+from polytrain.utils.weight_names import of_model
+from polytrain_torch import accelerators, arrays, layers, updates
+from polytrain_torch.copies import Average
+from polytrain_torch.native.base import ModelOnTorch
 from polytrain_torch.native.freezing import Freezing
-from polytrain_torch.step import placement, users_code
-from polytrain_torch.step.broadcasting import BroadcastCheck
-from polytrain_torch.strategies.base import NO_SCOPE, BaseStrategy
+from polytrain_torch.step import calling, placement, randomness
+from polytrain_torch.step.captured import CapturedStep
+from polytrain_torch.step.forward import Forward
+from polytrain_torch.step.training import TrainingStep, Unread
+from polytrain_torch.strategies.inference import Inference
 
-Terms = dict[str, Tensor]
-Unread = tuple[Terms, Tensor, Tensor | None]
-"""A step's terms, gradient norm and loss scale."""
-
-_ONE_ROW = (
-    "A micro-batch has one row, as an epoch's short last batch may. Pass drop_last=True, or a batch size that gives each "
-    "micro-batch of each replica at least two rows."
-)
+_NO_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
 
 
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf
-
-
-class SingleDevice(BaseStrategy):
+class SingleDevice(Inference):
     """Trains on one CPU or accelerator. This is what `strategy="auto"` gives a process that was started alone."""
 
-    undoes_steps = True
-    _can_undo = False
-    """Whether this step would be undone if memory ran out now."""
-    _is_in_loss = False
-    """Whether the user's code is running, and not the backward pass that follows it."""
-    _calls: SplitCalls | None = None
-    """Set in a step whose loss sees the whole batch."""
+    backend = "torch"
+    splits_calls = undoes_steps = True
+    _freezing: Freezing | None = None
 
     def setup(self, program: Program) -> None:
+        super().setup(program)
         self._unread: list[Unread] = []
         self._scores: list[ScoredStep] = []
         self._fit_stack = ExitStack()
-        self._freezing: Freezing | None = None
-        super().setup(program)
+        self._native = program.model if isinstance(program.model, ModelOnTorch) else None
+        self._accelerator = self._join(program.device)
+        self._accelerator.require(program.precision)
+        self.device = self._accelerator.device
+        self.takes_tensors = self.device.type == "cuda"
+        self._placement = placement.Placement(program, self.device)
+        self._randomness = randomness.Randomness(program, self._accelerator, self.rank, self.processes)
+        if program.is_built:
+            with self._device_scope():
+                self._build()
+
+    def build_for(self, inputs: Tree) -> None:
+        with self._device_scope():
+            interface_of(self.program.model).build(inputs)
+            self._build()
+
+    @contextmanager
+    def _device_scope(self) -> Iterator[None]:
+        """Inside, what names no device takes the Trainer's. Keras would take the first GPU."""
+        keras: Any = sys.modules.get("keras")
+        is_on_torch = keras is not None and keras.backend.backend() == "torch"
+        with self._accelerator.current(), keras.device(str(self.device)) if is_on_torch else placement.NO_SCOPE:
+            yield
 
     def _build(self) -> None:
-        super()._build()
         program = self.program
-        if program.auto_accumulate is not None and not self._update.keeps_gradients:
-            raise PolytrainError('accumulate="auto" works with neither apex nor an NPU. Give a number.')
-        self._structure, self._constraints = program.structure(), program.constraints()
-        self._is_random = self._built.is_random()
-        self._sums = torch.compile(program.loss_sums) if program.compile is True else self._placed_sums
-        self._captures_update = self._can_capture_update()
-        if self._is_graphed and not self._captures_update and program.step is not None:
+        self.built = self._place()
+        self._placement.apply()
+        if self._native:
+            self._native.device = self.device
+        elif trained := {id(self.built.tensors[name]) for name in program.trained}:
+            for tensor in self.built.tensors.values():
+                tensor.requires_grad_(id(tensor) in trained)
+        forward = self._new_forward()
+        if program.compile is True and program.step is not None:
             raise PolytrainError(
-                f'compile="{CUDA_GRAPHS}" must capture a step of your own with its updates, which needs one device and '
-                "the optimizers of polytrain.optim. Leave compile out."
+                f'torch.compile cannot follow a step of your own. Use compile="{CUDA_GRAPHS}".'
             )
-        rules = [part.optimizer for part in program.parts.values()] if self._captures_update else []
-        self._training_graph = self._graphed(
-            self._captured_step if self._captures_update else self._captured_gradients,
-            [("step", program.step), ("optimizer", rules)],
-            keep=1,
-        )
+        if program.auto_accumulate is not None and not forward.update.keeps_gradients:
+            raise PolytrainError('accumulate="auto" works with neither apex nor an NPU. Give a number.')
+        self._update, self._structure = forward.update, program.parameters.structure()
+        self._use(forward, self._new_step(forward))
+        self._captured = CapturedStep(self._step, forward) if forward.is_graphed else None
         self._randomness.follow_model()
-        self._times = operator.mul if self._is_graphed else arrays.times
-        self._trained_phase: str | None = None
-        self._was_loss_checked = False
-        self._repeated = DeviceCache(self._on_device)
 
-    @property
-    def _replays(self) -> bool:
-        """A call that is made again cannot repeat its random draws inside a graph."""
-        return self._is_graphed and not self.program.whole_batch.is_opaque
+    # What a strategy with several replicas replaces.
 
-    @property
-    def _overlaps(self) -> bool:
-        """Whether gradients may be sent while the backward pass goes on. One that joins calls communicates itself."""
-        program = self.program
-        joins_calls = program.whole_batch.is_opaque and isinstance(program.loss, ModelLoss)
-        return not (self._is_graphed or joins_calls) and program.auto_accumulate is None
+    def _join(self, device: Device) -> accelerators.CPU:
+        return accelerators.choose(device)
+
+    def _place(self) -> twins.Built:
+        """The model, with its weights on the device."""
+        if not self._native:
+            return calling.build(self.program, layers.Factory(self.device, self._accelerator.channels_last))
+        self._native.place(self.program, self.device)
+        return self._native
+
+    def _new_forward(self) -> Forward:
+        program, update = self.program, updates.choose(self.program, self.built, self._accelerator)
+        eager = calling.with_model_loss(update.model, self.built, program, self.device)
+        model = torch.compile(eager) if program.compile is True else eager
+        return Forward(program, self.built, update, self._accelerator, self._placement, eager, model, self)
+
+    def _new_step(self, forward: Forward) -> TrainingStep:
+        return TrainingStep(forward, self._randomness, self)
+
+    # Training.
+
+    def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
+        if self._freezing is not None and self._freezing.has_changed():
+            self._follow_hook()
+        if self.program.auto_accumulate is None:
+            self._unread.append(self._step.run(batch, rates, phase, self._captured))
+        else:
+            self._unread.append(self._step.run_or_undo(batch, rates, phase))
+        if self.program.objective.logs_epoch_means and not self._step.replays:
+            self._scores.append(ScoredStep.of(batch, self._step.scores))
+
+    def read_steps(self) -> list[StepValues]:
+        self.built.require_buffers_in_place()
+        unread, self._unread = self._unread, []
+        if not unread:
+            return []
+        if self._captured is None:
+            self._step.buffers.narrow()
+        flat = [
+            value
+            for terms, norm, scale in unread
+            for value in (*terms.values(), norm, norm if scale is None else scale)
+        ]
+        values, steps = iter(torch.stack(flat).tolist()), []
+        for terms, _, scale in unread:
+            parts, norm, scale_read = {term: next(values) for term in terms}, next(values), next(values)
+            steps.append(StepValues(parts, norm, None if scale is None else scale_read))
+        return steps
+
+    def read_scores(self) -> list[ScoredStep]:
+        scores, self._scores = self._scores, []
+        return arrays.all_to_host(scores)
+
+    def native_rates(self, optimizer: str) -> list[float]:
+        update: Any = self._update
+        return (update.parts[optimizer] if optimizer else update).last_rates
 
     @contextmanager
     def model_scope(self, training: bool) -> Iterator[None]:
@@ -109,7 +156,6 @@ class SingleDevice(BaseStrategy):
             try:
                 with self._fit_stack:
                     if training:
-                        self._update.start()
                         self._enter_fit(self._fit_stack)
                     yield
                 is_complete = training
@@ -117,28 +163,24 @@ class SingleDevice(BaseStrategy):
                 self._update.finish(is_complete)
 
     def _enter_fit(self, stack: ExitStack) -> None:
-        """At the start of a `fit`. What it leaves in `stack` is undone at its end."""
+        """What it leaves in `stack` is undone at the end of the `fit`."""
+        self._update.start()
         # Seeding Python's and NumPy's generators costs a tenth of a small step.
-        self.runs_python = users_code.is_in_step(self.program, self._built.root, self)
-        if isinstance(self._training_graph, Graphed):
-            self._training_graph.doubt()
-        if not self._native:
-            return
-        self._native.require_buffers_in_place()
-        self._sparse = set(map(id, self._native.sparse_parameters()))
-        self._freezing = stack.enter_context(Freezing(self.program, self._built.tensors))
-        stack.callback(setattr, self, "_freezing", None)
-        if not self._is_graphed:
-            self._statistics = self._native.backup()
-        if self._update.keeps_gradients:
-            stack.callback(self._update.zero_grad)
+        self.runs_python = randomness.runs_users_code(self.program, self.built.root, self)
+        if self._captured is not None:
+            self._captured.graph.doubt()
+        if self._native:
+            self._native.require_buffers_in_place()
+            self._freezing = stack.enter_context(Freezing(self.program, self.built.tensors))
+            stack.callback(setattr, self, "_freezing", None)
+            if self._update.keeps_gradients:
+                stack.callback(self._update.zero_grad)
+        self._step.enter_fit(stack)
 
     def _follow_structure(self) -> None:
         """Build the step again if the user has frozen, unfrozen, replaced or moved parameters."""
-        structure = self.program.structure()
-        if structure == self._structure and (
-            not self._native or placement.is_on(self._built.root, self.device)
-        ):
+        structure = self.program.parameters.structure()
+        if structure == self._structure and (not self._native or placement.is_on(self.built.root, self.device)):
             return self._placement.apply()
         if self._update.casts_model:
             raise PolytrainError(
@@ -152,266 +194,63 @@ class SingleDevice(BaseStrategy):
     def _follow_hook(self) -> None:
         """A hook has frozen, unfrozen or moved parameters in the middle of a `fit`."""
         self._fit_stack.close()
-        self.program.refresh()
+        self.program.parameters.refresh()
         if not self.program.groups:
             raise PolytrainError("A hook has frozen all of the model's parameters. Leave some to train.")
         self._follow_structure()
-        self._update.start()
         self._enter_fit(self._fit_stack)
 
-    def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        if self._freezing is not None and self._freezing.has_changed():
-            self._follow_hook()
-        if self.program.auto_accumulate is None:
-            return self._train(batch, rates, phase)
-        self._statistics.take()
-        self._can_undo = True
-        try:
-            return self._train(batch, rates, phase)
-        except OutOfMemory:
-            is_own = False
-        except Exception as error:
-            if not (is_own := self._can_undo and self.is_out_of_memory(error)):
-                raise
-        finally:
-            self._can_undo = False
-        # The error held the step's tensors until here.
-        if is_own:
-            self.gather(True)
-        self._undo_step()
-        raise OutOfMemory
+    # State.
 
-    def _vote(self) -> None:
-        """Comes before each collective of a step that may be undone, so that none is left waiting for a failed process."""
-        if self._can_undo and any(self.gather(False)):
-            raise OutOfMemory
+    @property
+    def native(self) -> torch.nn.Module:
+        self._forward.set_mode(False, self.built.phase)
+        # The caller may change the mode.
+        self.built.mode = None
+        return self.built.root
 
-    def _undo_step(self) -> None:
-        self._update.zero_grad()
-        self._statistics.restore()
+    def _before_access(self) -> None:
+        """Before the host reads or writes any state."""
+        self._update.set_training(False)
         if self._native:
-            # A pass that was cut short does not show which buffers change.
-            self._statistics = self._native.backup()
+            self._native.require_buffers_in_place()
 
-    def _train(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        shards = self._repeated(batch) if batch.repeats else self._on_device(batch)
-        self._set_mode(True, phase)
-        self._trained_phase = phase
-        # A user's loader shuffles and augments with the generator that a step seeds.
-        with torch.random.fork_rng([]) if self._native else NO_SCOPE, self._chosen_kernels():
-            plan = self.program.whole_batch
-            split = plan.split_of(batch, self._gather_in_step)
-            self._prepare(shards, batch, split)
-            if self._is_random or plan.is_opaque:
-                self._randomness.seed(batch.step, is_shared=split is not None and plan.shares_draws)
-            try:
-                step = self._step if split is None else partial(self._joined_step, split)
-                self._unread.append(step(shards, batch, rates))
-            except ValueError as error:
-                if "more than 1 value per channel" in str(error):
-                    error.add_note(_ONE_ROW)
-                raise
-        if self.program.logs_as_keras and not self._replays:
-            self._scores.append(ScoredStep.of(batch, self._reduced))
+    def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        self._before_access()
+        return self._update.weights(list(of_model(self.built.tensors)) if names is None else names)
 
-    def read_scores(self) -> list[ScoredStep]:
-        scores, self._scores = self._scores, []
-        return arrays.all_to_host(scores)
+    def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        if values:
+            self._before_access()
+            self._update.forget(values)
+            arrays.resize_buffers(self.built.tensors, values)
+            self._update.set_weights(values)
 
-    def native_rates(self, optimizer: str) -> list[float]:
-        update: Any = self._update
-        return (update.parts[optimizer] if optimizer else update).last_rates
+    def optimizer_state(self) -> dict[str, np.ndarray]:
+        self._before_access()
+        return self._update.state() | self._randomness.state()
 
-    def _on_device(self, batch: Batch) -> list[Shard]:
-        return [Shard(*self._put_pair(inputs, targets), valid) for ((inputs, targets, valid),) in batch.shards]
+    def set_optimizer_state(self, values: Mapping[str, np.ndarray]) -> None:
+        self._before_access()
+        self._update.set_state(values)
+        self._randomness.set_state(values)
 
-    def _gather_in_step(self, value: Any) -> list[Any]:
-        self._vote()
-        return self.gather(value)
+    def new_average(self) -> Average:
+        return Average(self.built.root, self.built.tensors)
 
-    def _joined_step(self, split: Split, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
-        with self._joining(split, shards, batch) as whole:
-            return self._whole_step(whole, self._totals(whole, None), rates)
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        return self._accelerator.profile(folder)
 
-    @contextmanager
-    def _joining(self, split: Split, shards: list[Shard], batch: Batch) -> Iterator[list[Shard]]:
-        """Gives the whole batch as one shard. Inside, the model's calls are split."""
-        self._calls = calls = SplitCalls(self.program, self._replica, self._verdicts, split, batch.step)
-        try:
-            with self._replica.intercepting(), calls.active():
-                yield [calls.joined(shards)]
-        finally:
-            self._calls = None
+    def peak_memory(self) -> int | None:
+        return self._accelerator.peak_memory()
 
-    def _step(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
-        if not self._replays:
-            return self._whole_step(shards, self._totals(shards, batch), rates)
-        if not self._captures_update:
-            gradient = partial(self._replayed_gradient, shards, self._totals(shards, batch))
-            return self._finish(gradient(), rates, gradient)
-        # A number would be frozen into the graph.
-        arguments = [shard[:2] for shard in shards], self._put(np.array(rates, np.float32))
-        return tree.map_leaves(torch.clone, self._training_graph(self._trained_phase, arguments))
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        is_torchs = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _NO_MEMORY)
+        return is_torchs or isinstance(error, MemoryError)
 
-    def _totals(self, shards: list[Shard], batch: Batch | None) -> Weights:
-        with self._placement.on_use():
-            return self._weight_totals(shards, batch)
-
-    def _captured_step(self, phase: str | None, arguments: Tree) -> Tree:
-        pairs, rates = arguments
-        shards = [Shard(*pair) for pair in pairs]
-        return self._whole_step(shards, self._totals(shards, None), rates)
-
-    def _replayed_gradient(self, shards: list[Shard], totals: Weights) -> Terms:
-        """The collectives and a framework's own optimizer stay outside the graph."""
-        terms, gradients, self._statistics.saved = self._training_graph(
-            (self._trained_phase, tuple(shard.valid for shard in shards)),
-            ([shard[:2] for shard in shards], tree.map_leaves(self._widened, totals)),
-        )
-        self._add_up([gradient for gradient in gradients if gradient is not None])
-        for parameter, gradient in zip(self._update.parameters.values(), gradients, strict=True):
-            parameter.grad = gradient
-        return tree.map_leaves(torch.clone, terms)
-
-    def _captured_gradients(self, static: Any, arguments: Tree) -> Tree:
-        pairs, totals = arguments
-        terms = self._accumulate(
-            [Shard(inputs, targets, valid) for (inputs, targets), valid in zip(pairs, static[1], strict=True)],
-            totals,
-        )
-        return terms, [parameter.grad for parameter in self._update.parameters.values()], self._statistics.saved
-
-    def _widened(self, weight: Any) -> Tensor:
-        if isinstance(weight, Tensor):
-            return weight.to(self._accelerator.widest_type)
-        return torch.full((), weight, dtype=self._accelerator.widest_type, device=self.device)
-
-    def _whole_step(self, shards: list[Shard], totals: Weights, rates: Sequence[Any]) -> Unread:
-        if not isinstance(self._update, updates.SeveralUpdates):
-            return self._finish(
-                self._accumulate(shards, totals), rates, partial(self._accumulate, shards, totals)
-            )
-        self._statistics.take()
-        note_update = self._calls.note_update if self._calls else None
-        shares = manual_losses(self.program, self._built.root, shards, totals, self._manual_scope, note_update)
-        terms, (norm, applied, scale) = self._update.manual_step(shares, rates, self._sum_gradients)
-        self._after_update(applied)
-        return terms, norm, scale
-
-    @contextmanager
-    def _manual_scope(self, shard: Shard) -> Iterator[None]:
-        self._valid, self._is_in_loss = shard.valid, True
-        with self._half_precision(), self._placement.on_use():
-            yield
-        self._is_in_loss = False
-
-    def _accumulate(
-        self, shards: list[Shard], totals: Weights, backward: Callable[[Tensor, bool], None] | None = None
-    ) -> dict[str, Tensor]:
-        """Leaves the gradient in the parameters, and returns this replica's part of each term."""
-        self._statistics.take()
-        self._update.zero_grad()
-        terms: dict[str, Tensor] = {}
-        self._reduced: list[Tree] = []
-        for number, (inputs, targets, valid) in enumerate(shards):
-            self._valid, self._is_in_loss, is_last = valid, True, number == len(shards) - 1
-            with self._reducing(is_last and self._overlaps):
-                outputs = self._run(self._training_model(), inputs)
-                sums = (
-                    self._sums(outputs, targets) if self._was_loss_checked else self._checked(outputs, targets)
-                )
-                parts = normalise(sums, totals, valid, self._times)
-                first, *others = parts.values()
-                loss: Tensor = sum(others, first)
-                if not loss.requires_grad:
-                    raise PolytrainError(NO_GRADIENT)
-                # The chief's loss reaches the calls of all replicas.
-                self._valid = valid or self._calls is not None
-                self._is_in_loss = False
-                (backward or self._backward)(loss, is_last)
-            if self.program.training_metric is not None and not self._replays and (valid or not self._calls):
-                with torch.no_grad():
-                    scores = self.program.training_scores(outputs, targets)
-                self._reduced.append(tree.map_leaves(_detached, scores))
-            for term, part in parts.items():
-                terms[term] = terms[term] + part.detach() if number else part.detach()
-        if self._can_undo:
-            self._vote()
-            self._can_undo = False
-        return terms
-
-    def _checked(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
-        # One row cannot show it.
-        self._was_loss_checked = tree.count_rows(targets) > 1 or self.program.compile is not None
-        with BroadcastCheck(targets):
-            return self._placed_sums(outputs, targets)
-
-    def _placed_sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
-        with self._placement.on_use():
-            return self.program.loss_sums(outputs, targets)
-
-    def _finish(self, terms: Terms, rates: Sequence[Any], again: Callable[[], Terms]) -> Unread:
-        """`again` computes the gradient anew, for an optimizer's closure."""
-        self._update.loss_of_step = lambda is_stale: self._whole_loss(again() if is_stale else terms)
-        try:
-            norm, applied, scale = self._update.step(rates)
-        finally:
-            self._update.loss_of_step = None
-        self._after_update(applied)
-        return terms, norm, scale
-
-    def _after_update(self, applied: Tensor) -> None:
-        self._statistics.restore(unless=applied)
-        for name, constrain in self._constraints.items():
-            weight = self._built.tensors[name].detach()
-            weight.copy_(constrain(weight))
-
-    def read_steps(self) -> list[StepValues]:
-        self._built.require_buffers_in_place()
-        unread, self._unread = self._unread, []
-        if not unread:
-            return []
-        if not self._is_graphed:
-            self._statistics.narrow()
-        flat = [
-            value
-            for terms, norm, scale in unread
-            for value in (*terms.values(), norm, norm if scale is None else scale)
-        ]
-        values, steps = iter(torch.stack(flat).tolist()), []
-        for terms, _, scale in unread:
-            parts, norm, scale_read = {term: next(values) for term in terms}, next(values), next(values)
-            steps.append(StepValues(parts, norm, None if scale is None else scale_read))
-        return steps
-
-    # What a strategy with several replicas replaces, beside `_join`.
-
-    def _can_capture_update(self) -> bool:
-        # A fused kernel takes a rate that is a tensor only in float32.
-        return self._update.on_device and (self.program.dtype == np.float32 or self.program.step is not None)
-
-    def _weight_totals(self, shards: list[Shard], batch: Batch | None) -> Weights:
-        return self.program.total_weights(shards)
-
-    def _add_up(self, gradients: list[Tensor]) -> None:
-        """Sum over the replicas, in place."""
-
-    def _prepare(self, shards: list[Shard], batch: Batch, split: Split | None) -> None:
-        """Before each step."""
-
-    def _reducing(self, enabled: bool) -> AbstractContextManager[Any]:
-        """Inside, a backward pass ends with summed gradients if `enabled`, and else communicates nothing."""
-        return NO_SCOPE
-
-    def _sum_gradients(self, parameters: list[Tensor]) -> None:
-        """Over the replicas."""
-
-    def _whole_loss(self, terms: dict[str, Tensor]) -> Tensor:
-        """The step's loss over all replicas."""
-        return torch.stack(list(terms.values())).sum()
-
-    def _training_model(self) -> Any:
-        return self._model if self._calls is None else self._eager_model
-
-    def _backward(self, loss: Tensor, is_last: bool) -> None:
-        self._update.backward(loss, is_last)
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {
+            "torch": str(torch.__version__),
+            "devices": [self._accelerator.name()] * self.processes,
+            "threads": torch.get_num_threads(),
+        }

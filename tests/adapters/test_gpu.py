@@ -73,7 +73,7 @@ def test_step_never_waits_for_the_device(gpu, torch, options):
     trainer = make("torch", ResNet("resnet18", 3, width=8), device=gpu, hooks=[hooks.Throughput()], **options)
     data = images()[0].repeat(2, -1)[..., :3].repeat(4, 1).repeat(4, 2), images()[1]
     assert trainer.fit(data, steps=2, batch_size=8).metrics["peak_memory_mb"] > 0
-    batch = next(trainer._open(data, "data", 8).batches(2, 0, 0))
+    batch = next(trainer._run.open_data(data, "data", 8).batches(2, 0, 0))
     torch.cuda.set_sync_debug_mode("error")
     try:
         trainer.strategy.train_step(batch, [0.1], None)

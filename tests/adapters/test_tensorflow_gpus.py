@@ -8,16 +8,16 @@ import pytest
 
 from polytrain import Device, PolytrainError, Trainer, backends
 from polytrain.distributed import cluster
-from polytrain.integrations.ray import devices as ray_devices
-from polytrain.utils.gpu_memory import GROWTH_VARIABLE
+from polytrain.distributed.environments import JobEnvironment
 from tests.support.models import assert_close
 from tests.support.places import python
 
 tf = pytest.importorskip("tensorflow")
 from tensorflow.python.eager import context  # noqa: E402
 
-from polytrain_tf import devices, speed, triton_first  # noqa: E402
-from polytrain_tf.strategies import SingleDevice, mirrored, multi_worker  # noqa: E402
+from polytrain_tf import devices, quiet, speed  # noqa: E402
+from polytrain_tf.devices import GROWTH_VARIABLE  # noqa: E402
+from polytrain_tf.strategies import mirrored, multi_worker  # noqa: E402
 
 TORCHRUN = {
     "TORCHELASTIC_RUN_ID": "job",
@@ -92,18 +92,18 @@ def test_tf32_and_tuning_change_only_when_asked(monkeypatch, users, asked):
 @pytest.mark.parametrize(("name", "index"), [("auto", 2), ("cuda", 2), ("cuda:1", 1)])
 def test_single_strategy_takes_the_gpu_of_the_local_rank(gpus, name, index):
     os.environ.update(TORCHRUN)
-    assert SingleDevice()._join(Device(name)) == [f"/device:GPU:{index}"]
+    assert devices.choose(Device(name)) == f"/device:GPU:{index}"
 
 
 def test_single_strategy_inside_a_multi_worker_job_takes_that_workers_gpu(gpus):
     os.environ.update(TORCHRUN)
     multi_worker._take_gpus(cluster.detect(), Device())
     assert gpu_options().visible_device_list == "2"
-    assert SingleDevice()._join(Device()) == ["/device:GPU:0"]
+    assert devices.choose(Device()) == "/device:GPU:0"
 
 
 def test_ray_worker_without_a_gpu_opens_none(gpus, monkeypatch):
-    monkeypatch.setattr(ray_devices, "granted", lambda kind: [])
+    monkeypatch.setattr(JobEnvironment, "granted_devices", lambda self, kind: [])
     assert devices.choose(Device()) == devices.CPU and not speed.bf16_pays(Device(), None)
     devices.configure(Device())
     assert not tf.config.get_visible_devices("GPU")
@@ -112,7 +112,7 @@ def test_ray_worker_without_a_gpu_opens_none(gpus, monkeypatch):
 
 
 def test_each_strategy_keeps_to_the_gpus_that_ray_gave(gpus, monkeypatch):
-    monkeypatch.setattr(ray_devices, "granted", lambda kind: [1, 3])
+    monkeypatch.setattr(JobEnvironment, "granted_devices", lambda self, kind: [1, 3])
     logical = [tf.config.LogicalDevice(f"GPU:{index}", "GPU") for index in range(4)]
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: logical)
     assert devices.choose(Device()) == "/device:GPU:1"
@@ -123,10 +123,10 @@ def test_each_strategy_keeps_to_the_gpus_that_ray_gave(gpus, monkeypatch):
 
 @pytest.mark.parametrize(("version", "imports"), [("2.20.0", ["triton"]), ("2.22.0rc1", [])])
 def test_triton_is_loaded_before_a_tensorflow_that_would_crash_it(monkeypatch, version, imports):
-    monkeypatch.setattr(triton_first, "find_spec", bool)
-    monkeypatch.setattr(triton_first, "version", lambda build: version)
-    monkeypatch.setattr(triton_first, "import_module", (imported := []).append)
-    triton_first.import_triton_first()
+    monkeypatch.setattr(quiet, "find_spec", bool)
+    monkeypatch.setattr("importlib.metadata.version", lambda build: version)
+    monkeypatch.setattr(quiet, "import_module", (imported := []).append)
+    quiet._import_triton_first()
     assert imported == imports
 
 

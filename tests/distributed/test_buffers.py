@@ -130,7 +130,7 @@ def test_torch_replicas_follow_the_chiefs_buffers_however_they_change(engine, tm
 def _on_tensorflow(backend, strategy, folder):
     Trainer(nn.Linear(3, 1), loss=losses.MSE(), backend="tf", strategy=strategy)
     trainers = {"keras": _fitted(_keras_model(), strategy), "module": _fitted(_module(), strategy)}
-    sent = trainers["keras"].strategy._step._buffers._written
+    sent = trainers["keras"].strategy._step.replica._buffers._written
     return {name: _weight(trainer) for name, trainer in trainers.items()}, sent
 
 

@@ -58,7 +58,7 @@ def test_run_of_two_torch_replicas_goes_on_with_three_of_tensorflow(both_backend
 def _collectives_of_a_step(backend, trainer, data):
     """Counted where the engine is called: on torch as it runs, and on TensorFlow in the graphs that a step calls."""
     trainer.fit(data, steps=1, batch_size=16)
-    batch, counted = next(trainer._open(data, "data", 16).batches(1, 0, 0)), []
+    batch, counted = next(trainer._run.open_data(data, "data", 16).batches(1, 0, 0)), []
     if backend == "tf":
         from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 

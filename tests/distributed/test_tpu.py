@@ -75,8 +75,10 @@ def test_each_familys_step_has_static_shapes_and_compiles_under_xla(name):
             trainer.fit(training.data, val=training.validation["val"], steps=1, batch_size=4).metrics
         )
         if compile is None:
-            [(plain, _)] = trainer.strategy._advance._graphs.values()
-    [(compiled, _)] = (trainer.strategy._queue._call._graphs | trainer.strategy._advance._graphs).values()
+            [(plain, _)] = trainer.strategy._step.advance._graphs.values()
+    [(compiled, _)] = (
+        trainer.strategy._step.queue.call._graphs | trainer.strategy._step.advance._graphs
+    ).values()
     assert compiled.function_def.attr["_XlaMustCompile"].b
     outputs = [output for operation in plain.graph.get_operations() for output in operation.outputs]
     # Batch norm's scratch space has no shape until a kernel is chosen.

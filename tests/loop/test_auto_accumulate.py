@@ -71,7 +71,7 @@ def test_run_that_fails_without_it_ends_as_with_enough_memory_and_keeps_its_choi
         _make(backend, 6, accumulate="auto", out=tmp_path).fit(rows(41), steps=3, batch_size=20)
     resumed = _make(backend, 99, accumulate="auto", out=tmp_path)
     found = _numbers(resumed, resume=True)
-    assert resumed._state.metrics["train/micro_batch_size"] == 5
+    assert resumed.state.metrics["train/micro_batch_size"] == 5
     unbroken = _numbers(_make(backend, 6, accumulate="auto"))
     assert_close(unbroken, expected, 1e-12)
     assert_identical(*({name: own[name] for name in resumed.weights()} for own in (found, unbroken)))

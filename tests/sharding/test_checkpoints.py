@@ -152,7 +152,7 @@ def _damage_and_full_disk(folder):
     with (
         mock.patch.object(shards, "checksummed", **failing),
         mock.patch("polytrain.storage.writing.RETRY_SECONDS", (0,)),
-        mock.patch("polytrain.hooks.checkpoints.GRACE_SECONDS", 0),
+        mock.patch("polytrain.loop.saving.GRACE_SECONDS", 0),
         pytest.raises(PolytrainError, match=r"Replica 1 could not save its part .* No space left"),
     ):
         _fit(folder, 8)

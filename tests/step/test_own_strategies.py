@@ -143,7 +143,7 @@ def test_earlier_and_derived_strategies_train_as_the_built_in_one(backend):
 
     class Counting(single_device(backend)):
         def train_step(self, batch, rates, phase):
-            seen.append(batch.shards[0][0].live)
+            seen.append(batch.shards[0][0].valid)
             super().train_step(batch, rates, phase)
 
     outcomes = []

@@ -1,15 +1,18 @@
 """The default of each member that a strategy may leave out."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
+from polytrain.nn.twins import Built
 from polytrain.step.program import Program
 from polytrain.step.values import Scored, ScoredStep
 from polytrain.utils.sharding import ArrayShard
+from polytrain.utils.tree import Tree
 
 T = TypeVar("T")
 
@@ -30,6 +33,7 @@ class BaseStrategy:
     static_shapes = is_sharded = takes_tensors = splits_calls = traces_steps = undoes_steps = False
     runs_python = can_score = True
     timeout = 1800.0
+    built: Built
     _channel: Peers | None = None
 
     def setup(self, program: Program) -> None:
@@ -50,7 +54,10 @@ class BaseStrategy:
         return scores
 
     def running_statistics(self) -> list[str]:
-        return []
+        return self.built.running_statistics()
+
+    def verify(self, inputs: Tree, outputs: Tree, targets: Tree, phase: str | None) -> None:
+        pass
 
     def traced_shapes(self) -> list[object]:
         return []
@@ -78,6 +85,9 @@ class BaseStrategy:
 
     def initialise(self) -> None:
         pass
+
+    def unsharded_model(self) -> Any:
+        return copy.deepcopy(self.built.root)
 
     def peak_memory(self) -> int | None:
         return None

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from polytrain import backends
 from polytrain.errors import PolytrainError, listing, require_choice
-from polytrain.native.models import NativeModel, entries_of
+from polytrain.native.models import NativeModel, interface_of
 from polytrain.nn.module import Module
 from polytrain.step.options import Device, Precision
 from polytrain.step.strategy import Strategy
@@ -49,10 +48,8 @@ def choose_precision(
     auto: Precision, strategy: Strategy, device: Device, model: Module | NativeModel
 ) -> Precision:
     """bf16 where the device has it and the model gains from it, and else fp32."""
-    adapter: Any = backends.adapters().get(getattr(strategy, "backend", ""))
-    entries = entries_of(model).values() if isinstance(model, Module) or model.is_built else ()
+    adapter = backends.adapters().get(getattr(strategy, "backend", ""))
+    entries = interface.entries().values() if (interface := interface_of(model)).is_built else ()
     size = sum(math.prod(entry.shape) for entry in entries if not entry.is_buffer)
-    pays = (
-        size >= _FEWEST_WEIGHTS_FOR_BF16 and hasattr(adapter, "bf16_pays") and adapter.bf16_pays(device, model)
-    )
+    pays = size >= _FEWEST_WEIGHTS_FOR_BF16 and adapter is not None and adapter.bf16_pays(device, model)
     return replace(auto, name="bf16" if pays else "fp32")
