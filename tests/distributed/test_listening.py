@@ -21,15 +21,22 @@ from tests.distributed.launchers import finish, slurm, started, tf_config, under
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+def tracing_binds(file):
+    """The start of a command that lists each call of `bind` in `file`. It is empty where strace cannot trace."""
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind", "-o", file]
+    works = shutil.which("strace") and not subprocess.run([*strace, "true"], capture_output=True).returncode
+    return strace if works else []
+
+
 @pytest.mark.parametrize(
     ("engine", "launcher"),
     [
         ("ddp", "launch"),
+        ("multi-worker", "launch"),
         ("horovod", "horovodrun"),
         *(
             pytest.param(*pair, marks=pytest.mark.launchers)
             for pair in [
-                ("multi-worker", "launch"),
                 ("ddp", "torchrun"),
                 ("ddp", "slurm"),
                 ("multi-worker", "slurm"),
@@ -48,7 +55,8 @@ def test_two_processes_listen_on_loopback_and_merge_a_state_that_is_no_data(
     for name in loopback._INTERFACE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     arguments = ["-m", "tests.distributed.exposed", BACKENDS[engine], tmp_path, os.getpid()]
-    commands = [([sys.executable, *arguments, 2], {})]
+    strace = tracing_binds(tmp_path / "calls") if launcher == "launch" else []
+    commands = [([*strace, sys.executable, *arguments, 2], {})]
     with started(
         commands if launcher == "launch" else under(launcher, arguments, socket.gethostname())
     ) as processes:
@@ -64,21 +72,9 @@ def test_two_processes_listen_on_loopback_and_merge_a_state_that_is_no_data(
         assert [port for is_loopback, port in report["own"] if not is_loopback] == []
         of_the_launcher = {port for is_loopback, port in report["launcher"] if not is_loopback}
         assert len(of_the_launcher) <= (launcher in ("torchrun", "horovodrun"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["ddp", "multi-worker"])
-def test_no_process_binds_beyond_loopback_even_for_a_moment(engine, tmp_path):
-    require(engine)
-    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind", "-o", tmp_path / "calls"]
-    if not shutil.which("strace") or subprocess.run([*strace, "true"], capture_output=True).returncode:
-        pytest.skip("strace is not installed, or may not trace here")
-    script = [sys.executable, "-m", "tests.distributed.exposed", BACKENDS[engine], tmp_path, os.getpid(), 2]
-    with started([([*strace, *script], {"XDG_CACHE_HOME": str(tmp_path)})]) as processes:
-        statuses, outputs = finish(processes)
-    assert not any(statuses), outputs
-    hosts = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', (tmp_path / "calls").read_text()))
-    assert {"127.0.0.1"} <= hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    if strace:  # no process binds beyond loopback even for a moment
+        hosts = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', (tmp_path / "calls").read_text()))
+        assert {"127.0.0.1"} <= hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_INET6])
