@@ -1,16 +1,17 @@
 """`polytrain data check` and `polytrain data download`."""
 
 import json
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from polytrain.cli.messages import say
+from polytrain.cli.messages import say, table
 from polytrain.data.io import downloads
-from polytrain.data.io.files import SHEET_ENDING
-from polytrain.data.listing import account
-from polytrain.errors import PolytrainError, printable, require_choice
+from polytrain.data.listing.folders import SHEET_ENDING
+from polytrain.data.listing.usage import as_lines
+from polytrain.errors import PolytrainError, require_choice
 from polytrain.families.checking import DataCheck
-from polytrain.families.common.outputs import require_free_for_sheet
+from polytrain.families.common import drawing
+from polytrain.families.common.outputs import require_free_for_sheet, save_sheet
 from polytrain.families.common.settings import Settings
 from polytrain.families.loading import load_recipe
 
@@ -21,40 +22,36 @@ def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> in
     chosen = load_recipe(recipe, values, {"data": {"damaged": "stop"}})
     path = Path(sheet or chosen.name + SHEET_ENDING)
     require_free_for_sheet(path, "Give another path as --sheet.")
-    report = (checking := DataCheck(chosen)).run()
+    found, drawn = DataCheck(chosen), None
     try:
-        report["sheet"] = str(path) if checking.save_sheet(path) else None
+        if found.pictures:
+            save_sheet(path, drawing.sheet(found.pictures))
+            drawn = str(path)
     except PolytrainError as error:
         if sheet is not None:
             raise
         # The working folder may be read-only, and the report needs no picture.
-        report["sheet"] = None
-        report["notes"].append(f"No samples are drawn. {error}".replace("another path", "a path with --sheet"))
-    say(*([json.dumps(report)] if as_json else _as_lines(report)))
-    return 2 if checking.problems else 0
+        found.notes.append(f"No samples are drawn. {error}".replace("another path", "a path with --sheet"))
+    files = chosen.data.kept_split.file_report()
+    if as_json:
+        facts = {key: getattr(found, key) for key in ("splits", "classes", "problems", "notes")}
+        say(json.dumps({**facts, **files, "sheet": drawn}))
+    else:
+        say(*as_lines(files), *_counts(found), *(f"note: {note}" for note in found.notes))
+        say(*(f"problem: {problem}" for problem in found.problems))
+        verdict = f"Problems: {len(found.problems)}." if found.problems else "No problems."
+        say(verdict + (f" Samples with their labels: {drawn}" if drawn else ""))
+    return 2 if found.stopping else 0
 
 
-def _as_lines(report: dict[str, Any]) -> list[str]:
-    splits, classes = report["splits"], report["classes"]
-    rows = {"": list(splits), "samples": [f"{own['samples']:,}" for own in splits.values()]}
-    for name in classes[:_MOST_LISTED_CLASSES]:
-        counts = [(own["labels"][name], max(sum(own["labels"].values()), 1)) for own in splits.values()]
-        rows[f"  {printable(name)}"] = [f"{count:,} {count / total:>4.0%}" for count, total in counts]
-    width = max(map(len, rows))
-    lines = (
-        [name.ljust(width) + "".join(f"{cell:>19}" for cell in cells) for name, cells in rows.items()]
-        if splits
-        else []
-    )
-    if len(classes) > _MOST_LISTED_CLASSES:
-        lines.append(f"  and {len(classes) - _MOST_LISTED_CLASSES} more classes, which --json lists")
-    lines += [f"note: {note}" for note in report["notes"]] + [f"problem: {own}" for own in report["problems"]]
-    verdict = f"Problems: {len(report['problems'])}." if report["problems"] else "No problems."
-    return [
-        *account.as_lines(report),
-        *lines,
-        verdict + (f" Samples with their labels: {report['sheet']}" if report["sheet"] else ""),
-    ]
+def _counts(found: DataCheck) -> list[str]:
+    splits = found.splits.values()
+    rows = [["", *found.splits], ["samples", *(f"{split['samples']:,}" for split in splits)]]
+    for name in found.classes[:_MOST_LISTED_CLASSES]:
+        counts = [(split["labels"][name], max(sum(split["labels"].values()), 1)) for split in splits]
+        rows.append([f"  {name}", *(f"{count:,} {count / total:>4.0%}" for count, total in counts)])
+    lines, more = table(rows, numbers=True) if splits else [], len(found.classes) - _MOST_LISTED_CLASSES
+    return [*lines, f"  and {more} more classes, which --json lists"] if more > 0 else lines
 
 
 def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
@@ -65,9 +62,5 @@ def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
     archive = archive._replace(url=url or archive.url, md5=md5 or archive.md5)
     with Progress(*Progress.get_default_columns(), DownloadColumn(), transient=True) as progress:
         task = progress.add_task(name, total=None)
-        target = downloads.download(
-            archive,
-            Path(folder).expanduser(),
-            lambda done, total: progress.update(task, completed=done, total=total),
-        )
+        target = downloads.download(archive, Path(folder).expanduser(), partial(progress.update, task))
     say(f"{name} is in {target}")

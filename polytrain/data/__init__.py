@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from polytrain.data.datasets.videos import Videos
     from polytrain.data.datasets.voc import VOCSegmentation
     from polytrain.data.datasets.volumes import Volumes
-    from polytrain.data.io.files import read_image, read_mask
+    from polytrain.data.io.images import read_image, read_mask
     from polytrain.data.loading.loader import Loader, Subset
     from polytrain.data.loading.windows import Windows
     from polytrain.data.samples import Sample, Transformed
@@ -45,8 +45,8 @@ _DEFINED_IN = {
     "ClassFolders": "datasets.class_folders",
     "Loader": "loading.loader",
     "Subset": "loading.loader",
-    "read_image": "io.files",
-    "read_mask": "io.files",
+    "read_image": "io.images",
+    "read_mask": "io.images",
     "ListedImages": "datasets.listed_images",
     "MaskedImages": "datasets.masked_images",
     "OutlinedImages": "datasets.outlined_images",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class Sample(NamedTuple):
 
 
 Transform = Callable[[Sample, np.random.Generator], Sample]
+
+
+class SampleSet(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Sample: ...
 
 
 class Samples(list[Sample]):
@@ -69,7 +75,7 @@ class Transformed:
         ((8, 8, 3), 1)
     """
 
-    samples: Any
+    samples: SampleSet
     transform: Transform | None = None
     targets: Callable[[Sample], Tree] = mask_or_label
     weights: np.ndarray | None = None

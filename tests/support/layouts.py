@@ -36,7 +36,7 @@ def polygons(name):
 
 
 def boxes(name):
-    return np.array([[*own.min(0), *own.max(0)] for own in polygons(name)])
+    return np.array([[*polygon.min(0), *polygon.max(0)] for polygon in polygons(name)])
 
 
 def _encoded(polygon):
@@ -107,8 +107,8 @@ def one_hot_table(root):
 def box_table(root, sides=1):
     def rows(name):
         return "\n".join(
-            ",".join(map(str, [f"{name}.png", own, *box]))
-            for own, box in zip(CLASSES, boxes(name) / sides, strict=True)
+            ",".join(map(str, [f"{name}.png", kind, *box]))
+            for kind, box in zip(CLASSES, boxes(name) / sides, strict=True)
         )
 
     _table(root, "filename,class,xmin,ymin,xmax,ymax", rows)
@@ -130,13 +130,13 @@ def coco_polygons(root, outline=lambda polygon: [polygon.ravel().tolist()]):
                 "image_id": at,
                 "category_id": key,
                 "bbox": [*box[:2], *box[2:] - box[:2]],
-                "segmentation": outline(own),
+                "segmentation": outline(polygon),
             }
             for at, name in enumerate(names)
-            for key, own, box in zip((1, 2), polygons(name), boxes(name), strict=True)
+            for key, polygon, box in zip((1, 2), polygons(name), boxes(name), strict=True)
         ]
         categories = [{"id": key, "name": name} for key, name in enumerate(CLASSES, 1)]
-        annotations = [{"id": key, **own} for key, own in enumerate(objects, 1)]
+        annotations = [{"id": key, **annotation} for key, annotation in enumerate(objects, 1)]
         put(
             root / f"annotations/instances_{split}2017.json",
             {"images": images, "annotations": annotations, "categories": categories},
@@ -144,7 +144,9 @@ def coco_polygons(root, outline=lambda polygon: [polygon.ravel().tolist()]):
 
 
 def coco_rle(root):
-    coco_polygons(root, lambda polygon: {**(own := _encoded(polygon)), "counts": own["counts"].decode()})
+    coco_polygons(
+        root, lambda polygon: {**(encoded := _encoded(polygon)), "counts": encoded["counts"].decode()}
+    )
 
 
 def _runs(inside):
@@ -153,23 +155,24 @@ def _runs(inside):
 
 def coco_runs(root):
     coco_polygons(
-        root, lambda own: {"size": [HEIGHT, WIDTH], "counts": _runs(coco.decode(_encoded(own)).T.ravel())}
+        root,
+        lambda polygon: {"size": [HEIGHT, WIDTH], "counts": _runs(coco.decode(_encoded(polygon)).T.ravel())},
     )
 
 
 def yolo_polygons(root, numbers=lambda polygon: polygon):
     _images(root, "images/{split}/{name}.png")
     for split, name in EVERY:
-        shares = [(numbers(own) / [WIDTH, HEIGHT]).ravel() for own in polygons(name)]
+        shares = [(numbers(polygon) / [WIDTH, HEIGHT]).ravel() for polygon in polygons(name)]
         put(
             root / f"labels/{split}/{name}.txt",
-            "\n".join(f"{at} " + " ".join(f"{own:.6f}" for own in row) for at, row in enumerate(shares)),
+            "\n".join(f"{at} " + " ".join(f"{share:.6f}" for share in row) for at, row in enumerate(shares)),
         )
     put(root / "data.yaml", "".join(f"{split}: images/{split}\n" for split in SPLITS) + f"names: {CLASSES}\n")
 
 
 def yolo_boxes(root):
-    yolo_polygons(root, lambda own: np.array([(own.min(0) + own.max(0)) / 2, np.ptp(own, 0)]))
+    yolo_polygons(root, lambda polygon: np.array([(polygon.min(0) + polygon.max(0)) / 2, np.ptp(polygon, 0)]))
 
 
 def darknet(root):
@@ -185,8 +188,13 @@ def labelme_polygons(root, kind="polygon", points=polygons):
     _images(root, "{split}/{name}.png")
     for split, name in EVERY:
         shapes = [
-            {"label": own, "shape_type": kind, "points": corners.reshape(-1, 2).tolist(), "group_id": None}
-            for own, corners in zip(CLASSES, points(name), strict=True)
+            {
+                "label": class_name,
+                "shape_type": kind,
+                "points": corners.reshape(-1, 2).tolist(),
+                "group_id": None,
+            }
+            for class_name, corners in zip(CLASSES, points(name), strict=True)
         ]
         sides = {"imageHeight": HEIGHT, "imageWidth": WIDTH}
         put(
@@ -201,7 +209,7 @@ def labelme_boxes(root):
 
 def _cvat(root, shape):
     _images(root, "images/{split}/{name}.png")
-    labels = "".join(f"<label><name>{own}</name></label>" for own in CLASSES)
+    labels = "".join(f"<label><name>{name}</name></label>" for name in CLASSES)
     images = "".join(
         f'<image name="{name}.png" subset="{split}" width="{WIDTH}" height="{HEIGHT}">'
         f"{shape(name, 0)}{shape(name, 1)}</image>"
@@ -243,7 +251,7 @@ def voc_boxes(root):
     _images(root, "JPEGImages/{name}.png")
     form = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
     for _, name in EVERY:
-        objects = "".join(form.format(own, *box) for own, box in zip(CLASSES, boxes(name), strict=True))
+        objects = "".join(form.format(kind, *box) for kind, box in zip(CLASSES, boxes(name), strict=True))
         put(
             root / f"Annotations/{name}.xml",
             f"<annotation><filename>{name}.png</filename>{objects}</annotation>",
@@ -322,11 +330,13 @@ LAYOUTS = {
     ],
     "volume": [patient_folders, nnunet],
 }
-EACH = {f"{recipe}-{write.__name__}": (recipe, write) for recipe, own in LAYOUTS.items() for write in own}
+EACH = {
+    f"{recipe}-{write.__name__}": (recipe, write) for recipe, writers in LAYOUTS.items() for write in writers
+}
 
 
 def _described(image, *labels):
-    return image.round(3).tobytes(), *(np.round(own, 2).astype(float).tobytes() for own in labels)
+    return image.round(3).tobytes(), *(np.round(part, 2).astype(float).tobytes() for part in labels)
 
 
 def expected(recipe):
@@ -348,13 +358,16 @@ def found(recipe, root, **data):
     """Each split's samples, as `expected` describes them. A volume is standardised, which keeps its values' order."""
     opened = load_recipe(recipe, {"data": {"root": str(root), **data}})
 
-    def sample(own):
-        labels = [part for part in (own.label, own.boxes, own.box_labels, own.mask) if part is not None]
+    def describe(sample):
+        labels = [
+            part for part in (sample.label, sample.boxes, sample.box_labels, sample.mask) if part is not None
+        ]
         return _described(
-            own.image.argsort(axis=0, kind="stable") if recipe == "volume" else own.image, *labels
+            sample.image.argsort(axis=0, kind="stable") if recipe == "volume" else sample.image,
+            *labels,
         )
 
     return {
-        split: sorted(sample(opened.split(split)[at]) for at in range(len(opened.split(split))))
+        split: sorted(describe(opened.data.split(split)[at]) for at in range(len(opened.data.split(split))))
         for split in SPLITS
     }

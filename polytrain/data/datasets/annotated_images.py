@@ -1,118 +1,115 @@
 """What the readers of images with annotated objects share: the classes, the split and the images' files."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from functools import partial
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from polytrain.data.datasets.base import ImageReader
+from polytrain.data.formats.annotation_files import find_annotations
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Objects
-from polytrain.data.formats.finding import Parts
-from polytrain.data.io import files
-from polytrain.data.listing import account, faults, splits
+from polytrain.data.listing.context import DataContext
+from polytrain.data.listing.file_index import FileIndex
 from polytrain.data.listing.fingerprints import digest
+from polytrain.data.listing.folders import data_folder, require_folder
+from polytrain.data.listing.selection import Listed, does_test_validate, rarest_labels, select
+from polytrain.data.listing.splits import source_of
 from polytrain.errors import PolytrainError, require_choice
+from polytrain.storage.paths import Location
 
 
-class Chosen(NamedTuple):
+class AnnotatedFolder:
+    """The annotations of all splits."""
+
+    def __init__(
+        self, root: Location, images: Location | None, share: float, with_outlines: bool, context: DataContext
+    ) -> None:
+        folder, self._share, self._context = data_folder(root), share, context
+        self._index = FileIndex(folder if images is None else require_folder(images), context)
+        self.parts = find_annotations(Path(root).expanduser(), self._index, with_outlines, context)
+        self.classes = {name for part in self.parts for name in part.classes}
+        named = {part.split for part in self.parts}
+        self._is_test_apart = "val" in named or (named != {"test"} and not does_test_validate(share, context))
+
+    def rename(self, remap: Mapping[str, str | None]) -> None:
+        for name in remap:
+            require_choice("class in data.remap", name, self.classes)
+        self.parts = [_renamed(part, remap) if remap else part for part in self.parts]
+
+    def category_ids(self) -> dict[str, int]:
+        """By class, with -1 where the format has none. Roboflow's unused category 0 names the project."""
+        ids: dict[str, int] = {}
+        # The test split must not change the network, unless it stands in for validation.
+        counted = (part for part in self.parts if part.split != "test" or not self._is_test_apart)
+        for images, classes, keys, _ in counted:
+            used = {label for image in images for label in image.objects.labels.tolist()}
+            is_roboflows = any(".rf." in image.name for image in images[:1])
+            for label, (name, key) in enumerate(zip(classes, keys or [-1] * len(classes), strict=True)):
+                if label in used or not (name in classes[label + 1 :] or (key == 0 and is_roboflows)):
+                    ids.setdefault(name, key)
+        return ids
+
+    def select(self, classes: Sequence[str], split: str) -> tuple[list[Path], list[AnnotatedImage], bool]:
+        """The images of a split, and whether it was made. A missing one is a fault only in the split that is asked for."""
+        context, index, faults = self._context, self._index, {}
+        listed: list[Listed[Path, AnnotatedImage]] = []
+        for part in self.parts:
+            is_apart = part.split == "test" != split and self._is_test_apart
+            for image in _relabelled(part, classes, context.lenient() if is_apart else context):
+                try:
+                    path = index.find(image.name, image.source or index.folder)
+                except PolytrainError as error:
+                    faults[path := index.folder / "missing" / str(len(listed))] = error
+                listed.append(Listed(path, image, part.split, source_of(image.name), image.source))
+        context.usage.use("images", (sample.file for sample in listed))
+        strata = partial(rarest_labels, (sample.label.objects.labels for sample in listed))
+        chosen, is_made = select(listed, split, self._share, context, strata, _objects_digest)
+        for sample in (sample for sample in chosen if sample.file in faults):
+            context.report(faults[sample.file])
+        chosen = [sample for sample in chosen if sample.file not in faults]
+        return [sample.file for sample in chosen], [sample.label for sample in chosen], is_made
+
+
+class AnnotatedImages(ImageReader):
     annotations: list[AnnotatedImage]
-    paths: list[Path]
-    is_split_made: bool
+
+    def _label_digest(self, index: int) -> str:
+        return _objects_digest(self.annotations[index])
+
+    def _checked_size(self, index: int) -> tuple[int, int]:
+        image, size = self.annotations[index], self.image_size(index)
+        if image.size and image.size != size:
+            raise PolytrainError(
+                f"{self.paths[index]} is {size[1]}x{size[0]} pixels once it is upright, but {image.source} says "
+                f"{image.size[1]}x{image.size[0]}. Use the image that was labelled, or mend the size and the boxes there."
+            )
+        return size
 
 
-def choose(found: Parts, classes: Sequence[str], index: files.FileIndex, split: str, share: float) -> Chosen:
-    """An image that is missing is a fault only in the split that is asked for."""
-    known = []
-    is_test_apart = split != "test" and _is_test_apart(found, share)
-    for part, annotations in found:
-        with faults.collecting([]) if part == "test" and is_test_apart else nullcontext():
-            known += [(part, image) for image in _relabelled(annotations, classes)]
-    parts, every = [part for part, _ in known], [image for _, image in known]
-    located: list[Path | PolytrainError] = []
-    for image in every:
-        try:
-            located.append(index.find(image.name, image.source or index.folder))
-        except PolytrainError as error:
-            located.append(error)
-    paths = [
-        own if isinstance(own, Path) else index.folder / "missing" / str(at) for at, own in enumerate(located)
-    ]
-    account.use("images", paths)
-    mentions = splits.Mentions(paths, [image.source for image in every], lambda at: label_digest(every[at]))
-    strata = splits.rarest_labels([image.objects.labels for image in every])
-    groups = [splits.source_of(image.name) for image in every]
-    chosen, is_made = splits.pick(parts, groups, strata, split, share, mentions)
-    for own in (located[at] for at in chosen):
-        if not isinstance(own, Path):
-            faults.report(own)
-    chosen = [at for at in chosen if isinstance(located[at], Path)]
-    return Chosen([every[at] for at in chosen], [paths[at] for at in chosen], is_made)
-
-
-def _is_test_apart(found: Parts, share: float) -> bool:
-    parts = {part for part, _ in found}
-    return "val" in parts or (parts != {"test"} and not splits.does_test_validate(share))
-
-
-def label_digest(image: AnnotatedImage) -> str:
+def _objects_digest(image: AnnotatedImage) -> str:
     return digest(*(column.tobytes() for column in image.objects))
 
 
-def checked_size(image: AnnotatedImage, path: Path) -> tuple[int, int]:
-    if image.size not in (None, size := files.image_size(path)):
-        assert image.size is not None
-        raise PolytrainError(
-            f"{path} is {size[1]}x{size[0]} pixels once it is upright, but {image.source} says "
-            f"{image.size[1]}x{image.size[0]}. Use the image that was labelled, or mend the size and the boxes there."
-        )
-    return size
+def _renamed(part: Annotations, remap: Mapping[str, str | None]) -> Annotations:
+    names = [remap.get(name, name) for name in part.classes]
+    classes = [name for name in dict.fromkeys(names) if name is not None]
+    table = np.array([-1 if name is None else classes.index(name) for name in names], np.int64)
+    images = []
+    for image in part.images:
+        kept = (labels := table[image.objects.labels]) >= 0
+        objects = Objects(*(column[kept] for column in image.objects._replace(labels=labels)))
+        images.append(image._replace(objects=objects, outlines=list(compress(image.outlines, kept))))
+    return Annotations(images, classes, None, part.split)
 
 
-def renamed(found: Parts, remap: Mapping[str, str | None]) -> Parts:
-    for name in remap:
-        require_choice(
-            "class in data.remap", name, {own for _, annotations in found for own in annotations.classes}
-        )
-
-    def rename(annotations: Annotations) -> Annotations:
-        names = [remap.get(name, name) for name in annotations.classes]
-        classes = [name for name in dict.fromkeys(names) if name is not None]
-        table = np.array([-1 if name is None else classes.index(name) for name in names], np.int64)
-        images = []
-        for image in annotations.images:
-            objects = image.objects._replace(labels=table[image.objects.labels])
-            kept = objects.labels >= 0
-            outlines = [own for own, is_kept in zip(image.outlines, kept, strict=False) if is_kept]
-            images.append(
-                image._replace(objects=Objects(*(column[kept] for column in objects)), outlines=outlines)
-            )
-        return Annotations(images, classes)
-
-    return [(part, rename(annotations)) for part, annotations in found] if remap else found
-
-
-def category_ids(found: Parts, share: float) -> dict[str, int]:
-    """By class, with -1 where the format has none. Roboflow's unused category 0 names the project, and is left out."""
-    ids: dict[str, int] = {}
-    is_test_apart = _is_test_apart(found, share)
-    # The test split must not change the network, unless it stands in for validation.
-    for images, classes, own in (own for part, own in found if part != "test" or not is_test_apart):
-        used = {label for image in images for label in image.objects.labels.tolist()}
-        is_roboflows = any(".rf." in image.name for image in images[:1])
-        for label, (name, key) in enumerate(zip(classes, own or [-1] * len(classes), strict=True)):
-            if label in used or not (name in classes[label + 1 :] or (key == 0 and is_roboflows)):
-                ids.setdefault(name, key)
-    return ids
-
-
-def _relabelled(annotations: Annotations, classes: Sequence[str]) -> Iterator[AnnotatedImage]:
+def _relabelled(part: Annotations, classes: Sequence[str], context: DataContext) -> Iterator[AnnotatedImage]:
     label_of = {name: label for label, name in enumerate(classes)}
-    table = np.array([label_of.get(name, -1) for name in annotations.classes], np.int64)
-    for image in annotations.images:
-        labels = table[image.objects.labels]
-        if (labels < 0).any():
-            name = annotations.classes[image.objects.labels[labels.argmin()]]
-            faults.report_class(f"{name!r} in {image.source}", classes)
+    table = np.array([label_of.get(name, -1) for name in part.classes], np.int64)
+    for image in part.images:
+        if ((labels := table[image.objects.labels]) < 0).any():
+            name = part.classes[image.objects.labels[labels.argmin()]]
+            context.report_class(f"{name!r} in {image.source}", classes)
         else:
             yield image._replace(objects=image.objects._replace(labels=labels))

@@ -1,6 +1,5 @@
 """Decodes videos and folders of frames at a small size, and keeps the result on disk."""
 
-import hashlib
 import os
 import re
 import threading
@@ -8,15 +7,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from polytrain.data.io import files
+from polytrain.data.io.documents import by_numbers
+from polytrain.data.io.images import MOST_PIXELS, read_image
+from polytrain.data.io.libraries import library
+from polytrain.data.listing.fingerprints import digest
+from polytrain.data.listing.folders import find_files
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.images import resize
 from polytrain.errors import DamagedFile, PolytrainError
 from polytrain.utils.caches import cache_folder
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
 
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
 MOST_DECODED_BYTES = 2**31
@@ -25,17 +32,15 @@ _MOST_ASPECT = 100
 _CONTAINERS = "avi,mov,matroska,mpeg,mpegts,mpegvideo,asf"
 
 
-def _shrunk(height: int, width: int, side: int) -> tuple[int, int]:
-    if max(height, width) > _MOST_ASPECT * min(height, width):
-        raise PolytrainError(
-            f"A video has frames of {width}x{height} pixels. Crop them to at most {_MOST_ASPECT} to 1."
-        )
-    factor = side / min(height, width)
+def _shrunk(height: int, width: int, side: int | None) -> tuple[int, int]:
+    if side and max(height, width) > _MOST_ASPECT * min(height, width):
+        raise PolytrainError(f"A video has frames of {width}x{height} pixels. Crop them to {_MOST_ASPECT}:1.")
+    factor = side / min(height, width) if side else 1
     return round(height * factor), round(width * factor)
 
 
 def frame_files(folder: Path) -> list[Path]:
-    return sorted(files.find_files(folder), key=lambda path: files.by_numbers(path.as_posix()))
+    return sorted(find_files(folder), key=by_numbers)
 
 
 def _require_room(path: Path, frames: int, size: tuple[int, ...]) -> None:
@@ -46,40 +51,36 @@ def _require_room(path: Path, frames: int, size: tuple[int, ...]) -> None:
 def _stated_frames(path: Path) -> int:
     """By the header, or 0 where that does not say. Of a video that `frames_of` has opened."""
     if path.is_dir():
-        return len(files.find_files(path))
+        return len(find_files(path))
     with _open(path) as video:
         stream = video.streams.video[0]
         return stream.frames or int((video.duration or 0) / 1e6 * (stream.average_rate or 0))
 
 
-def _open(path: Path) -> Any:
-    import av
-
+def _open(path: Path) -> "InputContainer":
     # A playlist under a video's name would open other files and addresses.
-    return av.open(str(path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
+    options = {"format_whitelist": _CONTAINERS}
+    return library("av").open(str(path.absolute()), options=options, metadata_errors="ignore")
 
 
 def _images(folder: Path, side: int) -> Iterator[np.ndarray]:
     size = None
     for path in frame_files(folder):
-        image = files.read_image(path)
+        image = read_image(path)
         size = size or _shrunk(image.shape[0], image.shape[1], side)
         yield resize(Sample(image), *size).image
 
 
 def frames_of(path: Path, side: int | None = None) -> Iterator[np.ndarray]:
-    import av
-
+    av = library("av")
     try:
         with _open(path) as video:
             stream, size, count = video.streams.video[0], None, 0
-            if stream.width * stream.height > files.MOST_PIXELS:
-                raise PolytrainError(f"{path} has over {files.MOST_PIXELS:,} pixels a frame. Shrink it.")
+            if stream.width * stream.height > MOST_PIXELS:
+                raise PolytrainError(f"{path} has over {MOST_PIXELS:,} pixels a frame. Shrink it.")
             reformatter = av.video.reformatter.VideoReformatter()
             for count, frame in enumerate(video.decode(stream), 1):  # noqa: B007
-                size = size or (
-                    _shrunk(frame.height, frame.width, side) if side else (frame.height, frame.width)
-                )
+                size = size or _shrunk(frame.height, frame.width, side)
                 small = reformatter.reformat(frame, size[1], size[0], "rgb24", interpolation="AREA", threads=1)
                 yield np.rot90(small.to_ndarray(), round(frame.rotation / 90))
             if size is not None and _ends_early(stream, count, frame):
@@ -95,14 +96,13 @@ def frame_rate(path: Path) -> Fraction:
         return Fraction(video.streams.video[0].average_rate or 25).limit_denominator(1001)
 
 
-def _ends_early(stream: Any, count: int, last: Any) -> bool:
+def _ends_early(stream: "VideoStream", count: int, last: "VideoFrame") -> bool:
     """A decoder stops without a word where a file does. Whole files often lack a frame or two of their header's."""
     if stream.frames:
-        reached = (last.pts or 0) * stream.time_base * (stream.average_rate or 0) + 1
+        reached = (last.pts or 0) * (stream.time_base or 0) * (stream.average_rate or 0) + 1
         return max(count, reached) < 0.95 * stream.frames - 2
-    hours, minutes, seconds = map(
-        float, (re.findall(r"[\d.]+", stream.metadata.get("DURATION", "")) or [0] * 3)[:3]
-    )
+    clock = re.findall(r"[\d.]+", stream.metadata.get("DURATION", "")) or ["0"] * 3
+    hours, minutes, seconds = map(float, clock[:3])
     return last.time is not None and last.time < 0.95 * (3600 * hours + 60 * minutes + seconds) - 0.5
 
 
@@ -153,12 +153,8 @@ class FrameCache:
             states = [(part.name, part.stat()) for part in (frame_files(path) if path.is_dir() else [path])]
         except OSError as error:
             raise DamagedFile(path, error.strerror) from None
-        stamps = [(name, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for name, own in states]
-        return self.folder / _digest((str(path.resolve()), side)) / f"{_digest(stamps)}.npy"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+        stamps = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in states]
+        return self.folder / digest(str(path.resolve()), str(side)) / f"{digest(str(stamps))}.npy"
 
 
 def _replace(entry: Path, frames: np.ndarray) -> None:

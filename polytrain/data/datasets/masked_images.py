@@ -1,27 +1,53 @@
 """Images and masks that are paired by their names, or by a CSV file."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from polytrain.data.formats import cityscapes
-from polytrain.data.formats.masks import ImagesWithMasks, MaskCoding
-from polytrain.data.formats.pairing import pair_up, split_of
-from polytrain.data.io import files, tables
-from polytrain.data.listing import account, choices, faults, splits
-from polytrain.data.listing.context import DataContext
+from polytrain.data.datasets.base import ImageReader
+from polytrain.data.formats import cityscapes, sample_tables
+from polytrain.data.formats.masks import MaskCoding
+from polytrain.data.formats.pairing import pair_up
+from polytrain.data.io.images import Colours
+from polytrain.data.io.tables import TableRow
+from polytrain.data.listing import splits
+from polytrain.data.listing.context import DataContext, recipe_context
+from polytrain.data.listing.file_index import FileIndex
+from polytrain.data.listing.fingerprints import file_digest
+from polytrain.data.listing.folders import data_folder, find_files
+from polytrain.data.listing.selection import Listed, rarest_labels, select
+from polytrain.data.samples import Sample
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 
-_Listed = list[tuple[Path, Path, str | None, str, object]]
-"""An image, its mask, the split that the files give it, its group, and what says so."""
 # What CVAT and labelme write beside the masks of classes.
 _OTHER_PICTURES = ("segmentationobject", "segmentationclassvisualization")
 
 
 class NoMasks(PolytrainError):
     """A folder has no mask for any image."""
+
+
+class ImagesWithMasks(ImageReader):
+    """What the readers of images with masks share."""
+
+    coding: MaskCoding
+
+    def _set_pairs(self, pairs: list[tuple[Path, Path]]) -> None:
+        self.pairs, self.paths = pairs, [image for image, _ in pairs]
+
+    def __getitem__(self, index: int) -> Sample:
+        return Sample(self.decode(self.paths[index]), mask=self.check(index))
+
+    def check(self, index: int) -> np.ndarray:
+        """Returns the mask at `index` without decoding its image. It raises if the two do not fit each other."""
+        image, mask = self.pairs[index]
+        return self.coding.read(mask, image, self.image_size(index), len(self.classes))
+
+    def _label_digest(self, index: int) -> str | None:
+        return file_digest(self.pairs[index][1], self._cache)
 
 
 class MaskedImages(ImagesWithMasks):
@@ -49,106 +75,69 @@ class MaskedImages(ImagesWithMasks):
         *,
         classes: Sequence[str] | None = None,
         ignore_index: int = 255,
-        colours: files.Colours | None = None,
+        colours: Colours | None = None,
         remap: Mapping[int, int] | None = None,
         val_share: float = 0.2,
-        context: DataContext | None = None,
     ) -> None:
-        folder = files.data_folder(root)
-        found, values = _from_tables(Path(root).expanduser(), folder), None
-        if not found:
-            pictures = files.find_files(folder, with_predictions=True)
-            found, values = _from_cityscapes(folder, pictures, ignore_index)
-            found = found or _from_names(folder, pictures)
-        if not found:
+        super().__init__(context := recipe_context())
+        folder, city_values = data_folder(root), None
+        if not (listed := _from_tables(Path(root).expanduser(), folder, context)):
+            pictures = find_files(folder, context=context, with_predictions=True)
+            listed, values = cityscapes.find_pairs(folder, pictures, ignore_index, context)
+            listed, city_values = (listed, values) if listed else (_from_names(folder, pictures, context), None)
+        if not listed:
             raise NoMasks(
                 f"{folder} holds no images with masks. Give each image a mask of the same name in masks/ beside images/, "
                 "name masks like NAME_mask.png, or use Pascal VOC's JPEGImages/ and SegmentationClass/."
             )
-        images, masks, parts, groups, sources = zip(*found, strict=True)
-        account.use("images", images)
-        account.use("masks", masks)
+        self._groups = {sample.file: sample.group for sample in listed}
+        context.usage.use("images", self._groups)
+        context.usage.use("masks", masks := [sample.label for sample in listed])
         coding = MaskCoding(ignore_index, colours, remap or {})
-        if values is None:
-            self.coding, self.classes = coding.settled(folder, masks, classes)
+        if city_values is None:
+            self.coding, self.classes = coding.resolve(folder, masks, classes, context)
         else:
-            changes = {value: coding.remap.get(label, label) for value, label in values.items()}
+            changes = {value: coding.remap.get(label, label) for value, label in city_values.items()}
             self.coding = MaskCoding(ignore_index, None, changes or coding.remap)
             self.classes = list(classes or cityscapes.CLASSES.values())
-        is_made = splits.is_made([part for part in parts if part != "test"])
-        strata = splits.rarest_labels(list(map(self._labels, masks))) if is_made else [0] * len(masks)
-        chosen, self.is_split_made = splits.pick(
-            parts, groups, strata, split, val_share, splits.Mentions(images, sources, masks.__getitem__)
-        )
-        self.pairs = [(images[number], masks[number]) for number in chosen]
-        self._groups = dict(zip(images, groups, strict=True))
+        strata = partial(rarest_labels, map(self._labels_in, masks))
+        chosen, self.is_split_made = select(listed, split, val_share, context, strata)
+        self._set_pairs([(sample.file, sample.label) for sample in chosen])
 
-    def _labels(self, mask: Path) -> np.ndarray:
+    def _labels_in(self, mask: Path) -> np.ndarray:
         try:
             return np.setdiff1d(self.coding.values(mask), [self.coding.ignore_index])
         except PolytrainError:
             return np.zeros(0, int)
 
 
-def _from_tables(given: Path, root: Path) -> _Listed:
-    if not (rows := tables.find_rows(given, ["image", "mask"])):
+def _from_tables(given: Path, root: Path, context: DataContext) -> list[Listed[Path, Path]]:
+    if not (rows := sample_tables.find_rows(given, ["image", "mask"], context)):
         return []
-    account.layout("a CSV file of images and masks")
-    account.use("pairs", {row.file for row in rows})
-    index = files.FileIndex(root, with_predictions=True)
+    context.usage.layout = "a CSV file of images and masks"
+    context.usage.use("pairs", {row.file for row in rows})
+    index = FileIndex(root, context, find_files(root, context=context, with_predictions=True, with_copies=True))
 
-    def read(row: tables.Row) -> tuple[Path, Path, str | None, str, object]:
+    def read(row: TableRow) -> Listed[Path, Path]:
         image, mask = (index.find(row.text(column), row.file) for column in ("image", "mask"))
         if image == mask:
             raise row.fault(f"its image and its mask are both {image}; name their folders too")
-        return (
-            image,
-            mask,
-            row.split(root),
-            row.cells.get("group") or splits.source_of(row.text("image")),
-            row.file,
-        )
+        return Listed(image, mask, sample_tables.split_of(row, root), sample_tables.group_of(row), row.file)
 
-    return faults.each(read, rows)
+    return context.read_all(read, rows)
 
 
-def _from_cityscapes(
-    root: Path, pictures: list[Path], ignore_index: int
-) -> tuple[_Listed, dict[int, int] | None]:
-    pairs, values = cityscapes.find_pairs(root, pictures, ignore_index)
-    if not pairs:
-        return [], None
-    account.layout("Cityscapes")
-    # The frames of one drive share the city and the number after it.
-    return [
-        (
-            image,
-            mask,
-            splits.split_named_in(Path(*mask.relative_to(root).parts[-3:-1])),
-            image.stem.rsplit("_", 2)[0],
-            mask,
-        )
-        for image, mask in pairs
-    ], values
-
-
-def _from_names(root: Path, pictures: list[Path]) -> _Listed:
-    paths = [path for path in pictures if not path.parent.name.lower().startswith(_OTHER_PICTURES)]
-    pairs = pair_up([path.relative_to(root).as_posix() for path in paths], root)
-    for pair in () if choices.current().keeps_repeats else pairs:
-        if len(pair.images) > 1:
-            raise PolytrainError(
-                f"{root / pair.images[0]} and {root / pair.images[1]} share the mask {pair.mask}. Take one of them out."
-            )
-    account.layout("images and masks that are paired by their names")
-    parts, sources = list(map(split_of, pairs)), [root / pair.mask for pair in pairs]
-    if not any(parts) and "train" in (lists := splits.lists_in(root)):
-        listed = splits.listed(
-            lists, {pair.name: number for number, pair in enumerate(pairs)}, splits.stem_of_line
-        )
-        pairs, parts = [pairs[number] for number, _ in listed], [part for _, part in listed]
-        sources = [lists[part] for _, part in listed]
-    return [
-        (root / pair.images[0], root / pair.mask, part, splits.source_of(pair.name), source)
-        for pair, part, source in zip(pairs, parts, sources, strict=True)
-    ]
+def _from_names(root: Path, pictures: list[Path], context: DataContext) -> list[Listed[Path, Path]]:
+    paths = (path for path in pictures if not path.parent.name.lower().startswith(_OTHER_PICTURES))
+    pairs, listed = pair_up([path.relative_to(root).as_posix() for path in paths], root, context), []
+    for pair in pairs:
+        (image, *others), mask = (root / name for name in pair.images), root / pair.mask
+        if others:
+            raise PolytrainError(f"{image} and {others[0]} share the mask {pair.mask}. Take one of them out.")
+        listed.append(Listed(image, mask, pair.split, splits.source_of(pair.name), mask))
+    context.usage.layout = "images and masks that are paired by their names"
+    if any(sample.split for sample in listed) or "train" not in (lists := splits.lists_in(root)):
+        return listed
+    known = {pair.name: number for number, pair in enumerate(pairs)}
+    lines = splits.look_up_lines(lists, known, splits.stem_of_line, context)
+    return [listed[at]._replace(split=split, source=source) for at, split, source in lines]

@@ -1,12 +1,17 @@
 """Segmentation data in the layouts of Pascal VOC and SBD."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
-from polytrain.data.formats.masks import ImagesWithMasks, MaskCoding
-from polytrain.data.io import files
-from polytrain.data.listing import account, choices, faults, splits
-from polytrain.data.listing.context import DataContext
+from polytrain.data.datasets.masked_images import ImagesWithMasks
+from polytrain.data.formats.masks import MaskCoding
+from polytrain.data.io.documents import read_lines, same_spelling
+from polytrain.data.io.images import IMAGE_SUFFIXES, Colours
+from polytrain.data.listing.context import DataContext, MissingFile, recipe_context
+from polytrain.data.listing.folders import find_files, require_folder
+from polytrain.data.listing.selection import warn_of_held_out
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 
@@ -14,81 +19,54 @@ VOC_CLASSES = (
     "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
 )  # fmt: skip
+_INSIDE = ("", "VOC2012", "VOCdevkit/VOC2012", "dataset", "benchmark_RELEASE/dataset")
+# The folders of masks, images and lists in VOC and in SBD.
+_LAYOUTS = ("SegmentationClass", "JPEGImages", "ImageSets/Segmentation"), ("cls", "img", "")
+_MASK_SUFFIXES = (".png", ".mat", ".tif", ".tiff", ".bmp", ".gif")
 
 
-class _Layout:
-    def __init__(self, root: Location) -> None:
-        root = files.require_folder(root)
-        for inside in ("", "VOC2012", "VOCdevkit/VOC2012", "dataset", "benchmark_RELEASE/dataset"):
-            self.root = base = root / inside
-            if (base / "SegmentationClass").is_dir():
-                images, masks, self.lists = (
-                    base / "JPEGImages",
-                    base / "SegmentationClass",
-                    base / "ImageSets/Segmentation",
-                )
-                break
-            if (base / "cls").is_dir():
-                images, masks, self.lists = base / "img", base / "cls", base
-                break
-        else:
-            raise PolytrainError(
-                f"{root} holds no SegmentationClass folder. Lay the data out as Pascal VOC does: JPEGImages/, "
-                "SegmentationClass/, and train.txt and val.txt in ImageSets/Segmentation/."
-            )
-        self._images = images, _by_name(images, files.IMAGE_SUFFIXES)
-        self._masks = masks, _by_name(masks, (".png", ".mat", ".tif", ".tiff", ".bmp", ".gif"))
+def _find_folders(root: Location) -> list[Path]:
+    """The data set's own, and those of its masks, its images and its lists."""
+    for base, names in product((require_folder(root) / inside for inside in _INSIDE), _LAYOUTS):
+        if (base / names[0]).is_dir():
+            return [base, *(base / name for name in names)]
+    raise PolytrainError(
+        f"{root} holds no SegmentationClass folder. Lay the data out as Pascal VOC does: JPEGImages/, "
+        "SegmentationClass/, and train.txt and val.txt in ImageSets/Segmentation/."
+    )
 
-    def masks(self) -> list[Path]:
-        return list(self._masks[1].values())
+
+class _VOCFolder:
+    def __init__(self, root: Location, context: DataContext) -> None:
+        self.root, masks, images, self.lists = _find_folders(root)
+        self._context = context
+        self.masks = self._by_name(masks, _MASK_SUFFIXES)
+        self._files = {images: self._by_name(images, IMAGE_SUFFIXES), masks: self.masks}
+
+    def _by_name(self, folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+        paths = find_files(folder, suffixes, self._context, with_copies=True)
+        return {same_spelling(path.relative_to(folder).with_suffix("").as_posix()): path for path in paths}
 
     def names(self, split: str) -> list[str]:
-        path = self.lists / f"{split}.txt"
-        if not path.is_file():
-            raise PolytrainError(
-                f"{path} does not exist. Write the names of the {split} images in it, one a line."
-            )
-        if not (names := files.read_lines(path)):
-            raise PolytrainError(f"{path} is empty. Write the names of the {split} images in it, one a line.")
+        if not (path := self.lists / f"{split}.txt").is_file() or not (names := read_lines(path)):
+            cause = "is empty" if path.is_file() else "does not exist"
+            raise PolytrainError(f"{path} {cause}. Write the names of the {split} images in it, one a line.")
         return names
 
     def listed(self, split: str) -> list[tuple[Path, Path]]:
         """The pairs of another list, if it is there. Its faults are its own."""
-        if not (path := self.lists / f"{split}.txt").is_file():
-            return []
-        with faults.collecting([]):
-            return faults.each(self.pair, files.read_lines(path))
-
-    def account_for(self, split: str, pairs: list[tuple[Path, Path]]) -> None:
-        account.layout("Pascal VOC")
-        for name, own in {"test": self.listed("test"), split: pairs}.items():
-            account.use("split", [self.lists / f"{name}.txt"])
-            account.use("images", (image for image, _ in own))
-            account.use("masks", (mask for _, mask in own))
-
-    def once_each(self, split: str, pairs: list[tuple[Path, Path]]) -> list[tuple[Path, Path]]:
-        rivals = {"train": ("val", "test"), "test": ("val",)}.get(split, ())
-        taken = {pair for name in rivals for pair in self.listed(name)}
-        if split == "train":
-            splits.warn_of_held_out([image for image, _ in sorted(taken.intersection(pairs))])
-        return [pair for pair in dict.fromkeys(pairs) if pair not in taken]
+        path = self.lists / f"{split}.txt"
+        return self._context.lenient().read_all(self.pair, read_lines(path) if path.is_file() else ())
 
     def pair(self, name: str) -> tuple[Path, Path]:
-        key = name.replace("\\", "/")
-        if key not in self._images[1] and key.lower().endswith(files.IMAGE_SUFFIXES):
+        (images, masks), key = self._files.values(), name.replace("\\", "/")
+        if key not in images and key.lower().endswith(IMAGE_SUFFIXES):
             key = key.rpartition(".")[0]
-        for folder, found in (self._images, self._masks):
-            if key not in found:
-                raise faults.MissingFile(
-                    f"A list in {self.lists} names {name!r}, but {folder} has no such file. Add the file, or take "
-                    "the line out."
-                )
-        return self._images[1][key], self._masks[1][key]
-
-
-def _by_name(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
-    paths = files.find_files(folder, suffixes, with_copies=True)
-    return {files.same_spelling(path.relative_to(folder).with_suffix("").as_posix()): path for path in paths}
+        for folder in (folder for folder, found in self._files.items() if key not in found):
+            raise MissingFile(
+                f"A list in {self.lists} names {name!r}, but {folder} has no such file. Add the file, or take the line out."
+            )
+        return images[key], masks[key]
 
 
 class VOCSegmentation(ImagesWithMasks):
@@ -115,35 +93,41 @@ class VOCSegmentation(ImagesWithMasks):
         *,
         classes: Sequence[str] | None = None,
         ignore_index: int = 255,
-        colours: files.Colours | None = None,
+        colours: Colours | None = None,
         remap: Mapping[int, int] | None = None,
         sbd: Location | None = None,
-        context: DataContext | None = None,
     ) -> None:
-        layout = _Layout(root)
+        super().__init__(context := recipe_context())
+        voc, coding = _VOCFolder(root, context), MaskCoding(ignore_index, colours, remap or {})
         self.ignore_index, self.colours = ignore_index, colours
-        coding = MaskCoding(ignore_index, colours, remap or {})
-        self.coding, self.classes = coding.settled(layout.root, layout.masks(), classes, VOC_CLASSES)
-        names = layout.names(split)
-        self.pairs = faults.each(layout.pair, names)
-        layout.account_for(split, self.pairs)
-        if not choices.current().keeps_repeats:
-            self.pairs = layout.once_each(split, self.pairs)
+        masks = list(voc.masks.values())
+        self.coding, self.classes = coding.resolve(voc.root, masks, classes, context, VOC_CLASSES)
+        pairs = context.read_all(voc.pair, names := voc.names(split))
+        context.usage.layout = "Pascal VOC"
+        for name, used in {"test": voc.listed("test"), split: pairs}.items():
+            context.usage.use("split", [voc.lists / f"{name}.txt"])
+            context.usage.use("images", (image for image, _ in used))
+            context.usage.use("masks", (mask for _, mask in used))
+        if not context.keep_copies:
+            rivals = {"train": ("val", "test"), "test": ("val",)}.get(split, ())
+            held = {pair for name in rivals for pair in voc.listed(name)}
+            warn_of_held_out([image for image, _ in sorted(held.intersection(pairs)) if split == "train"])
+            pairs = [pair for pair in dict.fromkeys(pairs) if pair not in held]
         if sbd is not None:
-            extra, taken = _Layout(sbd), {*names, *layout.names("val")}
+            extra, taken = _VOCFolder(sbd, context), {*names, *voc.names("val")}
             added = dict.fromkeys(extra.names("train") + extra.names("val"))
-            self.pairs += faults.each(extra.pair, [name for name in added if name not in taken])
+            pairs += context.read_all(extra.pair, [name for name in added if name not in taken])
+        self._set_pairs(pairs)
 
     @staticmethod
     def has_lists(root: Location, splits: Sequence[str]) -> bool:
         """Returns whether `root` has this layout, with a list for at least one of `splits`."""
-        try:
-            lists = _Layout(root).lists
-        except PolytrainError:
-            return False
-        return any((lists / f"{split}.txt").is_file() for split in splits)
+        with suppress(PolytrainError):
+            return any((_find_folders(root)[-1] / f"{split}.txt").is_file() for split in splits)
+        return False
 
     @staticmethod
     def has_masks(root: Location, split: str) -> bool:
         """Returns whether `root` lists `split`, and has a mask for any of its images. VOC withholds its test masks."""
-        return VOCSegmentation.has_lists(root, [split]) and bool(_Layout(root).listed(split))
+        is_listed = VOCSegmentation.has_lists(root, [split])
+        return is_listed and bool(_VOCFolder(root, recipe_context()).listed(split))

@@ -1,12 +1,14 @@
 """Objects in images, in the one form that every file format is read into."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from polytrain.data.formats.outlines import Outline
+from polytrain.errors import PolytrainError
 
 
 class Objects(NamedTuple):
@@ -24,12 +26,15 @@ class Objects(NamedTuple):
         return Objects(table[:, :4], table[:, 4].astype(np.int64), table[:, 5] != 0, table[:, 6])
 
 
-class Found(NamedTuple):
+class Detections(NamedTuple):
     """The detections in one image, with boxes as in `Objects`."""
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+
+
+Found = Detections  # UNTIL recipes, losses: import Detections
 
 
 class AnnotatedImage(NamedTuple):
@@ -48,6 +53,8 @@ class Annotations(NamedTuple):
     images: list[AnnotatedImage]
     classes: list[str]
     category_ids: list[int] | None = None
+    split: str | None = None
+    """The one that the files give these images."""
 
 
 def to_corners(boxes: np.ndarray) -> np.ndarray:
@@ -57,3 +64,22 @@ def to_corners(boxes: np.ndarray) -> np.ndarray:
 def from_corners(boxes: np.ndarray) -> np.ndarray:
     boxes = np.asarray(boxes, np.float64).reshape(-1, 4)
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1)
+
+
+def by_split(
+    images: Iterable[tuple[str | None, AnnotatedImage]], classes: Iterable[str], ids: list[int] | None = None
+) -> list[Annotations]:
+    parts: dict[str | None, list[AnnotatedImage]] = {}
+    for split, image in images:
+        parts.setdefault(split, []).append(image)
+    return [Annotations(part, list(classes), ids, split) for split, part in parts.items()]
+
+
+@contextmanager
+def parsing(what: Callable[[], str]) -> Iterator[None]:
+    """Turns what fails on a malformed document into an error, which `what` begins."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise PolytrainError(f"{what()}: {cause}. Mend it there, or export it again.") from None

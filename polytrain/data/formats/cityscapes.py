@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
-from polytrain.data.io import files
-from polytrain.data.listing import account, choices, faults, splits
+import numpy as np
+
+from polytrain.data.io.images import read_mask
+from polytrain.data.listing.context import DataContext
+from polytrain.data.listing.selection import Listed
+from polytrain.data.listing.splits import split_named_in
 
 # The classes that its benchmark scores, by their ids in the `labelIds` masks.
 CLASSES = {
@@ -15,34 +19,32 @@ _IMAGE, _TRAIN_IDS, _IDS = "_leftImg8bit", "_gtFine_labelTrainIds", "_gtFine_lab
 
 
 def find_pairs(
-    root: Path, paths: list[Path], ignore_index: int
-) -> tuple[list[tuple[Path, Path]], dict[int, int]]:
+    root: Path, paths: list[Path], ignore_index: int, context: DataContext
+) -> tuple[list[Listed[Path, Path]], dict[int, int]]:
     """Each image with its mask, and what the masks' values become. Nothing, for another layout."""
-    images = [path for path in paths if path.stem.endswith(_IMAGE)]
-    kinds = {
-        ending: [path for path in choices.current().allowed(paths) if path.stem.endswith(ending)]
-        for ending in (_TRAIN_IDS, _IDS)
-    }
-    ending = max(kinds, key=lambda ending: len(kinds[ending]))
-    if not images or not kinds[ending]:
-        return [], {}
 
-    def key(path: Path, ending: str) -> tuple[str | None, str]:
-        return splits.split_named_in(Path(*path.relative_to(root).parts[-3:-1])), path.stem.removesuffix(ending)
+    def split_of(path: Path) -> str | None:
+        return split_named_in(Path(*path.relative_to(root).parts[-3:-1]))
 
-    labels = {value: label for label, value in enumerate(CLASSES)}
+    def ending_in(ending: str, paths: list[Path]) -> list[tuple[tuple[str | None, str], Path]]:
+        found = (path for path in paths if path.stem.endswith(ending))
+        return [((split_of(path), path.stem.removesuffix(ending)), path) for path in found]
+
+    allowed = list(filter(context.gives_labels, paths))
+    kinds = {ending: dict(ending_in(ending, allowed)) for ending in (_TRAIN_IDS, _IDS)}
+    ending, images = max(kinds, key=lambda ending: len(kinds[ending])), ending_in(_IMAGE, paths)
+    masks, labels = kinds[ending] if images else {}, {value: label for label, value in enumerate(CLASSES)}
     values = {value: labels.get(value, ignore_index) for value in (*range(34), 255)} if ending == _IDS else {}
-    masks = {key(path, ending): path for path in kinds[ending]}
-    tests = [path for (part, _), path in masks.items() if part == "test"]
-    if tests and all(
-        values.get(own, own) == ignore_index for own in set(files.read_mask(tests[0]).ravel().tolist())
-    ):
-        masks = {own: path for own, path in masks.items() if own[0] != "test"}
-        account.leave_out(tests, "the test split's labels are withheld")
-    folders = {path.parent for path in images if key(path, _IMAGE) in masks}
-    for path in images:
-        if key(path, _IMAGE) not in masks and path.parent in folders:
-            faults.report(
-                faults.MissingFile(f"{path} has no mask that ends in {ending}. Add it, or take the image out.")
-            )
-    return [(path, masks[key(path, _IMAGE)]) for path in images if key(path, _IMAGE) in masks], values
+    tests = [path for (split, _), path in masks.items() if split == "test"]
+    if tests and all(values.get(value, value) == ignore_index for value in np.unique(read_mask(tests[0]))):
+        masks = {key: path for key, path in masks.items() if key[0] != "test"}
+        context.usage.leave_out(tests, "the test split's labels are withheld")
+    folders, found = {path.parent for key, path in images if key in masks}, []
+    for key, path in images:
+        if mask := masks.get(key):
+            # The frames of one drive share the city and the number after it.
+            found.append(Listed(path, mask, key[0], path.stem.rsplit("_", 2)[0], mask))
+            context.usage.layout = "Cityscapes"
+        elif path.parent in folders:
+            context.report_missing(f"{path} has no mask that ends in {ending}. Add it, or take the image out.")
+    return found, values

@@ -3,85 +3,77 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from polytrain.data.formats import outlines
-from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Found, Objects
-from polytrain.data.io.documents import read_json
-from polytrain.data.io.files import same_spelling
+from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Detections, Objects, parsing
+from polytrain.data.io.documents import any_path, read_json, same_spelling
 from polytrain.errors import PolytrainError, listing
-from polytrain.storage.paths import AnyPath, replace_text
+from polytrain.storage.paths import replace_text
+
+_JsonObject = dict[str, Any]
 
 
 class _Entries:
-    """Goes through a list in the file, and turns what fails on an entry into an error that names the entry."""
+    """Goes through the lists in a file, and knows the entry that a fault is in."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._where = path, "it"
 
-    def of(self, name: str, entries: Any) -> Iterator[Any]:
+    def of(self, name: str, entries: object) -> Iterator[_JsonObject]:
         if not isinstance(entries, list):
             raise PolytrainError(f"{self._path} has no list of {name}. Export it again in COCO's format.")
         for number, entry in enumerate(entries):
             self._where = f"entry {number} of its {name}"
             yield entry
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise PolytrainError(
-                f"{self._path} has a fault in {self._where}: {cause}. Mend it there."
-            ) from None
+    def fault(self) -> str:
+        return f"{self._path} has a fault in {self._where}"
 
 
-def _number(value: Any) -> float:
+def _number(value: float | str) -> float:
     if not math.isfinite(number := float(value)):
         raise ValueError(f"{value} is not a finite number")
     return number
 
 
-def _box(entry: Any) -> list[float]:
+def _box(entry: _JsonObject) -> list[float]:
     if not isinstance(box := entry["bbox"], list) or len(box) != 4:
         raise ValueError("its bbox must be [left, top, width, height]")
     return [_number(side) for side in box]
 
 
-def _known(entry: Any, key: str, indices: dict[Any, int]) -> int:
+def _known(entry: _JsonObject, key: str, indices: dict[int | str, int]) -> int:
     if entry[key] not in indices:
-        raise ValueError(
-            f"its {key} is {entry[key]!r}, and the annotated ones are {listing(map(repr, indices))}"
-        )
+        raise ValueError(f"its {key} is {entry[key]!r}, and the known ones are {listing(map(repr, indices))}")
     return indices[entry[key]]
 
 
-def _add(indices: dict[Any, int], key: Any) -> None:
+def _add(indices: dict[int | str, int], key: int | str) -> None:
     if key in indices:
         raise ValueError(f"the id {key!r} is used twice")
     indices[key] = len(indices)
 
 
-def _outline(entry: Any) -> outlines.Outline:
+def _outline(entry: _JsonObject) -> outlines.Outline:
     given = entry.get("segmentation")
     if isinstance(given, dict) or not given:
         return given or None
-    return [outlines.polygon(own) for own in (given if isinstance(given[0], list) else [given]) if own] or None
+    polygons = given if isinstance(given[0], list) else [given]
+    return [outlines.polygon(points) for points in polygons if points] or None
 
 
 def read_coco(path: Path, with_outlines: bool = False) -> Annotations:
     """`info` and `licenses` may be absent. By default nothing is a crowd, and an area is its box's."""
     document, entries = read_json(path), _Entries(path)
     document = document if isinstance(document, dict) else {}
-    labels: dict[Any, int] = {}
-    numbers: dict[Any, int] = {}
+    labels: dict[int | str, int] = {}
+    numbers: dict[int | str, int] = {}
     classes, headers = [], []
-    with entries.blamed():
+    with parsing(entries.fault):
         for entry in entries.of("categories", document.get("categories")):
             _add(labels, entry["id"])
             classes.append((same_spelling(str(entry.get("name", entry["id"])).strip()), int(entry["id"])))
@@ -101,38 +93,38 @@ def read_coco(path: Path, with_outlines: bool = False) -> Annotations:
             row = [*box, _known(entry, "category_id", labels), int(entry.get("iscrowd") or 0), area]
             rows[_known(entry, "image_id", numbers)].append(row)
     images = [
-        AnnotatedImage(key, name, Objects.of(own), size, path, drawn if with_outlines else ())
-        for (key, name, size), own, drawn in zip(headers, rows, shapes, strict=True)
+        AnnotatedImage(key, name, Objects.of(objects), size, path, drawn if with_outlines else ())
+        for (key, name, size), objects, drawn in zip(headers, rows, shapes, strict=True)
     ]
     return Annotations(images, [name for name, _ in classes], [key for _, key in classes])
 
 
-def read_results(path: Path, truth: Annotations) -> list[Found]:
+def read_results(path: Path, truth: Annotations) -> list[Detections]:
     """The detections in each image of `truth`."""
     numbers = {image.id: number for number, image in enumerate(truth.images)}
-    labels = {key: label for label, key in enumerate(truth.category_ids or ())}
+    labels: dict[int | str, int] = {key: label for label, key in enumerate(truth.category_ids or ())}
     rows: list[list[list[float]]] = [[] for _ in truth.images]
-    with (entries := _Entries(path)).blamed():
+    with parsing((entries := _Entries(path)).fault):
         for entry in entries.of("detections", read_json(path)):
             row = [*_box(entry), _number(entry["score"]), _known(entry, "category_id", labels)]
             rows[_known(entry, "image_id", numbers)].append(row)
-    tables = (np.array(own, np.float64).reshape(-1, 6) for own in rows)
-    return [Found(table[:, :4], table[:, 4], table[:, 5].astype(np.int64)) for table in tables]
+    tables = (np.array(table, np.float64).reshape(-1, 6) for table in rows)
+    return [Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int64)) for table in tables]
 
 
 def is_results_file(path: Path) -> bool:
     """Whether it starts as `write_results` leaves one."""
-    return AnyPath(str(path)).read(16).startswith((b"[]", b'[{"image_id": '))
+    return any_path(path).read(16).startswith((b"[]", b'[{"image_id": '))
 
 
 def write_results(
-    path: Path, found: Iterable[tuple[dict[str, Any], Found]], category_ids: Sequence[int]
+    path: Path, found: Iterable[tuple[_JsonObject, Detections]], category_ids: Sequence[int]
 ) -> None:
     """Each image's detections come with the keys that name it, such as `image_id`."""
     entries = [
         {**keys, "category_id": category_ids[label], "bbox": box, "score": score}
-        for keys, own in found
-        for box, score, label in zip(*(part.tolist() for part in own), strict=True)
+        for keys, detections in found
+        for box, score, label in zip(*(part.tolist() for part in detections), strict=True)
     ]
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_text(path, json.dumps(entries))

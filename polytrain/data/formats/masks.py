@@ -8,12 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from polytrain.data.formats.legends import ADE20K, find_legend, shifted_classes
-from polytrain.data.io import files
-from polytrain.data.listing import account, choices, faults, index
-from polytrain.data.listing.fingerprints import Fingerprint, file_digest
-from polytrain.data.samples import Sample
-from polytrain.errors import PolytrainError, listing, warn
+from polytrain.data.formats.legends import ADE20K, Legend, find_legend, shifted_classes
+from polytrain.data.io.images import JPEG_SUFFIXES, Colours, read_mask
+from polytrain.data.listing.context import SAME_CLASSES, DataContext
+from polytrain.errors import PolytrainError, listing
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped
 
 _WHITE = 255
@@ -27,12 +25,12 @@ class MaskCoding:
     """A colour is looked up in `colours`, and then a value in `remap`."""
 
     ignore_index: int = 255
-    colours: files.Colours | None = None
+    colours: Colours | None = None
     remap: Mapping[int, int] = field(default_factory=dict)
 
     def values(self, path: Path) -> np.ndarray:
-        mask = files.read_mask(path, self.colours)
-        if path.suffix.lower() in files.JPEG_SUFFIXES:
+        mask = read_mask(path, self.colours)
+        if path.suffix.lower() in JPEG_SUFFIXES:
             if ((mask > 64) & (mask < 192)).mean() > 0.1 or 0 < mask.max() < 192:
                 raise PolytrainError(
                     f"{path} is a JPEG file, whose rounding changes labels. Export the masks again, as PNG."
@@ -40,8 +38,8 @@ class MaskCoding:
             mask = (mask > 127).astype(np.uint8) * _WHITE
         return remapped(mask, self.remap)
 
-    def read(self, path: Path, image: Path, classes: int) -> np.ndarray:
-        mask, size = self.values(path), files.image_size(image)
+    def read(self, path: Path, image: Path, size: tuple[int, int], classes: int) -> np.ndarray:
+        mask = self.values(path)
         if mask.shape != size:
             raise PolytrainError(
                 f"{path} is {mask.shape[1]}x{mask.shape[0]} pixels, but its image {image} is {size[1]}x{size[0]}. "
@@ -54,45 +52,21 @@ class MaskCoding:
             )
         return mask
 
-    def settled(
+    def resolve(
         self,
         root: Path,
         masks: Sequence[Path],
-        expected: Sequence[str] | None,
+        classes: Sequence[str] | None,
+        context: DataContext,
         default: Sequence[str] | None = None,
     ) -> tuple["MaskCoding", list[str]]:
         """This coding with what the folder's legend and its masks add, and the classes. `masks` are of all splits."""
-        coding, classes = self, expected
-        legend = find_legend(root, self.ignore_index)
-        # Version 0.1.0 did not read ADE20K's legend, and numbered its classes.
-        if legend and legend.file.name == ADE20K and expected and expected[0] == "background":
-            legend = None
-        account.use("classes", [legend.file] if legend else [])
-        # A run that was trained on the default classes, or on classes of its own, heeds only class_names.txt.
-        is_overruled = (
-            legend
-            and legend.file.name != "class_names.txt"
-            and default
-            and expected not in (None, legend.classes)
-        )
-        if legend is not None and is_overruled and not self.remap:
-            if moved := shifted_classes(expected or (), legend.classes):
-                cause = f"{legend.file} gives {listing(moved)} other labels than data.classes does"
-                if not choices.current().keeps_repeats:
-                    raise PolytrainError(
-                        f"{cause}. Leave data.classes out or, if it is right, write it to class_names.txt."
-                    )
-                warn(f"{cause}, and is not used.")
-        elif legend is not None:
+        coding = self
+        if legend := self._legend(root, classes, bool(default), context):
             values = {value: self.remap.get(label, label) for value, label in (legend.values or {}).items()}
             changes = {value: label for value, label in {**self.remap, **values}.items() if value != label}
             coding = replace(self, colours=self.colours or legend.colours, remap=changes)
-            if expected is not None and legend.classes != list(expected) and not self.remap:
-                raise PolytrainError(
-                    f"{legend.file} lists {listing(legend.classes)}, but the run's classes are {listing(expected)}. "
-                    + faults.SAME_CLASSES
-                )
-            classes = expected or legend.classes
+            classes = classes or legend.classes
         if not coding.remap and coding._is_black_and_white(masks):
             if classes is not None and len(classes) != 2:
                 raise PolytrainError(
@@ -102,14 +76,35 @@ class MaskCoding:
             return replace(coding, remap={_WHITE: 1}), list(classes or ("background", "foreground"))
         found = list(classes or default or coding._numbered(masks))
         if not (coding.remap or self.remap or coding.colours) and coding.ignore_index == _WHITE:
-            coding._require_one_coding(masks)
+            coding._require_one_coding(masks, context)
         return coding, found
 
-    def _require_one_coding(self, masks: Sequence[Path]) -> None:
+    def _legend(
+        self, root: Path, classes: Sequence[str] | None, may_overrule: bool, context: DataContext
+    ) -> Legend | None:
+        """The folder's, unless the given classes overrule it. Nothing overrules `class_names.txt`."""
+        legend = find_legend(root, self.ignore_index, context)
+        # ADE20K's legend ignores the value 0, of which these classes make the background.
+        if legend is None or (legend.file.name == ADE20K and classes and classes[0] == "background"):
+            return None
+        context.usage.use("classes", [legend.file])
+        if classes is None or list(classes) == legend.classes or self.remap:
+            return legend
+        if not may_overrule or legend.file.name == "class_names.txt":
+            found = f"{legend.file} lists {listing(legend.classes)}"
+            raise PolytrainError(f"{found}, but the run's classes are {listing(classes)}. {SAME_CLASSES}")
+        if moved := shifted_classes(classes, legend.classes):
+            raise PolytrainError(
+                f"{legend.file} gives {listing(moved)} other labels than data.classes does. Leave data.classes out or, "
+                "if it is right, write it to class_names.txt."
+            )
+        return None
+
+    def _require_one_coding(self, masks: Sequence[Path], context: DataContext) -> None:
         """Where 255 marks pixels to ignore, some mask has it beside an object."""
         examples: dict[int, Path] = {}
         for path in masks:
-            examples.setdefault(index.remembered("marks", 1, path, partial(self._marks, path))[0], path)
+            examples.setdefault(context.cache.get("marks", path, partial(self._marks, path))[0], path)
             if _HAS_OBJECTS | _HAS_WHITE in examples:
                 return
         if {_HAS_OBJECTS, _HAS_WHITE} <= examples.keys():
@@ -129,10 +124,8 @@ class MaskCoding:
 
     def _labels_in(self, masks: Sequence[Path]) -> Iterator[set[int]]:
         for path in masks:
-            try:
+            with suppress(PolytrainError):  # reported, or skipped, when it is read as a sample
                 yield set(np.unique(self.values(path)).tolist())
-            except PolytrainError:
-                continue  # reported, or skipped, when it is read as a sample
 
     def _is_black_and_white(self, masks: Sequence[Path]) -> bool:
         seen: set[int] = set()
@@ -153,37 +146,3 @@ class MaskCoding:
                 f"data.remap={remap}, or list the classes in class_names.txt. Export smoothed masks again."
             )
         return ["background", *map(str, range(1, labels[-1] + 1))]
-
-
-class ImagesWithMasks(files.ImageReader):
-    """What the readers of images with masks share."""
-
-    pairs: list[tuple[Path, Path]]
-    coding: MaskCoding
-    classes: list[str]
-    _groups: Mapping[Path, str] = {}
-
-    @property
-    def paths(self) -> list[Path]:
-        """The file of each image."""
-        return [image for image, _ in self.pairs]
-
-    def image_file(self, index: int) -> Path:
-        """Returns the file of the image at `index`."""
-        return self.pairs[index][0]
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> Sample:
-        return Sample(self._read_image(self.pairs[index][0]), mask=self.check(index))
-
-    def check(self, index: int) -> np.ndarray:
-        """Returns the mask at `index` without decoding its image. It raises if the two do not fit each other."""
-        image, mask = self.pairs[index]
-        return self.coding.read(mask, image, len(self.classes))
-
-    def fingerprint(self, index: int) -> Fingerprint:
-        """Returns digests of the sample at `index`, by which a run knows it after its files were renamed."""
-        image, mask = self.pairs[index]
-        return Fingerprint(file_digest(image), file_digest(mask), self._groups.get(image))

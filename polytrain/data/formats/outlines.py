@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from polytrain.data.io.libraries import library
 
 _CIRCLE_POINTS = 64
 # The work of drawing a polygon grows with its length, so none may stray far outside its image.
@@ -18,12 +21,16 @@ class Patch(NamedTuple):
     left: int
     inside: np.ndarray
 
+    def corners(self) -> np.ndarray:
+        return np.add([[0, 0], self.inside.shape[::-1]], [self.left, self.top])
 
-Outline = list[np.ndarray | Patch] | dict[str, Any] | None
+
+OutlinePart = np.ndarray | Patch
+Outline = list[OutlinePart] | dict[str, Any] | None
 """Polygons of the shape (n, 2) and patches, or COCO's run-length encoding. None is for an object with a box alone."""
 
 
-def polygon(points: Any) -> np.ndarray:
+def polygon(points: ArrayLike) -> np.ndarray:
     found = np.array(points, np.float64).reshape(-1, 2)
     if not np.isfinite(found).all() or not len(found):
         raise ValueError("its points must be pairs of finite numbers")
@@ -36,9 +43,7 @@ def rectangle(left: float, top: float, right: float, bottom: float, degrees: flo
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0.0) -> np.ndarray:
     angles = np.linspace(0, 2 * math.pi, _CIRCLE_POINTS, endpoint=False)
-    return _turned(
-        polygon(np.column_stack([x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)])), degrees
-    )
+    return _turned(polygon(np.c_[x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)]), degrees)
 
 
 def _turned(points: np.ndarray, degrees: float) -> np.ndarray:
@@ -48,21 +53,15 @@ def _turned(points: np.ndarray, degrees: float) -> np.ndarray:
     return polygon((points - centre) @ [[cos, sin], [-sin, cos]] + centre)
 
 
-def box_of(parts: Sequence[np.ndarray | Patch]) -> list[float]:
+def box_of(parts: Sequence[OutlinePart]) -> list[float]:
     """Left, top, width and height."""
-    corners = np.concatenate(
-        [
-            np.add([[0, 0], own.inside.shape[::-1]], [own.left, own.top]) if isinstance(own, Patch) else own
-            for own in parts
-        ]
-    )
+    corners = np.concatenate([part.corners() if isinstance(part, Patch) else part for part in parts])
     return [*corners.min(0).tolist(), *np.ptp(corners, 0).tolist()]
 
 
 def drawn(outline: Outline, height: int, width: int) -> np.ndarray:
     """Whether each pixel is inside. Raises ValueError for an outline that does not fit the image."""
-    from hotcoco import mask as coco
-
+    coco = library("hotcoco").mask
     if isinstance(outline, dict):
         if list(outline.get("size", ())) != [height, width]:
             raise ValueError(f"its mask is for the size {outline.get('size')}, and not for {[height, width]}")
@@ -70,12 +69,12 @@ def drawn(outline: Outline, height: int, width: int) -> np.ndarray:
             return from_runs(counts, height * width).reshape(width, height).T
         return coco.decode({"size": [height, width], "counts": counts}) > 0
     parts = outline or []
-    polygons = [own for own in parts if not isinstance(own, Patch) and len(own) > 2]
-    if any(np.abs(own).max() > _MOST_SIDES_AWAY * max(height, width) for own in polygons):
+    polygons = [part for part in parts if not isinstance(part, Patch) and len(part) > 2]
+    if any(np.abs(part).max() > _MOST_SIDES_AWAY * max(height, width) for part in polygons):
         raise ValueError("a polygon lies far outside the image")
-    encoded = [coco.fr_poly(own.ravel().tolist(), height, width) for own in polygons]
+    encoded = [coco.fr_poly(part.ravel().tolist(), height, width) for part in polygons]
     inside = coco.decode(coco.merge(encoded)) > 0 if encoded else np.zeros((height, width), bool)
-    for top, left, patch in (own for own in parts if isinstance(own, Patch)):
+    for top, left, patch in (part for part in parts if isinstance(part, Patch)):
         patch = patch[max(-top, 0) :, max(-left, 0) :]
         window = inside[max(top, 0) :, max(left, 0) :][: patch.shape[0], : patch.shape[1]]
         window |= patch[: window.shape[0], : window.shape[1]]

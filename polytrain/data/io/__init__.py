@@ -1,1 +1,1 @@
-"""Finds and decodes users' files: images, tables, JSON, YAML, NIfTI and TFRecords."""
+"""Decodes users' files: images, tables, JSON, YAML, NIfTI and TFRecords."""

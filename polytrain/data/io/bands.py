@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from polytrain.data.io import files
+from polytrain.data.io.images import read_bands
 from polytrain.errors import DamagedFile, PolytrainError
 
 _MOST_PIXELS_MEASURED = 2**18
@@ -27,7 +27,7 @@ class Bands:
     std: Sequence[float]
 
     def __call__(self, path: Path) -> np.ndarray:
-        raw = files.read_bands(path)
+        raw = read_bands(path)
         _require_alike(path, raw, self.dtype, len(self.mean))
         return self.standardised(raw)
 
@@ -43,7 +43,7 @@ class Bands:
         values: list[np.ndarray] = []
         for path in paths:
             try:
-                raw = files.read_bands(path)
+                raw = read_bands(path)
             except DamagedFile:
                 continue  # reported, or skipped, when it is read as a sample
             if not values:
@@ -59,12 +59,10 @@ class Bands:
         mean = sums / np.maximum(counts, 1)
         std = np.sqrt(np.maximum(squares / np.maximum(counts, 1) - mean**2, 0))
         std = np.where(std > 1e-6 * np.abs(mean), std, 1)
-        return Bands(dtype, *([float(f"{own:.8g}") for own in column] for column in (mean, std)))
+        return Bands(dtype, *([float(f"{value:.8g}") for value in column] for column in (mean, std)))
 
 
 def _require_alike(path: Path, raw: np.ndarray, dtype: str, count: int) -> None:
     if (type_name(raw.dtype), raw.shape[-1]) != (dtype, count):
-        raise PolytrainError(
-            f"{path} has {raw.shape[-1]} bands of {raw.dtype.name}, and the run's images have {count} of {dtype}. Save "
-            "them all alike."
-        )
+        found = f"{path} has {raw.shape[-1]} bands of {raw.dtype.name}"
+        raise PolytrainError(f"{found}, and the run's images have {count} of {dtype}. Save them all alike.")

@@ -1,23 +1,22 @@
-"""Fetches and unpacks public data sets."""
+"""Fetches and unpacks public data sets. It is done by hand, as pooch cannot go on with a broken download."""
 
 import hashlib
-import shutil
 import tarfile
-import tempfile
 from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from polytrain.errors import PolytrainError
 
-MOST_MEMBERS, MOST_UNPACKED_BYTES = 10**6, 2**36
+MOST_MEMBERS, MOST_BYTES = 10**6, 2**36
 _TIMEOUT, _TRIES, _CHUNK = 60, 3, 2**20
 
-Progress = Callable[[int, int | None], None]
-"""Is told the bytes that are there, and their total."""
+DownloadProgress = Callable[..., None]
+"""Is told the bytes that are `completed`, and their `total`."""
 
 
 class Archive(NamedTuple):
@@ -42,48 +41,34 @@ ARCHIVES = {
 }
 
 
-def download(archive: Archive, folder: Path, progress: Progress) -> Path:
+def download(archive: Archive, folder: Path, progress: DownloadProgress) -> Path:
     """Goes on where an earlier call stopped. The data's folder appears whole or not at all."""
     if (target := folder / archive.folder).exists():
         return target
     if not archive.url.startswith(("http://", "https://")):
         raise PolytrainError(f"{archive.url} is no web address. Give one that starts with https://.")
-    file = folder / f"{target.name}.part"
-    # While it is there, the file is a download of ours. Afterwards its checksum tells.
-    marker = folder / f".{file.name}.polytrain"
+    file = folder / f".{target.name}.polytrain-download"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if file.is_symlink() or (file.exists() and not marker.exists()):
-            if _md5(file) != archive.md5.lower():
-                raise PolytrainError(
-                    f"{file} would be replaced, and is not known as a part of this download. Delete it or move it away."
-                )
-        else:
-            marker.touch()
-            _fetch(archive.url, file, progress)
-            if (found := _md5(file)) != archive.md5.lower():
-                file.unlink()
-                marker.unlink()
-                raise PolytrainError(
-                    f"{archive.url} gave a file with the MD5 sum {found}, not {archive.md5}, so it was deleted. Try "
-                    "again, or name a mirror with --url."
-                )
-            marker.unlink()
+        if file.is_symlink():
+            file.unlink()
+        _fetch(archive.url, file, progress)
+        with file.open("rb") as stream:
+            found = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        if found != archive.md5.lower():
+            file.unlink()
+            raise PolytrainError(
+                f"{archive.url} gave a file with the MD5 sum {found}, not {archive.md5}, so it was deleted. Try "
+                "again, or name a mirror with --url."
+            )
         _unpack(file, archive.folder, target)
+        file.unlink()
     except OSError as error:
-        raise PolytrainError(
-            f"Cannot write to {folder}: {error.strerror}. Mend that, and run this again."
-        ) from None
-    file.unlink()
+        raise PolytrainError(f"Cannot write to {folder}: {error.strerror}. Mend that, and try again.") from None
     return target
 
 
-def _md5(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-
-
-def _fetch(url: str, file: Path, progress: Progress) -> None:
+def _fetch(url: str, file: Path, progress: DownloadProgress) -> None:
     failures = 0
     while True:
         before = file.stat().st_size if file.exists() else 0
@@ -99,36 +84,29 @@ def _fetch(url: str, file: Path, progress: Progress) -> None:
                 ) from None
 
 
-def _fetch_from(start: int, url: str, file: Path, progress: Progress) -> None:
-    with urlopen(
-        Request(url, headers={"Range": f"bytes={start}-"} if start else {}), timeout=_TIMEOUT
-    ) as response:
+def _fetch_from(start: int, url: str, file: Path, progress: DownloadProgress) -> None:
+    request = Request(url, headers={"Range": f"bytes={start}-"} if start else {})
+    with urlopen(request, timeout=_TIMEOUT) as response:
         done, length = start if response.status == 206 else 0, response.headers.get("Content-Length")
         total = None if length is None else done + int(length)
         with file.open("ab" if done else "wb") as stream:
             while chunk := response.read(_CHUNK):
-                progress(done := done + stream.write(chunk), total)
+                progress(completed=(done := done + stream.write(chunk)), total=total)
     if total is not None and done < total:
         raise ConnectionError(f"the connection ended after {done:,} of {total:,} bytes")
 
 
 def _unpack(file: Path, inner: str, target: Path) -> None:
-    scratch, size = Path(tempfile.mkdtemp(prefix=".unpacking-", dir=file.parent)), 0
     try:
-        with tarfile.open(file) as archive:
-            for count, member in enumerate(archive):
-                if count > MOST_MEMBERS or (size := size + member.size) > MOST_UNPACKED_BYTES:
-                    raise tarfile.TarError(
-                        f"it holds over {MOST_MEMBERS:,} files or {MOST_UNPACKED_BYTES >> 30} GB"
-                    )
-                archive.extract(member, scratch, filter="data")
-        if not (scratch / inner).is_dir():
-            raise tarfile.TarError(f"it holds no {inner}")
-        target.parent.mkdir(exist_ok=True)
-        (scratch / inner).rename(target)
+        with TemporaryDirectory(prefix=".unpacking-", dir=file.parent) as scratch, tarfile.open(file) as tar:
+            size = 0
+            for count, member in enumerate(tar):
+                if count > MOST_MEMBERS or (size := size + member.size) > MOST_BYTES:
+                    raise tarfile.TarError(f"it has over {MOST_MEMBERS:,} files or {MOST_BYTES >> 30} GB")
+                tar.extract(member, scratch, filter="data")
+            if not Path(scratch, inner).is_dir():
+                raise tarfile.TarError(f"it holds no {inner}")
+            target.parent.mkdir(exist_ok=True)
+            Path(scratch, inner).rename(target)
     except (tarfile.TarError, EOFError) as error:
-        raise PolytrainError(
-            f"{file} was not unpacked: {error}. Delete it, and name another mirror with --url."
-        ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        raise PolytrainError(f"{file} was not unpacked: {error}. Delete it, and try another --url.") from None

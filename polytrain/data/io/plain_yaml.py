@@ -1,12 +1,12 @@
 """Reads YAML within limits, as plain values."""
 
-from pathlib import Path
+from collections.abc import Hashable
 from typing import Any
 
 import yaml
 
+from polytrain.data.io.documents import DataFile, any_path
 from polytrain.errors import PolytrainError
-from polytrain.storage.paths import AnyPath
 
 MOST_BYTES, MOST_DEPTH, MOST_ALIASES = 2**20, 16, 16
 
@@ -17,14 +17,12 @@ class _Loader(yaml.SafeLoader):
     def construct_number(self, node: yaml.ScalarNode) -> int | str:
         return int(node.value) if is_plain_integer(node.value) else node.value
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -62,6 +60,5 @@ def is_plain_integer(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) < 20 and str(int(text)) == text
 
 
-def read_yaml(path: Path | AnyPath) -> Any:
-    file = path if isinstance(path, AnyPath) else AnyPath(str(path))
-    return parse_yaml(file.read(limit=MOST_BYTES + 1), str(path))
+def read_yaml(path: DataFile) -> Any:
+    return parse_yaml(any_path(path).read(limit=MOST_BYTES + 1), str(path))

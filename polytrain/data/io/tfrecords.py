@@ -6,55 +6,37 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from polytrain.data.listing.fingerprints import file_digest
-from polytrain.errors import DamagedFile, PolytrainError
+import google_crc32c
+
+from polytrain.errors import DamagedFile, PolytrainError, require_package
 from polytrain.storage.paths import AnyPath
 
 MOST_RECORD_BYTES = 2**31
 
 Example = Mapping[str, int | bytes]
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
+# The part of the message that holds bytes and integers. A map is a list of entries on the wire.
+_SCHEMA = """name: "example" syntax: "proto3"
+message_type {name: "Bytes" field {name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED}}
+message_type {name: "Integers" field {name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED}}
+message_type {name: "Feature" field {name: "bytes" number: 1 type_name: ".Bytes"}
+                              field {name: "integers" number: 3 type_name: ".Integers"}}
+message_type {name: "Entry" field {name: "key" number: 1 type: TYPE_STRING}
+                            field {name: "feature" number: 2 type_name: ".Feature"}}
+message_type {name: "Features" field {name: "entries" number: 1 type_name: ".Entry" label: LABEL_REPEATED}}
+message_type {name: "Example" field {name: "features" number: 1 type_name: ".Features"}}"""
 
 
 @cache
 def _example_type() -> Any:
-    """The part of the message that holds bytes and integers. A map is a list of entries on the wire."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+    require_package("google.protobuf", "Reading TFRecords", "recipes")
+    from google.protobuf import descriptor_pb2, message_factory, text_format
 
-    field = descriptor_pb2.FieldDescriptorProto
-    messages = {
-        "Bytes": [("value", 1, field.TYPE_BYTES, True)],
-        "Integers": [("value", 1, field.TYPE_INT64, True)],
-        "Feature": [("bytes", 1, "Bytes", False), ("integers", 3, "Integers", False)],
-        "Entry": [("key", 1, field.TYPE_STRING, False), ("feature", 2, "Feature", False)],
-        "Features": [("entries", 1, "Entry", True)],
-        "Example": [("features", 1, "Features", False)],
-    }
-    file, pool = (
-        descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3"),
-        descriptor_pool.DescriptorPool(),
-    )
-    for title, fields in messages.items():
-        message = file.message_type.add(name=title)
-        for name, number, kind, is_list in fields:
-            types = (
-                {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"}
-                if isinstance(kind, str)
-                else {"type": kind}
-            )
-            message.field.add(
-                name=name,
-                number=number,
-                label=field.LABEL_REPEATED if is_list else field.LABEL_OPTIONAL,
-                **types,
-            )
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Example"]
 
 
 def _checksum(content: bytes) -> int:
-    import google_crc32c
-
     value = google_crc32c.value(content)
     return ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -77,16 +59,17 @@ def _length(header: bytes) -> int | None:
     return length if checksum == _checksum(header[:8]) else None
 
 
-def record_digest(file: AnyPath, start: int) -> str | None:
+def record_range(file: AnyPath, start: int) -> tuple[int, int] | None:
+    """Where a record's content starts, and its size with the checksum that follows it."""
     with file.reading() as stream:
         stream.seek(start)
         length = _length(stream.read(_HEADER.size))
-    # The last bytes are the checksum of all the others.
-    return None if length is None else file_digest(file, start + _HEADER.size, length + _FOOTER.size)
+    return None if length is None else (start + _HEADER.size, length + _FOOTER.size)
 
 
 def read_example(file: AnyPath, start: int) -> Example:
     """The first value of each feature."""
+    example_type = _example_type()
     from google.protobuf.message import DecodeError
 
     with file.reading() as stream:
@@ -99,7 +82,7 @@ def read_example(file: AnyPath, start: int) -> Example:
     if footer != _FOOTER.pack(_checksum(content)):
         raise DamagedFile(file, f"its record at byte {start} is cut short or damaged")
     try:
-        entries = _example_type().FromString(content).features.entries
+        entries = example_type.FromString(content).features.entries
     except DecodeError:
         raise DamagedFile(file, f"its record at byte {start} is no tf.train.Example") from None
     lists = {entry.key: entry.feature.bytes.value or entry.feature.integers.value for entry in entries}

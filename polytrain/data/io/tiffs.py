@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polytrain.data.io.documents import any_path
+from polytrain.data.io.libraries import library
 from polytrain.errors import DamagedFile, PolytrainError
 
 SUFFIXES = (".tif", ".tiff")
@@ -16,7 +18,7 @@ _MOST_VALUES = 2**30
 _GREY, _RGB = (0, 1), 2
 
 
-class Header(NamedTuple):
+class TiffHeader(NamedTuple):
     height: int
     width: int
     bands: int
@@ -26,20 +28,16 @@ class Header(NamedTuple):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Header, int | None, int]]:
+def _opened(path: Path) -> Iterator[tuple[Any, TiffHeader, int | None, int]]:
     """The file's main image, its header, the axis of its bands, and its orientation."""
-    import tifffile
-
+    tifffile = library("tifffile")
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     try:
         with tifffile.TiffFile(path) as file:
             series, page = file.series[0], file.series[0].keyframe
-            sized = [
-                (axis, side)
-                for axis, side in zip(series.axes, series.shape, strict=True)
-                if side > 1 or axis in "YX"
-            ]
-            axes, sides = "".join(axis for axis, _ in sized), [side for _, side in sized]
+            every = zip(series.axes, series.shape, strict=True)
+            sized = [(axis, side) for axis, side in every if side > 1 or axis in "YX"]
+            axes, sides = [axis for axis, _ in sized], [side for _, side in sized]
             if len(sides) > 3 or math.prod(sides) > _MOST_VALUES:
                 raise PolytrainError(
                     f"{path} has the shape {tuple(sides)}. An image has two sides and its bands, and at most "
@@ -55,23 +53,21 @@ def _opened(path: Path) -> Iterator[tuple[Any, Header, int | None, int]]:
             )
             height, width = sides[::-1] if orientation > 4 else sides
             is_ordinary = series.dtype.itemsize == 1 and series.dtype.kind in "ub" and is_picture
-            yield series, Header(height, width, bands, series.dtype, is_ordinary), axis, orientation
+            yield series, TiffHeader(height, width, bands, series.dtype, is_ordinary), axis, orientation
     except (PolytrainError, MemoryError):
         raise
     except Exception as error:  # the codecs have errors of their own
-        raise DamagedFile(
-            path, getattr(error, "strerror", None) or "it is damaged, or is not an image"
-        ) from None
+        raise DamagedFile(path, getattr(error, "strerror", None) or "it is damaged, or is no image") from None
 
 
 def is_tiff(path: Path) -> bool:
     """A file may have another format than its name says."""
-    with suppress(OSError), path.open("rb") as stream:
-        return stream.read(2) in (b"II", b"MM")
+    with suppress(OSError):
+        return path.name.lower().endswith(SUFFIXES) and any_path(path).read(2) in (b"II", b"MM")
     return False
 
 
-def header(path: Path) -> Header:
+def header(path: Path) -> TiffHeader:
     with _opened(path) as (_, found, _, _):
         return found
 

@@ -1,6 +1,5 @@
 """Finds the files that show the same thing, which a split must keep on one side."""
 
-import filecmp
 import math
 import os
 from collections import Counter, defaultdict
@@ -11,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from polytrain.data.io import files
-from polytrain.data.listing import index
+from polytrain.data.io.cache import FileCache
+from polytrain.data.io.documents import DataFile, by_numbers
+from polytrain.data.io.images import IMAGE_SUFFIXES, thumbnail
+from polytrain.data.io.libraries import library
 from polytrain.data.listing.fingerprints import file_digest
+from polytrain.data.listing.folders import are_identical
 from polytrain.errors import PolytrainError
-from polytrain.storage.paths import AnyPath
 
 _SIDE, _CHUNK = 16, 256
 # Thumbnails of a resized or recompressed copy correlate above this, and those of two photographs hardly ever do.
@@ -25,16 +26,19 @@ _TABLES, _BITS = 8, 16
 _STRETCHES = 10
 
 
-def joined(groups: Sequence[str], strata: Sequence[Hashable], paths: Sequence[Path | AnyPath]) -> Sequence[str]:
+def joined(
+    groups: Sequence[str], strata: Sequence[Hashable], paths: Sequence[DataFile], cache: FileCache
+) -> Sequence[str]:
     """`groups`, with those that hold identical or near-identical files under one name: the first of theirs."""
     digests: list[str | None] = [None] * len(paths)
 
-    def digested(number: int) -> Path | AnyPath:
-        digests[number] = file_digest(path := paths[number])
-        return path
+    def digested(number: int) -> DataFile:
+        digests[number] = file_digest(paths[number], cache)
+        return paths[number]
 
-    alike = look_alikes(thumbnails(len(paths), digested))
-    if len(set(groups)) > 1 == len(set(digests)) and _are_identical(paths):
+    alike = look_alikes(thumbnails(len(paths), digested, cache))
+    # A digest has seen only pieces of its file.
+    if len(set(groups)) > 1 == len(set(digests)) and all(are_identical(paths[0], path) for path in paths):
         raise PolytrainError(
             f"All samples, such as {paths[0]}, are copies of one file, so none can be held out. Add others, or train "
             "without validation: data.val_share=0 eval.enabled=false."
@@ -50,16 +54,7 @@ def joined(groups: Sequence[str], strata: Sequence[Hashable], paths: Sequence[Pa
     return groups if len(names) == 1 else [names[component] for component in components]
 
 
-def _are_identical(paths: Sequence[Path | AnyPath]) -> bool:
-    """A digest has seen only pieces of its file."""
-    with suppress(OSError):
-        return all(filecmp.cmp(str(paths[0]), str(path), shallow=False) for path in paths[1:])
-    return False
-
-
-def _stretches(
-    alike: np.ndarray, strata: Sequence[Hashable], paths: Sequence[Path | AnyPath]
-) -> list[Hashable]:
+def _stretches(alike: np.ndarray, strata: Sequence[Hashable], paths: Sequence[DataFile]) -> list[Hashable]:
     """`alike`, but a fixed camera's pictures, which cannot all stay on one side, are cut into runs of neighbours."""
     keys: list[Hashable] = alike.tolist()
     sizes, crowds = Counter(strata), defaultdict(list)
@@ -69,38 +64,31 @@ def _stretches(
     too_many = {crowd for (crowd, stratum), numbers in crowds.items() if 2 * len(numbers) > sizes[stratum]}
     for (crowd, stratum), numbers in crowds.items():
         if crowd in too_many:
-            numbers.sort(key=lambda number: files.by_numbers(str(paths[number])))
+            numbers.sort(key=lambda number: by_numbers(paths[number]))
             for place, number in enumerate(numbers):
                 keys[number] = crowd, stratum, place // math.ceil(len(numbers) / _STRETCHES)
     return keys
 
 
-def thumbnails(count: int, path_of: Callable[[int], Path | AnyPath]) -> np.ndarray:
+def thumbnails(count: int, path_of: Callable[[int], DataFile], cache: FileCache) -> np.ndarray:
     """A row for each file. That of a file which is no image is black."""
     rows = np.zeros((count, _SIDE**2), np.uint8)
 
-    def read(start: int) -> None:
-        for number in range(start, min(start + _CHUNK, count)):
-            rows[number] = np.frombuffer(_thumbnail(path_of(number)), np.uint8)
+    def read(number: int) -> None:
+        if isinstance(path := path_of(number), Path) and path.name.lower().endswith(IMAGE_SUFFIXES):
+            with suppress(PolytrainError):  # reported when it is read as a sample
+                pixels = cache.get("thumbnail", path, lambda: thumbnail(path, _SIDE).tobytes())
+                rows[number] = np.frombuffer(pixels, np.uint8)
 
+    chunks = (range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        list(pool.map(read, range(0, count, _CHUNK)))
-    index.save()
+        list(pool.map(lambda numbers: list(map(read, numbers)), chunks))
     return rows
 
 
 def look_alikes(thumbnails: np.ndarray) -> np.ndarray:
     """A number for each picture, which it shares with those that look nearly the same."""
     return _components(_similar_pairs(thumbnails), len(thumbnails))
-
-
-def _thumbnail(path: Path | AnyPath) -> bytes:
-    if isinstance(path, Path) and path.name.lower().endswith(files.IMAGE_SUFFIXES):
-        try:
-            return index.remembered("thumbnail", _SIDE**2, path, lambda: files.thumbnail(path, _SIDE).tobytes())
-        except PolytrainError:
-            pass  # reported when it is read as a sample
-    return bytes(_SIDE**2)
 
 
 def _equal_pairs(keys: Sequence[object]) -> list[tuple[int, int]]:
@@ -120,7 +108,7 @@ def _similar_pairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
 
     planes = np.random.default_rng(0).normal(size=(_SIDE**2, _TABLES * _BITS)).astype(np.float32)
     blocks = np.array_split(np.arange(len(thumbnails)), len(thumbnails) // 2**14 + 1)
-    codes = np.concatenate([np.packbits(directions(own) @ planes > 0, 1).view(np.uint16) for own in blocks])
+    codes = np.concatenate([np.packbits(directions(part) @ planes > 0, 1).view(np.uint16) for part in blocks])
     shaped, pairs = np.flatnonzero(codes.any(1)), set()
     for table in codes[shaped].T:
         order = np.argsort(table, kind="stable")
@@ -137,7 +125,6 @@ def _similar_pairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
 def _components(pairs: Sequence[tuple[int, int]], count: int) -> np.ndarray:
     if not pairs:
         return np.arange(count)
-    from scipy.sparse import coo_array, csgraph
-
-    edges = coo_array((np.ones(len(pairs), bool), tuple(np.transpose(pairs))), (count, count))
-    return csgraph.connected_components(edges, directed=False)[1]
+    sparse = library("scipy.sparse")
+    edges = sparse.coo_array((np.ones(len(pairs), bool), tuple(np.transpose(pairs))), (count, count))
+    return library("scipy.sparse.csgraph").connected_components(edges, directed=False)[1]

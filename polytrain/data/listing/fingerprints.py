@@ -4,9 +4,9 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from polytrain.data.io import files
-from polytrain.data.listing import index
-from polytrain.storage.paths import AnyPath
+from polytrain.data.io.cache import FileCache
+from polytrain.data.io.documents import DataFile, any_path
+from polytrain.data.listing.folders import find_files
 
 _PIECES, _PIECE_BYTES = 4, 2**13
 
@@ -23,27 +23,25 @@ def digest(*parts: bytes | str | None) -> str:
     return hashlib.sha256(joined).hexdigest()[:16]
 
 
-def file_digest(path: Path | AnyPath, start: int = 0, size: int | None = None) -> str | None:
-    """Of a file's size and a few evenly spread pieces, as reading a data set whole would take as long as an epoch.
+def file_digest(path: DataFile, cache: FileCache | None = None) -> str | None:
+    """A folder of frames has those of its first and last. None if the file cannot be read."""
 
-    A folder of frames has those of its first and last. None if the file cannot be read.
-    """
+    def read() -> bytes:
+        return range_digest(path, 0, any_path(path).size()).encode()
+
     if isinstance(path, Path) and path.is_dir():
-        frames = files.find_files(path)
-        return digest(str(len(frames)), *map(file_digest, frames[:1] + frames[-1:]))
+        frames = find_files(path)
+        return digest(str(len(frames)), *(file_digest(frame, cache) for frame in frames[:1] + frames[-1:]))
     try:
-        if isinstance(path, Path) and size is None:
-            return index.remembered(
-                "digest", 8, path, lambda: bytes.fromhex(_sampled(AnyPath(str(path)), 0, None))
-            ).hex()
-        return _sampled(path if isinstance(path, AnyPath) else AnyPath(str(path)), start, size)
+        return (cache.get("digest", path, read) if cache and isinstance(path, Path) else read()).decode()
     except OSError:
         return None
 
 
-def _sampled(file: AnyPath, start: int, size: int | None) -> str:
-    size, pieces = file.size() if size is None else size, []
-    with file.reading() as stream:
+def range_digest(path: DataFile, start: int, size: int) -> str:
+    """Of the size and a few evenly spread pieces, as reading a data set whole would take as long as an epoch."""
+    pieces = []
+    with any_path(path).reading() as stream:
         for number in range(_PIECES):
             stream.seek(start + max(size - _PIECE_BYTES, 0) * number // (_PIECES - 1))
             pieces.append(stream.read(min(size, _PIECE_BYTES)))

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from polytrain.data.io.files import opencv
+from polytrain.data.io.libraries import opencv
 from polytrain.data.samples import Sample, Transform
 
-Size = int | Sequence[int]
+ImageSize = int | Sequence[int]
 Rng = np.random.Generator
 
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -18,7 +17,7 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 GREY = (124, 116, 104)
 
 
-def _pair(size: Size) -> tuple[int, int]:
+def _pair(size: ImageSize) -> tuple[int, int]:
     return (size[0], size[1]) if isinstance(size, Sequence) else (size, size)
 
 
@@ -31,7 +30,8 @@ def resize(sample: Sample, height: int, width: int) -> Sample:
     method = cv2.INTER_AREA if 2 * height < old_height or 2 * width < old_width else cv2.INTER_LINEAR
     # OpenCV shrinks at most four bands at a time.
     parts = [sample.image] if channels <= 4 else np.split(sample.image, range(4, channels, 4), -1)
-    parts = [cv2.resize(own, (width, height), interpolation=method).reshape(height, width, -1) for own in parts]
+    parts = [cv2.resize(part, (width, height), interpolation=method) for part in parts]
+    parts = [part.reshape(height, width, -1) for part in parts]
     image = parts[0] if channels <= 4 else np.concatenate(parts, -1)
     if mask is not None:
         rows = (2 * np.arange(height) + 1) * old_height // (2 * height)
@@ -52,7 +52,7 @@ def crop(
     rows = slice(max(top, 0), min(top + height, old_height))
     columns = slice(max(left, 0), min(left + width, old_width))
 
-    def window(array: np.ndarray, fill: Any) -> np.ndarray:
+    def window(array: np.ndarray, fill: int | Sequence[int]) -> np.ndarray:
         inside = array[rows, columns]
         if inside.shape[:2] == (height, width):
             return inside
@@ -62,13 +62,12 @@ def crop(
         return canvas
 
     mask = None if sample.mask is None else window(sample.mask, ignore_index)
-    sample = sample._replace(
-        image=window(sample.image, GREY if channels == 3 and not sample.is_standardised else 0), mask=mask
-    )
+    fill = GREY if channels == 3 and not sample.is_standardised else 0
+    sample = sample._replace(image=window(sample.image, fill), mask=mask)
     if sample.boxes is None:
         return sample
     boxes = np.clip(sample.boxes - [left, top] * 2, 0, [width, height] * 2)
-    before, after = (np.prod(each[:, 2:] - each[:, :2], 1) for each in (sample.boxes, boxes))
+    before, after = (np.prod(corners[:, 2:] - corners[:, :2], 1) for corners in (sample.boxes, boxes))
     kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & (after >= visible * before)
     labels = None if sample.box_labels is None else sample.box_labels[kept]
     return sample._replace(boxes=boxes[kept], box_labels=labels)
@@ -105,7 +104,7 @@ class Resize:
         size: The new height and width.
     """
 
-    size: Size
+    size: ImageSize
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
         return resize(sample, *_pair(self.size))
@@ -137,9 +136,8 @@ class LimitAspect:
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
         longest = self.ratio * min(sides := sample.image.shape[:2])
-        return (
-            sample if max(sides) <= longest else CenterCrop([min(side, longest) for side in sides])(sample, rng)
-        )
+        size = [min(side, longest) for side in sides]
+        return sample if max(sides) <= longest else CenterCrop(size)(sample, rng)
 
 
 @dataclass(frozen=True)
@@ -153,16 +151,15 @@ class FitInside:
             frame.
     """
 
-    size: Size
+    size: ImageSize
     stretch: bool = False
     scale: tuple[float, float] = (1.0, 1.0)
 
     def filled(self, old: Sequence[int], factor: float = 1.0) -> list[int]:
         """Returns the height and width that an image of the size `old` gets, at the given `factor` of `scale`."""
         ratios = np.divide(_pair(self.size), old)
-        return [
-            max(1, round(side)) for side in (ratios if self.stretch else ratios.min()) * factor * np.array(old)
-        ]
+        sides = (ratios if self.stretch else ratios.min()) * factor * np.array(old)
+        return [max(1, round(side)) for side in sides]
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
         return resize(sample, *self.filled(sample.image.shape[:2], rng.uniform(*self.scale)))
@@ -193,14 +190,12 @@ class CenterCrop:
         ignore_index: The label that the mask is padded with.
     """
 
-    size: Size
+    size: ImageSize
     ignore_index: int = 255
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
-        (height, width), (old_height, old_width) = _pair(self.size), sample.image.shape[:2]
-        return crop(
-            sample, (old_height - height) // 2, (old_width - width) // 2, height, width, self.ignore_index
-        )
+        top, left = (np.subtract(sample.image.shape[:2], _pair(self.size)) // 2).tolist()
+        return crop(sample, top, left, *_pair(self.size), self.ignore_index)
 
 
 @dataclass(frozen=True)
@@ -217,21 +212,20 @@ class RandomCrop:
         visible: The share of a box's area that must be inside the crop for the box to be kept.
     """
 
-    size: Size
+    size: ImageSize
     foreground: float = 0.0
     background: int | None = None
     ignore_index: int = 255
     visible: float = 0.0
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
-        corner = random_corner(
-            sample, _pair(self.size), rng, self.foreground, (self.background, self.ignore_index)
-        )
-        return crop(sample, corner[0], corner[1], *_pair(self.size), self.ignore_index, self.visible)
+        skipped = self.background, self.ignore_index
+        top, left = random_corner(sample, _pair(self.size), rng, self.foreground, skipped)
+        return crop(sample, top, left, *_pair(self.size), self.ignore_index, self.visible)
 
 
 def random_corner(
-    sample: Sample, size: Sequence[int], rng: Rng, foreground: float, skipped: Sequence[Any]
+    sample: Sample, size: Sequence[int], rng: Rng, foreground: float, skipped: Sequence[int | None]
 ) -> list[int]:
     """Where a crop of any number of axes starts. It is negative where the image is the smaller."""
     spare = np.subtract(sample.image.shape[:-1], size)
@@ -242,11 +236,10 @@ def random_corner(
     return rng.integers(low, high, endpoint=True).tolist()
 
 
-def _foreground_point(sample: Sample, rng: Rng, skipped: Sequence[Any]) -> np.ndarray | None:
+def _foreground_point(sample: Sample, rng: Rng, skipped: Sequence[int | None]) -> np.ndarray | None:
     if sample.mask is not None:
-        if classes := [
-            label for label in np.flatnonzero(np.bincount(sample.mask.ravel())) if label not in skipped
-        ]:
+        present = np.flatnonzero(np.bincount(sample.mask.ravel()))
+        if classes := [label for label in present if label not in skipped]:
             cell = rng.choice(np.flatnonzero(sample.mask == rng.choice(classes)))
             return np.array(np.unravel_index(cell, sample.mask.shape))
     elif sample.boxes is not None and sample.box_labels is not None and len(sample.boxes):
@@ -264,7 +257,7 @@ class RandomResizedCrop:
         area: The smallest and the largest share of the image's area that the part covers.
     """
 
-    size: Size
+    size: ImageSize
     area: tuple[float, float] = (0.08, 1.0)
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:
@@ -285,7 +278,7 @@ class PadTo:
         ignore_index: The label that the mask is padded with.
     """
 
-    size: Size
+    size: ImageSize
     ignore_index: int = 255
 
     def __call__(self, sample: Sample, rng: Rng) -> Sample:

@@ -1,13 +1,55 @@
-"""Augmentation of volumes, whose images are floating-point and normalised already."""
+"""Normalises volumes, and then augments them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from polytrain.data.io.libraries import library
 from polytrain.data.loading.windows import overlap_of
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.images import Rng, random_corner
+from polytrain.errors import PolytrainError
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What is done to a volume once. Each channel is standardised, or with `window` that range becomes -1 to 1."""
+
+    window: tuple[float, float] | None = None
+    spacing: Sequence[float] | None = None
+    binary: bool = False
+    remap: Mapping[int, int] = field(default_factory=dict)
+    ignored: int | None = None
+    """A label that `binary` leaves as it is."""
+
+    def __call__(self, image: np.ndarray, mask: np.ndarray | None, spacing: np.ndarray | None) -> Sample:
+        if self.window is None:
+            middle, spread = image.mean((0, 1, 2), np.float64), image.std((0, 1, 2), np.float64)
+        else:
+            image, middle, spread = image.clip(*self.window), np.mean(self.window), np.ptp(self.window) / 2
+        image = (image - np.float32(middle)) / np.where(spread > 0, spread, 1).astype(np.float32)
+        if self.binary and mask is not None:
+            mask = np.where(mask == self.ignored, mask, mask > 0).astype(np.uint8)
+        if self.spacing is not None:
+            if spacing is None:
+                raise PolytrainError(
+                    "TFRecords hold no voxel spacing to resample from. Use NIfTI files, or set "
+                    "data.spacing=null if the records already have that spacing."
+                )
+            sides = np.maximum(1, np.round(image.shape[:3] * spacing / self.spacing)).astype(int)
+            image = resampled(image, sides)
+            mask = None if mask is None else resampled(mask[..., None], sides, order=0)[..., 0]
+        return Sample(image, mask=mask)
+
+
+def resampled(voxels: np.ndarray, sides: Sequence[int], order: int = 1) -> np.ndarray:
+    if tuple(sides) == voxels.shape[:3]:
+        return voxels
+    zoom = partial(library("scipy.ndimage").zoom, order=order, mode="nearest", grid_mode=True)
+    factors = np.divide(sides, voxels.shape[:3])
+    return np.stack([zoom(channel, factors) for channel in np.moveaxis(voxels, -1, 0)], -1)
 
 
 @dataclass(frozen=True)
@@ -48,16 +90,14 @@ class RandomBlock:
         return sample._replace(image=cut(sample.image), mask=cut(np.asarray(sample.mask)))
 
     def _warped(self, sample: Sample, corner: np.ndarray, rng: Rng) -> Sample:
-        from scipy.ndimage import affine_transform
-        from scipy.spatial.transform import Rotation
-
-        turn = Rotation.from_euler("xyz", rng.uniform(-self.rotate, self.rotate, 3), degrees=True).as_matrix()
+        affine_transform = library("scipy.ndimage").affine_transform
+        angles = rng.uniform(-self.rotate, self.rotate, 3)
+        turn = library("scipy.spatial.transform").Rotation.from_euler("xyz", angles, degrees=True).as_matrix()
         matrix, middle = turn * rng.uniform(1 - self.zoom, 1 + self.zoom), (np.array(self.size) - 1) / 2
         grid = {"matrix": matrix, "offset": corner + middle - matrix @ middle, "output_shape": tuple(self.size)}
-        channels = [affine_transform(own, order=1, **grid) for own in np.moveaxis(sample.image, -1, 0)]
-        return sample._replace(
-            image=np.stack(channels, -1), mask=affine_transform(sample.mask, order=0, **grid)
-        )
+        channels = [affine_transform(channel, order=1, **grid) for channel in np.moveaxis(sample.image, -1, 0)]
+        mask = affine_transform(sample.mask, order=0, **grid)
+        return sample._replace(image=np.stack(channels, -1), mask=mask)
 
 
 @dataclass(frozen=True)

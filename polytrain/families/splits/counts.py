@@ -24,7 +24,7 @@ class LabelCounts(NamedTuple):
     ) -> "LabelCounts":
         def count(start: int) -> np.ndarray:
             indices = range(start, min(start + _CHUNK, shape[0]))
-            rows = [(index, *own) for index in indices for own in counted(read(index), shape[1], ignored)]
+            rows = [(index, *pair) for index in indices for pair in counted(read(index), shape[1], ignored)]
             return np.array(rows, np.int32).reshape(-1, 3)
 
         parts = [np.zeros((0, 3), np.int32), *prefetch(count, range(0, shape[0], _CHUNK), workers)]
@@ -41,11 +41,6 @@ class LabelCounts(NamedTuple):
         """Chances that give each class an equal share, spread over the samples that hold it."""
         return np.bincount(self.samples, 1 / np.bincount(self.labels)[self.labels], self.shape[0])
 
-    def dense(self) -> np.ndarray:
-        table = np.zeros(self.shape, np.int32)
-        table[self.samples, self.labels] = self.counts
-        return table
-
 
 def counted(labels: np.ndarray, classes: int, ignored: int | None) -> list[tuple[int, int]]:
     """Each class among `labels`, and how often it occurs."""
@@ -54,4 +49,4 @@ def counted(labels: np.ndarray, classes: int, ignored: int | None) -> list[tuple
     else:
         counts = np.bincount(labels[labels >= 0])
         found = [(label, int(counts[label])) for label in np.flatnonzero(counts).tolist()]
-    return [own for own in found if 0 <= own[0] < classes and own[0] != ignored]
+    return [(label, count) for label, count in found if 0 <= label < classes and label != ignored]

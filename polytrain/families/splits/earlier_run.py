@@ -1,15 +1,14 @@
 """The run whose weights are used, and what it is known to have seen."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-from polytrain.data.listing.fingerprints import file_digest
 from polytrain.errors import PolytrainError, listing, warn
-from polytrain.families.splits.entries import folders_of, relative
-from polytrain.families.splits.split_record import Entry, SplitRecord
-from polytrain.runs.folder import SPLIT
+from polytrain.families.splits.split_record import SplitEntry, SplitRecord, SplitSummary
+from polytrain.migration.samples import migrated_split
+from polytrain.runs.folder import CONFIG, SPLIT
 from polytrain.storage.paths import AnyPath
 
 _USES = {"train": "trained on", "val": "chosen by its scores on"}
@@ -26,35 +25,36 @@ class EarlierRun:
     use: Literal["resume", "score", "start"]
     is_selected: bool = False
     """Whether validation scores have chosen these weights, as the best checkpoint or by stopping the run."""
-    summary: Mapping[str, Any] | None = None
+    summary: SplitSummary | None = None
     """What an export says of its run's split."""
 
     @property
     def seen_sides(self) -> list[str]:
         """The splits that have had a part in the weights."""
-        return ["train", "val"] if self.is_selected or (self.summary or {}).get("is_selected") else ["train"]
+        is_selected = self.is_selected or (self.summary and self.summary.get("is_selected"))
+        return ["train", "val"] if is_selected else ["train"]
 
-    def read_record(self, root: str | None) -> SplitRecord | None:
-        """One of 0.1.0 has names alone. Where its data is still there, that tells it from other data of such names."""
-        if not (self.path / SPLIT).is_file():
-            return None
-        record, folders = SplitRecord.read(self.path / SPLIT), folders_of(self.data)
-        if folders and not any(entry.content for entry in record.entries):
-            record.entries = [entry._replace(name=relative(entry.name, folders)) for entry in record.entries]
-            if root != self.data["root"]:
-                record.entries = [
-                    entry._replace(content=file_digest(Path(folders[0], entry.name)))
-                    for entry in record.entries
-                ]
-        return record
+    def read_record(self, now: Mapping[str, Any]) -> SplitRecord | None:
+        """`now` has the `data` keys of this command."""
+        if not (self.path / CONFIG).is_file():
+            # Weights that do not say otherwise may have been trained on all that would be held out.
+            return SplitRecord([], test_is_apart=bool(self.summary and self.summary.get("test_is_apart")))
+        try:
+            saved = json.loads(file.read()) if (file := self.path / SPLIT).is_file() else None
+            if saved is not None or self.use != "start":
+                saved = migrated_split(saved, self.path, self.data, now)
+            return None if saved is None else SplitRecord.of(saved)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            raise PolytrainError(
+                f"{file} is damaged, so the run's split is not known. Restore it. Only if no file of the data has "
+                "changed since the run began can it be deleted, and the split be made again."
+            ) from None
 
-    def unseen(self, test: Sequence[Entry], record: SplitRecord) -> list[int]:
+    def unseen(self, test: Sequence[SplitEntry], record: SplitRecord) -> list[int]:
         """The indices of the test samples that have had no part in the weights."""
         kept = list(range(len(test)))
         for side in self.seen_sides:
-            known = {entry.content for entry in (*record.entries, *record.absent) if entry.side == side} - {
-                None
-            }
+            known = record.contents(side)
             names = [test[at].name for at in kept if test[at].content in known]
             kept, cause = [at for at in kept if test[at].content not in known], f"{self.path} was {_USES[side]}"
             if not kept:
@@ -63,7 +63,7 @@ class EarlierRun:
                 warn(f"Test samples are left out, as {cause} them: {len(names)} ({listing(names, 3)}).")
         return kept
 
-    def require_same_split(self, now: list[Entry], root: str) -> None:
+    def require_same_split(self, now: list[SplitEntry], root: str) -> None:
         """For weights without their run, which are scored on a split that is made anew."""
         if not self.summary:
             warn(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from polytrain.errors import listing
-from polytrain.families.splits.split_record import SIDES, Entry, SplitRecord, match
+from polytrain.families.splits.split_record import SIDES, SplitEntry, SplitRecord, match
 
 Sides = dict[str, list[int]]
 """The indices of each split's samples among today's."""
@@ -13,18 +13,17 @@ _WORDS = {"train": "training", "val": "validation"}
 _MOST_NAMES_ALIKE = 0.9
 
 
-class Comparison:
+class SplitComparison:
     """`now` has each sample on the side where the files, or a split made afresh, put it."""
 
-    def __init__(self, record: SplitRecord, now: Sequence[Entry], is_made: bool) -> None:
+    def __init__(self, record: SplitRecord, now: Sequence[SplitEntry], is_made: bool) -> None:
         self.record, self.now, self.is_made = record, now, is_made
-        self._earlier = [*record.entries, *record.absent]
+        self._recorded = list(record.entries)
+        self._earlier = [*self._recorded, *record.absent]
         self._matches = match(record, now)
-        self._contents = {
-            side: {own.content for own in self._earlier if own.side == side} - {None} for side in SIDES
-        }
+        self._contents = {side: record.contents(side) for side in SIDES}
 
-    def _was(self, number: int) -> Entry | None:
+    def _was(self, number: int) -> SplitEntry | None:
         return self._earlier[self._matches[number]] if number in self._matches else None
 
     def _is_unchanged(self, number: int) -> bool:
@@ -32,25 +31,30 @@ class Comparison:
 
     def is_same_data(self, sides: Sequence[str], has_same_root: bool) -> bool:
         """Elsewhere, most recorded samples must be there. Names alone count if nearly all fit, as in a resized copy."""
-        wanted = {index for index, entry in enumerate(self.record.entries) if entry.side in sides}
+        wanted = {index for index, entry in enumerate(self._recorded) if entry.side in sides}
         found = [number for number, index in self._matches.items() if index in wanted]
         return bool(found) and (
             has_same_root
             or 2 * sum(map(self._is_unchanged, found)) >= len(wanted)
-            or len(self._matches) >= _MOST_NAMES_ALIKE * max(len(self.now), len(self.record.entries))
+            or len(self._matches) >= _MOST_NAMES_ALIKE * max(len(self.now), len(self._recorded))
         )
+
+    def unlisted(self) -> list[str]:
+        """The samples that must be among today's, and are not."""
+        found = {self._earlier[index].name for index in self._matches.values()}
+        return [name for name in self.record.on_disk if name not in found]
 
     def _sides_of_groups(self, known: Sequence[int]) -> dict[str | None, str]:
         """For the patients, videos or originals whose files were kept on one side."""
         sides = defaultdict(set)
         for number in known if self.is_made else ():
             sides[self.now[number].group].add(self._earlier[self._matches[number]].side)
-        return {group: own.pop() for group, own in sides.items() if len(own) == 1}
+        return {group: found.pop() for group, found in sides.items() if len(found) == 1}
 
     def as_recorded(self) -> Sides:
         """Each known sample on its side and in its order. A new one may train, unless it could be validation's."""
         sides: Sides = {"train": [], "val": []}
-        contents = {side: set(own) for side, own in self._contents.items()}
+        contents = {side: set(digests) for side, digests in self._contents.items()}
         for number in sorted(self._matches, key=self._matches.__getitem__):
             side, content = self._earlier[self._matches[number]].side, self.now[number].content
             if self._is_unchanged(number) or content not in contents["val" if side == "train" else "train"]:
@@ -88,13 +92,13 @@ class Comparison:
     def _new(self) -> list[int]:
         return [number for number in range(len(self.now)) if number not in self._matches]
 
-    def left_out(self, sides: Sides) -> list[Entry]:
+    def left_out(self, sides: Sides) -> list[SplitEntry]:
         used = {number for side in SIDES for number in sides[side]}
         return [entry for number, entry in enumerate(self.now) if number not in used]
 
-    def absent(self, sides: Sides) -> list[Entry]:
+    def absent(self, sides: Sides) -> list[SplitEntry]:
         """The recorded samples that `sides` lack, or whose files now hold something else."""
-        used = {self._matches[own] for side in SIDES for own in sides[side] if self._is_unchanged(own)}
+        used = {self._matches[at] for side in SIDES for at in sides[side] if self._is_unchanged(at)}
         return [entry for index, entry in enumerate(self._earlier) if index not in used]
 
     def changes(self, sides: Sides, trains: bool) -> list[str]:
@@ -102,7 +106,7 @@ class Comparison:
         found: dict[str, list[str]] = defaultdict(list)
         used = {number: side for side in SIDES for number in sides[side]}
         present = {self._matches.get(number) for number in used}
-        for index, entry in enumerate(self.record.entries):
+        for index, entry in enumerate(self._recorded):
             if index not in present:
                 found[f"Gone from {_WORDS[entry.side]}"].append(entry.name)
         for number, entry in enumerate(self.now):
@@ -110,12 +114,10 @@ class Comparison:
                 use = f"added to {_WORDS[used[number]]}" if trains and number in used else "left out"
                 found[f"New, and {use}"].append(entry.name)
                 continue
-            if self._matches[number] >= len(self.record.entries):
+            if self._matches[number] >= len(self._recorded):
                 found[f"Back in {_WORDS[was.side]}"].append(entry.name)
             if was.label not in (None, entry.label):
-                found["Relabelled"].append(
-                    entry.name if was.name == entry.name else f"{was.name} as {entry.name}"
-                )
+                found["Relabelled"].append(" as ".join(dict.fromkeys((was.name, entry.name))))
             elif was.name != entry.name:
                 found["Renamed or moved"].append(f"{was.name} to {entry.name}")
             elif not self._is_unchanged(number):

@@ -4,49 +4,65 @@ import io
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from polytrain.data.io.files import same_spelling
+from polytrain.data.io.documents import same_spelling
 from polytrain.data.listing.fingerprints import digest
-from polytrain.errors import PolytrainError
-from polytrain.storage.paths import AnyPath
 
 SIDES = ("train", "val")
 _SUMMARISED = 16
+_SCALARS = ("test_is_apart", "scores_copies", "format", "epoch_length")
 _SUFFIX = re.compile(r"\.[a-zA-Z]\w{1,3}$")
 
 
-class Entry(NamedTuple):
+class SplitEntry(NamedTuple):
     name: str
     side: str
     content: str | None = None
-    """A digest, as `label` is. Runs of 0.1.0 recorded neither."""
+    """A digest, as `label` is, where that is known."""
     label: str | None = None
     group: str | None = None
 
 
+class SplitSummary(TypedDict):
+    """For an export: the digests of a few training samples, and one of the validation split."""
+
+    train: list[str]
+    val: str
+    test_is_apart: bool
+    is_selected: bool
+
+
 @dataclass
 class SplitRecord:
-    entries: list[Entry]
-    absent: list[Entry] = field(default_factory=list)
+    entries: Iterable[SplitEntry]
+    """Without any, the split is the one that the data gives."""
+    absent: Sequence[SplitEntry] = ()
     """Samples that were once in the split. One that comes back takes its old side."""
     epoch_length: int = 0
-    is_test_apart: bool = True
-    """Before version 0.3.0, a test split stood in for a missing validation split."""
+    test_is_apart: bool = True
+    """If not, the test split stands in for a missing validation split."""
+    scores_copies: bool = False
+    """Whether the run's scores include the copies of training samples among its validation samples."""
+    format: str | None = None
+    """The one that is read where the run's folder holds several, and `data.format` names none."""
+    on_disk: Sequence[str] = ()
+    """Validation samples that are known not to be gone, and that the readers must therefore list. It is not saved."""
 
-    def summary(self) -> dict[str, Any]:
-        """For an export: a digest of the validation split, and those of a few training samples."""
+    def contents(self, side: str) -> set[str | None]:
+        return {entry.content for entry in (*self.entries, *self.absent) if entry.side == side} - {None}
+
+    def summary(self, is_selected: bool = False) -> SplitSummary:
         train, val = (
             sorted({entry.content or "" for entry in self.entries if entry.side == side}) for side in SIDES
         )
-        return {
-            "train": list(filter(None, train[:_SUMMARISED])),
-            "val": digest(*val),
-            "test_is_apart": self.is_test_apart,
-        }
+        some = list(filter(None, train[:_SUMMARISED]))
+        return SplitSummary(
+            train=some, val=digest(*val), test_is_apart=self.test_is_apart, is_selected=is_selected
+        )
 
     def to_bytes(self) -> bytes:
         """In one pass over the entries, and with no object kept for each."""
@@ -60,37 +76,29 @@ class SplitRecord:
             add("digests", [entry.name, entry.content, entry.label])
         for entry in self.absent:
             add("absent", entry[:4])
-        parts = [
-            part
-            for key, own in lists.items()
-            for part in (b'"%b": [' % key.encode(), own.getbuffer(), b"\n],\n")
-        ]
-        apart = b'"test_is_apart": true,\n' * self.is_test_apart
-        return b"".join([b"{\n", *parts, apart, b'"epoch_length": %d\n}\n' % self.epoch_length])
+        rest = json.dumps({key: getattr(self, key) for key in _SCALARS}, indent=0)
+        parts: list[bytes | memoryview] = [b"{"]
+        for key, rows in lists.items():
+            parts += [b'\n"%b": [' % key.encode(), rows.getbuffer(), b"\n],"]
+        return b"".join([*parts, rest.removeprefix("{").encode(), b"\n"])
 
     @staticmethod
-    def read(file: AnyPath) -> "SplitRecord":
-        try:
-            saved = json.loads(file.read())
-            digests: dict[str, deque[list[str]]] = defaultdict(deque)
-            for name, *own in saved.get("digests", ()):
-                digests[name].append(own)
-            entries = [
-                Entry(str(name), side, *(digests[name].popleft() if digests[name] else ()))
-                for side in SIDES
-                for name in saved[side]
-            ]
-            absent = [Entry(*row) for row in saved.get("absent", ())]
-            length = int(saved.get("epoch_length", len(saved["train"])))
-            return SplitRecord(entries, absent, length, bool(saved.get("test_is_apart")))
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
-            raise PolytrainError(
-                f"{file} is damaged, so the run's split is not known. Restore it. Only if no file of the data has "
-                "changed since the run began can it be deleted, and the split be made again."
-            ) from None
+    def of(saved: dict[str, Any]) -> "SplitRecord":
+        digests: dict[str, deque[list[str]]] = defaultdict(deque)
+        for name, *pair in saved["digests"]:
+            digests[name].append(pair)
+        entries = [
+            SplitEntry(str(name), side, *(digests[name].popleft() if digests[name] else ()))
+            for side in SIDES
+            for name in saved[side]
+        ]
+        absent = [SplitEntry(*row) for row in saved.get("absent", ())]
+        return SplitRecord(
+            entries, absent, **{key: saved[key] for key in (*_SCALARS, "on_disk") if key in saved}
+        )
 
 
-def match(record: SplitRecord, now: Sequence[Entry]) -> dict[int, int]:
+def match(record: SplitRecord, now: Sequence[SplitEntry]) -> dict[int, int]:
     """For each of `now` that the record knows, its index among the record's entries and then its absent ones.
 
     Contents count before names, as a file may have taken another's name.
@@ -98,12 +106,12 @@ def match(record: SplitRecord, now: Sequence[Entry]) -> dict[int, int]:
     earlier = [*record.entries, *record.absent]
     found: dict[int, int] = {}
 
-    def pair(key: Callable[[Entry], Hashable], indices: Sequence[int]) -> None:
+    def pair(key: Callable[[SplitEntry], Hashable], indices: Sequence[int]) -> None:
         taken = set(found.values())
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for index in indices:
-            if index not in taken and (own := key(earlier[index])):
-                waiting[own].append(index)
+            if index not in taken and (value := key(earlier[index])):
+                waiting[value].append(index)
         for number, entry in enumerate(now if waiting else ()):
             if number not in found and (queue := waiting.get(key(entry))):
                 found[number] = queue.popleft()
@@ -113,7 +121,7 @@ def match(record: SplitRecord, now: Sequence[Entry]) -> dict[int, int]:
     pair(lambda entry: entry.content and (entry.content, entry.name), every)
     pair(lambda entry: entry.content, every)
     undigested = [index for index in every if earlier[index].content is None]
-    named = sorted({*range(len(record.entries)), *undigested})
+    named = sorted({*range(len(earlier) - len(record.absent)), *undigested})
     pair(lambda entry: (same_spelling(entry.name), entry.side), named)
     pair(lambda entry: same_spelling(entry.name), named)
     pair(lambda entry: _SUFFIX.sub("", same_spelling(entry.name)), named)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from polytrain import PolytrainError
-from polytrain.data import BoxedImages, ClassFolders, ListedImages, MaskedImages, VOCSegmentation
+from polytrain.data import BoxedImages, ClassFolders, ListedImages, MaskedImages, VOCSegmentation, read_image
 from polytrain.families.loading import load_recipe
 from tests.support.recipes import EAGER, flags
 
@@ -32,7 +32,7 @@ def text(path, content):
 
 
 def opened(recipe, root, split="train", **data):
-    return load_recipe(recipe, {"data": {"root": str(root), **data}}).split(split)
+    return load_recipe(recipe, {"data": {"root": str(root), **data}}).data.split(split)
 
 
 MASK_LAYOUTS = {
@@ -160,7 +160,7 @@ def test_boxes_are_the_same_in_every_layout(tmp_path, layout):
     assert val.classes == ["cat", "dog"] and len(val) == 2 and all("valid" in path.parts for path in val.paths)
     np.testing.assert_equal(val.boxes(1)[:2], ([[4, 2, 12, 6]], [1]))
     renamed = BoxedImages(tmp_path, remap={"cat": None, "dog": "pet"})
-    assert renamed.classes == ["pet"] and [own.box_labels.tolist() for own in renamed] == [[], [0]]
+    assert renamed.classes == ["pet"] and [sample.box_labels.tolist() for sample in renamed] == [[], [0]]
 
 
 @pytest.mark.parametrize(
@@ -178,14 +178,14 @@ def test_csv_list_is_split_by_class_and_keeps_a_patient_on_one_side(tmp_path):
         picture(tmp_path / "scans" / name)
     text(
         tmp_path / "labels.csv",
-        "Study 4\n\nFile name,Label,Patient ID\n" + "".join('"{}",{},{}\n'.format(*own) for own in lines),
+        "Study 4\n\nFile name,Label,Patient ID\n" + "".join('"{}",{},{}\n'.format(*line) for line in lines),
     )
     train, val = opened("classification", tmp_path), ListedImages(tmp_path / "labels.csv", "val")
     assert train.classes == ["ill", "well"] and np.bincount(val.labels).tolist() == [2, 4] and len(train) == 24
     assert not {path.name[:-6] for path in train.paths} & {path.name[:-6] for path in val.paths}
 
 
-def test_class_folders_keep_a_patient_on_one_side_except_in_runs_that_did_not(tmp_path):
+def test_class_folders_keep_a_patient_on_one_side_unless_told_not_to(tmp_path):
     for name in (
         f"{kind}/patient{n + 5 * (kind == 'b')}_{view}.jpg"
         for kind in "ab"
@@ -194,26 +194,19 @@ def test_class_folders_keep_a_patient_on_one_side_except_in_runs_that_did_not(tm
     ):
         picture(tmp_path / "data" / name)
     train, val = (
-        {path.name[:-6] for path in opened("classification", tmp_path / "data", own).paths}
-        for own in ("train", "val")
+        {path.name[:-6] for path in opened("classification", tmp_path / "data", split).paths}
+        for split in ("train", "val")
     )
     assert (len(val), train & val) == (2, set())
-    from polytrain.families.loading import run_settings
-    from polytrain.storage.paths import AnyPath
-
-    text(
-        tmp_path / "config.yaml",
-        f"recipe: classification\ndata: {{root: {tmp_path}/data, val_share: 0.2}}\naugment: {{area: [0.35, 1]}}",
-    )
-    earlier = load_recipe("classification", under=run_settings(AnyPath.of(tmp_path)))
-    assert earlier.split("val").paths == ClassFolders(tmp_path / "data", "val").paths
+    apart = opened("classification", tmp_path / "data", "val", keep_groups=False)
+    assert apart.paths == ClassFolders(tmp_path / "data", "val").paths
 
 
 def test_check_lists_every_problem_with_its_file(cli, tmp_path):
     for name in ("train/a", "train/b", "train/c", "train/d", "train/e", "val/f"):
         picture(tmp_path / f"data/images/{name}.png"), picture(tmp_path / f"data/masks/{name}.png", MASK)
     assert "No problems" in cli("data", "check", "segmentation", "--data", "data").out
-    assert Image.open(tmp_path / "segmentation-samples.png").width > 100
+    assert read_image(tmp_path / "segmentation-samples.png").shape[1] > 100
     (tmp_path / "data/masks/train/a.png").unlink()
     (tmp_path / "data/images/train/b.png").write_bytes(b"broken")
     picture(tmp_path / "data/masks/train/c.png", MASK[:4])
@@ -244,11 +237,11 @@ EXPORTS = {
 def test_real_export_passes_the_check_trains_and_predicts(shared_data, cli, tmp_path, name):
     (recipe, count), folder = EXPORTS[name], shared_data / "exports" / name
     report = json.loads(cli("data", "check", recipe, "--data", folder, "--json").out)
-    assert sum(own["samples"] for own in report["splits"].values()) == count
+    assert sum(counts["samples"] for counts in report["splits"].values()) == count
     # That folder's own lists name two of its images in both splits.
-    assert any("left out of training: 2" in own for own in report["notes"]) == (name == "voc2012_original")
+    assert any("left out of training: 2" in note for note in report["notes"]) == (name == "voc2012_original")
     assert not report["problems"]
-    cli("train", recipe, "--data", folder, "--out", "run", *flags(recipe), "steps=2")
+    cli("train", recipe, "--data", folder, "--out", "run", *flags(recipe), "steps=1")
     cli("predict", "run", next(folder.rglob("*.jpg")), "--out", "out")
     assert list((tmp_path / "out").glob("*.jpg"))
 

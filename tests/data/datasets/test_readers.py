@@ -5,14 +5,14 @@ from scipy.io import savemat
 
 from polytrain import PolytrainError
 from polytrain.data import ClassFolders, VOCSegmentation, read_image, read_mask
-from polytrain.data.io import files
+from polytrain.data.io import cache, images
 from polytrain.families.classification import Classification
 from polytrain.families.segmentation import Segmentation
 
 
 @pytest.fixture
 def voc(tmp_path):
-    Segmentation({"augment.crop": 16}).write_synthetic(tmp_path / "voc", 3)
+    Segmentation({"augment.crop": 16}).data.write_synthetic(tmp_path / "voc", 3)
     return tmp_path / "voc"
 
 
@@ -58,7 +58,7 @@ def test_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (8, 4)).save(path := tmp_path / "a.jpg", exif=exif)
-    assert read_image(path).shape[:2] == files.image_size(path) == (8, 4)
+    assert read_image(path).shape[:2] == images.image_size(path, cache.FileCache()) == (8, 4)
 
 
 def test_truncated_and_oversized_images_are_named(voc, tmp_path):
@@ -110,7 +110,7 @@ def test_sbd_joins_in_without_vocs_validation_images_or_repeats(voc, tmp_path):
 
 
 def test_class_folders_use_their_splits_or_hold_out_a_share_of_each_class(tmp_path):
-    Classification({"data.size": 8}).write_synthetic(tmp_path, 40)
+    Classification({"data.size": 8}).data.write_synthetic(tmp_path, 40)
     (tmp_path / "train/.ipynb_checkpoints").mkdir()
     (tmp_path / "train/red/Thumbs.db").write_text("x")
     train, val = ClassFolders(tmp_path), ClassFolders(tmp_path, "val")

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from itertools import count
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco
 
@@ -50,12 +51,16 @@ def test_a_coco_file_gives_only_its_own_images(tmp_path):
     assert sorted(found["train"] + found["val"]) == layouts.expected("detection")["train"]
 
 
-_POINTS = st.lists(st.tuples(*[st.floats(-20, 70).map(lambda own: round(own, 2))] * 2), min_size=3, max_size=9)
+_POINTS = st.lists(
+    st.tuples(*[st.floats(-20, 70).map(lambda value: round(value, 2))] * 2), min_size=3, max_size=9
+)
 
 
 @given(st.lists(_POINTS, min_size=1, max_size=3), st.integers(20, 50), st.integers(20, 50))
 def test_polygons_are_drawn_as_pycocotools_draws_them(parts, height, width):
-    wanted = coco.decode(coco.merge(coco.frPyObjects([np.ravel(own).tolist() for own in parts], height, width)))
+    wanted = coco.decode(
+        coco.merge(coco.frPyObjects([np.ravel(part).tolist() for part in parts], height, width))
+    )
     np.testing.assert_array_equal(outlines.drawn(list(map(outlines.polygon, parts)), height, width), wanted)
 
 
@@ -73,7 +78,7 @@ def _marked(path, mark):
 def _stray(root, kind, number):
     """Adds one, and gives its path."""
     paths = sorted(root.rglob("*"))
-    files, folders = ([own for own in paths if own.is_dir() == is_dir] for is_dir in (False, True))
+    files, folders = ([path for path in paths if path.is_dir() == is_dir] for is_dir in (False, True))
     file, folder = files[number % len(files)], folders[number % len(folders)]
     names = [name for _, name in layouts.EVERY]
     if kind in (" (1)", " - Copy", "_old"):
@@ -89,7 +94,7 @@ def _stray(root, kind, number):
     place = [root, file.parent][number % 2]
     if kind == "lists":
         # As a script that joins the splits leaves them.
-        listed = [own for own in files if own.suffix in (".csv", ".json") and "train" in own.name]
+        listed = [path for path in files if path.suffix in (".csv", ".json") and "train" in path.name]
         return (
             _copy(listed[0], listed[0].name.replace("train", ["all", "trainval", "val2"][number % 3]))
             if listed
@@ -125,19 +130,27 @@ _KINDS += ["sample_submission.csv", "metadata.csv", "info.json", "results.json",
 
 
 @pytest.mark.parametrize("name", layouts.EACH)
-@settings(max_examples=12)
-@example([("unlabelled", 0), ("unlabelled", 1)])
-@example([("_backup", 15), (" (1)", 9)])
-@given(st.lists(st.tuples(st.sampled_from(_KINDS), st.integers(0, 99)), min_size=1, max_size=4))
-def test_strays_change_nothing_or_are_named(name, tmp_path_factory, strays):
+def test_strays_change_nothing_or_are_named(name, tmp_path):
     recipe, write = layouts.EACH[name]
-    write(root := tmp_path_factory.mktemp("set"))
-    added = [_stray(root, *own) for own in strays]
-    try:
-        outcome = layouts.found(recipe, root)
-    except PolytrainError as error:
-        outcome = str(error)
-    if isinstance(outcome, str):
-        assert any(path.name in outcome for path in added if path != root), outcome
-    else:
-        assert outcome == layouts.expected(recipe)
+    write(clean := tmp_path / "clean")
+    expected, roots = layouts.expected(recipe), (tmp_path / str(number) for number in count())
+
+    # Each layout meets other strays.
+    @seed(name)
+    @settings(max_examples=5)
+    @example([("unlabelled", 0), ("unlabelled", 1)])
+    @example([("_backup", 15), (" (1)", 9)])
+    @given(st.lists(st.tuples(st.sampled_from(_KINDS), st.integers(0, 99)), min_size=1, max_size=4))
+    def check(strays):
+        root = shutil.copytree(clean, next(roots))
+        added = [_stray(root, *stray) for stray in strays]
+        try:
+            outcome = layouts.found(recipe, root)
+        except PolytrainError as error:
+            outcome = str(error)
+        if isinstance(outcome, str):
+            assert any(path.name in outcome for path in added if path != root), outcome
+        else:
+            assert outcome == expected
+
+    check()

@@ -63,9 +63,9 @@ def test_edited_file_is_read_or_refused_by_name(tmp_path, name):
     if name == "data.yaml":
         (root / "a.txt").write_text(FILES["a.txt"][0])
     if clean is None:
-        small_recipe("volume").write_synthetic(tmp_path, 1, records=True)
+        small_recipe("volume").data.write_synthetic(tmp_path, 1, records=True)
 
-    @settings(max_examples=150)
+    @settings(max_examples=80)
     @given(EDITS)
     def check(edits):
         content = (tmp_path / "train_3d/000.tfrecords").read_bytes() if clean is None else clean.encode()

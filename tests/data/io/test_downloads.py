@@ -16,8 +16,8 @@ def archive(*extra):
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w:gz") as tar:
         (member := tarfile.TarInfo("VOCdevkit/VOC2012/a.bin")).size = len(CONTENT)
         tar.addfile(member, io.BytesIO(CONTENT))
-        for own in extra:
-            tar.addfile(own)
+        for added in extra:
+            tar.addfile(added)
     return stream.getvalue()
 
 
@@ -79,4 +79,4 @@ def test_member_that_points_outside_is_refused(mirror, tmp_path, link):
         member.type, member.linkname = tarfile.SYMTYPE, link
     mirror.content = archive(member)
     assert "was not unpacked" in mirror.download(status=2).err
-    assert [path.name for path in tmp_path.rglob("*")] == ["data", "VOC2012.part"]
+    assert [path.name for path in tmp_path.rglob("*")] == ["data", ".VOC2012.polytrain-download"]

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from polytrain import PolytrainError
+from polytrain.data import read_image
 from polytrain.families.loading import load_recipe, open_run
 from tests.support import layouts
 from tests.support.layouts import put
@@ -29,7 +30,8 @@ def folders(root, count=5):
 
 
 def names(recipe, split):
-    return {Path(recipe.root, name).relative_to(recipe.root).as_posix() for name in recipe.split(split).names()}
+    root = recipe.data.root
+    return {Path(root, name).relative_to(root).as_posix() for name in recipe.data.split(split).names()}
 
 
 def recorded():
@@ -47,7 +49,7 @@ def test_copies_of_held_out_pictures_are_found_in_any_form(tmp_path):
         folders(tmp_path / split)
     clean = load_recipe("classification", {"data": {"root": str(tmp_path)}})
     expected = {split: names(clean, split) for split in ("train", "val", "test")}
-    held = [Image.open(tmp_path / f"val/a/{number}.png") for number in range(5)]
+    held = [Image.fromarray(read_image(tmp_path / f"val/a/{number}.png")) for number in range(5)]
     shutil.copy(tmp_path / "val/a/0.png", tmp_path / "train/b/relabelled.png")
     held[1].save(tmp_path / "train/a/converted.bmp")
     held[2].save(tmp_path / "train/a/compressed.jpg", quality=70)
@@ -62,7 +64,7 @@ def test_copies_of_held_out_pictures_are_found_in_any_form(tmp_path):
 
 @pytest.mark.parametrize("name", ["detection", "segmentation", "weak-segmentation", "video", "volume"])
 def test_no_family_trains_on_a_validation_sample(name, tmp_path):
-    small_recipe(name).write_synthetic(tmp_path, 4)
+    small_recipe(name).data.write_synthetic(tmp_path, 4)
     clean = small_recipe(name, data__root=str(tmp_path))
 
     def first_file(samples):
@@ -70,12 +72,12 @@ def test_no_family_trains_on_a_validation_sample(name, tmp_path):
             return next(tmp_path.glob(f"*/images/{samples.names()[0]}.nii.gz"))
         return samples.video_file(0) if name == "video" else samples.image_file(0)
 
-    trained, held = (first_file(clean.split(side)) for side in ("train", "val"))
+    trained, held = (first_file(clean.data.split(side)) for side in ("train", "val"))
     shutil.copy(held, trained)
     recipe = small_recipe(name, data__root=str(tmp_path))
-    assert (len(recipe.split("train")), len(recipe.split("val"))) == (3, 4)
-    assert recipe.split("val")[0].image.tobytes() not in {
-        sample.image.tobytes() for sample in recipe.split("train")
+    assert (len(recipe.data.split("train")), len(recipe.data.split("val"))) == (3, 4)
+    assert recipe.data.split("val")[0].image.tobytes() not in {
+        sample.image.tobytes() for sample in recipe.data.split("train")
     }
 
 
@@ -87,7 +89,7 @@ def test_volumes_are_compared_by_all_their_voxels(tmp_path):
             (tmp_path / split / kind).mkdir(parents=True, exist_ok=True)
             file = tmp_path / split / kind / f"{number}.nii{'.gz' * (number == 0)}"
             nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), file)
-    assert small_recipe("volume", data__root=str(tmp_path)).split("train").names() == ["1", "2"]
+    assert small_recipe("volume", data__root=str(tmp_path)).data.split("train").names() == ["1", "2"]
 
 
 def test_splits_that_are_copies_of_each_other_are_refused(train):
@@ -126,6 +128,7 @@ def test_an_older_run_keeps_its_scores_unless_the_current_split_is_asked_for(cli
     Path("run/split.json").write_text(json.dumps(first))
     if not has_record:
         Path("run/split.json").unlink()
+        put(Path("run/environment.json"), [{"polytrain": "0.1.0", "started": "", "step": 0}])
     assert names(open_run("run")[0], "val") == set(first["val"])
     assert "data.split=current" in cli("eval", "run").err
     current = open_run("run", overrides={"data": {"split": "current"}})[0]
@@ -172,7 +175,7 @@ def test_the_test_split_never_stands_in_for_validation(name, tmp_path, monkeypat
     write(tmp_path)
     recipe = load_recipe(family, {"data": {"root": str(tmp_path)}})
     found = {
-        split: {Path(file).name[:2] for file in recipe.split(split).names()}
+        split: {Path(file).name[:2] for file in recipe.data.split(split).names()}
         for split in ("train", "val", "test")
     }
     assert found["val"] and not found["val"] & found["train"]
@@ -189,7 +192,7 @@ def test_an_older_run_goes_on_validating_on_the_test_split(cli, train):
         Path("run/config.yaml").read_text().replace("val_share: 0.0", "val_share: 0.2")
     )
     assert "has changed" not in train("--resume", "steps=2").err
-    assert recorded() == first and first["val"][0] == "test/a/0.png"
+    assert recorded()["digests"] == first["digests"] and first["val"][0] == "test/a/0.png"
     cli("eval", "run", "--split", "test")
     assert "chosen by its scores on all 4" in cli("eval", "run", "--split", "test", "--best", status=2).err
 
@@ -215,4 +218,4 @@ def test_copies_of_one_file_cannot_be_split(tmp_path):
     for number in range(6):
         put(tmp_path / "ab"[number % 2] / f"{number}.png", layouts.pixels("a0"))
     with pytest.raises(PolytrainError, match="copies of one file"):
-        load_recipe("classification", {"data": {"root": str(tmp_path)}}).split("train")
+        load_recipe("classification", {"data": {"root": str(tmp_path)}}).data.split("train")

@@ -15,8 +15,7 @@ from PIL import Image
 
 from polytrain import PolytrainError
 from polytrain.data.datasets import decoding
-from polytrain.data.io import files, nifti
-from polytrain.data.listing import index
+from polytrain.data.io import cache, images, nifti
 from polytrain.families.assembly import Training
 from polytrain.families.common import synthetic
 from polytrain.families.loading import load_recipe, open_run
@@ -103,11 +102,11 @@ def test_ignored_voxels_count_in_no_score(cli, backend):
         "steps=1",
     )
     recipe, trainer = open_run("run")
-    truth = recipe.split("val")[0].mask[None]
+    truth = recipe.data.split("val")[0].mask[None]
     logits = np.eye(2, dtype=np.float32)[np.where(truth == 0, 0, 1)] * 40
-    _, perfect = recipe.judge(truth[0], logits[0])[:2]
+    _, perfect = recipe.predictor.mistake(truth[0], logits[0])[:2]
     assert perfect == "mean IoU 1.00" and recipe.metrics()[""].ignore_index == truth.max()
-    image = recipe.split("val")[0].image[None, :, :, :]
+    image = recipe.data.split("val")[0].image[None, :, :, :]
     scores = [trainer.evaluate((image, mask))["loss"] for mask in (truth, np.full_like(truth, truth.max()))]
     assert scores[0] > 0.1 and scores[1] == pytest.approx(0, abs=1e-6)
 
@@ -149,7 +148,7 @@ def test_no_image_is_passed_over_for_its_suffix(check):
     report = check("classification", status=2)
     assert report["splits"]["train"]["samples"] == 6
     assert len(report["problems"]) == 1 and "z2.heic: polytrain does not read .heic" in report["problems"][0]
-    assert len(small_recipe("classification", data__root="set", data__damaged="skip").split("train")) == 5
+    assert len(small_recipe("classification", data__root="set", data__damaged="skip").data.split("train")) == 5
 
 
 def test_an_image_that_would_be_black_is_refused_unless_rgb_is_asked_for(check):
@@ -184,20 +183,20 @@ def test_a_video_or_a_tiff_past_the_limit_is_refused_by_its_header(tmp_path, mon
     with pytest.raises(PolytrainError, match="the limit for a video"):
         decoding.decode(tmp_path / "long.avi", 16)
     assert len(decoded) == 1
-    monkeypatch.setattr(files, "MOST_PIXELS", 399)
+    monkeypatch.setattr(images, "MOST_PIXELS", 399)
     with pytest.raises(PolytrainError, match="the limit for an image"):
-        files.read_bands(tmp_path / "large.tif")
+        images.read_bands(tmp_path / "large.tif")
 
 
 @pytest.mark.parametrize("name", ["detection", "video"])
 def test_a_check_needs_no_folder_that_can_be_written(name, check, monkeypatch):
-    small_recipe(name).write_synthetic(Path("set"), 4)
+    small_recipe(name).data.write_synthetic(Path("set"), 4)
 
     def refuse(*arguments, **options):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    monkeypatch.setattr(index, "_FEWEST_SAVED", 1)
-    monkeypatch.setattr(index, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(cache, "_FEWEST_SAVED", 1)
+    monkeypatch.setattr(cache, "_CLOCK_NANOSECONDS", 0)
     monkeypatch.setattr(Path, "mkdir", refuse)
     report = check(name)
     assert report["splits"]["train"]["samples"] == 4 and report["sheet"] is None

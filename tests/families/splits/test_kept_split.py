@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from polytrain.cli import main
 from polytrain.data import Transformed
 from polytrain.families.loading import open_run
-from polytrain.families.splits.split_changes import Comparison
-from polytrain.families.splits.split_record import Entry, SplitRecord
+from polytrain.families.splits.split_changes import SplitComparison
+from polytrain.families.splits.split_record import SplitEntry, SplitRecord
+from tests.support.drawing import leave_charts_blank
 from tests.support.models import assert_identical, read_log
 from tests.support.recipes import SMALL_RECIPES, flags, small_recipe
 
@@ -48,7 +51,7 @@ def pixels(samples):
 
 
 def scored(**data):
-    return open_run("run", overrides={"data": data})[0].split("val")
+    return open_run("run", overrides={"data": data})[0].data.split("val")
 
 
 @pytest.fixture
@@ -59,10 +62,23 @@ def train(cli):
     return run
 
 
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    with chdir(folder), pytest.MonkeyPatch.context() as patch:
+        leave_charts_blank(patch.setattr)
+        folders("data")
+        keys = [*flags("classification"), *QUICK, "steps=2"]
+        assert main(["train", "classification", "--data", "data", "--out", "run", *keys]) == 0
+    return folder
+
+
 @pytest.fixture
-def first(train):
-    folders("data")
-    train("--data", "data", "steps=2")
+def first(cli, first_run, tmp_path):
+    """The split of `run`, which has trained on `data`."""
+    shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
+    settings = Path("run/config.yaml")
+    settings.write_text(settings.read_text().replace(str(first_run), str(tmp_path)))
     return recorded()
 
 
@@ -150,20 +166,20 @@ def test_other_data_is_scored_on_its_own_split_and_not_resumed_on(cli, train, fi
     if is_old:
         as_0_1_0_stored_it()
     folders("other", count=20)
-    own = small_recipe("classification", data__root="other").split("val")
-    shutil.copy(Path("data", first["train"][0]), own.names()[0])
+    others = small_recipe("classification", data__root="other").data.split("val")
+    shutil.copy(Path("data", first["train"][0]), others.names()[0])
     told = cli("eval", "run", "--data", "other").err
     assert (
         "The 7 validation samples are those of" in told and "was trained on them or on their source: 1" in told
     )
     with pytest.warns(match="as it is split now"):
-        assert pixels(scored(root="other")) == pixels(own)[1:]
+        assert pixels(scored(root="other")) == pixels(others)[1:]
     assert "weights=run" in train("--resume", "--data", "other", status=2).err
 
 
 def test_a_new_run_does_not_validate_on_what_its_weights_were_trained_on(train, first):
     folders("data", "abc", count=13)
-    assert set(small_recipe("classification", data__root="data").split("val").names()) & {
+    assert set(small_recipe("classification", data__root="data").data.split("val").names()) & {
         str(Path("data", name).resolve()) for name in first["train"]
     }
     train("--data", "data", "steps=1", "weights=run", out="second")
@@ -213,10 +229,12 @@ _FOLDER = st.lists(
 @given(_FOLDER, st.lists(_FOLDER, max_size=4))
 def test_no_content_ever_changes_sides_over_any_series_of_resumes(start, later):
     sides_of = {content: side for _, side, content in start}
-    record = SplitRecord([Entry(name, sides_of[content], content, group=name) for name, _, content in start])
+    record = SplitRecord(
+        [SplitEntry(name, sides_of[content], content, group=name) for name, _, content in start]
+    )
     for files in later:
-        now = [Entry(*file, group=file[0]) for file in files]
-        sides = (comparison := Comparison(record, now, is_made=True)).as_recorded()
+        now = [SplitEntry(*file, group=file[0]) for file in files]
+        sides = (comparison := SplitComparison(record, now, is_made=True)).as_recorded()
         entries = [now[number]._replace(side=side) for side in sides for number in sides[side]]
         assert all(sides_of.setdefault(entry.content, entry.side) == entry.side for entry in entries)
         record = SplitRecord(entries, comparison.absent(sides))
@@ -227,7 +245,7 @@ def test_a_python_recipe_may_use_one_split_to_open_the_other(cli, first):
         "from polytrain.families.classification import Classification\n"
         "class Mine(Classification):\n"
         "    def dataset(self, split):\n"
-        "        assert split == 'train' or len(self.split('train'))\n"
+        "        assert split == 'train' or len(self.data.split('train'))\n"
         "        return super().dataset(split)\n"
     )
     folders("data", count=13)
@@ -253,7 +271,7 @@ def test_a_damaged_record_is_refused(cli, first):
 
 def _without_lists(name, root):
     """The family's synthetic files, with nothing left that tells their split."""
-    small_recipe(name).write_synthetic(root, 8)
+    small_recipe(name).data.write_synthetic(root, 8)
     for lists in ("ucfTrainTestlist", "ImageSets/Segmentation", "val", "instances_val.json", "valid"):
         path = root / lists
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -262,7 +280,7 @@ def _without_lists(name, root):
 @pytest.mark.parametrize("name", [name for name in SMALL_RECIPES if name not in ("digits", "classification")])
 def test_every_family_keeps_its_split_when_files_go(cli, train, name):
     if name == "weak-segmentation":
-        small_recipe(name).write_synthetic(Path("data"), 8)
+        small_recipe(name).data.write_synthetic(Path("data"), 8)
     else:
         _without_lists(name, Path("data"))
     train("--data", "data", "steps=1", recipe=name)
