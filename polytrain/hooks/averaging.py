@@ -1,6 +1,7 @@
 """Hooks that improve the weights that are evaluated and saved."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -118,9 +119,8 @@ class PreciseBatchNorm(Hook):
                 state.cancellation.check()
                 measured += strategy.batch_moments(shard.inputs, state.phase)
         by_layer: dict[str, list[Moments]] = {}
-        for part in strategy.gather(measured):
-            for layer, moments in part:
-                by_layer.setdefault(layer, []).append(moments)
+        for layer, moments in chain(*strategy.gather(measured)):
+            by_layer.setdefault(layer, []).append(moments)
         for layer, seen in by_layer.items():
             strategy.set_weights(_pooled(layer, seen))
 

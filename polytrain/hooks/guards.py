@@ -81,9 +81,6 @@ class EarlyStopping(Hook):
         self._counted_as = self.watch.mode
         self._stop_if_stale(state)
 
-    def _improves(self, value: float) -> bool:
-        return self.watch.merit(value) > self.watch.merit(self._best) + self.min_delta
-
     def _stop_if_stale(self, state: RunState) -> None:
         if self._stale >= self.patience:
             state.request_stop(f"{self.watch.metric} has not improved in {self._stale} evaluations")
@@ -95,18 +92,13 @@ class EarlyStopping(Hook):
         self._stop_if_stale(state)
 
     def _count(self, value: float) -> None:
-        if self._improves(value):
+        if self.watch.merit(value) > self.watch.merit(self._best) + self.min_delta:
             self._best, self._stale = value, 0
         else:
             self._stale += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "metric": self.watch.metric,
-            "best": self._best,
-            "stale": self._stale,
-            "mode": self._counted_as,
-        }
+        return {"metric": self.watch.metric, "best": self._best, "stale": self._stale, "mode": self._counted_as}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved["metric"] == self.watch.metric:

@@ -4,12 +4,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from polytrain.data.indexed.plan import ShardRows
+from polytrain.data.indexed.plan import BatchPlan, ShardRows
 from polytrain.data.indexed.source import PlannedSource
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.source import BatchSource
@@ -60,33 +59,29 @@ class DivergenceCheck(Hook):
 
 def _explain(train: BatchSource, state: RunState, steps: Sequence[int]) -> str:
     """What went wrong in `steps`, which count from 0, and the way out."""
-    if isinstance(train, PlannedSource):
-        return _in_plan(train, state, steps[-_MOST_STEPS:])
-    if (items := train.dataset) is not None and (bad := _not_finite(range(len(items)), items.__getitem__)):
-        return _holding("batches" if items is train.loader else "samples", map(str, bad))
+    if isinstance(train, PlannedSource) and steps:
+        draws = [rows for step in steps[-_MOST_STEPS:] for rows in _draws(train.plan, state, step)]
+        if bad := _not_finite(draws, lambda rows: tuple(train.reader.train_shard(rows)[:2])):
+            return _holding("samples", _names(train, sorted({int(rows.indices[0]) for rows in bad})))
+        counts = Counter(int(rows.indices[0]) for rows in draws)
+        most = [index for index, count in counts.most_common() if 2 * count > max(counts.values())]
+        return (
+            "No NaN or inf was found in the data. The samples that were most often in those steps are "
+            f"{listing(_names(train, most), _NAMED)}. {_OTHER_CAUSES}"
+        )
+    if (items := train.dataset) is not None and (indices := _not_finite(range(len(items)), items.__getitem__)):
+        return _holding("batches" if items is train.loader else "samples", map(str, indices))
     where = f"Look for NaN or inf in the batches of the steps {listing([str(step + 1) for step in steps], _NAMED)}. "
     return (where if steps else "") + _OTHER_CAUSES
 
 
-def _in_plan(train: PlannedSource, state: RunState, steps: Sequence[int]) -> str:
-    plan, draws = train.plan, []
-    for step in steps:
-        epoch, position = divmod(
-            state.epoch * plan.steps_per_epoch + state.position - (state.step - step), plan.steps_per_epoch
-        )
-        start = position * plan.batch_size
-        indices = plan.indices(max(epoch, 0))[start : start + plan.batch_size]
-        draws.append([ShardRows(indices[at : at + 1], epoch, start + at) for at in range(len(indices))])
-    if bad := _not_finite(chain(*draws), lambda rows: tuple(train.reader.train_shard(rows)[:2])):
-        return _holding("samples", _names(train, sorted({int(rows.indices[0]) for rows in bad})))
-    counts = Counter(int(rows.indices[0]) for rows in chain(*draws))
-    if not counts:
-        return _OTHER_CAUSES
-    most = [index for index, count in counts.most_common() if 2 * count > max(counts.values())]
-    return (
-        f"No NaN or inf was found in the data. The samples that were most often in those steps are "
-        f"{listing(_names(train, most), _NAMED)}. {_OTHER_CAUSES}"
-    )
+def _draws(plan: BatchPlan, state: RunState, step: int) -> list[ShardRows]:
+    """Each sample of an earlier step, as it was drawn."""
+    taken = state.epoch * plan.steps_per_epoch + state.position - (state.step - step)
+    epoch, position = divmod(taken, plan.steps_per_epoch)
+    start = position * plan.batch_size
+    indices = plan.indices(max(epoch, 0))[start : start + plan.batch_size]
+    return [ShardRows(indices[at : at + 1], epoch, start + at) for at in range(len(indices))]
 
 
 def _not_finite(keys: Iterable[K], read: Callable[[K], object]) -> list[K]:

@@ -19,7 +19,7 @@ from polytrain.hooks.base import Hook
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.guards import EarlyStopping
 from polytrain.hooks.internal import LoaderPlace, StepGenerators
-from polytrain.hooks.runner import HookRunner, find
+from polytrain.hooks.runner import HookRunner
 from polytrain.loop import snapshots
 from polytrain.loop.plan import FitPlan
 from polytrain.loop.run import Run
@@ -68,37 +68,27 @@ class Saver(Hook):
         self._saved_step = None if self._is_outdated else max(steps, default=None)
         stoppers = [hook.watch for hook in self._hooks if isinstance(hook, EarlyStopping)]
         self._retention.start(state, steps, stoppers)
-        self._rank_again(steps)
-        if not self._plan.triggers.is_finished():
-            self._require_savable()
-
-    def _rank_again(self, steps: list[int]) -> None:
-        retention, before = self._retention, self._retention.best_step
-        for step, scores in retention.unranked(self._state, steps).items():
-            self.after_score(self._state, step, scores)
-        if retention.watch is not None and before not in (None, retention.best_step):
+        retention, best_step = self._retention, self._retention.best_step
+        for step, scores in retention.unranked(state, steps).items():
+            self.after_score(state, step, scores)
+        if best_step not in (None, retention.best_step):
             self._saved_step = None  # the last checkpoint names the best one
-            warn(
-                f"This run had ranked its checkpoints by {retention.watch.metric} the other way round. Those that it "
-                f"kept are ranked again, and the best of them is step {retention.best_step}."
-            )
-
-    def _require_savable(self) -> None:
-        """Before the first step, and at the first sync point after it."""
-        program = self._run.program
-        snapshots.require_storable(self._run, self._hooks)
-        if self._state.step > self._state.first_step:
-            if (place := find(self._hooks, LoaderPlace)) is not None:
-                place.gather()
-                snapshots.require_storable_hook(place)
-        elif isinstance(self._store, FolderStore):
+            warn(f"The checkpoints are ranked anew, and the best of them is step {retention.best_step}.")
+        if self._plan.triggers.is_finished():
+            return
+        on_all(self._strategy, partial(snapshots.require_storable, self._run, self._hooks, has_stepped=False))
+        if isinstance(self._store, FolderStore):
             # Half precision is the least that a weight takes.
+            program = self._run.program
             size = 2 * sum(math.prod(program.entries[name].shape) for name in program.trained)
             on_chief(self._strategy, partial(self._store.require_room, size))
 
+    def _gather_states(self) -> None:
+        for hook in self._hooks:
+            if isinstance(hook, (LoaderPlace, StepGenerators)):
+                hook.gather()
+
     def after_step(self, state: RunState, report: Report) -> None:
-        if state.step == state.first_step + 1:
-            snapshots.require_storable_hooks(self._run, self._hooks)
         # Clocks differ between processes, so a time becomes a request.
         saving, seconds = self._saving, self._plan.triggers.save_seconds
         has_failed = saving is not None and saving.done() and saving.exception() is not None
@@ -123,7 +113,8 @@ class Saver(Hook):
             self._save()
         elif has_stepped and not self._is_proven and not state.should_stop:
             # An optimizer makes its state in its first step. Reading that waits for the device, as a sync point does.
-            self._require_savable()
+            self._gather_states()
+            on_all(self._strategy, partial(snapshots.require_storable, self._run, self._hooks, has_stepped))
         self._is_proven = has_stepped
         if has_stepped and state.evaluated_step == state.step and not state.due.signal:
             self._require_metric()
@@ -178,9 +169,7 @@ class Saver(Hook):
                 self._retention.count_scheduled(state.step)
             self._stored.commit()
             self._run.write_summary(UNFINISHED)
-            for hook in self._hooks:
-                if isinstance(hook, (LoaderPlace, StepGenerators)):
-                    hook.gather()
+            self._gather_states()
             if state.is_chief or strategy.is_sharded:
                 self._start_writing()
 

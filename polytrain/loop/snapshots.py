@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,7 @@ import numpy as np
 from polytrain.checkpoint import format
 from polytrain.checkpoint.snapshot import Snapshot, decode, encode
 from polytrain.data.loading import fingerprints
-from polytrain.distributed.replicas import on_all, on_chief
 from polytrain.errors import PolytrainError, listing
-from polytrain.hooks.base import Hook
 from polytrain.hooks.internal import LoaderPlace, Scheduling
 from polytrain.hooks.runner import HookRunner, averaged_weights, find
 from polytrain.loop.plan import FitPlan
@@ -90,33 +89,21 @@ def _stored_once(run: Run, averaged: Collection[str]) -> dict[str, tuple[int, ..
     }
 
 
-def require_storable(run: Run, hooks: HookRunner) -> None:
+def require_storable(run: Run, hooks: HookRunner, has_stepped: bool) -> None:
     """Try the states that may hold anything: those of hooks, and of a native optimizer and model."""
     strategy, program = run.strategy, run.program
-
-    def try_natives() -> None:
-        if not run.state.is_chief and not strategy.is_sharded:
-            return
-        if any(isinstance(part.optimizer, NativeOptimizer) for part in program.parts.values()):
-            encode(strategy.optimizer_state(), "optimizer", {})
-        encode(interface_of(program.model).extra_state(), "model_state", {})
-
-    require_storable_hooks(run, hooks)
-    on_all(strategy, try_natives)
-
-
-def require_storable_hooks(run: Run, hooks: HookRunner) -> None:
-    """polytrain's hooks hold only what a checkpoint can, but for a native scheduler's state."""
-    unknown = [hook for hook in hooks if isinstance(hook, Scheduling) or not is_polytrains(hook)]
-    on_chief(run.strategy, lambda: list(map(require_storable_hook, unknown)))
-
-
-def require_storable_hook(hook: Hook) -> None:
-    try:
-        saved = hook.state_dict()
-    except AttributeError:  # it may have no state until its first evaluation
+    if not run.state.is_chief and not strategy.is_sharded:
         return
-    encode(saved, f"hooks/{type(hook).__name__}", {})
+    for hook in hooks:
+        # polytrain's other hooks hold only what a checkpoint can, and a user's may have no state yet.
+        if isinstance(hook, (Scheduling, LoaderPlace) if has_stepped else Scheduling) or not is_polytrains(
+            hook
+        ):
+            with suppress(AttributeError):
+                encode(hook.state_dict(), f"hooks/{type(hook).__name__}", {})
+    if any(isinstance(part.optimizer, NativeOptimizer) for part in program.parts.values()):
+        encode(strategy.optimizer_state(), "optimizer", {})
+    encode(interface_of(program.model).extra_state(), "model_state", {})
 
 
 def local_rows(run: Run, part: str, path: str, shape: tuple[int, ...]) -> range | None:

@@ -89,7 +89,7 @@ class StoredRun:
             snapshot = latest(steps, store.load)
             is_other = snapshot is not None and snapshot.state.get("run_id", state.run_id) != state.run_id
             if is_other or (steps[-1] > state.step and not options.resume):
-                raise _taken_over(str(store), is_other)
+                raise _taken_over(str(store))
         elif options.resume is not True:
             raise PolytrainError(
                 f"{store} already holds a run, up to step {steps[-1]}. Go on with it with resume=True, replace it with "
@@ -112,7 +112,7 @@ class StoredRun:
                 is_other = starts[-1].run_id != self._state.run_id
                 # A resume in a folder that this Trainer has not used yet is a new Trainer's.
                 if not resumes_here or (is_other and last.folder and last.folder.location == folder.location):
-                    raise _taken_over(folder.location, is_other)
+                    raise _taken_over(folder.location)
             if resumes_here:
                 run.starts.update(starts)
             return True
@@ -187,15 +187,10 @@ class StoredRun:
             self._plan.folder.release()
 
 
-def _taken_over(place: str, is_other_run: bool) -> PolytrainError:
-    if is_other_run:
-        return PolytrainError(
-            f"{place} holds another run than this Trainer's. Set trainer.out or trainer.checkpoint to another place, or "
-            "replace that run with overwrite=True. To go on with that run, make a new Trainer."
-        )
+def _taken_over(place: str) -> PolytrainError:
     return PolytrainError(
-        f"{place} has been trained further since this Trainer's last fit. Go on from there with resume=True, replace it "
-        "with overwrite=True, or set trainer.out or trainer.checkpoint to another place."
+        f"{place} holds another run than this Trainer's, or one that has been trained further. Go on with it in a new "
+        "Trainer with resume=True, replace it with overwrite=True, or set trainer.out or trainer.checkpoint elsewhere."
     )
 
 

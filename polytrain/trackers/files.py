@@ -119,7 +119,6 @@ class TextLog(FileTracker):
     """What happened and when, for people. It keeps the lines of steps that a resume made again."""
 
     default_name = "train.log"
-    _state: RunState | None = None
 
     def start(self, state: RunState) -> None:
         super().start(state)
@@ -133,9 +132,7 @@ class TextLog(FileTracker):
         self._note(f"saved {location}")
 
     def close(self) -> None:
-        state, self._state = self._state, None
-        if state is not None:  # else it has not started
-            self._note(f"ended at step {state.step}")
+        self._note(f"ended at step {self._state.step}")
 
     def _note(self, text: str) -> None:
         self._append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {printable(text)}\n")

@@ -13,7 +13,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from polytrain import trackers
-from polytrain.integrations.trackers.services import ServiceTracker
+from polytrain.integrations.trackers.relay import ServiceTracker
 from tests.support.models import At, make, rows
 
 CLAIMS = {"exp": 2**40, "api_version": "2.23", "server_version": "1.14.0"}

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from polytrain.errors import PolytrainWarning
-from polytrain.integrations.trackers import relay, services
+from polytrain.integrations.trackers import relay
 from tests.support.models import At, make, read_log, rows
 
 
-class Service(services.ServiceTracker):
+class Service(relay.ServiceTracker):
     """Each call first runs `before(method)`, which stands for the network."""
 
     start_seconds = 0.05

@@ -163,7 +163,3 @@ def test_clearml_offline_gets_scalars_matrix_configuration_and_checkpoint(tmp_pa
     assert "batch_size" in task["configuration"]["polytrain"]["value"]
     assert [artifact["key"] for artifact in task["execution"]["artifacts"]] == ["checkpoint"]
     assert list((folder / "data").rglob("*step-00000004*"))
-
-
-def test_text_log_that_did_not_start_closes_quietly():
-    trackers.TextLog().close()

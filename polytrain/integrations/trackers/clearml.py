@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from polytrain.errors import printable, without_credentials
-from polytrain.integrations.trackers.services import ServiceTracker
+from polytrain.integrations.trackers.relay import ServiceTracker
 from polytrain.metrics.figures import Matrix
 from polytrain.runs.record import plain
 from polytrain.state import RunState

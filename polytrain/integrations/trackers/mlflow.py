@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import count
 from typing import TYPE_CHECKING
 from urllib.parse import urlparse
@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 import numpy as np
 
 from polytrain.errors import printable, warn
-from polytrain.integrations.trackers.services import ServiceTracker, dotted
+from polytrain.integrations.trackers.relay import ServiceTracker
 from polytrain.runs.record import config_text, plain
 from polytrain.state import RunState, Status
 
@@ -130,7 +130,7 @@ class MLflow(ServiceTracker):
         config = self._state.config
         values = {
             _key(key).replace("/", "."): printable(str(value))[:_LONGEST_VALUE]
-            for key, value in dotted(plain(config)).items()
+            for key, value in _dotted(plain(config))
         }
         changed = {f"polytrain.{key}": new for key, new in values.items() if logged.get(key, new) != new}
         tags = changed | self.tags | {"polytrain.status": Status.RUNNING}
@@ -179,6 +179,15 @@ class MLflow(ServiceTracker):
         finally:
             if self._owns_run:
                 self._client.set_terminated(self.run_id, _STATUSES.get(status, "KILLED"))
+
+
+def _dotted(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Nested keys as a recipe's command line writes them."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _key(key: str) -> str:

@@ -8,25 +8,31 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from http.client import HTTPException
 from importlib import import_module
 from itertools import count
+from pathlib import Path
+from ssl import SSLError
 from typing import NamedTuple
+from urllib import request
+from urllib.parse import urlsplit
 
 import numpy as np
 
 from polytrain.data.loading.generators import left_unchanged
 from polytrain.distributed import progress
-from polytrain.errors import warn
+from polytrain.errors import printable, require_package, warn, without_credentials
 from polytrain.metrics.figures import Matrix
 from polytrain.state import RunState
 from polytrain.trackers.base import Tracker
+from polytrain.trackers.plots import DrawsMatrices
 
 SILENCE_SECONDS = 10.0
 """How long the end of a run waits for a server that gives no sign of life."""
 # Slurm and Kubernetes allow 30 seconds after SIGTERM, and the save comes first.
 SILENCE_SECONDS_AFTER_SIGNAL, MOST_SECONDS_AFTER_SIGNAL = 3.0, 15.0
 PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
-_TRIES = 3
+_TRIES, _ANSWER_SECONDS = 3, 5
 _MOST_WAITING_BYTES = 2**28
 
 _abandoned: dict[object, threading.Thread] = {}
@@ -38,15 +44,18 @@ class _Call(NamedTuple):
     size: int = 0
 
 
-class Relayed(Tracker):
+class ServiceTracker(DrawsMatrices):
     """A tracker that a `Relay` calls, in another thread than training's, and again if a call fails."""
 
-    package: str
-    """The service's client."""
     start_seconds = 15.0
     """How long the first step waits for the start, as hooks may use the run that it opens."""
     longest_call_seconds = 900.0
     """How long the end of a run waits for one call, such as an upload, while the server answers."""
+
+    def __init__(self, package: str, name: str | None) -> None:
+        require_package(package, f"The tracker {type(self).__name__}", package)
+        self.name, self.package = name, package
+        self._server: str | None = None
 
     def proxy(self) -> Tracker:
         return Relay(self)
@@ -61,7 +70,28 @@ class Relayed(Tracker):
         import_module(self.package)
 
     def is_reachable(self) -> bool:
-        return True
+        """A refusal of the request is an answer too, but not a gateway's report that the server is down."""
+        address = urlsplit(self._server or "")
+        if address.scheme not in ("http", "https"):
+            return True
+        # Without the other handlers, no redirect is followed and no status raises.
+        opener = request.OpenerDirector()
+        for handler in (request.ProxyHandler(), request.HTTPHandler(), request.HTTPSHandler()):
+            opener.add_handler(handler)
+        try:
+            with opener.open(without_credentials(address.geturl()), timeout=_ANSWER_SECONDS) as response:
+                return response.status not in (502, 503, 504)
+        except (OSError, HTTPException, ValueError) as error:
+            # The client may have certificates that this request lacks.
+            return isinstance(getattr(error, "reason", None), SSLError) or isinstance(error, SSLError)
+
+    def _log_matrices(self) -> None:
+        for step, name, picture in self.draw_matrices():
+            self.log_image(step, name, picture)
+
+    def _run_name(self, state: RunState) -> str | None:
+        name = self.name or (Path(without_credentials(str(state.folder.root))).name if state.folder else None)
+        return name and printable(name)
 
 
 class Relay(Tracker):
@@ -71,13 +101,12 @@ class Relay(Tracker):
     of pictures as many of the latest as fit a limit.
     """
 
-    def __init__(self, tracker: Relayed) -> None:
+    def __init__(self, tracker: ServiceTracker) -> None:
         self._tracker, self._name = tracker, type(tracker).__name__
         self._calls: deque[_Call] = deque()
         self._changed = threading.Condition()
         self._has_tried, self._is_closing, self._is_abandoned = threading.Event(), threading.Event(), False
         self._thread = threading.Thread(target=self._work, name=f"polytrain-{self._name}", daemon=True)
-        self._waiting_bytes = 0
         self._warnings: dict[str, str | None] = {}
         self._progressed_at = self._answered_at = self._closed_at = time.monotonic()
 
@@ -135,11 +164,9 @@ class Relay(Tracker):
 
     def _listen(self) -> None:
         """Tells a long upload from a dead server."""
-        while not self._is_abandoned:
+        while not self._is_abandoned and self._thread.is_alive():
             self._thread.join(PAUSE_SECONDS)
-            if not self._thread.is_alive():
-                return
-            if self._tracker.is_reachable():
+            if self._thread.is_alive() and self._tracker.is_reachable():
                 self._answered_at = time.monotonic()
 
     def _abandon(self) -> None:
@@ -148,10 +175,7 @@ class Relay(Tracker):
         self._state_copy.folder = None  # the folder is about to be given up
         _abandoned[self._tracker.client_key] = self._thread
         threading.Thread(target=self._release_exit, name=f"polytrain-{self._name}").start()
-        self._note(
-            "end",
-            "did not finish in time, so its service lacks the end of this run. The run's own log is whole.",
-        )
+        self._note("end", "did not finish in time, so the end of this run is only in the run's own log.")
 
     def _release_exit(self) -> None:
         """A client's exit handlers would wait for the same server without limit."""
@@ -163,11 +187,10 @@ class Relay(Tracker):
     def _put(self, call: _Call) -> None:
         with self._changed:
             self._calls.append(call)
-            self._waiting_bytes += call.size
-            while self._waiting_bytes > max(_MOST_WAITING_BYTES, call.size):
-                index = next(index for index, waiting in enumerate(self._calls) if waiting.size)
-                self._waiting_bytes -= self._calls[index].size
-                del self._calls[index]
+            while call.size and sum(waiting.size for waiting in self._calls) > max(
+                _MOST_WAITING_BYTES, call.size
+            ):
+                del self._calls[next(index for index, waiting in enumerate(self._calls) if waiting.size)]
                 self._note("pictures", "is so far behind that it leaves out its oldest pictures.")
             self._changed.notify()
         self._show_warnings()
@@ -175,7 +198,6 @@ class Relay(Tracker):
     def _take(self) -> _Call:
         with self._changed:
             self._changed.wait_for(lambda: self._calls)
-            self._waiting_bytes -= self._calls[0].size
             return self._calls.popleft()
 
     def _work(self) -> None:

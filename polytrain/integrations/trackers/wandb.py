@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polytrain.errors import printable
-from polytrain.integrations.trackers.services import ServiceTracker
+from polytrain.integrations.trackers.relay import ServiceTracker
 from polytrain.runs.record import plain
 from polytrain.state import RunState, Status
 
@@ -65,11 +65,9 @@ class WandB(ServiceTracker):
 
     def _given_settings(self) -> Mapping[str, Any]:
         given = self.options.get("settings") or {}
-        return (
-            given
-            if isinstance(given, Mapping)
-            else {name: getattr(given, name) for name in given.model_fields_set}
-        )
+        if isinstance(given, Mapping):
+            return given
+        return {name: getattr(given, name) for name in given.model_fields_set}
 
     def _chosen_server(self) -> str | None:
         import wandb
