@@ -156,13 +156,7 @@ class Trainer:
         """Where the run stands, as hooks see it."""
         self._predicted: preflight.Passed = set()
 
-    # UNTIL recipes: use `description`, `state` and `Result.was_idle`.
-    describe_inputs = property(fset=lambda self, value: setattr(self.description, "inputs", value))
-    _pipeline = property(fset=lambda self, value: setattr(self.description, "pipeline", value))
-    _unstable_outputs = property(fset=lambda self, value: setattr(self.description, "unstable_outputs", value))
-    _fingerprints = property(fset=lambda self, value: setattr(self.description, "fingerprints", value))
-    _state = property(lambda self: self.state)
-    _open = property(lambda self: self._run.open_data)
+    _open = property(lambda self: self._run.open_data)  # UNTIL strategies: their tests call _run.open_data
 
     @classmethod
     def from_run(
@@ -252,9 +246,7 @@ class Trainer:
         sampling = batch_size, shuffle, drop_last, class_weight
         intervals = eval_every, log_every, checkpoint_every
         options = FitOptions(epochs, steps, *sampling, *intervals, resume, overwrite, list(self.hooks))
-        result = fit(self._run, data, val, options, self.trackers, self.description.fingerprints)
-        self._last_fit = type("Fit", (), {"is_provisional": result.was_idle})  # UNTIL recipes: use was_idle
-        return result
+        return fit(self._run, data, val, options, self.trackers, self.description.fingerprints)
 
     def find_lr(
         self,

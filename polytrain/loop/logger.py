@@ -7,7 +7,6 @@ from typing import SupportsFloat
 from polytrain.errors import warn
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.metrics.figures import Curves, Matrix
-from polytrain.runs.folder import RunFolder
 from polytrain.scheduling.schedule import StepSchedule
 from polytrain.state import RunState
 from polytrain.storage.writing import Writer
@@ -23,10 +22,6 @@ class Logger:
         self._trackers: list[Tracker] = []
         self.pending: dict[str, float] = {}
         self.writer = Writer()
-
-    @property
-    def folder(self) -> RunFolder | None:  # UNTIL recipes: use state.folder
-        return self._state.folder
 
     def open(self, trackers: Sequence[Tracker]) -> None:
         state = self._state
