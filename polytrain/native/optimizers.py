@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from polytrain import backends
 from polytrain.errors import PolytrainError
@@ -32,33 +32,27 @@ class SchedulePreview(NamedTuple):
     """Whether it is known never to be meant to rise."""
 
 
-class SchedulerControls:
+class SchedulerControls(Protocol):
     """A framework's LR scheduler."""
 
-    needs_metric = False
+    needs_metric: bool
     """Whether it can only be advanced by `observe`."""
 
     def advance(self, step: int, epoch: int) -> None:
         """After an interval, when the run has taken so many steps and epochs."""
-        raise NotImplementedError
 
     def observe(self, value: float) -> None:
         """After an evaluation, for one that watches a metric."""
-        raise NotImplementedError
 
-    def state_dict(self) -> SchedulerState:
-        raise NotImplementedError
+    def state_dict(self) -> SchedulerState: ...
 
-    def load_state_dict(self, saved: SchedulerState) -> None:
-        raise NotImplementedError
+    def load_state_dict(self, saved: SchedulerState) -> None: ...
 
     def with_progress(self, saved: SchedulerState) -> SchedulerState:
         """Its present settings, with what the `saved` one had observed."""
-        raise NotImplementedError
 
     def catch_up(self, saved: SchedulerState, advances: int, step: int, epoch: int) -> bool:
         """Bring it to where a run was saved, and tell whether it is another schedule than the `saved` one."""
-        raise NotImplementedError
 
     def preview(self) -> SchedulePreview | None:
         """None if it cannot be copied, or cannot mistake steps for epochs."""

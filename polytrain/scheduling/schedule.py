@@ -41,9 +41,8 @@ class _Scheduled:
         return rates
 
     def logged(self, step: int) -> dict[str, float]:
-        return {"lr": float(self._lr(step)) * self._batch_factor} | dict(
-            zip(self._keys, self.rates(step), strict=True)
-        )
+        by_group = dict(zip(self._keys, self.rates(step), strict=True))
+        return {"lr": float(self._lr(step)) * self._batch_factor} | by_group
 
 
 class _Observed:

@@ -1,15 +1,15 @@
 """Keeps the slots of an optimizer of `polytrain.optim`, and runs its rule on any backend."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from polytrain import ops
-from polytrain.errors import PolytrainError, listing, suggest
+from polytrain.errors import PolytrainError, listing
 from polytrain.native.models import interface_of
 from polytrain.nn.twins import Built
 from polytrain.ops import Tensor
-from polytrain.optim.base import STEP, Context, Optimizer, Slots
+from polytrain.optim.base import STEP, Context, Optimizer, ResolvedGroup, Slots
 from polytrain.optim.layouts import WeightLayout
 from polytrain.optim.rules import SGD, ignores_layout, is_fusable
 from polytrain.step.program import Program
@@ -29,8 +29,8 @@ class RuleUpdate(Update):
 
     def __init__(self, program: Program, built: Built, kernels: Kernels) -> None:
         super().__init__(program, built, kernels)
-        self.rule, self._rule_name = rule_of(program), type(program.optimizer).__name__
-        self._groups = program.groups
+        (self.rule, self._groups), self._rule_name = self._resolve(), type(program.optimizer).__name__
+        self.parameters = {name: self.tensors[name] for group in self._groups for name in group.parameters}
         self._layouts = {} if ignores_layout(self.rule) else self._find_layouts()
         self._slots = {name: self._new_slots(name) for name in self.parameters}
         # One vector, so that all counts advance together. Fused SGD alone keeps none.
@@ -38,6 +38,9 @@ class RuleUpdate(Update):
         # TensorFlow's workers crash on a variable without values.
         self._steps = kernels.variable(np.zeros(len(self.parameters) or 1, self._step_type))
         self._parked: dict[str, np.ndarray] = {}
+
+    def _resolve(self) -> tuple[Optimizer, list[ResolvedGroup]]:
+        return rule_of(self.program), self.program.groups
 
     def _find_layouts(self) -> dict[str, WeightLayout]:
         """For the weights that are not stored as torch stores them."""
@@ -55,19 +58,16 @@ class RuleUpdate(Update):
         }
 
     def _first_slots(self, name: str) -> dict[str, np.ndarray]:
-        if not isinstance(self.rule.slots, (tuple, list)):
+        slots = self.rule.init(name, self._shape(name)) if isinstance(self.rule.slots, (tuple, list)) else None
+        if (
+            not isinstance(slots, Mapping)
+            or STEP in slots
+            or not all(str(slot).isidentifier() for slot in slots)
+        ):
             raise PolytrainError(
-                f'{self._rule_name}.slots is {self.rule.slots!r}. Give a tuple of names, such as ("mean",).'
+                f'{self._rule_name}.slots must be a tuple of names such as ("mean",), and init must return a dict of '
+                f"arrays by such names. None is {STEP!r}: the count of updates is kept for you, in context.step."
             )
-        slots = self.rule.init(name, self._shape(name))
-        if not isinstance(slots, Mapping):
-            raise PolytrainError(f"{self._rule_name}.init must return a dict of arrays, by the slots' names.")
-        for slot in slots:
-            if not isinstance(slot, str) or not slot.isidentifier() or slot == STEP:
-                raise PolytrainError(
-                    f"{self._rule_name} has a slot called {slot!r}. Name it as a Python variable, but not "
-                    f"{STEP!r}: the count of updates is kept for you, in context.step."
-                )
         return {slot: np.asarray(value, self.program.dtype) for slot, value in slots.items()}
 
     def _advance_steps(self, gradients: Gradients) -> Tensor:
@@ -92,16 +92,21 @@ class RuleUpdate(Update):
     def _run_rule(self, gradient: Tensor, values: Sequence[Tensor], context: Context) -> list[Tensor]:
         """Takes the values of a parameter and then of its slots, as they are stored, to their next ones."""
         weight, layout = values[0], self._layouts.get(context.name)
-        slots = _GivenSlots(self._rule_name, zip(self._slots[context.name], values[1:], strict=True))
+        slots = dict(zip(self._slots[context.name], values[1:], strict=True))
         # A graph may not know the shape of a gradient that was sparse.
         gradient = ops.reshape(gradient, weight.shape)
         if layout:
             weight, gradient = layout.to_torch(weight), layout.to_torch(gradient)
-        before = {"weight": weight} | {f"slot {slot!r}": value for slot, value in slots.items()}
-        names = list(slots)
-        result = self.rule.update(*self.rule.decay(weight, gradient, context), slots, context)
-        after = self._unpacked(result, names, context.name)
-        for (what, old), new in zip(before.items(), after, strict=True):
+        match self.rule.update(*self.rule.decay(weight, gradient, context), dict(slots), context):
+            case tuple((new_weight, Mapping() as new_slots)) if new_slots.keys() == slots.keys():
+                after = [new_weight, *(new_slots[slot] for slot in slots)]
+            case _:
+                raise PolytrainError(
+                    f"{self._rule_name}.update must return the new weight and a dict of just the slots {list(slots)} "
+                    f"of {context.name}. Name each one in `slots`, and return all of them."
+                )
+        names = ["weight", *(f"slot {slot!r}" for slot in slots)]
+        for what, old, new in zip(names, [weight, *slots.values()], after, strict=True):
             if not isinstance(new, type(weight)) or (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise PolytrainError(
                     f"{self._rule_name}.update gave {tree.describe(new)} for the {what} of {context.name}, which is "
@@ -109,19 +114,6 @@ class RuleUpdate(Update):
                     "shape, unless init gives it another."
                 )
         return [layout.from_torch(after[0], values[0].shape) if layout else after[0], *after[1:]]
-
-    def _unpacked(self, result: object, slots: Sequence[str], name: str) -> list[Tensor]:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise PolytrainError(
-                f"{self._rule_name}.update must return the new weight and a dict of the new slots, as in "
-                "`return weight - context.lr * gradient, {}`."
-            )
-        if set(result[1]) != set(slots):
-            raise PolytrainError(
-                f"{self._rule_name}.update gave the slots {list(result[1])} for {name}, which has {slots}. Name "
-                "each one in `slots`, and return all of them."
-            )
-        return [result[0], *(result[1][slot] for slot in slots)]
 
     def _samples(self) -> Iterator[tuple[list[Tensor], Context]]:
         """The variables of one parameter of each kind, on which an adapter tries the rule before training starts."""
@@ -176,16 +168,3 @@ class RuleUpdate(Update):
                 f"keeps {listing(now) or 'none'}. Restore its settings, or start a new run from these weights with "
                 "trainer.load (weights=RUN in a recipe)."
             )
-
-
-class _GivenSlots(dict[str, Tensor]):
-    def __init__(self, rule: str, slots: Iterable[tuple[str, Tensor]]) -> None:
-        super().__init__(slots)
-        self._rule = rule
-
-    def __missing__(self, slot: str) -> Tensor:
-        advice = suggest(slot, self) if self else "Name it in `slots`."
-        raise PolytrainError(
-            f"{self._rule}.update reads the slot {slot!r}, which it does not have. "
-            f"{'The count of updates is context.step.' if slot == STEP else advice}"
-        )

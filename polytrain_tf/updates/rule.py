@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -68,17 +68,17 @@ class FusedUpdate(RuleUpdate):
         """The rule does not run."""
 
     def _settings(self, rates: Sequence[tf.Tensor]) -> list[KernelSettings]:
-        rule, dtype = self.rule, self.program.dtype
-        if isinstance(rule, optim.Adam):
-            options: tuple[Any, ...] = (
-                *(tf.constant(number, dtype) for number in (*rule.betas, rule.eps)),
-                False,
-            )
-        else:
-            assert isinstance(rule, optim.SGD)
-            options = tf.constant(rule.momentum, dtype) if rule.momentum else None, None, None, rule.nesterov
+        rule = self.rule
+        assert isinstance(rule, (optim.Adam, optim.SGD))
+        numbers = (
+            (*rule.betas, rule.eps) if isinstance(rule, optim.Adam) else (rule.momentum or None, None, None)
+        )
+        first, second, eps = (
+            None if number is None else tf.constant(number, self.program.dtype) for number in numbers
+        )
+        nesterov = isinstance(rule, optim.SGD) and rule.nesterov
         return [
-            KernelSettings(lr, group.weight_decay or None, rule.decoupled, *options)
+            KernelSettings(lr, group.weight_decay or None, rule.decoupled, first, second, eps, nesterov)
             for group, lr in zip(self._groups, rates, strict=True)
         ]
 

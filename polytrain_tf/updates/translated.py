@@ -1,9 +1,7 @@
 """torch's SGD, Adam and AdamW objects, run by polytrain's rules with the settings that they have at each step."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,61 +9,43 @@ import tensorflow as tf
 from polytrain import optim, schedules
 from polytrain.errors import PolytrainError
 from polytrain.native.models import type_name
+from polytrain.native.optimizers import NativeOptimizer
 from polytrain.optim.base import STEP, ResolvedGroup
 from polytrain.step.program import Program
 from polytrain_tf.translation.model import Translated
 from polytrain_tf.updates.rule import FusedUpdate, KernelSettings
 
-_RULES = {
-    "torch.optim.sgd.SGD": optim.SGD,
-    "torch.optim.adam.Adam": optim.Adam,
-    "torch.optim.adamw.AdamW": optim.AdamW,
-}
+_KNOWN = ("torch.optim.sgd.SGD", "torch.optim.adam.Adam", "torch.optim.adamw.AdamW")
 _LACKING = ("amsgrad", "maximize", "dampening")
 _NUMBERS = 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Grouped:
-    names: Sequence[list[str]]
-
-    def resolve(self, parameters: Sequence[str], frozen: Collection[str] = ()) -> list[ResolvedGroup]:
-        return [ResolvedGroup("lr", names, schedules.Constant(1.0), 0.0) for names in self.names]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _SGD(_Grouped, optim.SGD): ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Adam(_Grouped, optim.Adam): ...
 
 
 class TranslatedUpdate(FusedUpdate):
     """Its state is in the user's optimizer between two calls of `fit`, and in checkpoints as torch's backend has it."""
 
     def __init__(self, program: Program, built: Translated) -> None:
-        self._optimizer: Any = getattr(program.optimizer, "optimizer")  # noqa: B009
-        self._host, groups = built.host, self._optimizer.param_groups
-        if type_name(self._optimizer) not in _RULES or any(
+        assert isinstance(program.optimizer, NativeOptimizer)
+        self._optimizer, self._host, self._source = program.optimizer.optimizer, built.host, built.source
+        groups = self._optimizer.param_groups
+        if type_name(self._optimizer) not in _KNOWN or any(
             group.get(key) for group in groups for key in _LACKING
         ):
             raise PolytrainError(
                 f"On TensorFlow, torch's optimizers are SGD, Adam and AdamW without {', '.join(_LACKING)}, and this "
                 f"{type(self._optimizer).__name__} is none of them. Give one of polytrain.optim, or a rule of your own."
             )
-        held = [built.source.held_by(SimpleNamespace(param_groups=[group])) or () for group in groups]
-        names = [[name for name in program.trained if name in group_names] for group_names in held]
-        self.form = self.current_form()
-        is_sgd = "momentum" in groups[0]
-        rule = (
-            _SGD(names=names, momentum=0.5 * any(group["momentum"] for group in groups))
-            if is_sgd
-            else _Adam(names=names)
-        )
-        super().__init__(replace(program, optimizer=rule), built)
-        self._last_rates = [float(group["lr"]) for group in groups]
+        self.form, self._last_rates = self.current_form(), [float(group["lr"]) for group in groups]
+        super().__init__(program, built)
         self.start()
+
+    def _resolve(self) -> tuple[optim.Optimizer, list[ResolvedGroup]]:
+        """The rule only says which slots there are."""
+        groups, trained = self._optimizer.param_groups, self.program.trained
+        held = (self._source.held_by(SimpleNamespace(param_groups=[group])) or () for group in groups)
+        names = ([name for name in trained if name in of_group] for of_group in held)
+        has_momentum = any(group.get("momentum") for group in groups)
+        rule = optim.SGD(momentum=0.5 * has_momentum) if "momentum" in groups[0] else optim.Adam()
+        return rule, [ResolvedGroup("lr", of_group, schedules.Constant(1.0), 0.0) for of_group in names]
 
     @property
     def last_rates(self) -> list[float]:
@@ -77,38 +57,28 @@ class TranslatedUpdate(FusedUpdate):
     def current_form(self) -> Hashable:
         """The settings that decide which operators a step has."""
         keys = "momentum", "nesterov", "weight_decay", "decoupled_weight_decay", *_LACKING
-        return tuple(
-            (len(group["params"]), *(bool(group.get(key)) for key in keys))
-            for group in self._optimizer.param_groups
-        )
+        groups = self._optimizer.param_groups
+        return tuple((len(group["params"]), *(bool(group.get(key)) for key in keys)) for group in groups)
 
     def numbers(self) -> list[float]:  # UNTIL strategies: inputs, and is_outdated for form
         return self.inputs(())
 
     def inputs(self, rates: Sequence[float]) -> list[float]:
         """Each group's settings, in place of its rate."""
-        groups = self._optimizer.param_groups
-        self._last_rates = [float(group["lr"]) for group in groups]
+        numbers: list[float] = []
+        for group in self._optimizer.param_groups:
+            betas = group.get("betas", (group.get("momentum"), 0))
+            numbers += map(float, (group["lr"], group["weight_decay"], *betas, group.get("eps", 0)))
+        self._last_rates = numbers[::_NUMBERS]
         # A scheduler warns if it steps first.
         self._optimizer._opt_called = True
-        return [
-            float(number)
-            for group in groups
-            for number in (
-                group["lr"],
-                group["weight_decay"],
-                *group.get("betas", (group.get("momentum"), 0)),
-                group.get("eps", 0),
-            )
-        ]
+        return numbers
 
     def _settings(self, rates: Sequence[tf.Tensor]) -> list[KernelSettings]:
-        found = []
+        found, is_adamw = [], type(self._optimizer).__name__ == "AdamW"
         for number, group in enumerate(self._optimizer.param_groups):
             lr, decay, first, second, eps = rates[_NUMBERS * number : _NUMBERS * (number + 1)]
-            is_decoupled = type(self._optimizer).__name__ == "AdamW" or bool(
-                group.get("decoupled_weight_decay")
-            )
+            is_decoupled = is_adamw or bool(group.get("decoupled_weight_decay"))
             first = first if group.get("momentum", True) else None
             decay = decay if group["weight_decay"] else None
             found.append(

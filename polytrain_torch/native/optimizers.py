@@ -18,7 +18,6 @@ from polytrain.native.optimizers import (
     GroupSettings,
     OptimizerControls,
     SchedulePreview,
-    SchedulerControls,
     SchedulerState,
 )
 from polytrain.utils.origins import package_of
@@ -92,7 +91,7 @@ def _is_setting(value: object) -> bool:
     return isinstance(value, (int, float, str)) or getattr(value, "ndim", None) == 0
 
 
-class _TorchScheduler(SchedulerControls):
+class _TorchScheduler:
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler, self.needs_metric = scheduler, hasattr(scheduler, "patience")
 
