@@ -18,7 +18,6 @@ from polytrain.ops import Tensor
 from polytrain.utils import tree
 from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
-from polytrain_keras import NO_PRECISE_NORM as NO_PRECISE_NORM  # MOVED
 from polytrain_keras import is_a as is_a  # MOVED
 from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 from polytrain_keras import mask_of, with_mask_of

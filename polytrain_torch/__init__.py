@@ -43,7 +43,6 @@ class TorchBackend(BackendWithKeras):
     call_style = _calling("native.libraries", "call_style")
     loss_capturer = _calling("translation.originals", "loss_capturer")
     timm_backbone = _calling("translation.backbones", "features")
-    backbone = timm_backbone  # UNTIL recipes: families/backbones.py calls timm_backbone
     ways_to_run = _calling("speed", "ways_to_run")
     diagnose = _calling("diagnosis", "diagnose")
 

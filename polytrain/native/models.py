@@ -184,10 +184,6 @@ def interface_of(model: Module | ModelInterface) -> ModelInterface:
     return model if isinstance(model, ModelInterface) else PortableModel(model)
 
 
-def entries_of(model: Module | NativeModel) -> dict[str, WeightEntry]:  # UNTIL losses, strategies: interface_of
-    return interface_of(model).entries()
-
-
 def saved_weights(model: Module | NativeModel, read: Callable[[list[str]], Arrays]) -> Arrays:
     # UNTIL loop, portable: interface_of(model).saved_weights(read)
     return interface_of(model).saved_weights(read)

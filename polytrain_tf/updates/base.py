@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import tensorflow as tf
@@ -142,7 +141,3 @@ class KerasUpdate(Update, optimizers.KerasUpdate):
             with self._on_first_copies():
                 super().finish()
             self._spread(self.tensors)
-
-    @property
-    def keras(self) -> SimpleNamespace:  # UNTIL strategies: native_rates reads last_rates
-        return SimpleNamespace(last_rates=lambda: self.last_rates)

@@ -34,7 +34,7 @@ class TranslatedUpdate(FusedUpdate):
                 f"On TensorFlow, torch's optimizers are SGD, Adam and AdamW without {', '.join(_LACKING)}, and this "
                 f"{type(self._optimizer).__name__} is none of them. Give one of polytrain.optim, or a rule of your own."
             )
-        self.form, self._last_rates = self.current_form(), [float(group["lr"]) for group in groups]
+        self._form, self._last_rates = self._current_form(), [float(group["lr"]) for group in groups]
         super().__init__(program, built)
         self.start()
 
@@ -52,16 +52,13 @@ class TranslatedUpdate(FusedUpdate):
         return self._last_rates
 
     def is_outdated(self) -> bool:
-        return self.form != self.current_form()
+        return self._form != self._current_form()
 
-    def current_form(self) -> Hashable:
+    def _current_form(self) -> Hashable:
         """The settings that decide which operators a step has."""
         keys = "momentum", "nesterov", "weight_decay", "decoupled_weight_decay", *_LACKING
         groups = self._optimizer.param_groups
         return tuple((len(group["params"]), *(bool(group.get(key)) for key in keys)) for group in groups)
-
-    def numbers(self) -> list[float]:  # UNTIL strategies: inputs, and is_outdated for form
-        return self.inputs(())
 
     def inputs(self, rates: Sequence[float]) -> list[float]:
         """Each group's settings, in place of its rate."""

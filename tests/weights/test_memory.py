@@ -41,7 +41,8 @@ def test_load_and_resume_take_at_most_1_3_times_the_tensors(backend, tmp_path):
 
     first = trainer(out=tmp_path)
     first.fit(data, steps=1)
-    assert (trained := first.weights())["weight"][0, 0] < 0.0009
+    trained = first.weights()
+    assert trained["weight"][0, 0] < 0.0009
     size = sum(file.stat().st_size for file in tmp_path.glob("checkpoints/*/*.safetensors"))
     loaded, resumed = trainer(), trainer(out=tmp_path)
     assert peak_extra_bytes(lambda: loaded.load(tmp_path)) < 1.3 * size
