@@ -41,7 +41,8 @@ class UserLoader:
     sampling: Sampling | None = None
 
     def __init__(self, data: Any) -> None:
-        self.data, self.dataset = data, getattr(data, "dataset", None)
+        self.data = data
+        self.dataset: Any = getattr(data, "dataset", None)
         self.samplers: list[object] = [] if (sampler := getattr(data, "sampler", None)) is None else [sampler]
         self.runs_once = isinstance(data, Iterator)
         self.has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")

@@ -70,7 +70,8 @@ def _passes_batches_on(module: str | None) -> bool:
 class WithoutText(dict[Hashable, Tree]):
     """A batch whose columns of text, such as file names, were left out. It refuses code that asks for them."""
 
-    __contains__, get, pop = map(_checking_key, (dict.__contains__, dict.get, dict.pop))
+    __contains__ = _checking_key(dict.__contains__)
+    get, pop = _checking_key(dict.get), _checking_key(dict.pop)
     __iter__, items, values = map(_checking_caller, (dict.__iter__, dict.items, dict.values))
 
     def __init__(self, *columns: Tree, text: tuple[Hashable, ...] = ()) -> None:
