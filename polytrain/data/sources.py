@@ -42,7 +42,8 @@ def open_source(data: Any, reading: Reading) -> BatchSource:
     loader = _adopted(data)
     is_indexed = hasattr(data, "__len__") and (hasattr(data, "__getitem__") or hasattr(data, "sample"))
     is_stream = loader.is_stream or (isinstance(data, Iterable) and not is_indexed and not _is_arrays(data))
-    if is_stream and not options.batched and (options.batched is False or collate or loader.gives_samples):
+    gives_samples = loader.gives_samples and (reading.batch_size or reading.parts.whole) is not None
+    if is_stream and not options.batched and (options.batched is False or collate or gives_samples):
         if collate is not None and loader.collate is not None:
             raise PolytrainError(
                 f"{name} is a loader, which collates its own batches. Give it the collate function."

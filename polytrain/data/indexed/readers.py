@@ -30,6 +30,7 @@ class Reader:
     draws: DataDraws
     targets: Tree = None
     """All of them, where they are arrays."""
+    advice: str | None = None
     is_on_device = False
     """Whether samples were seen to be on a GPU."""
 
@@ -48,10 +49,6 @@ class Reader:
     @abstractmethod
     def compared_samples(self, number: int) -> list[Tree]:
         """About so many, which are the same wherever the data is."""
-
-    @abstractmethod
-    def advice(self) -> str | None:
-        """What may be wrong with the data's form."""
 
     def train_step(self, step: PlannedStep) -> tuple[list[list[Shard]], int, bool]:
         return [[self.train_shard(rows) for rows in micro] for micro in step.rows], step.size, step.ends_epoch
@@ -72,6 +69,8 @@ class ArrayReader(Reader):
                 f"The arrays of {reading.name} are {tree.describe(arrays)}. Each needs one row for each sample."
             )
         self.length = lengths.pop()
+        if targets is None and type(inputs) is tuple and len(inputs) > 1:
+            self.advice = "Each array of the tuple was taken for an input. Leave out any targets."
 
     def train_shard(self, rows: ShardRows) -> Shard:
         def take(array: np.ndarray) -> np.ndarray:
@@ -92,11 +91,6 @@ class ArrayReader(Reader):
 
     def compared_samples(self, number: int) -> list[Tree]:
         return [self.eval_shards(fingerprints.spread(self.length, _COMPARED_ROWS))[0][:2]]
-
-    def advice(self) -> str | None:
-        if self.targets is None and type(self._inputs) is tuple and len(self._inputs) > 1:
-            return "Each array of the tuple was taken for an input. Leave out any targets."
-        return None
 
 
 def _as_arrays(part: Tree, name: str, text: TextUse) -> Tree:
@@ -124,6 +118,11 @@ class SampleReader(Reader):
         self._data, self._reading, self._collate = data, reading, reading.collate
         self.draws = DataDraws(reading.step_generators)
         self.refresh()
+        shapes = [getattr(leaf, "shape", ()) for leaf in tree.leaves(data[:1] if type(data) is list else None)]
+        if all(shapes) and len({shape[:1] for shape in shapes}) == 1:
+            self.advice = (
+                "A list holds samples. If its items are batches, pass data.Loader(batches, batched=True)."
+            )
 
     def refresh(self) -> None:
         self.length = len(self._data)
@@ -139,7 +138,7 @@ class SampleReader(Reader):
         try:
             return self._shard(samples, indices, rows.valid)
         except Exception as error:
-            add_note(error, self.advice())
+            add_note(error, self.advice)
             raise
 
     def eval_shards(self, indices: np.ndarray) -> list[Shard]:
@@ -177,13 +176,6 @@ class SampleReader(Reader):
 
     def compared_samples(self, number: int) -> list[Tree]:
         return [self.probe(index, 0) for index in fingerprints.spread(self.length, number).tolist()]
-
-    def advice(self) -> str | None:
-        first = self._data[0] if type(self._data) is list else None
-        shapes = [getattr(leaf, "shape", ()) for leaf in tree.leaves(first)]
-        if all(shapes) and len({shape[:1] for shape in shapes}) == 1:
-            return "A list holds samples. If its items are batches, pass data.Loader(batches, batched=True)."
-        return None
 
     def _read_all(self, indices: list[int], epoch: int, positions: Iterable[int], with_rng: bool) -> list[Tree]:
         """Each sample as a pair. With a collate function, their one batch."""

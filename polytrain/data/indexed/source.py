@@ -37,7 +37,7 @@ class PlannedSource(BatchSource):
         self.batch_size = require_count("batch_size", size)
         self.plan = self._plan()
         self.steps_per_epoch, self.all_targets = self.plan.steps_per_epoch, reader.targets
-        self.windows = loader.windows
+        self.windows, self.advice = loader.windows, reader.advice
         self._is_watched = False
         self._epoch: int | None = None
 
@@ -175,6 +175,3 @@ class PlannedSource(BatchSource):
     def _read(self, work: Callable[[Job], Output], jobs: Iterable[Job]) -> Generator[Output, None, None]:
         with closing(ReadAhead(self.reader, work, self.loader, self.reading.name)) as ahead:
             yield from ahead.read(jobs)
-
-    def _advice(self) -> str | None:
-        return self.reader.advice()

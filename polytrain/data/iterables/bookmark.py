@@ -81,6 +81,7 @@ class Bookmark:
             self._origin = self._state.completed(saved["origin"], only_samplers=False)
             self._was_changed = any(passes.reading.gather(self._was_changed or passes.has_changed()))
             search = PositionSearch(passes, self._open_epoch, saved, self._was_changed)
+            search.require_assigned()
             if not can_go_back:
                 if passes.loader.runs_once:
                     passes.drop_first()
@@ -112,6 +113,7 @@ class Bookmark:
             "random": packed(latest.random),
             "state_before": state.stored_state(latest.state),
             "state_now": state.stored_state(state.copied_state()),
+            "assigned": state.assigned(),
         }
 
     def load_state_dict(self, saved: LoaderPosition) -> None:

@@ -48,8 +48,14 @@ class LoaderState:
             if hasattr(holder, "__dict__") and holdings.may_be_configured(type(holder))
         }
         is_stream = not hasattr(loader.dataset, "__getitem__") or hasattr(loader.dataset, "__iter__")
-        counting = () if loader.has_state else (0, 1) if is_stream else (0,)
-        self._counting = {number: self._attributes[number] for number in counting if number in self._attributes}
+        # A `state_dict` answers for all that is iterated over, and a data set that is read by index counts nothing.
+        self._counting = () if loader.has_state else ("0.", "1.") if is_stream else ("0.",)
+        self._watched = {
+            f"{number}.": self._attributes[number]
+            for number in (0, 1)
+            if number in self._attributes and (not loader.has_state or (number and not is_stream))
+        }
+        self._changed_by_reading: set[str] = set()
         self._counters: set[str] = set()
         self._orders = {key for key, value in self._items() if _is_order(value)}
         self._at_first = self.attributes()
@@ -62,15 +68,31 @@ class LoaderState:
 
     def counting(self, read: Callable[..., Tree], *arguments: object) -> Tree:
         """Calls what reads from the loader, and notes which of its whole numbers that changes."""
-        if not self._counting:
-            return read(*arguments)
-        before = {number: attributes.copy() for number, attributes in self._counting.items()}
+        before = [(prefix, attributes, attributes.copy()) for prefix, attributes in self._watched.items()]
         result = read(*arguments)
-        for number, attributes in self._counting.items():
+        for prefix, attributes, earlier in before:
             for name, value in attributes.copy().items():
-                if type(value) is int and before[number].get(name) is not value:
-                    self._counters.add(f"{number}.{name}")
+                if type(value) is int and earlier.get(name) is not value:
+                    (self._counters if prefix in self._counting else self._changed_by_reading).add(
+                        prefix + name
+                    )
         return result
+
+    def assigned(self) -> dict[str, int]:
+        """The whole numbers that other code, such as a hook, has changed."""
+        by_reading = self._counters | self._changed_by_reading
+        return {
+            key: value
+            for key, value in self._items()
+            if type(value) is int and key[:2] in self._watched and key not in by_reading
+            if not generators.are_equal(value, self._at_first.get(key))
+        }
+
+    def unassigned(self, stored: dict[str, int]) -> list[str]:
+        """The names of those that `assigned` gave before a stop, and that nothing has set since."""
+        now = self.attributes()
+        lost = [key for key, value in stored.items() if value != now.get(key) == self._at_first.get(key)]
+        return [key.partition(".")[2] for key in lost]
 
     def _items(self) -> list[tuple[str, Tree]]:
         holders = self._attributes.items()
@@ -122,6 +144,7 @@ class LoaderState:
         """`earlier` has known the same loader for longer."""
         self._at_first, self._orders = earlier._at_first, earlier._orders
         self._counters |= earlier._counters
+        self._changed_by_reading |= earlier._changed_by_reading
 
     def copied_state(self) -> bytes | None:
         """What its `state_dict` gives, in a copy that is quick to take at each step. These bytes stay in memory."""

@@ -119,7 +119,7 @@ class Passes:
         """Returns how things stood before the loader was told its epoch."""
         loader, start = self.loader, self.next_start()
         if epoch is not None:
-            holdings.set_epoch(loader.data, epoch)
+            self.state.counting(holdings.set_epoch, loader.data, epoch)
         if loader.has_persistent_workers:
             # They keep their copy of the data set.
             copied = holdings.summary((loader.dataset, loader.collate))

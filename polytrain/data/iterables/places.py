@@ -17,7 +17,7 @@ from polytrain.data.iterables.passes import Passes
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.fingerprints import arrays_of
-from polytrain.errors import PolytrainError
+from polytrain.errors import PolytrainError, listing
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
@@ -48,6 +48,8 @@ class LoaderPosition(TypedDict, total=False):
     """The generators before that step was read."""
     state_before: Saved | None
     state_now: Saved | None
+    assigned: dict[str, int]
+    """The whole numbers that the user's other code had set. A resume does not set them, but waits for that code to."""
 
 
 class Excerpt:
@@ -91,6 +93,16 @@ class PositionSearch:
             passes.reading.holds_everywhere,
         )
         self._size, self._is_strict = passes.reading.layout.shards_per_step, passes.reading.repeatable
+
+    def require_assigned(self) -> None:
+        """A number that a hook has set at an epoch's end shows in no batch that a checksum was taken of."""
+        lost = self._passes.reading.gather(self._state.unassigned(self._saved.get("assigned", {})))
+        if self._is_strict and (names := next(filter(None, lost), None)):
+            raise PolytrainError(
+                f"Your code changed {listing(map(repr, names))} of {self._passes.reading.name.lower()} before the run "
+                "stopped, and has not done so now. Set it in a hook's on_start too, or in the data's set_epoch. To go on "
+                "without that, pass data.Loader(loader, repeatable=False)."
+            )
 
     def within_epoch(self, epoch: int, position: int) -> tuple[Iterator[Shard], StepShards | None]:
         """The pass, at `position`. If the step there had to be read already, that too."""

@@ -42,6 +42,9 @@ class IterableSource(BatchSource):
         """Whether each process has all of the loader, and trains on every n-th batch."""
         self._contents: PassContents | None = None
         self._has_agreed = reading.layout.processes == 1
+        is_dataset = any("Dataset" in kind.__name__ for kind in type(loader.data).__mro__)
+        if is_dataset and self._gives_batches and not loader.has_epoch_calls:
+            self.advice = "Its items are taken for batches. For samples, pass data.Loader(data, batched=False)."
 
     def _set_local_length(self, length: int | None) -> None:
         self._local_length = length
@@ -74,12 +77,6 @@ class IterableSource(BatchSource):
 
     def close(self) -> None:
         self._passes.end_workers()
-
-    def _advice(self) -> str | None:
-        is_dataset = any("Dataset" in kind.__name__ for kind in type(self.loader).__mro__)
-        if is_dataset and self._gives_batches and not self._loader.has_epoch_calls:
-            return "Its items are taken for batches. For samples, pass data.Loader(data, batched=False)."
-        return None
 
     def require_end(self, way_out: str) -> None:
         if self.is_endless:

@@ -29,7 +29,7 @@ class UserLoader:
     is_stream = False
     """Whether it can only be iterated over, although it may have `__len__` and `__getitem__`."""
     gives_samples = False
-    """Whether its items are single samples, unless the user says otherwise."""
+    """Whether its items are single samples wherever a `batch_size` is given, or the model computes its own loss."""
     is_pipeline = False
     """Whether its order follows from its seeds and the number of passes that were started on it."""
     has_epoch_calls = False

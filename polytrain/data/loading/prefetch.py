@@ -7,8 +7,9 @@ import pickle
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from polytrain.errors import PolytrainError
@@ -31,35 +32,33 @@ def prefetch(
     if not workers:
         yield from (work(job) for job in jobs)
         return
-    with closing((WorkerProcesses if processes else WorkerThreads)(work, workers)) as pool:
-        yield from pool.map(jobs)
+    if processes:
+        with closing(WorkerProcesses(work, workers)) as pool:
+            yield from pool.map(jobs)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    threads = ThreadPoolExecutor(workers, "polytrain-loader")
+    try:
+        yield from (future.result() for future in _ahead(partial(threads.submit, work), jobs, workers))
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-class WorkerThreads(Generic[Job, Output]):
-    def __init__(self, work: Callable[[Job], Output], workers: int) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        self._pool: Any = ThreadPoolExecutor(workers, "polytrain-loader")
-        self._work, self._workers = work, workers
-
-    def map(self, jobs: Iterable[Job]) -> Generator[Output, None, None]:
-        pending: deque[Future[Output]] = deque()
-        for job in jobs:
-            pending.append(self._pool.submit(self._work, job))
-            # A few more than the workers, so that one slow job does not hold the consumer up.
-            if len(pending) > self._workers + 3:
-                yield self._result(pending.popleft())
-        while pending:
-            yield self._result(pending.popleft())
-
-    def _result(self, future: Future[Output]) -> Output:
-        return future.result()
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+def _ahead(
+    submit: Callable[[Job], Future[Output]], jobs: Iterable[Job], workers: int
+) -> Iterator[Future[Output]]:
+    pending: deque[Future[Output]] = deque()
+    for job in jobs:
+        pending.append(submit(job))
+        # A few more than the workers, so that one slow job does not hold the consumer up.
+        if len(pending) > workers + 3:
+            yield pending.popleft()
+    while pending:
+        yield pending.popleft()
 
 
-class WorkerProcesses(WorkerThreads[Job, Output]):
+class WorkerProcesses(Generic[Job, Output]):
     """Each has a copy of `work`, as it was when the process started."""
 
     def __init__(self, work: Callable[[Job], Output], workers: int) -> None:
@@ -67,15 +66,20 @@ class WorkerProcesses(WorkerThreads[Job, Output]):
         from multiprocessing import get_context
 
         # Forking a process that has started a framework's threads can deadlock.
-        self._pool = ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
-        self._work, self._workers = _work_in_process, workers
+        self._pool: Any = ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
+        self._workers = workers
         self._children, self._results = self._pool._processes, self._pool._result_queue
 
     def map(self, jobs: Iterable[Job]) -> Generator[Output, None, None]:
-        from concurrent.futures import BrokenExecutor
+        from concurrent.futures import BrokenExecutor, wait
 
         try:
-            yield from super().map(jobs)
+            for future in _ahead(partial(self._pool.submit, _work_in_process), jobs, self._workers):
+                # The pool itself would wait for ever for the rest of a result whose sender has died.
+                while not future.done() and not wait([future], timeout=1).done:
+                    if code := self._exit_code():
+                        raise _death_error(code)
+                yield future.result()
         except (BrokenExecutor, BrokenPipeError) as error:
             for child in list(self._children.values()):
                 if self._exit_code() in (None, *_ENDED_BY_POOL):
@@ -83,15 +87,6 @@ class WorkerProcesses(WorkerThreads[Job, Output]):
             if (code := self._exit_code()) is None and isinstance(error, BrokenPipeError):
                 raise
             raise _death_error(code) from error
-
-    def _result(self, future: Future[Output]) -> Output:
-        from concurrent.futures import wait
-
-        # The pool itself would wait for ever for the rest of a result whose sender has died.
-        while not future.done() and not wait([future], timeout=1).done:
-            if code := self._exit_code():
-                raise _death_error(code)
-        return future.result()
 
     def _exit_code(self) -> int | None:
         codes = [code for child in list(self._children.values()) if (code := child.exitcode) is not None]
@@ -103,7 +98,7 @@ class WorkerProcesses(WorkerThreads[Job, Output]):
             for child in list(self._children.values()):
                 child.kill()
             self._results._writer.close()
-        super().close()
+        self._pool.shutdown(cancel_futures=True)
 
 
 def _death_error(code: int | None) -> PolytrainError:

@@ -91,6 +91,8 @@ class BatchSource:
     """What a loader of the user's reads by index: its data set, or itself if it is a list of batches."""
     opened_from: object = None
     """What the user gave as data."""
+    advice: str | None = None
+    """What may be wrong with the data's form."""
     windows: Windows | None = None
     all_targets: Tree = None
     example: Tree = None
@@ -143,16 +145,13 @@ class BatchSource:
     def dealt_shards(self, batches: int, rank: int, processes: int) -> Iterator[Shard]:
         """This process's share of the first `batches` training batches, each whole."""
 
-    @abstractmethod
-    def _advice(self) -> str | None: ...
-
     @contextmanager
     def advising(self) -> Iterator[None]:
-        """Adds to an error inside what may be wrong with the data's form."""
+        """Adds the advice to an error inside."""
         try:
             yield
         except Exception as error:
-            add_note(error, self._advice())
+            add_note(error, self.advice)
             raise
 
     @abstractmethod

@@ -223,18 +223,42 @@ def test_counters_and_orders_that_reading_changes_are_kept_by_any_name(torch, tm
 
 
 def test_resume_leaves_a_loaders_settings_and_records_alone(torch, tmp_path):
-    class Changing(Hook):
-        def on_end(self, state):
-            first.unused = 2
-
     first, second = Counting(), Counting()
-    first.unused = second.unused = 1
-    trainer = make("torch", out=tmp_path, hooks=[Changing()])
-    for steps in (1, 3):
-        trainer.fit(first, steps=steps, resume=True)
-    log = second.log
-    make("torch", out=tmp_path, hooks=[Changing()]).fit(second, steps=4, resume=True)
-    assert second.unused == 1 and second.log is log
+    first.setting, second.setting, log = 1, 2, second.log
+    train("torch", lambda: first, 3, tmp_path)
+    train("torch", lambda: second, 4, tmp_path)
+    assert second.setting == 2 and second.log is log
+
+
+class Shifting:
+    shift = 0
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return X[index] + self.shift, Y[index]
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_number_that_only_a_hook_sets_is_refused_until_it_is_set_at_the_start_too(torch, tmp_path, stop):
+    def weights(out, steps, at_start=False):
+        class Setting(Hook):
+            def on_start(self, state):
+                if at_start:
+                    self.after_step(state, None)
+
+            def after_step(self, state, report):
+                data.shift = state.epoch
+
+        trainer, data = make("torch", out=out, hooks=[Setting()]), Shifting()
+        trainer.fit(torch.utils.data.DataLoader(data, 4), steps=steps, resume=bool(out))
+        return trainer.weights()
+
+    weights(tmp_path, stop)
+    with pytest.raises(PolytrainError, match=r"changed 'shift'.*on_start"):
+        weights(tmp_path, 10)
+    assert_identical(weights(tmp_path, 10, at_start=True), weights(None, 10))
 
 
 def test_batches_are_told_of_each_epochs_start_and_end(torch):
@@ -314,12 +338,12 @@ def test_loader_that_refills_one_buffer_trains_on_each_batch(backend):
 
 
 @pytest.mark.slow
-def test_stream_of_hugging_face_gives_samples_unless_it_is_said_to_be_batched(torch):
+def test_stream_of_hugging_face_gives_samples_if_a_batch_size_is_given(torch):
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"x": X, "y": Y})
     stream, trainer = table.to_iterable_dataset().with_format("numpy"), make("torch")
     expected = pytest.approx(trainer.evaluate((X, Y)))
-    assert trainer.evaluate(Loader(stream, inputs="x", targets="y")) == expected
-    assert trainer.evaluate(Loader(stream.batch(4), inputs="x", targets="y", batched=True)) == expected
+    assert trainer.evaluate(Loader(stream, inputs="x", targets="y"), batch_size=4) == expected
+    assert trainer.evaluate(Loader(stream.batch(4), inputs="x", targets="y")) == expected
     with pytest.raises(PolytrainError, match=r"several splits.*data\['train'\]"):
         trainer.evaluate(datasets.DatasetDict(train=table))
