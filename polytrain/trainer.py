@@ -156,8 +156,6 @@ class Trainer:
         """Where the run stands, as hooks see it."""
         self._predicted: preflight.Passed = set()
 
-    _open = property(lambda self: self._run.open_data)  # UNTIL strategies: their tests call _run.open_data
-
     @classmethod
     def from_run(
         cls, folder: Location, *, backend: str | None = None, recipe: Location | None = None
