@@ -1,13 +1,12 @@
 """`polytrain doctor`."""
 
 import platform
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distributions, version
 
 from polytrain import backends
 from polytrain.backends import GPU_GUIDE, Finding
-from polytrain.cli.messages import table
+from polytrain.cli.messages import say, table
 from polytrain.utils.collisions import library_collisions
 from polytrain.version import __version__
 
@@ -21,7 +20,7 @@ _EXTRAS = {
 }
 
 
-def report() -> Iterator[str]:
+def doctor() -> None:
     heading = f"polytrain {__version__}, Python {platform.python_version()}, {platform.platform()}"
     sections = {heading: [*_libraries(), *(_extra(what, *names) for what, names in _EXTRAS.items())]}
     for name, adapter in backends.adapters().items():
@@ -31,8 +30,8 @@ def report() -> Iterator[str]:
         except Exception as error:  # a broken installation is what this command is for
             sections[f"backend {name}"] = [Finding(adapter.FRAMEWORK, False, str(error))]
     for title, findings in sections.items():
-        yield from [title] if title == heading else ["", title]
-        yield from table(("  yes" if works else "  no", what, detail) for what, works, detail in findings)
+        say(*([title] if title == heading else ["", title]))
+        say(*table(("  yes" if works else "  no", what, detail) for what, works, detail in findings))
 
 
 def _libraries() -> list[Finding]:

@@ -1,31 +1,43 @@
-"""`polytrain plan` and `polytrain recipes NAME`, and what `polytrain train` says of its plan."""
+"""`polytrain plan`, `recipes` and `data`, and what `polytrain train` says of its plan."""
 
-import json
 import textwrap
 from collections.abc import Collection, Iterator
+from json import dumps
 
 from pydantic import BaseModel
 
+from polytrain.cli import data as data_commands
+from polytrain.cli.flags import (
+    NO_FLAGS,
+    DataFlag,
+    JsonFlag,
+    Keys,
+    RecipeFlags,
+    RecipeSource,
+    overrides,
+)
 from polytrain.cli.messages import say, table
-from polytrain.cli.request import Request
 from polytrain.families.assembly import Training
+from polytrain.families.catalogue import RECIPES
 from polytrain.families.common.planning import Planner, counted
 from polytrain.families.common.settings import AUTO, description
 from polytrain.families.loading import follow_earlier_run, load_recipe
 from polytrain.runs.record import config_text
 
 
-def show(request: Request, as_json: bool) -> None:
-    recipe = load_recipe(request.recipe, *request.layers())
-    follow_earlier_run(recipe)
-    Training(recipe)
-    planner, effort = recipe.planner, recipe.config.effort
-    if as_json:
+def plan(
+    recipe: RecipeSource, /, *settings: Keys, flags: RecipeFlags = NO_FLAGS, json: JsonFlag = False
+) -> None:
+    chosen = load_recipe(recipe, *flags.layers(settings))
+    follow_earlier_run(chosen)
+    Training(chosen)
+    planner, effort = chosen.planner, chosen.config.effort
+    if json:
         keys = {key: {"value": value, "reason": reason} for key, (value, reason) in planner.choices.items()}
         seconds = round(planner.seconds) if effort else None
-        say(json.dumps({"effort": effort, "data": planner.facts, "keys": keys, "seconds": seconds}))
+        say(dumps({"effort": effort, "data": planner.facts, "keys": keys, "seconds": seconds}))
     elif effort is None:
-        say(f"{recipe.name} makes no plan with effort=null. `polytrain recipes {recipe.name}` shows its keys.")
+        say(f"{chosen.name} makes no plan with effort=null. `polytrain recipes {chosen.name}` shows its keys.")
     else:
         rows = [(f"  {_written(key, value)}", reason) for key, (value, reason) in planner.choices.items()]
         say("The data has", *(f"  {fact}" for fact in planner.facts), "")
@@ -46,14 +58,21 @@ def summary(planner: Planner) -> Iterator[str]:
 
 
 def _written(key: str, value: object) -> str:
-    return f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+    return f"{key}={value if isinstance(value, str) else dumps(value, separators=(',', ':'))}"
 
 
-def show_keys(name: str) -> None:
+def recipes(name: str | None = None, /) -> None:
+    """List the built-in recipes, or print the keys of one with their descriptions and defaults.
+
+    Args:
+        name: The recipe to print, as YAML that `polytrain train` takes.
+    """
+    if name is None:
+        say(*table((recipe, summary) for recipe, (_, _, summary) in RECIPES.items()))
+        return
     recipe = load_recipe(name)
-    say(
-        *config_text({"recipe": recipe.name}).splitlines(), *_described(recipe.config, recipe.planner.open_keys)
-    )
+    say(*config_text({"recipe": recipe.name}).splitlines())
+    say(*_described(recipe.config, recipe.planner.open_keys))
 
 
 def _described(config: BaseModel, open_keys: Collection[str], prefix: str = "") -> Iterator[str]:
@@ -69,3 +88,34 @@ def _described(config: BaseModel, open_keys: Collection[str], prefix: str = "") 
         else:
             yield from (f"# {line}" for line in textwrap.wrap(description(field), 96, break_on_hyphens=False))
             yield from config_text({name: AUTO if prefix + name in open_keys else values[name]}).splitlines()
+
+
+# UNTIL readers: take these two signatures into cli/data.py, and name that in commands.py.
+def check(
+    recipe: RecipeSource,
+    /,
+    *settings: Keys,
+    data: DataFlag = None,
+    sheet: str | None = None,
+    json: JsonFlag = False,
+) -> int:
+    """Read every sample, and report the splits, the balance of classes and each problem.
+
+    The exit status is 2 if a problem would stop a run.
+
+    Args:
+        sheet: The picture of samples with their labels. By default RECIPE-samples.png.
+    """
+    return data_commands.check(recipe, overrides(settings, data), sheet, json)
+
+
+def download(name: str, folder: str, /, *, url: str | None = None, md5: str | None = None) -> None:
+    """Download and unpack a data set. Run it again to go on after a break.
+
+    Args:
+        name: voc2012 or sbd.
+        folder: Where it goes.
+        url: A mirror's address for the archive.
+        md5: The archive's checksum, if the mirror packed it anew.
+    """
+    data_commands.download(name, folder, url, md5)

@@ -39,9 +39,7 @@ def advice(recipe: Recipe, result: Result, command: Sequence[str]) -> list[str]:
             finding = f"The network never predicted {listing(missed)} correctly."
             lines += [f"{finding} More samples help most, or else:", with_keys(*keys)]
     if (count := len(data.split("val"))) < _FEWEST_TO_TRUST:
-        finding = (
-            f"The validation split has only {counted(count, 'sample')}, which is too few to trust the score."
-        )
+        finding = f"The validation split has only {counted(count, 'sample')}, too few to trust the score."
         would_do = 0.4 * (count + len(data.split("train"))) >= _FEWEST_TO_TRUST
         if getattr(data.split("val"), "is_split_made", False) and would_do:
             lines += [f"{finding} Label more, or hold out more:", with_keys("data.val_share=0.4")]

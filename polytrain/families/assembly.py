@@ -103,7 +103,11 @@ class Training:
             self.validation["train_eval"] = evaluation_loader(data, some)
         network = portable_network(recipe)
         self.network = nn.sync_batch_norm(network) if config.sync_batch_norm else network
-        self.drop_last = any(_trains_batch_norm(part) for _, part in walk(self.network))
+        self.drop_last = any(
+            not part.frozen if isinstance(part, BatchNorm) else part.has_batch_norm
+            for _, part in walk(self.network)
+            if isinstance(part, (BatchNorm, Translated))
+        )
         if config.batch_size > length:
             warn(f"batch_size is lowered from {config.batch_size} to the {length} training samples.")
             config.batch_size = length
@@ -202,9 +206,3 @@ def _fingerprint(samples: SampleSet) -> fingerprints.Fingerprint | None:
         return tuple(np.asarray(part) for part in parts if part is not None)
 
     return fingerprints.of_samples(read, range(len(samples)))
-
-
-def _trains_batch_norm(part: object) -> bool:
-    return (
-        not part.frozen if isinstance(part, BatchNorm) else isinstance(part, Translated) and part.has_batch_norm
-    )

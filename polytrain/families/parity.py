@@ -52,9 +52,7 @@ def _stages(training: Training, trainer: Trainer, steps: int) -> Iterator[tuple[
     yield "initial weights", trainer.weights()
     yield "initial outputs", outputs()
     for step in range(1, steps + 1):
-        result = trainer.fit(
-            training.data, steps=step, batch_size=training.plan.batch_size, drop_last=training.drop_last
-        )
+        result = trainer.fit(training.data, steps=step, **training.batching)
         losses = {key: np.array(value) for key, value in result.metrics.items() if key.startswith("train/loss")}
         yield f"step {step}", losses | trainer.weights()
     yield "final outputs", outputs()

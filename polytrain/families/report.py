@@ -56,7 +56,7 @@ def require_free(path: Path) -> None:
         )
 
 
-def write(path: Path, title: str, recipe: Recipe, trainer: Trainer, scores: Mapping[str, float]) -> None:
+def write_report(path: Path, title: str, recipe: Recipe, trainer: Trainer, scores: Mapping[str, float]) -> None:
     """All processes call this."""
     confusions: _Confusions = Counter()
     worst: list[tuple[float, int, str]] = []

@@ -54,16 +54,12 @@ class ImagePlanner(Planner):
         config, is_built_in = self.config, "network" not in self.data.overridden
         if self.is_pretrained:
             name = self.by_effort("convnext_atto", "convnext_atto", "convnext_tiny")
-            name = self.choose(
-                "model.backbone", name, "It has the strongest pretrained features for this effort."
-            )
+            name = self.choose("model.backbone", name, "It has the best pretrained features for the time.")
         else:
             name = self.choose("model.backbone", "resnet18", "From random weights, a ResNet learns soonest.")
         if name not in convnext.SHAPES or not is_built_in:
             self.choose_synchronised_norm()
-        why = (
-            "All are needed to tell the classes apart." if stages == 4 else "The last costs more than it adds."
-        )
+        why = "All help to tell the classes apart." if stages == 4 else "The last costs more than it adds."
         stages, cost = self.choose("model.stages", stages, why), _COSTS.get(name, 2)
         if not self.is_pretrained:
             self.choose("model.trainable_stages", stages + 1, "There are no pretrained weights to keep.")
@@ -83,9 +79,7 @@ class ImagePlanner(Planner):
         lr_scale *= 0.3 if name == "convnext_tiny" or name.startswith(backbones.TIMM) else 1
         self.choose("optimizer.backbone_lr_scale", round(lr_scale, 3), _SLOWER)
         if is_built_in and not name.startswith(backbones.TIMM):
-            self.choose(
-                "optimizer.layer_decay", layer_decay, "Earlier stages need less change than later ones."
-            )
+            self.choose("optimizer.layer_decay", layer_decay, "Earlier stages need less change.")
         return 1.5 * cost if is_whole else cost
 
     def choose_resnet(self, lr_scale: float, trainable_stages: int | None) -> float:

@@ -8,11 +8,9 @@ import numpy as np
 from polytrain import nn, ops
 from polytrain.errors import PolytrainError
 from polytrain.families.backbones import Backbone, ImageNetInput
-from polytrain.families.detection.candidates import kept_candidates
-from polytrain.families.detection.pyramid import FeaturePyramid, conv
+from polytrain.families.detection.pyramid import FIRST_LOGIT, FeaturePyramid, conv, kept_candidates
 from polytrain.ops import Tensor
 
-_PRIOR = 0.01
 _FIRST_DISTANCE, _LARGEST_LOG_DISTANCE = 1.5, 6.0
 
 
@@ -62,7 +60,7 @@ class AnchorFreeDetector(nn.Module):
         for _ in range(head_depth):
             layers += [conv(pyramid_width, pyramid_width, 3), *_activation(pyramid_width)]
         self.head = nn.Sequential(*layers)
-        self.classify = _output(pyramid_width, classes, math.log(_PRIOR / (1 - _PRIOR)))
+        self.classify = _output(pyramid_width, classes, FIRST_LOGIT)
         self.locate = _output(pyramid_width, 4, math.log(_FIRST_DISTANCE))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:

@@ -93,10 +93,3 @@ def decode(offsets: Tensor, anchors: Tensor) -> Tensor:
     centres = offsets[..., :2] * units + origins
     halves = 0.5 * ops.exp(ops.clip(offsets[..., 2:], max=_LARGEST_LOG_SCALE)) * units
     return ops.concat([centres - halves, centres + halves], -1)
-
-
-def best_fits(sizes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    """For each width and height, the highest IoU with an anchor that has the same centre."""
-    shapes = np.unique(anchors[:, 2:] - anchors[:, :2], axis=0)
-    shared = np.minimum(sizes[:, None], shapes).prod(-1)
-    return (shared / (sizes.prod(-1)[:, None] + shapes.prod(-1) - shared)).max(1)

@@ -1,17 +1,13 @@
 """RetinaNet (Lin et al., 2017)."""
 
-import math
 from collections.abc import Sequence
 
 from polytrain import nn, ops
 from polytrain.errors import PolytrainError
 from polytrain.families.backbones import Backbone, ImageNetInput
 from polytrain.families.detection import anchors
-from polytrain.families.detection.candidates import kept_candidates
-from polytrain.families.detection.pyramid import FeaturePyramid, conv
+from polytrain.families.detection.pyramid import FIRST_LOGIT, FeaturePyramid, conv, kept_candidates
 from polytrain.ops import Tensor
-
-_PRIOR = 0.01
 
 
 def _head(width: int, depth: int, groups: int, outputs: int, bias: float) -> nn.Sequential:
@@ -74,7 +70,7 @@ class RetinaNet(nn.Module):
         self.input, self.backbone, self.dropout = ImageNetInput(backbone), backbone, nn.Dropout(dropout)
         self.pyramid = FeaturePyramid(channels, pyramid_width, len(anchor_sizes))
         shape, each_cell = (pyramid_width, head_depth, head_groups), len(anchor_ratios) * len(anchors.SCALES)
-        self.classify = _head(*shape, each_cell * classes, math.log(_PRIOR / (1 - _PRIOR)))
+        self.classify = _head(*shape, each_cell * classes, FIRST_LOGIT)
         self.locate = _head(*shape, each_cell * 4, 0.0)
         self.anchors: Tensor = nn.Buffer(
             anchors.make_anchors(size, anchor_sizes, anchor_ratios), persistent=False

@@ -9,9 +9,9 @@ from polytrain.data.formats.annotations import from_corners
 from polytrain.errors import PolytrainError, warn
 from polytrain.families.common.image_planning import BACKBONE_KEYS, MOST_MEASURED, ImagePlanner, choose_flip
 from polytrain.families.common.planning import multiple, spread
-from polytrain.families.detection import anchors
 from polytrain.families.detection.config import DetectionConfig
 from polytrain.families.detection.data import annotation_of, boxes_of
+from polytrain.families.detection.selection import overlaps
 
 _PIXELS = 4.8e8
 """What the default effort has time to train on."""
@@ -48,9 +48,7 @@ class DetectionPlanner(ImagePlanner):
                 "data.size, or cut the images into tiles and predict with predict.tile."
             )
 
-        self.choose(
-            "model.detector", "anchor-free", "It has no anchors to fit, and learns sooner than RetinaNet."
-        )
+        self.choose("model.detector", "anchor-free", "It needs no anchors, and learns sooner than RetinaNet.")
         # Large objects are found on the late stages alone, whose few cells afford a wide head. That needs a lower rate,
         # and with it gained 0.23 mAP50 on letters.
         lr, layer_decay = (1.5e-3, 0.8) if small < _COARSE_OBJECT else (6e-4, 0.6)
@@ -77,14 +75,12 @@ class DetectionPlanner(ImagePlanner):
         samples, counts = self.data.split("train"), self.data.label_counts.by_sample()
         labelled = np.flatnonzero(counts)
         images = [boxes_of(samples, at) for at in labelled[spread(len(labelled), 1000)].tolist()]
-        sides = np.concatenate(
-            [np.sqrt(from_corners(boxes)[:, 2:].prod(1)) / max(size) for boxes, _, size in images]
-        )
+        sides = [np.sqrt(from_corners(boxes)[:, 2:].prod(1)) / max(size) for boxes, _, size in images]
         labels = np.concatenate([labels for _, labels, _ in images])
         # Each class weighs the same, as in the scores.
         weights = 1 / np.bincount(labels)[labels]
-        shares = np.quantile(sides, [0.2, 0.5, 0.9], weights=weights, method="inverted_cdf").tolist()
-        shares = [max(share, 1e-4) for share in shares]
+        shares = np.quantile(np.concatenate(sides), [0.2, 0.5, 0.9], weights=weights, method="inverted_cdf")
+        shares = [max(share, 1e-4) for share in shares.tolist()]
         self.describe_classes("object")
         self.facts.append(f"{counts.mean():.1f} objects an image, and at most {counts.max()}")
         self.facts.append(f"objects of mostly {shares[0]:.1%} to {shares[2]:.1%} of an image's longer side")
@@ -107,9 +103,7 @@ class DetectionPlanner(ImagePlanner):
         finest = min(4 if small < 10 else 8 if small < _COARSE_OBJECT else 16, 2 << self.config.model.stages)
         coarsest = max(finest, 16 if large < 48 else 32 if large < 384 else 64)
         strides = [stride for stride in (4, 8, 16, 32, 64) if finest <= stride <= coarsest]
-        strides = self.choose(
-            "model.strides", strides, f"They suit objects of {small:.0f} to {large:.0f} pixels."
-        )
+        strides = self.choose("model.strides", strides, f"Objects are {small:.0f} to {large:.0f} pixels.")
         width = {4: 48, 8: 64}.get(strides[0], 192) * self.by_effort(1, 1, 2 if strides[0] > 8 else 3)
         self.choose("model.pyramid_width", width, "A finest level of few cells can afford more channels.")
         depth = 3 if self.config.effort == "thorough" else int(strides[0] <= 8)
@@ -181,8 +175,10 @@ class DetectionPlanner(ImagePlanner):
         for index in range(0, len(samples), 1 + len(samples) // _SAMPLED_IMAGES):
             boxes, _, size = boxes_of(samples, index)
             sizes.append(from_corners(boxes)[:, 2:] * np.divide(config.data.fit().filled(size), size)[::-1])
-        every = np.concatenate(sizes)
-        poor = anchors.best_fits(every, config.anchors()) < config.loss.foreground_iou
+        every, anchors = np.concatenate(sizes), config.anchors()
+        shapes = np.unique(anchors[:, 2:] - anchors[:, :2], axis=0)
+        fits = overlaps(*(np.hstack([0 * sides, sides]) for sides in (every, shapes)))
+        poor = fits.max(1) < config.loss.foreground_iou
         if poor.sum() > _MOST_POOR_FITS * len(poor):
             low, high = np.percentile(np.sqrt(every.prod(1)), [5, 95])
             warn(

@@ -15,7 +15,7 @@ from polytrain.families.common.results import Prediction
 from polytrain.families.common.samples import Truth
 from polytrain.families.detection.config import DetectionConfig
 from polytrain.families.detection.data import BoxData, boxes_of
-from polytrain.families.detection.selection import BoxSelection, in_tiles
+from polytrain.families.detection.selection import BoxSelection, in_tiles, overlaps
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
@@ -49,7 +49,7 @@ class BoxPredictor(Predictor):
         boxes, _, labels = self._shown(*self.selection(outputs, targets["size"].tolist()))
         true_boxes, true_labels, _ = Truth(self.data.split, boxes_of)[int(targets["image"])]
         matched, is_free = np.full(len(boxes), -1), np.ones(len(true_boxes), bool)
-        for number, row in enumerate(_overlaps(boxes, true_boxes)):
+        for number, row in enumerate(overlaps(boxes, true_boxes)):
             if (merits := (row >= 0.5) * is_free * (row + (true_labels == labels[number]))).any():
                 matched[number], is_free[merits.argmax()] = true_labels[merits.argmax()], False
         missed, false = int(is_free.sum()), int((matched != labels).sum())
@@ -140,16 +140,9 @@ class _BoxPipeline(ImagePipeline):
         has_area = (expected.boxes[:, 2:] > expected.boxes[:, :2]).all(1)
         best = np.flatnonzero((expected.scores > self.config.eval.threshold + 0.02) & has_area)[:_COMPARED]
         is_alike = (
-            (_overlaps(expected.boxes[best], found["boxes"]) > 0.5)
+            (overlaps(expected.boxes[best], found["boxes"]) > 0.5)
             & (expected.labels[best, None] == found["labels"])
             & (np.abs(expected.scores[best, None] - found["scores"]) < 0.05)
         )
         lost = int((~is_alike.any(1)).sum())
         return f"it lacks {lost} of the run's {len(best)} best boxes" if lost > len(best) / 4 else None
-
-
-def _overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The IoU of each pair of boxes."""
-    shared = np.prod((np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])).clip(0), -1)
-    areas = [np.prod(boxes[:, 2:] - boxes[:, :2], -1) for boxes in (a, b)]
-    return shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12)

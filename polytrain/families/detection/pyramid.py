@@ -1,10 +1,13 @@
-"""The feature pyramid of both detectors (Lin et al., 2017)."""
+"""What both detectors share: the feature pyramid (Lin et al., 2017), and their best detections."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from polytrain import nn, ops
 from polytrain.ops import Tensor
+
+FIRST_LOGIT = math.log(0.01 / 0.99)
+"""Every class starts out unlikely, as most places hold no object."""
 
 
 def conv(inputs: int, outputs: int, size: int, stride: int = 1, bias: float | None = 0.0) -> nn.Conv2d:
@@ -40,3 +43,27 @@ class FeaturePyramid(nn.Module):
         for number, extra in enumerate(self.extra):
             levels.append(extra(ops.relu(levels[-1]) if number else levels[-1]))
         return levels
+
+
+def kept_candidates(
+    scores: Tensor,
+    index: Tensor,
+    classes: int,
+    boxes_at: Callable[[Tensor], Tensor],
+    size: Sequence[int],
+    threshold: float,
+) -> dict[str, Tensor]:
+    """The best detections in a static shape, before non-maximum suppression.
+
+    `index` counts over places and classes, and `boxes_at` gives the corners at some places: cells or anchors.
+    """
+    # LiteRT divides no int64.
+    place = ops.astype(ops.astype(index, "int32") // classes, "int64")
+    boxes = boxes_at(place)
+    boxes = ops.minimum(ops.clip(boxes, min=0.0), ops.asarray(list(size)[::-1] * 2, like=boxes))
+    kept = scores > threshold
+    return {
+        "boxes": ops.where(kept[..., None], boxes, 0.0),
+        "scores": ops.where(kept, scores, 0.0),
+        "labels": ops.where(kept, index - place * classes, -1),
+    }

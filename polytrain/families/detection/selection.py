@@ -16,6 +16,13 @@ from polytrain.metrics.coco import COCO, State
 from polytrain.utils.tree import Tree
 
 
+def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The IoU of each pair of boxes."""
+    shared = np.prod((np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])).clip(0), -1)
+    areas = [np.prod(boxes[:, 2:] - boxes[:, :2], -1) for boxes in (a, b)]
+    return shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12)
+
+
 def suppress(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, iou: float, limit: int) -> np.ndarray:
     """Class-wise NMS: the indices of at most `limit` boxes, best first. Boxes with the label -1 are padding."""
     order = np.argsort(-scores, kind="stable")

@@ -53,9 +53,7 @@ class SegmentationPlanner(ImagePlanner):
 
         side = max(multiple(min(self.by_effort(160, 192, 448), float(np.median(sizes.min(1))) * scale), 32), 64)
         enlarged = 1 if is_pyramid else scale
-        seen_side = enlarged * self.choose(
-            "augment.crop", round(side / enlarged), "Small crops give more updates."
-        )
+        seen_side = enlarged * self.choose("augment.crop", round(side / enlarged), "Small crops are quick.")
         self.choose_scale(self.by_effort(1.2, 1.25, 1.8))
         if is_pyramid:
             self.choose("model.head_width", self.by_effort(32, 32, 128), "A wider one pays only in a long run.")
