@@ -91,5 +91,5 @@ def checkpoints(recipe: Recipe, scored_splits: Collection[str]) -> hooks.Checkpo
         empty = {name: metric.compute(metric.empty()) for name, metric in recipe.metrics().items()}
         names = ["loss", *flat_values("", empty)]
         require_choice("metric", best, [f"{split}/{name}" for split in scored_splits for name in names])
-    kept = keys.model_dump(include={"keep", "keep_every"}) | {"keep_best": keys.keep_best or 1}
-    return hooks.Checkpoints(best=best, phase=recipe.lifecycle.best_phase, **kept)
+    kept, phase = keys.model_dump(include={"keep", "keep_every"}), recipe.lifecycle.best_phase
+    return hooks.Checkpoints(best=best, phase=phase, keep_best=keys.keep_best or 1, **kept)

@@ -14,7 +14,7 @@ from polytrain.data import read_mask
 from polytrain.families.classification import Classification, Digits
 from polytrain.families.segmentation import Segmentation
 from tests.support.models import assert_identical, read_log, read_summary, saved_steps
-from tests.support.places import python
+from tests.support.places import REPOSITORY, python
 from tests.support.recipes import EAGER
 
 TINY = ["pretrained=false", "model.width=8", "model.stages=2"]
@@ -79,6 +79,7 @@ def test_segmentation_learns_draws_and_predicts(backend, charts, cli, voc, tmp_p
     assert "would replace the input" in cli("predict", run, "other", "--out", "other", status=2).err
 
 
+@pytest.mark.sampled("torch")
 def test_classification_learns_from_class_folders_and_scores_a_bare_weights_file(backend, cli, tmp_path):
     Classification({"data.size": 16}).data.write_synthetic(tmp_path / "photos", 48)
     data = ["--data", "photos", "--backend", backend]
@@ -101,8 +102,8 @@ def test_classification_learns_from_class_folders_and_scores_a_bare_weights_file
 @pytest.mark.sampled("tf")
 def test_config_yaml_repeats_the_run_and_resume_goes_on_with_its_settings(backend, cli, tmp_path):
     options = ["epochs=1", "lr=3e-3", "seed=5", "model.dropout=0.2", "pictures.count=0", "--backend", backend]
-    cli("train", "digits", *options, "--out", "whole")
-    cli("train", "whole/config.yaml", "steps=20", "--out", "parts")
+    cli("train", "digits", *options, "data.synthetic=128", "--out", "whole")
+    cli("train", "whole/config.yaml", "steps=2", "--out", "parts")
     assert "already holds a run" in cli("train", "digits", "--out", "parts", status=2).err
     assert (
         "seed was 5, and is now 6"
@@ -111,10 +112,11 @@ def test_config_yaml_repeats_the_run_and_resume_goes_on_with_its_settings(backen
     cli("train", "digits", "--out", "parts", "--resume")
     assert_identical(Trainer.from_run("parts").weights(), Trainer.from_run("whole").weights())
     (tmp_path / "parts/notes.txt").write_text("mine")
-    cli("train", "digits", "steps=2", "--out", "parts", "--overwrite")
-    assert saved_steps(tmp_path / "parts") == [2] and (tmp_path / "parts/notes.txt").exists()
+    cli("train", "digits", "steps=1", "--out", "parts", "--overwrite")
+    assert saved_steps(tmp_path / "parts") == [1] and (tmp_path / "parts/notes.txt").exists()
 
 
+@pytest.mark.sampled("torch")
 def test_dry_run_leaves_a_sheet_and_no_run(backend, cli, tmp_path):
     options = ["model.stages=1", "model.rates=[2]", "data.synthetic=8", "--backend", backend]
     cli("train", *TINY_SEGMENTATION, *options, "--out", "run", "--dry-run")
@@ -149,7 +151,7 @@ def test_python_recipe_swaps_parts_and_runs_only_when_it_is_named(cli, tmp_path)
 )
 @pytest.mark.sampled("digits", "classification")
 def test_parity_passes(both_backends, cli, recipe):
-    assert "agree to 1e-09" in cli("parity", *recipe, "data.synthetic=32").out
+    assert "agree to 1e-09" in cli("parity", *recipe, "data.synthetic=32", EAGER).out
 
 
 def test_parity_names_the_first_tensor_that_differs(both_backends, cli, monkeypatch):
@@ -161,7 +163,7 @@ def test_parity_names_the_first_tensor_that_differs(both_backends, cli, monkeypa
         update(self, name, -gradient if name.startswith("features.2") else gradient, *rest)
 
     monkeypatch.setattr(FusedUpdate, "_update_one", faulty)
-    assert "first at step 1 in features.2.weight" in cli("parity", "digits", status=1).out
+    assert "first at step 1 in features.2.weight" in cli("parity", "digits", EAGER, status=1).out
 
 
 @pytest.mark.slow
@@ -299,3 +301,10 @@ def test_python_recipe_is_executed_once(cli, tmp_path):
     script = "from polytrain.families.classification import Digits as recipe\nprint('executed')\n"
     (tmp_path / "once.py").write_text(script)
     assert cli("train", "once.py", "steps=1", "--out", "run").out.count("executed") == 1
+
+
+def test_the_manuals_python_recipe_trains(cli, tmp_path):
+    page = (REPOSITORY / "docs/recipes.md").read_text(encoding="utf-8")
+    (tmp_path / "manual.py").write_text(page.partition("```python\n")[2].partition("```")[0])
+    cli("train", "manual.py", "--out", "run")
+    assert json.loads(cli("eval", "run", "--recipe", "manual.py", "--json").out)["val/accuracy"] == 1

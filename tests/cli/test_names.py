@@ -38,6 +38,7 @@ def test_printable_escapes_only_what_a_terminal_would_act_on():
     assert str(PolytrainError(f"{CONTROL} is odd.")) == printable(printable(CONTROL)) + " is odd."
 
 
+@pytest.mark.sampled("torch")
 def test_odd_names_of_classes_files_and_folders_go_through_every_command(backend, charts, shown):
     data, run, rng = Path(LATIN + CONTROL), Path("run" + LATIN + CONTROL), np.random.default_rng(0)
     for label in NAMES:

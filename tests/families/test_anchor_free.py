@@ -16,6 +16,7 @@ from polytrain.families.detection.anchor_free import _cells
 from polytrain.families.detection.mosaic import Mosaic
 from polytrain.families.loading import built_in, load_recipe
 from tests.support.models import assert_identical
+from tests.support.recipes import EAGER
 
 SMALL = {
     "detection": ["data.size=[40,56]", "model.strides=[4,8]", "model.pyramid_width=8", "augment.mosaic=0.7"],
@@ -97,7 +98,10 @@ def test_a_mosaics_boxes_hold_all_of_its_objects():
 
 @pytest.mark.parametrize("name", SMALL)
 def test_the_backends_agree(both_backends, cli, name):
-    assert "agree to 1e-09" in cli("parity", name, *BACKBONE, *SMALL[name], "data.synthetic=4", "steps=2").out
+    assert (
+        "agree to 1e-09"
+        in cli("parity", name, *BACKBONE, *SMALL[name], "data.synthetic=4", "steps=2", EAGER).out
+    )
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_anchors_matches_losses_and_detections_equal_torchvisions(backend, torch
     recipe = load_recipe("detection", settings, {"eval": {"candidates": 50, "max_detections": 40}})
     rng, options = (
         np.random.default_rng(0),
-        {"backend": backend, "precision": "fp64", "progress": False, "device": "cpu"},
+        {"backend": backend, "precision": "fp64", "progress": False, "device": "cpu", "compile": False},
     )
     trainer = Trainer(recipe.network(), loss=recipe.loss(), **options)
     lively = {
@@ -170,7 +170,7 @@ def train(cli, backend, *settings, status=0):
 def test_batch_without_boxes_has_a_finite_loss_and_none_for_boxes(backend):
     training = Training(small_recipe("detection", data__synthetic=8))
     empty = [training.data.data[7]] * 2
-    found = training.trainer(backend=backend, progress=False).fit(empty, steps=1).metrics
+    found = training.trainer(backend=backend, progress=False, compile=False).fit(empty, steps=1).metrics
     assert found["train/loss/boxes"] == 0 and 0 < found["train/loss"] < 1 and found["train/skipped_steps"] == 0
 
 
@@ -193,6 +193,7 @@ def test_anchors_that_fit_few_boxes_are_warned_of():
         Training(small_recipe("detection", data__synthetic=8, model__anchor_sizes=[100, 200]))
 
 
+@pytest.mark.sampled("tf")
 def test_category_ids_with_gaps_are_kept_with_the_run_and_come_back_in_results(backend, cli, tmp_path):
     def change(document):
         for entry in document["categories"] + document["annotations"]:
@@ -213,6 +214,7 @@ def test_category_ids_with_gaps_are_kept_with_the_run_and_come_back_in_results(b
     assert ids <= {1, 7, 90} and ids - {1}
 
 
+@pytest.mark.sampled("torch")
 def test_log_passes_mlperfs_checker(backend, cli, tmp_path):
     pytest.importorskip("mlperf_logging")
     write_data(tmp_path / "data")

@@ -43,6 +43,7 @@ def test_an_absent_class_and_features_that_never_vary_give_finite_weights():
 
 def test_a_new_run_starts_from_the_probe_and_a_resumed_one_does_not(backend, tmp_path, monkeypatch):
     keys = {**SMALL, "backend": backend, "head_init": "linear_probe", "loss.balance": 0.5, "lr": 1e-12}
+    keys |= {"compile": False, "eval.enabled": False}
     recipe = recipe_for(tmp_path, keys | {"steps": 1})
     trainer, samples = Training(recipe).trainer(progress=False), recipe.data.split("train")
     images = np.stack([recipe.predictor.prepare_image(sample.image) for sample in samples])

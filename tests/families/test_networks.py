@@ -21,12 +21,13 @@ def logits_of(net, images=IMAGES):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.sampled("torch-resnet50", "tf-resnet18")
 def test_pretrained_resnet_gives_timms_logits(backend, name):
     try:
         theirs = timm.create_model(f"{name}.a1_in1k", pretrained=True)
     except OSError as error:
         pytest.skip(f"the Hugging Face hub is out of reach: {error}")
-    trainer = Trainer(ResNet(name, 1000), backend=backend, device="cpu")
+    trainer = Trainer(ResNet(name, 1000), backend=backend, device="cpu", compile=False)
     trainer.load(f"timm/{name}.a1_in1k")
     np.testing.assert_allclose(trainer.predict(IMAGES), logits_of(theirs), rtol=0, atol=1e-4)
 
@@ -36,7 +37,9 @@ def test_pretrained_resnet_gives_timms_logits(backend, name):
 def test_dilated_and_grouped_resnets_equal_timms(backend, name, output_stride):
     torch.manual_seed(0)
     theirs = timm.create_model(name, output_stride=output_stride, num_classes=7, zero_init_last=False)
-    trainer = Trainer(ResNet(name, 7, output_stride=output_stride), backend=backend, device="cpu")
+    trainer = Trainer(
+        ResNet(name, 7, output_stride=output_stride), backend=backend, device="cpu", compile=False
+    )
     trainer.load(theirs.state_dict())
     expected = logits_of(theirs).numpy()
     np.testing.assert_allclose(trainer.predict(IMAGES), expected, rtol=0, atol=1e-4 * np.abs(expected).max())

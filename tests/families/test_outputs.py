@@ -32,6 +32,7 @@ def test_readers_pass_over_a_run_below_the_data(cli, name, monkeypatch):
         "steps=0",
         "batch_size=2",
         "pictures.count=1",
+        "eval.max_batches=1",
     )
     for source in inputs[:2]:
         Path("out/x", source.name).write_bytes(source.read_bytes())

@@ -319,3 +319,11 @@ def test_advice_names_each_finding_with_a_command_that_runs(cli, tmp_path):
     for line in lines[1::2]:
         cli("plan", *shlex.split(line)[2:])
     assert given([0.2, 0.6, 0.55, 0.6], 0.5) == lines[4:]
+
+
+def test_a_bare_weights_file_is_planned_as_its_run_was(cli, tmp_path):
+    keys = ["--data", boxed(tmp_path / "data", 64, 20), "model.stages=2", "pretrained=false"]
+    cli("train", "detection", *keys, "steps=1", "eval.enabled=false", "eval.average_decay=null", "--out", "run")
+    Path("bare.safetensors").write_bytes(next(Path("run").rglob("weights.safetensors")).read_bytes())
+    bare = cli("eval", "bare.safetensors", "--recipe", "detection", *keys)
+    assert "holds no settings" in bare.err and bare.out == cli("eval", "run").out

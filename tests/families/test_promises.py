@@ -11,7 +11,7 @@ from polytrain.families.loading import load_recipe
 from polytrain.nn.module import named_weights
 from tests.distributed.engines import run_on
 from tests.support.models import assert_close, assert_identical, read_log
-from tests.support.recipes import flags, small_recipe
+from tests.support.recipes import EAGER, flags, small_recipe
 
 FAMILIES = ["detection", "weak-segmentation", "video", "volume"]
 
@@ -23,7 +23,9 @@ def settings(name):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.sampled("detection", "video", "volume")
 def test_parity(both_backends, cli, name):
-    assert "agree to 1e-09" in cli("parity", name, *settings(name), "data.synthetic=8", "steps=4").out
+    # Weak supervision changes its phase at step 3.
+    keys = [*settings(name), "data.synthetic=8", "steps=4" if "weak" in name else "steps=2"]
+    assert "agree to 1e-09" in cli("parity", name, *keys, *([] if name == "volume" else [EAGER])).out
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -98,6 +98,7 @@ def test_any_orientation_gives_the_same_input(tmp_path, codes, preparation):
     )
 
 
+@pytest.mark.sampled("torch")
 def test_prediction_has_its_sources_shape_and_affine(backend, cli, tmp_path):
     cli(
         "train", "volume", *flags("volume"), "data.synthetic=4", "steps=2", "--out", "run", "--backend", backend
@@ -124,6 +125,7 @@ def test_label_on_another_grid_is_an_error(tmp_path, shape, affine, message):
         Volumes(tmp_path, val_share=0)[0]
 
 
+@pytest.mark.sampled("torch")
 def test_damaged_volume_stops_the_run_or_is_skipped_and_counted(backend, cli, tmp_path):
     small_recipe("volume").data.write_synthetic(tmp_path / "data", 4)
     file = tmp_path / "data/train/images/train00001.nii.gz"
@@ -152,6 +154,7 @@ def test_damaged_volume_stops_the_run_or_is_skipped_and_counted(backend, cli, tm
         {"model__predict_slice": True, "augment__crop": [3, 8, 8]},
     ],
 )
+@pytest.mark.sampled("torch-settings0", "tf-settings1")
 def test_binary_and_single_slice_networks_learn(backend, settings):
     training = Training(
         small_recipe("volume", data__synthetic=8, data__binary=True, model__width=4, lr=0.03, **settings)

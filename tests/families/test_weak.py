@@ -73,6 +73,7 @@ def test_loss_and_average_precision_equal_their_formulas(backend):
     assert ranked["map"] == pytest.approx(average_precision_score(tags[:, 1:], scores), abs=1e-12)
 
 
+@pytest.mark.sampled("torch")
 def test_trains_to_the_same_weights_without_training_masks_and_picks_the_best_after_the_switch(
     backend, tmp_path
 ):

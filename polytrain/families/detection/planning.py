@@ -79,8 +79,8 @@ class DetectionPlanner(ImagePlanner):
         labels = np.concatenate([labels for _, labels, _ in images])
         # Each class weighs the same, as in the scores.
         weights = 1 / np.bincount(labels)[labels]
-        shares = np.quantile(np.concatenate(sides), [0.2, 0.5, 0.9], weights=weights, method="inverted_cdf")
-        shares = [max(share, 1e-4) for share in shares.tolist()]
+        found = np.quantile(np.concatenate(sides), [0.2, 0.5, 0.9], weights=weights, method="inverted_cdf")
+        shares = [max(share, 1e-4) for share in found.tolist()]
         self.describe_classes("object")
         self.facts.append(f"{counts.mean():.1f} objects an image, and at most {counts.max()}")
         self.facts.append(f"objects of mostly {shares[0]:.1%} to {shares[2]:.1%} of an image's longer side")
