@@ -105,9 +105,9 @@ class Trainer:
         self,
         model: object,
         *,
-        loss: Loss | Callable[[Tree, Tree], Any] | None = None,
+        loss: Loss | Callable[[Tree, Tree], Tree] | None = None,
         optimizer: object = None,
-        step: Callable[[Any, Tree, Tree], Any] | None = None,
+        step: Callable[[Tree, Tree, Tree], Iterable[tuple[str, Tree]]] | None = None,
         metrics: Mapping[str, Metric] | object = None,
         backend: str | None = None,
         out: Location | None = None,
@@ -359,7 +359,7 @@ class Trainer:
 
     def load(
         self,
-        source: Location | Mapping[str, Any] | Checkpoint,
+        source: Location | Mapping[str, Tree] | Checkpoint,
         strict: bool = True,
         *,
         strip_prefix: str = "",
@@ -402,7 +402,7 @@ class Trainer:
         example: Tree = None,
         classes: Sequence[str] | None = None,
         end_to_end: bool = False,
-        **facts: Any,
+        **facts: object,
     ) -> None:
         """Write the model as a file that runs without polytrain, for any batch size.
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from polytrain.data.loading.source import Reading, ReplicaLayout
 from polytrain.data.sources import open_source
 from polytrain.errors import require_count, require_number
-from polytrain.hooks.base import AveragedWeights, Hook
+from polytrain.hooks.base import AveragedWeights, Hook, HookState
 from polytrain.state import Report, RunState
 from polytrain.step.capabilities import Average
 from polytrain.step.defaults import require
@@ -77,11 +76,11 @@ class MovingAverage(Hook):
         if self._trained:
             self.cancel_eval(self._state)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> HookState:
         average = self._restored or (self._average.read() if self._average else {})
         return {"updates": self._updates, "averaged_weights": AveragedWeights(average)}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: HookState) -> None:
         self._updates = saved["updates"]
         self._restored = saved["averaged_weights"]
         # It follows one model's tensors, and the next Trainer may have another.

@@ -12,6 +12,9 @@ from polytrain.state import Report, RunState
 from polytrain.storage.paths import Location
 from polytrain.utils.durations import Duration
 
+HookState = dict[str, Any]
+"""Numbers, text, NumPy arrays, and lists and dicts of them."""
+
 
 class AveragedWeights(dict[str, np.ndarray]):
     """Arrays by weight name, which stand in for the trained weights in checkpoints and once `fit` has ended.
@@ -130,12 +133,12 @@ class Hook:
     def close(self) -> None:
         """Is called last, however the run ended. Release here what `on_start` acquired."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> HookState:
         """Returns the state to keep in checkpoints: numbers, text, NumPy arrays, and lists and dicts of them.
 
         A value that is an `AveragedWeights` stands in for the model's own weights in the run's result.
         """
         return {}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: HookState) -> None:
         """Restores the state from `saved`, which is what `state_dict` once returned."""

@@ -6,7 +6,7 @@ from types import EllipsisType
 from typing import Any
 
 from polytrain.errors import require_count
-from polytrain.hooks.base import Hook
+from polytrain.hooks.base import Hook, HookState
 from polytrain.hooks.watch import Watch
 from polytrain.state import RunState
 
@@ -67,10 +67,10 @@ class Checkpoints(Hook):
         """The step of the best checkpoint so far, or None if there is none."""
         return self.retention.best_step
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> HookState:
         return self.retention.state_dict()
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: HookState) -> None:
         self.retention.load_state_dict(saved)
 
 
@@ -139,7 +139,7 @@ class Retention:
     def protected(self) -> set[int]:
         return {*self._permanent, *self.best_steps()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> HookState:
         return {
             "metric": self.watch.metric if self.watch else None,
             "best": self._best,
@@ -150,7 +150,7 @@ class Retention:
             "options": self.options,
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: HookState) -> None:
         self._permanent, self._scheduled = [*saved["permanent"]], saved["scheduled"]
         self._stoppers_best, self._earlier = dict(saved["stoppers_best"]), saved["options"]
         self.options = _DEFAULTS | (self._earlier or {}) | self._given

@@ -3,10 +3,9 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from polytrain.errors import PolytrainError, require_count, require_number
-from polytrain.hooks.base import Hook
+from polytrain.hooks.base import Hook, HookState
 from polytrain.hooks.watch import Watch
 from polytrain.state import Report, RunState
 from polytrain.utils import durations
@@ -97,10 +96,10 @@ class EarlyStopping(Hook):
         else:
             self._stale += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> HookState:
         return {"metric": self.watch.metric, "best": self._best, "stale": self._stale, "mode": self._counted_as}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: HookState) -> None:
         if saved["metric"] == self.watch.metric:
             self._best, self._stale, self._counted_as = saved["best"], saved["stale"], saved["mode"]
 

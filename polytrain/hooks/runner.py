@@ -6,22 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from polytrain.distributed.cancellation import Cancelled
 from polytrain.errors import PolytrainError
-from polytrain.hooks.base import AveragedWeights, Hook
+from polytrain.hooks.base import AveragedWeights, Hook, HookState
 from polytrain.state import Report, RunState
 from polytrain.utils.durations import Interval
 from polytrain.utils.origins import is_polytrains
 
 H = TypeVar("H", bound=Hook)
-HookStates = dict[str, dict[str, Any]]
+HookStates = dict[str, HookState]
 
 # By a hook's id: its first state, and the runs that it has served. A hook may give all its attributes as its state.
-_uses: dict[int, tuple[dict[str, Any], list[weakref.ref[RunState]]]] = {}
+_uses: dict[int, tuple[HookState, list[weakref.ref[RunState]]]] = {}
 
 
 class HookRunner:

@@ -13,7 +13,7 @@ from polytrain.distributed import watchdog
 from polytrain.distributed.replicas import share_buffers, share_start
 from polytrain.errors import without_credentials
 from polytrain.evaluation.data_sources import open_data
-from polytrain.hooks.base import FitOptions, Hook
+from polytrain.hooks.base import FitOptions, Hook, HookState
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.guards import HangGuard
 from polytrain.hooks.runner import HookRunner, averaged_weights, find, replace_averaged
@@ -45,7 +45,7 @@ class Run:
         """A batch of the inputs that `fit` or `predict` last had."""
         self.last_plan: FitPlan | None = None
         self.checkpoints: Checkpoints | None = None
-        self.unfinished_evaluation: dict[str, Any] = {}
+        self.unfinished_evaluation: HookState = {}
         self.starts: set[RunStart] = set()
         """The starts in the run's folder that this Trainer made, or went on from."""
         self._trained: dict[str, np.ndarray] = {}

@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from polytrain.distributed.cancellation import NEVER, Cancellation, Cancelled
 from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, RunFailed
 from polytrain.evaluation import preflight, scoring, tally
-from polytrain.hooks.base import Hook
+from polytrain.hooks.base import Hook, HookState
 from polytrain.hooks.runner import HookRunner
 from polytrain.loop.logger import Scores
 from polytrain.loop.plan import FitPlan
@@ -132,14 +132,14 @@ class Evaluations(Hook):
 
     def _score(self, phase: str | None) -> tuple[Scores, tally.Deferred]:
         run = self._run
-        values: dict[str, Any] = {}
+        values: Scores = {}
         jobs: tally.Deferred = {}
         for name, source in self._plan.validation.items():
             deferred: tally.Deferred = {}
             scores = scoring.evaluate(
                 run.strategy, run.program, source, phase, self._checks[name], deferred, run.state.cancellation
             )
-            values |= {f"{name}/{key}": score for key, score in scores.items()}
+            values = {**values, **{f"{name}/{key}": score for key, score in scores.items()}}
             jobs |= {f"{name}/{key}".removesuffix("/"): job for key, job in deferred.items()}
         return values, jobs
 
@@ -210,11 +210,11 @@ class Evaluations(Hook):
     def close(self) -> None:
         self._run.unfinished_evaluation = self.state_dict()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> HookState:
         unscored = self._unscored and self._unscored._asdict()
         return {"missed": self._missed, "unscored": unscored} if self.is_unfinished else {}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: HookState) -> None:
         self._missed = saved.get("missed")
         unscored = saved.get("unscored") if self._plan.validation else None
         self._unscored = _Evaluated(**unscored) if unscored else None

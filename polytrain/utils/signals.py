@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from polytrain.utils.origins import package_of
+
 
 def known(*names: str) -> list[signal.Signals]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
@@ -21,7 +23,7 @@ class Interrupted(SystemExit):
 
 
 def is_submitits(handler: object) -> bool:
-    return str(getattr(handler, "__module__", "")).startswith("submitit.")
+    return package_of(handler) == "submitit"
 
 
 @contextmanager

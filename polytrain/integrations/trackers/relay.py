@@ -26,6 +26,7 @@ from polytrain.metrics.figures import Matrix
 from polytrain.state import RunState
 from polytrain.trackers.base import Tracker
 from polytrain.trackers.plots import DrawsMatrices
+from polytrain.utils.origins import package_of
 
 SILENCE_SECONDS = 10.0
 """How long the end of a run waits for a server that gives no sign of life."""
@@ -266,4 +267,4 @@ class _AnythingOf:
     def __call__(self) -> None: ...
 
     def __eq__(self, other: object) -> bool:
-        return str(getattr(other, "__module__", "")).partition(".")[0] == self._package
+        return package_of(other) == self._package
