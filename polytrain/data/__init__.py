@@ -6,14 +6,12 @@ from polytrain.utils.lazy import names_of
 
 if TYPE_CHECKING:
     from polytrain.data import transforms
-    from polytrain.data.datasets.boxed_images import BoxedImages
+    from polytrain.data.datasets.annotated_images import BoxedImages, OutlinedImages
     from polytrain.data.datasets.class_folders import ClassFolders
     from polytrain.data.datasets.listed_images import ListedImages
     from polytrain.data.datasets.masked_images import MaskedImages
-    from polytrain.data.datasets.outlined_images import OutlinedImages
-    from polytrain.data.datasets.tagged_images import TaggedImages
     from polytrain.data.datasets.videos import Videos
-    from polytrain.data.datasets.voc import VOCSegmentation
+    from polytrain.data.datasets.voc import TaggedImages, VOCSegmentation
     from polytrain.data.datasets.volumes import Volumes
     from polytrain.data.io.images import read_image, read_mask
     from polytrain.data.loading.loader import Loader, Subset
@@ -41,7 +39,7 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
-    "BoxedImages": "datasets.boxed_images",
+    "BoxedImages": "datasets.annotated_images",
     "ClassFolders": "datasets.class_folders",
     "Loader": "loading.loader",
     "Subset": "loading.loader",
@@ -49,10 +47,10 @@ _DEFINED_IN = {
     "read_mask": "io.images",
     "ListedImages": "datasets.listed_images",
     "MaskedImages": "datasets.masked_images",
-    "OutlinedImages": "datasets.outlined_images",
+    "OutlinedImages": "datasets.annotated_images",
     "Sample": "samples",
     "Transformed": "samples",
-    "TaggedImages": "datasets.tagged_images",
+    "TaggedImages": "datasets.voc",
     "Videos": "datasets.videos",
     "VOCSegmentation": "datasets.voc",
     "Volumes": "datasets.volumes",

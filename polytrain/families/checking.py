@@ -36,12 +36,12 @@ class DataCheck:
         self._others: list[str] = []
         self._notes: list[str] = []
         self._seen: dict[bytes, tuple[str, str]] = {}
-        self._copies = self._data.kept_split.copies = {}
+        self._data.kept_split.shows_copies = True
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PolytrainWarning)
             self._check_all()
         self._notes += [str(warning.message) for warning in caught if warning.category is PolytrainWarning]
-        self._notes += [sentence for sentence in self._copies.values() if sentence not in self._others]
+
         self.problems = list(dict.fromkeys(self.stopping + self._others))
         self.notes = list(dict.fromkeys(self._notes))
 
@@ -79,8 +79,7 @@ class DataCheck:
                 continue
             other_split, other = self._seen.setdefault(found[0], (split, name))
             if other_split != split:
-                advice = f"{name} in {split} is the same as {other} in {other_split}. Take one out."
-                self._others.append(self._copies.get(name, advice))
+                self._others.append(f"{name} in {split} is the same as {other} in {other_split}. Take one out.")
             for label, count in found[1]:
                 counts[self.classes[label]] += count
             good.append(index)

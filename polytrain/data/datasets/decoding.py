@@ -1,12 +1,11 @@
 """Decodes videos and folders of frames at a small size, and keeps the result on disk."""
 
-import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +18,7 @@ from polytrain.data.listing.folders import find_files
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.images import resize
 from polytrain.errors import DamagedFile, PolytrainError
+from polytrain.storage.paths import Location
 from polytrain.utils.caches import cache_folder
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class FrameCache:
     the folder cannot be written, videos are decoded at each use.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None, limit: float) -> None:
+    def __init__(self, folder: Location | None, limit: float) -> None:
         self.folder = Path(folder or cache_folder("videos")).expanduser()
         self._room = limit
         with suppress(OSError):
@@ -136,16 +136,15 @@ class FrameCache:
         self._entries: dict[tuple[Path, int], Path] = {}
 
     def read(self, path: Path, side: int) -> np.ndarray:
-        if (path, side) not in self._entries:
-            self._entries[path, side] = self._entry(path, side)
-        entry = self._entries[path, side]
+        if (entry := self._entries.get((path, side))) is None:
+            entry = self._entries[path, side] = self._entry(path, side)
         with suppress(OSError, ValueError, EOFError):
             return np.load(entry, mmap_mode="r")
         frames = decode(path, side)
         if frames.nbytes <= self._room:
             self._room -= frames.nbytes
             with suppress(OSError):
-                _replace(entry, frames)
+                _save(entry, frames)
         return frames
 
     def _entry(self, path: Path, side: int) -> Path:
@@ -157,14 +156,11 @@ class FrameCache:
         return self.folder / digest(str(path.resolve()), str(side)) / f"{digest(str(stamps))}.npy"
 
 
-def _replace(entry: Path, frames: np.ndarray) -> None:
+def _save(entry: Path, frames: np.ndarray) -> None:
+    """Several threads and processes may write one entry at the same time."""
     entry.parent.mkdir(parents=True, exist_ok=True)
-    partial = entry.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-    try:
-        with partial.open("wb") as stream:
-            np.save(stream, frames)
+    with TemporaryDirectory(dir=entry.parent) as scratch:
+        np.save(partial := Path(scratch, entry.name), frames)
         for outdated in {*entry.parent.glob("*.npy")} - {entry}:
             outdated.unlink()
         partial.replace(entry)
-    finally:
-        partial.unlink(missing_ok=True)

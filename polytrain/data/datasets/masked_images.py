@@ -100,15 +100,11 @@ class MaskedImages(ImagesWithMasks):
             changes = {value: coding.remap.get(label, label) for value, label in city_values.items()}
             self.coding = MaskCoding(ignore_index, None, changes or coding.remap)
             self.classes = list(classes or cityscapes.CLASSES.values())
-        strata = partial(rarest_labels, map(self._labels_in, masks))
+        strata = partial(
+            rarest_labels, (self.coding.labels_in(mask, context) - {ignore_index} for mask in masks)
+        )
         chosen, self.is_split_made = select(listed, split, val_share, context, strata)
         self._set_pairs([(sample.file, sample.label) for sample in chosen])
-
-    def _labels_in(self, mask: Path) -> np.ndarray:
-        try:
-            return np.setdiff1d(self.coding.values(mask), [self.coding.ignore_index])
-        except PolytrainError:
-            return np.zeros(0, int)
 
 
 def _from_tables(given: Path, root: Path, context: DataContext) -> list[Listed[Path, Path]]:

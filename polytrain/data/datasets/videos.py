@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from polytrain.data.datasets.base import FolderReader
+from polytrain.data.datasets.base import FileReader
 from polytrain.data.datasets.decoding import VIDEO_SUFFIXES, FrameCache, first_frame
 from polytrain.data.formats.sample_tables import require_distinct
 from polytrain.data.io.documents import class_name, read_lines, same_spelling
 from polytrain.data.listing import splits
 from polytrain.data.listing.context import DataContext, recipe_context
-from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest
+from polytrain.data.listing.fingerprints import digest
 from polytrain.data.listing.folders import find_files, require_folder
 from polytrain.data.listing.selection import Listed, select
 from polytrain.data.samples import Sample
@@ -27,7 +27,7 @@ def find_videos(folder: Path, context: DataContext | None = None) -> list[Path]:
     return videos or list(dict.fromkeys(path.parent for path in find_files(folder, context=context)))
 
 
-class Videos(FolderReader):
+class Videos(FileReader):
     """Reads labelled videos, as a sequence of `Sample`s whose `image` holds all frames of one.
 
     The attribute `classes` holds the names of the classes.
@@ -56,7 +56,8 @@ class Videos(FolderReader):
         val_share: float = 0.2,
         cache: FrameCache | None = None,
     ) -> None:
-        root, context, listed = require_folder(root), recipe_context(), []
+        super().__init__(context := recipe_context())
+        root, listed = require_folder(root), []
         for path in (path for path in find_videos(root, context) if root not in (path, path.parent)):
             inner = path.relative_to(root)
             part, group = splits.split_named_in(inner.parent.parent), splits.source_of(inner.as_posix())
@@ -89,16 +90,13 @@ class Videos(FolderReader):
         self.paths = [sample.file for sample in chosen]
         self.labels = [label_of[sample.label] for sample in chosen]
         self.names = [path.relative_to(root).as_posix() for path in self.paths]
-        self.side, self.cache, self._file_cache = side, cache or FrameCache(None, 0), context.cache
-
-    def __len__(self) -> int:
-        return len(self.paths)
+        self.side, self.cache = side, cache or FrameCache(None, 0)
 
     def __getitem__(self, index: int) -> Sample:
         return Sample(self.cache.read(self.paths[index], self.side), self.labels[index])
 
-    def fingerprint(self, index: int) -> Fingerprint:
-        return Fingerprint(file_digest(self.paths[index], self._file_cache), digest(str(self.labels[index])))
+    def _label_digest(self, index: int) -> str:
+        return digest(str(self.labels[index]))
 
     def video_file(self, index: int) -> Path:
         """Returns the file, or the folder of frames, of the video at `index`."""

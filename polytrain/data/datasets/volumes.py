@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from polytrain.data.datasets.base import FolderReader
 from polytrain.data.formats import volume_files
 from polytrain.data.formats.pairing import is_decathlon_test
 from polytrain.data.formats.volume_files import IGNORED, MOST_CLASSES, ListedVolume, RawVolume, RecordCase
@@ -22,7 +21,7 @@ from polytrain.storage.paths import AnyPath, Location
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped
 
 
-class Volumes(FolderReader):
+class Volumes:
     """Reads volumes with their masks, as a sequence of `Sample`s with a `mask`.
 
     The attribute `classes` holds the names of the classes: those in `class_names.txt` or `dataset.json`, or
@@ -123,6 +122,7 @@ class Volumes(FolderReader):
         return sample
 
     def fingerprint(self, index: int) -> Fingerprint:
+        """Returns digests of the sample at `index`, by which a run knows it after its files were renamed."""
         return self.entries[index].fingerprint()
 
     def preview(self, index: int) -> bytes:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from polytrain.data.formats import shapes
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations
-from polytrain.data.formats.box_tables import read_box_tables
+from polytrain.data.formats.boxes import read_box_tables, read_voc_xml
 from polytrain.data.formats.coco import is_results_file, read_coco
-from polytrain.data.formats.voc_xml import read_voc_xml
 from polytrain.data.formats.yolo import read_yolo
 from polytrain.data.io.documents import read_lines
 from polytrain.data.listing.context import DataContext

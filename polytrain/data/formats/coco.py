@@ -10,9 +10,9 @@ import numpy as np
 
 from polytrain.data.formats import outlines
 from polytrain.data.formats.annotations import AnnotatedImage, Annotations, Detections, Objects, parsing
-from polytrain.data.io.documents import any_path, read_json, same_spelling
+from polytrain.data.io.documents import read_json, same_spelling
 from polytrain.errors import PolytrainError, listing
-from polytrain.storage.paths import replace_text
+from polytrain.storage.paths import replace_text, starts_with
 
 _JsonObject = dict[str, Any]
 
@@ -114,7 +114,7 @@ def read_results(path: Path, truth: Annotations) -> list[Detections]:
 
 def is_results_file(path: Path) -> bool:
     """Whether it starts as `write_results` leaves one."""
-    return any_path(path).read(16).startswith((b"[]", b'[{"image_id": '))
+    return starts_with(path, rb'\[(\]|\{"image_id": )')
 
 
 def write_results(
@@ -126,5 +126,4 @@ def write_results(
         for keys, detections in found
         for box, score, label in zip(*(part.tolist() for part in detections), strict=True)
     ]
-    path.parent.mkdir(parents=True, exist_ok=True)
     replace_text(path, json.dumps(entries))

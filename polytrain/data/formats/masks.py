@@ -1,9 +1,8 @@
 """Turns what a mask's file holds into labels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,11 @@ import numpy as np
 from polytrain.data.formats.legends import ADE20K, Legend, find_legend, shifted_classes
 from polytrain.data.io.images import JPEG_SUFFIXES, Colours, read_mask
 from polytrain.data.listing.context import SAME_CLASSES, DataContext
+from polytrain.data.listing.fingerprints import digest
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped
 
 _WHITE = 255
-_HAS_OBJECTS, _HAS_WHITE = 1, 2
 _MOST_SHOWN_VALUES = 8
 _MOST_NUMBERED_CLASSES = 255
 
@@ -67,17 +66,29 @@ class MaskCoding:
             changes = {value: label for value, label in {**self.remap, **values}.items() if value != label}
             coding = replace(self, colours=self.colours or legend.colours, remap=changes)
             classes = classes or legend.classes
-        if not coding.remap and coding._is_black_and_white(masks):
+        if not coding.remap and not coding.colours and coding._is_black_and_white(masks, context):
             if classes is not None and len(classes) != 2:
                 raise PolytrainError(
                     f"The masks in {root} hold only 0 and 255, and there are {len(classes)} classes. Say what 255 is, "
                     "such as data.remap={255: 1}."
                 )
             return replace(coding, remap={_WHITE: 1}), list(classes or ("background", "foreground"))
-        found = list(classes or default or coding._numbered(masks))
+        found = list(classes or default or coding._numbered(masks, context))
         if not (coding.remap or self.remap or coding.colours) and coding.ignore_index == _WHITE:
             coding._require_one_coding(masks, context)
         return coding, found
+
+    def labels_in(self, path: Path, context: DataContext) -> set[int]:
+        """Nothing, for a faulty file. That is reported, or skipped, when it is read as a sample."""
+
+        def read() -> bytes:
+            mask = self.values(path).ravel()
+            found = np.flatnonzero(np.bincount(mask)) if mask.dtype == np.uint8 else np.unique(mask)
+            return found.astype("<i4").tobytes()
+
+        with suppress(PolytrainError):
+            return set(np.frombuffer(context.cache.get(digest(repr(self)), path, read), "<i4").tolist())
+        return set()
 
     def _legend(
         self, root: Path, classes: Sequence[str] | None, may_overrule: bool, context: DataContext
@@ -102,40 +113,27 @@ class MaskCoding:
 
     def _require_one_coding(self, masks: Sequence[Path], context: DataContext) -> None:
         """Where 255 marks pixels to ignore, some mask has it beside an object."""
-        examples: dict[int, Path] = {}
+        examples: dict[str, Path] = {}
         for path in masks:
-            examples.setdefault(context.cache.get("marks", path, partial(self._marks, path))[0], path)
-            if _HAS_OBJECTS | _HAS_WHITE in examples:
+            objects = (labels := self.labels_in(path, context)) - {0, _WHITE}
+            if objects and _WHITE in labels:
                 return
-        if {_HAS_OBJECTS, _HAS_WHITE} <= examples.keys():
+            examples.setdefault("numbered" if objects else "white" if labels == {0, _WHITE} else "blank", path)
+        if (white := examples.get("white")) and (numbered := examples.get("numbered")):
             raise PolytrainError(
-                f"{examples[_HAS_WHITE]} holds only 0 and 255, while masks such as {examples[_HAS_OBJECTS]} number their "
-                "objects from 1. If 255 marks objects too, set 'data.remap={255: 1}'. If it marks pixels to ignore, set "
-                "'data.remap={255: 255}'."
+                f"{white} holds only 0 and 255, while masks such as {numbered} number their objects from 1. If 255 marks "
+                "objects too, set 'data.remap={255: 1}'. If it marks pixels to ignore, set 'data.remap={255: 255}'."
             )
 
-    def _marks(self, path: Path) -> bytes:
-        with suppress(PolytrainError):  # reported, or skipped, when it is read as a sample
-            is_white = (mask := self.values(path)) == _WHITE
-            # A mask of nothing but 255 is an image that was not labelled.
-            if not is_white.all():
-                return bytes([_HAS_OBJECTS * bool(mask[~is_white].any()) + _HAS_WHITE * bool(is_white.any())])
-        return b"\0"
-
-    def _labels_in(self, masks: Sequence[Path]) -> Iterator[set[int]]:
-        for path in masks:
-            with suppress(PolytrainError):  # reported, or skipped, when it is read as a sample
-                yield set(np.unique(self.values(path)).tolist())
-
-    def _is_black_and_white(self, masks: Sequence[Path]) -> bool:
+    def _is_black_and_white(self, masks: Sequence[Path], context: DataContext) -> bool:
         seen: set[int] = set()
-        for labels in self._labels_in(masks if self.colours is None else ()):
-            if not (seen := seen | labels) <= {0, _WHITE}:
+        for path in masks:
+            if not (seen := seen | self.labels_in(path, context)) <= {0, _WHITE}:
                 return False
         return len(seen) == 2
 
-    def _numbered(self, masks: Sequence[Path]) -> list[str]:
-        values = sorted(set().union(*self._labels_in(masks)) - {0})
+    def _numbered(self, masks: Sequence[Path], context: DataContext) -> list[str]:
+        values = sorted({label for path in masks for label in self.labels_in(path, context)} - {0})
         labels = [value for value in values if value != self.ignore_index] or [1]
         if labels[-1] >= min(_MOST_NUMBERED_CLASSES, 32 + 2 * len(labels)):
             # Among grey levels, white is one more class.

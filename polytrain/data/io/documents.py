@@ -11,15 +11,11 @@ from xml.etree.ElementTree import Element
 
 from polytrain.data.io.libraries import library
 from polytrain.errors import PolytrainError
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.paths import AnyPath, as_any_path
 
 MOST_LIST_BYTES, MOST_JSON_BYTES, MOST_XML_BYTES, MOST_XML_DEPTH = 2**28, 2**31, 2**24, 32
 
 DataFile = Path | AnyPath
-
-
-def any_path(path: DataFile) -> AnyPath:
-    return path if isinstance(path, AnyPath) else AnyPath(str(path))
 
 
 def same_spelling(name: str) -> str:
@@ -39,7 +35,7 @@ def by_numbers(name: object) -> str:
 
 def _read_bytes(path: DataFile, limit: int, kind: str) -> bytes:
     try:
-        if (file := any_path(path)).size() > limit:
+        if (file := as_any_path(path)).size() > limit:
             raise PolytrainError(f"{path} is over {limit // 2**20:,} MB, the limit for {kind}. Split it.")
         return file.read()
     except OSError as error:

@@ -5,8 +5,9 @@ from typing import Any
 
 import yaml
 
-from polytrain.data.io.documents import DataFile, any_path
+from polytrain.data.io.documents import DataFile
 from polytrain.errors import PolytrainError
+from polytrain.storage.paths import as_any_path
 
 MOST_BYTES, MOST_DEPTH, MOST_ALIASES = 2**20, 16, 16
 
@@ -61,4 +62,4 @@ def is_plain_integer(text: str) -> bool:
 
 
 def read_yaml(path: DataFile) -> Any:
-    return parse_yaml(any_path(path).read(limit=MOST_BYTES + 1), str(path))
+    return parse_yaml(as_any_path(path).read(limit=MOST_BYTES + 1), str(path))

@@ -3,15 +3,15 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polytrain.data.io.documents import any_path
 from polytrain.data.io.libraries import library
 from polytrain.errors import DamagedFile, PolytrainError
+from polytrain.storage.paths import starts_with
 
 SUFFIXES = (".tif", ".tiff")
 _MOST_VALUES = 2**30
@@ -62,9 +62,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, TiffHeader, int | None, int]]:
 
 def is_tiff(path: Path) -> bool:
     """A file may have another format than its name says."""
-    with suppress(OSError):
-        return path.name.lower().endswith(SUFFIXES) and any_path(path).read(2) in (b"II", b"MM")
-    return False
+    return path.name.lower().endswith(SUFFIXES) and starts_with(path, b"II|MM")
 
 
 def header(path: Path) -> TiffHeader:

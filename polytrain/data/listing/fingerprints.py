@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from polytrain.data.io.cache import FileCache
-from polytrain.data.io.documents import DataFile, any_path
+from polytrain.data.io.documents import DataFile
 from polytrain.data.listing.folders import find_files
+from polytrain.storage.paths import as_any_path
 
 _PIECES, _PIECE_BYTES = 4, 2**13
 
@@ -27,7 +28,7 @@ def file_digest(path: DataFile, cache: FileCache | None = None) -> str | None:
     """A folder of frames has those of its first and last. None if the file cannot be read."""
 
     def read() -> bytes:
-        return range_digest(path, 0, any_path(path).size()).encode()
+        return range_digest(path, 0, as_any_path(path).size()).encode()
 
     if isinstance(path, Path) and path.is_dir():
         frames = find_files(path)
@@ -41,7 +42,7 @@ def file_digest(path: DataFile, cache: FileCache | None = None) -> str | None:
 def range_digest(path: DataFile, start: int, size: int) -> str:
     """Of the size and a few evenly spread pieces, as reading a data set whole would take as long as an epoch."""
     pieces = []
-    with any_path(path).reading() as stream:
+    with as_any_path(path).reading() as stream:
         for number in range(_PIECES):
             stream.seek(start + max(size - _PIECE_BYTES, 0) * number // (_PIECES - 1))
             pieces.append(stream.read(min(size, _PIECE_BYTES)))

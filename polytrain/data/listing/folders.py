@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from polytrain.data.io.documents import any_path, same_spelling
+from polytrain.data.io.documents import same_spelling
 from polytrain.data.io.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 from polytrain.data.listing.context import DataContext
 from polytrain.errors import PolytrainError
 from polytrain.runs.folder import CHECKPOINTS, ENVIRONMENT
 from polytrain.storage.contents import RUN, is_output, is_run
-from polytrain.storage.paths import AnyPath, Location
+from polytrain.storage.paths import AnyPath, Location, starts_with
 
 LIST_SUFFIXES = (".csv", ".tsv", ".json", ".xml", ".yaml", ".yml")
 SHEET_ENDING, SHEET_MAKER = "-samples.png", "polytrain sheet"
@@ -63,9 +63,7 @@ def is_hidden(name: str) -> bool:
 
 def is_sheet(path: Path) -> bool:
     """Whether it is a picture of samples that `data check` or a dry run drew."""
-    with suppress(OSError):
-        return SHEET_MAKER.encode() in any_path(path).read(256)
-    return False
+    return starts_with(path, b".{0,256}" + SHEET_MAKER.encode())
 
 
 def are_identical(a: object, b: object) -> bool:

@@ -84,9 +84,9 @@ def hold_out(groups: Sequence[str], strata: Sequence[Hashable], share: float) ->
     return np.array([group in held for group in groups], bool)
 
 
-def rarest_labels(labels: Iterable[np.ndarray]) -> list[int]:
+def rarest_labels(labels: Iterable[Iterable[int]]) -> list[int]:
     """A stratum for samples with several labels each: the one that fewest samples have, or -1."""
-    sets = [set(array.tolist()) for array in labels]
+    sets = [set(map(int, present)) for present in labels]
     counts = Counter(label for present in sets for label in present)
     return [min(present, key=lambda label: (counts[label], label), default=-1) for present in sets]
 

@@ -63,7 +63,7 @@ class EarlierRun:
                 warn(f"Test samples are left out, as {cause} them: {len(names)} ({listing(names, 3)}).")
         return kept
 
-    def require_same_split(self, now: list[SplitEntry], root: str) -> None:
+    def require_same_split(self, now: list[SplitEntry], root: str | None) -> None:
         """For weights without their run, which are scored on a split that is made anew."""
         if not self.summary:
             warn(

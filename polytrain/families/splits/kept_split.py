@@ -36,8 +36,8 @@ class KeptSplit(RecipeFiles):
         self.earlier: EarlierRun | None = None
         self.epoch_length: int | None = None
         """That of a resumed run, once its data is open."""
-        self.copies: dict[str, str] | None = None
-        """A check of the data sets this. Copies then stay in, and it gets a sentence for each, by its held-out name."""
+        self.shows_copies = False
+        """A check of the data sets this. It is then told of copies, which stay in."""
 
     def dataset(self, split: str) -> SampleSet:
         # A recipe's own `dataset` may ask for the other split, or for its classes.
@@ -164,21 +164,15 @@ class KeptSplit(RecipeFiles):
     ) -> Sequence[int]:
         if not (found := finder.among(numbers, others)):
             return numbers
-        pairs = [(finder.pool.name(copy), finder.pool.name(original)) for copy, original in found.items()]
-        example = " is the same as ".join(pairs[0])
+        example = " is the same as ".join(map(finder.pool.name, min(found.items())))
         if self._keeps_copies and side != "test":
-            warn(f"With data.repeats=keep, {len(pairs)} training samples are validated on too: {example}.")
-        elif len(found) == len(numbers):
-            if self._use == "score" or self._owner.config.eval.enabled or side == "test":
-                cause = f"Every sample of the {side} split is in the {other} split too"
-                raise PolytrainError(f"{cause}: {example}. {_WAYS_OUT[side]}.")
-        elif self.copies is not None:
-            for held, trained in (pair[::-1] if side == "train" else pair for pair in pairs):
-                cause = f"{held} in {other if side == 'train' else side} is the same as {trained} in train"
-                self.copies.setdefault(held, f"{cause}. A run leaves out the one in {side}.")
-        else:
-            warn(f"{len(pairs)} samples of the {side} split are left out, as {other} has them too: {example}.")
-            return [number for number in numbers if number not in found]
+            warn(f"With data.repeats=keep, {len(found)} training samples are validated on too: {example}.")
+        elif len(found) < len(numbers):
+            warn(f"{len(found)} samples of the {side} split are left out, as {other} has them too: {example}.")
+            return [number for number in numbers if number not in found or self.shows_copies]
+        elif self._use == "score" or self._owner.config.eval.enabled or side == "test":
+            cause = f"Every sample of the {side} split is in the {other} split too"
+            raise PolytrainError(f"{cause}: {example}. {_WAYS_OUT[side]}.")
         return numbers
 
     def _to_score(

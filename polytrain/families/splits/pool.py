@@ -8,7 +8,8 @@ from typing import TypeGuard
 
 import numpy as np
 
-from polytrain.data.datasets.base import FolderReader
+from polytrain.data import Volumes
+from polytrain.data.datasets.base import FileReader
 from polytrain.data.listing.folders import name_within
 from polytrain.data.listing.splits import source_of
 from polytrain.data.loading.prefetch import prefetch
@@ -19,7 +20,7 @@ from polytrain.families.splits.split_record import SplitEntry
 _CHUNK = 256
 
 
-def is_reader(samples: object) -> TypeGuard[FolderReader]:
+def is_reader(samples: object) -> TypeGuard[FileReader | Volumes]:
     """Whether it is one of polytrain's readers, or a view of one. A recipe's `dataset` may give any sequence."""
     return hasattr(samples, "fingerprint")
 
@@ -52,9 +53,6 @@ class SamplePool:
     def name(self, number: int) -> str:
         return name_of(*self.locate(number))
 
-    def recorded_name(self, number: int) -> str:
-        return name_within(self.name(number), self._folders)
-
     def pick(self, side: str, numbers: Sequence[int], names: Sequence[str] | None = None) -> SampleSet:
         """These samples as one data set, which is that of `side` if they are all of it."""
         if len(numbers) == len(self.sides[side]) and all(map(int.__eq__, numbers, self.sides[side])):
@@ -80,6 +78,6 @@ class SamplePool:
     def __iter__(self) -> Iterator[SplitEntry]:
         for side, numbers in self.sides.items():
             for number in numbers:
-                (content, label), name = self._digests[number], self.recorded_name(number)
+                (content, label), name = self._digests[number], name_within(self.name(number), self._folders)
                 group = self._groups.get(number) or source_of(name)
                 yield SplitEntry(name, side, content.decode() or None, label.decode() or None, group)

@@ -1,22 +1,24 @@
 """Opens a recipe's files under its `data` keys, and says what became of them."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from polytrain.data.datasets.base import ImageReader
 from polytrain.data.datasets.decoding import VIDEO_SUFFIXES
 from polytrain.data.io import images, nifti
 from polytrain.data.io.bands import Bands
 from polytrain.data.io.cache import FileCache
+from polytrain.data.io.tables import Headings
 from polytrain.data.listing import folders, usage
 from polytrain.data.listing.context import DataContext, FaultHandler, ignore_fault, raise_fault
 from polytrain.data.samples import SampleSet
 from polytrain.errors import PolytrainError, warn
+from polytrain.families.common.config import Config, DataKeys, ImageConfig, ImageKeys
 
 _MEDIA = (*images.IMAGE_SUFFIXES, *images.UNREAD_SUFFIXES, *VIDEO_SUFFIXES, *nifti.SUFFIXES)
 _REPORTED = (*_MEDIA, *folders.LIST_SUFFIXES, ".txt", ".mat", ".names")
@@ -26,24 +28,17 @@ T = TypeVar("T")
 
 
 class DataOwner(Protocol):
-    config: Any
-
-    @property
-    def workers(self) -> int: ...
-
-    def dataset(self, split: str) -> SampleSet: ...
+    config: Config
+    workers: int
+    dataset: Callable[[str], SampleSet]
 
 
 class RecipeFiles:
     def __init__(self, owner: DataOwner) -> None:
-        self._owner, self._usage = owner, usage.FileUsage()
+        self._owner, self._data, self._usage = owner, owner.config.data, usage.FileUsage()
         self.on_fault: FaultHandler = raise_fault
         self._opened: dict[str, SampleSet] = {}
         self._opening: DataContext | None = None
-
-    @property
-    def _data(self) -> Any:
-        return self._owner.config.data
 
     @cached_property
     def _cache(self) -> FileCache:
@@ -55,7 +50,7 @@ class RecipeFiles:
         places = [((_folder(self._data) or Path()) / Path(name).expanduser()).absolute() for name in labels]
         if lost := next((path for path in places if not path.exists()), None):
             raise PolytrainError(f"data.labels names {lost}, which does not exist. Give paths within the data.")
-        keys = data.repeats == "keep", data.format, places, data.columns or {}
+        keys = data.repeats == "keep", data.format, places, cast(Headings, data.columns or {})
         return DataContext(*keys, report=self.on_fault, usage=self._usage, cache=self._cache)
 
     def _open(self, split: str, on_fault: FaultHandler | None = None) -> SampleSet:
@@ -93,13 +88,14 @@ class RecipeFiles:
 
     def require_visible(self, paths: Iterable[Path]) -> None:
         """For a run that has chosen RGB by itself. One that was given `data.pixels=rgb` has no `data.dtype`."""
-        if getattr(self._data, "pixels", None) == "rgb" and self._data.dtype == "uint8":
+        if isinstance(data := self._data, ImageKeys) and (data.pixels, data.dtype) == ("rgb", "uint8"):
             for path in paths:
                 images.require_visible(path, self._cache)
 
     def resolve_pixels(self, training: Any, may_change: bool) -> None:
         """Decides from the training images whether they keep their bands, and measures them if so."""
-        data, count = self._data, len(training) if hasattr(training, "image_file") else 0
+        config = cast(ImageConfig, self._owner.config)
+        data, count = config.data, len(training) if hasattr(training, "image_file") else 0
         if data.pixels == "bands" and data.mean is None and not count:
             raise PolytrainError("data.pixels=bands needs one of polytrain's image readers. Leave it out.")
         if data.pixels == "rgb" or (data.pixels == "auto" and not (count and may_change)):
@@ -111,7 +107,8 @@ class RecipeFiles:
                 data.pixels, data.dtype = "rgb", "uint8"
                 return
             bands = Bands.measured(paths)
-            data.dtype, data.mean, data.std = bands.dtype, data.mean or bands.mean, data.std or bands.std
+            data.mean, data.std = data.mean or list(bands.mean), data.std or list(bands.std)
+            data.dtype = bands.dtype
             if data.pixels == "auto":
                 warn(
                     f"The images have {len(bands.mean)} band(s) of {data.dtype}, which are kept, and standardised by the "
@@ -119,20 +116,20 @@ class RecipeFiles:
                 )
         if len(data.mean) != len(data.std):
             raise PolytrainError("data.mean and data.std differ in length. Give a number for each band.")
-        data.pixels, self._owner.config.model.bands = "bands", len(data.mean)
+        data.pixels, config.model.bands = "bands", len(data.mean)
 
 
-def _folder(data: Any) -> Path | None:
+def _folder(data: DataKeys) -> Path | None:
     with suppress(PolytrainError):
         return None if data.root is None or data.synthetic else folders.data_folder(data.root)
     return None
 
 
-def usage_report(data: Any, files: usage.FileUsage) -> usage.UsageReport:
+def usage_report(data: DataKeys, files: usage.FileUsage) -> usage.UsageReport:
     """The layout, and what became of the files. Nothing, for data that polytrain's readers did not open on a disk."""
     if (folder := _folder(data)) is None or files.layout is None:
         return {}
-    elsewhere = Path(getattr(data, "images", None) or folder)
+    elsewhere = Path(data.folders().get("images", folder))
     found = (
         (parent, sorted(name for name in names if name.lower().endswith(_REPORTED)))
         for root in ([folder] if elsewhere.is_relative_to(folder) else [folder, elsewhere])

@@ -1,9 +1,8 @@
 """Decides whether a command keeps a run's recorded split or takes today's, and tells the user what that means."""
 
-from typing import Any
-
 from polytrain.data.listing.context import MissingFile, UnknownClass
 from polytrain.errors import PolytrainError, listing, warn
+from polytrain.families.common.config import Config
 from polytrain.families.splits.earlier_run import EarlierRun
 from polytrain.families.splits.split_changes import Sides, SplitComparison
 from polytrain.families.splits.split_record import SIDES, SplitEntry
@@ -13,7 +12,7 @@ _SPLITTING_KEYS = ("val_share", "keep_groups", "fold", "train_split", "val_split
 
 
 class Reconciler:
-    def __init__(self, run: EarlierRun, config: Any) -> None:
+    def __init__(self, run: EarlierRun, config: Config) -> None:
         self._run, self._data, self._evaluates = run, config.data, config.eval.enabled
         self._skipped: list[PolytrainError] = []
 
@@ -52,7 +51,7 @@ class Reconciler:
             if run.use == "resume" or comparison.is_same_data(["val"], has_same_root or is_runs_data):
                 return self._as_recorded(comparison)
         self.require_no_fault()
-        return self._as_they_are(comparison, comparison.is_made and not keys, bool(keys) or not has_same_root)
+        return self._as_they_are(comparison, comparison.is_made and not keys)
 
     def _as_recorded(self, comparison: SplitComparison) -> tuple[Sides, list[SplitEntry]]:
         run, recorded = self._run, comparison.record.entries
@@ -66,34 +65,26 @@ class Reconciler:
                 "data.split=current to validate on others that were not trained on."
             )
         notes = comparison.changes(sides, trains=run.use == "resume")
-        if run.use == "score" and any(entry.side == "val" for entry in comparison.left_out(sides)):
-            notes.append("data.split=current scores today's validation split, less what was trained on.")
+
         if causes := list(dict.fromkeys(map(str, self._skipped))):
             notes.append(f"Samples are left out for {len(causes)} faults, the first of which is: {causes[0]}")
         if notes:
             warn(
                 f"The data has changed since {run.path} recorded its split, which is kept, with {len(sides['val'])} "
-                f"validation samples. {' '.join(notes)}"
+                f"validation samples. {' '.join(notes)} data.split=current takes today's split."
             )
         return sides, absent
 
     def _as_they_are(
-        self, comparison: SplitComparison, holds_validation: bool, is_asked: bool
+        self, comparison: SplitComparison, holds_validation: bool
     ) -> tuple[Sides, list[SplitEntry]]:
         run, root, sides = self._run, self._data.root, comparison.as_they_are(holds_validation)
         trained = [comparison.now[at].name for at in sides["train"] if comparison.now[at].side == "val"]
-        if trained and not sides["val"] and run.use == "score" and not is_asked:
-            raise PolytrainError(
-                f"{root} holds only samples that {run.path} was trained on, and none of its validation samples. "
-                "Put those back, or give other data as --data."
-            )
         if trained and not sides["val"] and (run.use == "score" or self._evaluates):
-            way_out = "give other data as --data" if run.use == "score" else "set eval.enabled=false"
-            if run.use == "start" and comparison.is_made:
-                way_out += ". If the data has a test split, data.val_share=0 validates on that"
             raise PolytrainError(
-                f"{run.path} was trained on all {len(trained)} validation samples of {root}, so their scores would "
-                f"say nothing about new data. Add a validation split of new samples, or {way_out}."
+                f"{run.path} was trained on all {len(trained)} validation samples of {root}, so their scores would say "
+                "nothing about new data. Put those back that it was validated on, add new ones, or give other data as "
+                "--data. To train, set eval.enabled=false, or validate on a test split with data.val_share=0."
             )
         notes = []
         if run.use != "start":
@@ -109,6 +100,6 @@ class Reconciler:
         return sides, [entry for entry in comparison.absent(sides) if goes_on and entry.side == "train"]
 
 
-def _differs(saved: Any, value: object) -> bool:
+def _differs(saved: str | float, value: object) -> bool:
     """A run's settings are read with their numbers as text."""
     return str(saved) != str(value) and not (isinstance(value, float) and float(saved) == value)

@@ -60,7 +60,8 @@ class SplitComparison:
             if self._is_unchanged(number) or content not in contents["val" if side == "train" else "train"]:
                 sides[side].append(number)
                 contents[side] |= {content} - {None}
-        groups, new = self._sides_of_groups(list(self._matches)), self._new()
+        groups = self._sides_of_groups(list(self._matches))
+        new = [number for number in range(len(self.now)) if number not in self._matches]
         if not self.is_made and all(entry.side == "train" for entry in self._earlier):
             # The run began without its validation files.
             sides["val"] += [number for number in new if self.now[number].side == "val"]
@@ -88,13 +89,6 @@ class SplitComparison:
                 was = "train" if entry.content in self._contents["train"] else groups.get(entry.group)
             sides[was if was == "train" or (was and holds_validation) else entry.side].append(number)
         return sides
-
-    def _new(self) -> list[int]:
-        return [number for number in range(len(self.now)) if number not in self._matches]
-
-    def left_out(self, sides: Sides) -> list[SplitEntry]:
-        used = {number for side in SIDES for number in sides[side]}
-        return [entry for number, entry in enumerate(self.now) if number not in used]
 
     def absent(self, sides: Sides) -> list[SplitEntry]:
         """The recorded samples that `sides` lack, or whose files now hold something else."""
