@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from itertools import islice
 from typing import TypeVar
 
@@ -12,9 +12,9 @@ from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.source import BatchSource
 from polytrain.distributed import progress
 from polytrain.distributed.cancellation import NEVER, Cancellation
-from polytrain.loop.stepping import patience_to_compile
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
 T = TypeVar("T")
@@ -28,6 +28,14 @@ def rounds(source: BatchSource, replicas: int) -> Generator[Round, None, None]:
             yield group
 
 
+def excused_to_compile(
+    strategy: FullStrategy, program: Program, kind: tuple[str, str | None], data: Tree
+) -> AbstractContextManager[None]:
+    """The first call of each kind and shape may compile, which is no hang."""
+    follows_shapes = strategy.processes > 1 and (program.compile or strategy.traces_steps)
+    return progress.excused_at_first((id(program), kind, tree.signature(data) if follows_shapes else None))
+
+
 def run_round(
     strategy: FullStrategy,
     program: Program,
@@ -38,7 +46,7 @@ def run_round(
     """Each numbered shard with its result. Under `accumulate="auto"`, one that is too large comes in parts."""
     shards, auto, plan = [shard for _, shard in group], program.auto_accumulate, program.whole_batch
     ran_out = strategy.is_out_of_memory
-    with patience_to_compile(strategy, program, kind, shards):
+    with excused_to_compile(strategy, program, kind, shards):
         if auto is None:
             done = [(*numbered, result) for numbered, result in zip(group, work(shards), strict=True)]
         elif kind[0] == "evaluate" and plan.evaluates_whole:

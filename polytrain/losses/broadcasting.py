@@ -6,6 +6,7 @@ from polytrain.errors import PolytrainError
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils import tree
+from polytrain.utils.labels import same_but_unit_axes
 from polytrain.utils.tree import Tree
 
 Shape = Sequence[int | None]
@@ -21,7 +22,7 @@ def aligned(outputs: Tree, targets: Tree, loss: str) -> Tensor:
     wanted, found = tuple(outputs.shape), tuple(targets.shape)
     if wanted == found:
         return targets
-    if [size for size in wanted if size != 1] != [size for size in found if size != 1]:
+    if not same_but_unit_axes(wanted, found):
         raise PolytrainError(
             f"{loss} got outputs of shape {wanted} and targets of shape {found}. Reshape the targets to match, as "
             "broadcasting would hide a mistake."

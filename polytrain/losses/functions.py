@@ -155,16 +155,3 @@ def _takes_targets_first(function: Callable[..., Tree]) -> bool | None:
     if first in _OUTPUTS or second in _TARGETS:
         return False
     return True if first in _TARGETS or (first == "y" and second in _OUTPUTS) else None
-
-
-def as_loss(loss: Tree) -> Tree:  # UNTIL loop: trainer.py calls `assemble`
-    from polytrain.losses import adoption
-
-    return None if loss is None else adoption.as_loss(loss)
-
-
-def for_model(loss: Tree, model: Tree, *others: Tree) -> Tree:  # UNTIL loop: trainer.py calls `assemble`
-    from polytrain.step.program import assembly
-
-    conventions = vars(model).get("conventions") if isinstance(model, assembly.NativeModel) else None
-    return assembly._loss_for(assembly.interface_of(model), conventions or Conventions(), loss, *others)

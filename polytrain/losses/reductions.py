@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Literal, NamedTuple
 
-from polytrain import ops
+from polytrain import backends
 from polytrain.losses.base import UNDIVIDED, Count
 from polytrain.losses.counts import Confidence, Counts, Denominator, label_candidates
 from polytrain.nn import sizes
@@ -115,6 +115,6 @@ def _undivided(batch: Tree) -> int:
 def watching(enabled: bool = True) -> Iterator[Reductions]:
     reductions = Reductions()
     with ExitStack() as stack:
-        for adapter in ops._adapters if enabled else ():
-            stack.enter_context(adapter.reporting_reductions(reductions))
+        for backend in backends.imported() if enabled else ():
+            stack.enter_context(backend.tensor_functions().reporting_reductions(reductions))
         yield reductions

@@ -14,7 +14,7 @@ def adopted(metric: object) -> Any:
     return backends.adopt_metric(metric)
 
 
-def as_metrics(given: object, from_logits: bool | None = None) -> Any:
+def as_metrics(given: object, from_logits: bool | None) -> Any:
     """The Trainer's `metrics` by name. What is not understood is returned as it is, for `Program` to refuse.
 
     A metric that is not told whether a single score is a logit takes `from_logits`, which is how the loss reads it.

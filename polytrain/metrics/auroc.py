@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from polytrain import ops
-from polytrain.data.loading.sample_weights import weighed
 from polytrain.errors import PolytrainError
-from polytrain.metrics.confusion import mean_of_seen
+from polytrain.metrics.base import mean_of_seen, weights_like
+from polytrain.metrics.classes import as_indices
 from polytrain.ops import Tensor
-from polytrain.utils.labels import LAST_AXIS, check_label_shape, check_labels
+from polytrain.utils.labels import LAST_AXIS, check_labels, same_but_unit_axes
 
 Batches = list[tuple[np.ndarray, ...]]
 """A table of scores, the labels and any sample weights: one for each row, or one for each score. -1 is ignored."""
@@ -50,22 +50,16 @@ class AUROC:
         self.ignore_index, self.class_axis, self.from_logits = ignore_index, class_axis, from_logits
 
     def reduce(self, outputs: Tensor, targets: Tensor, sample_weight: Tensor = None) -> tuple[Tensor, ...]:
-        ours, theirs = (list(getattr(own, "shape", [])) for own in (outputs, targets))
-        has_flags = bool(ours and theirs) and [n for n in ours[1:] if n != 1] == [
-            n for n in theirs[1:] if n != 1
-        ]
+        ours, theirs = (list(getattr(part, "shape", [])) for part in (outputs, targets))
+        has_flags = bool(ours and theirs) and same_but_unit_axes(ours[1:], theirs[1:])
         if not has_flags:
-            if len(theirs) == len(ours) > 1 and theirs[self.class_axis] == 1:
-                targets = ops.squeeze(targets, self.class_axis)
-            check_label_shape(outputs, targets, self.class_axis, "AUROC")
+            targets = as_indices(outputs, targets, self.class_axis, "AUROC")
         elif ours == theirs and len(ours) > 2 and self.class_axis is LAST_AXIS and ours[-1] > 1:
             raise PolytrainError(
                 f"AUROC got scores and labels of shape {tuple(ours)}, which does not tell where the classes are. Give it "
                 "class_axis, and for two classes give the scores an axis of length 1."
             )
-        parts = [targets]
-        if sample_weight is not None:
-            parts.append(weighed(ops.ones_like(ops.astype(targets, "float64")), sample_weight, "AUROC"))
+        parts = [targets] if sample_weight is None else [targets, weights_like(targets, sample_weight, "AUROC")]
         if not has_flags:
             return self._table(outputs), *(ops.reshape(part, [-1]) for part in parts)
         if ours == theirs and len(ours) > 1:

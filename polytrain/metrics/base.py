@@ -1,10 +1,15 @@
 """What a metric is."""
 
+import math
 from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
-from polytrain.data.loading.sample_weights import TO_DROP, takes_weights
+import numpy as np
+
+from polytrain import ops
+from polytrain.data.loading.sample_weights import TO_DROP, takes_weights, weighed
 from polytrain.errors import PolytrainError
+from polytrain.ops import Tensor
 from polytrain.utils.tree import Part, Tree
 
 
@@ -61,6 +66,22 @@ class Metric(Protocol):
         """Returns the score for `state`: a number, or a dict whose entries are logged as `NAME/KEY`."""
 
 
+class Ratio:
+    """The base of metrics whose state is a total and a count."""
+
+    def empty(self) -> np.ndarray:
+        return np.zeros(2)
+
+    def update(self, state: np.ndarray, reduced: Tree) -> np.ndarray:
+        return state + reduced
+
+    def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return a + b
+
+    def compute(self, state: np.ndarray) -> float:
+        return float(state[0] / state[1]) if state[1] else math.nan
+
+
 class WrappedMetric:
     """The base of what stands in for another library's metric, or for a metric that sees only some parts."""
 
@@ -98,13 +119,20 @@ def reduced_by(metric: Metric, outputs: Tree, targets: Tree, sample_weight: Tree
     if sample_weight is None:
         return metric.reduce(outputs, targets) if hasattr(metric, "reduce") else (outputs, targets)
     if not hasattr(metric, "reduce") or not takes_weights(metric.reduce):
-        raise unweighted_error(metric)
+        raise PolytrainError(
+            f"The data has sample weights, which the metric {getattr(metric, 'name', type(metric).__name__)} does not "
+            "take. Evaluate on data without them, or write a metric with reduce(outputs, targets, "
+            f"sample_weight=None). {TO_DROP}"
+        )
     return metric.reduce(outputs, targets, sample_weight=sample_weight)
 
 
-def unweighted_error(metric: object) -> PolytrainError:
-    return PolytrainError(
-        f"The data has sample weights, which the metric {getattr(metric, 'name', type(metric).__name__)} does not "
-        "take. Evaluate on data without them, or write a metric with reduce(outputs, targets, sample_weight=None). "
-        + TO_DROP
-    )
+def weights_like(x: Tensor, sample_weight: Tree, user: str) -> Tensor:
+    """The weight of each element of `x`, in float64."""
+    return weighed(ops.ones_like(ops.astype(x, "float64")), sample_weight, user)
+
+
+def mean_of_seen(scores: np.ndarray) -> float:
+    """A class that was not seen scores NaN."""
+    seen = scores[~np.isnan(scores)]
+    return float(seen.mean()) if seen.size else math.nan

@@ -1,70 +1,56 @@
 """What all metrics over classes share: the shapes that they take, and one score a row as two classes."""
 
-from typing import Any, NamedTuple
+import numpy as np
 
 from polytrain import ops
-from polytrain.data.loading.sample_weights import weighed
 from polytrain.errors import PolytrainError, warn
-from polytrain.metrics.base import unweighted_error
+from polytrain.metrics.base import weights_like
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
-from polytrain.utils.labels import check_label_shape
+from polytrain.utils.labels import LAST_AXIS, check_label_shape, same_but_unit_axes
+from polytrain.utils.tree import Tree
 
 _THRESHOLDS = {"logits": 0.0, "probabilities": 0.5}
 
 
-class _WithWeights(NamedTuple):
-    reduced: Any
-    weights: Tensor
-    """One for each label."""
-
-
 class OverClasses:
-    """A single score is a logit or a probability, which only all of them together tell. So both readings are counted,
-    in a dict that takes the place of the state, and `compute` chooses.
+    """Its state is an array of counts that add up.
+
+    Single scores are logits or probabilities, which only all of them together tell. So for those, a dict has the counts
+    of both readings, and `compute` chooses.
     """
 
     higher_is_better = True
-    from_logits: bool | None = None
-    ignore_index: int | None
-    class_axis: int
 
-    def empty(self) -> Any:
+    def __init__(
+        self, *, ignore_index: int | None = None, class_axis: int = LAST_AXIS, from_logits: bool | None = None
+    ) -> None:
+        self.ignore_index, self.class_axis, self.from_logits = ignore_index, class_axis, from_logits
+
+    def empty(self) -> np.ndarray:
         raise NotImplementedError
 
-    def _reduce(self, outputs: Tensor, targets: Tensor, class_axis: int) -> Any:
+    def _reduce(self, outputs: Tensor, targets: Tensor, class_axis: int) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def _update(self, state: Any, reduced: Any) -> Any:
+    def _update(self, state: np.ndarray, reduced: Tree, weights: np.ndarray | None) -> np.ndarray:
+        """There is one weight for each label, or none at all."""
         raise NotImplementedError
 
-    def _update_weighted(self, state: Any, reduced: Any, weights: Any) -> Any:
-        raise unweighted_error(self)
-
-    def _merge(self, a: Any, b: Any) -> Any:
-        return a + b
-
-    def _compute(self, state: Any) -> Any:
+    def _compute(self, state: np.ndarray) -> Tree:
         raise NotImplementedError
 
-    def reduce(self, outputs: Tensor, targets: Tensor, sample_weight: Tensor = None) -> Any:
-        reduced = self._reduce_any(outputs, targets)
-        if sample_weight is None:
-            return reduced
-        ones = ops.ones_like(ops.astype(targets, "float64"))
-        return _WithWeights(reduced, weighed(ones, sample_weight, type(self).__name__))
+    def reduce(self, outputs: Tensor, targets: Tensor, sample_weight: Tensor = None) -> Tree:
+        name = type(self).__name__
+        scores, labels = (list(getattr(part, "shape", ())) for part in (outputs, targets))
+        if scores and _is_binary(scores, labels, self.class_axis):
+            reduced: Tree = self._reduce_binary(sizes.with_unit_axes(outputs, labels), targets)
+        else:
+            indices = as_indices(outputs, targets, self.class_axis, name)
+            reduced = self._reduce(outputs, indices, self.class_axis)
+        return [reduced] if sample_weight is None else [reduced, weights_like(targets, sample_weight, name)]
 
-    def _reduce_any(self, outputs: Tensor, targets: Tensor) -> Any:
-        if hasattr(outputs, "shape") and hasattr(targets, "shape"):
-            scores, labels = list(outputs.shape), list(targets.shape)
-            if _is_binary(scores, labels, self.class_axis):
-                return self._reduce_binary(sizes.with_unit_axes(outputs, labels), targets)
-            if len(labels) == len(scores) > 1 and labels[self.class_axis] == 1:
-                targets = ops.squeeze(targets, self.class_axis)
-        check_label_shape(outputs, targets, self.class_axis, type(self).__name__)
-        return self._reduce(outputs, targets, self.class_axis)
-
-    def _reduce_binary(self, scores: Tensor, labels: Tensor) -> dict[str, Any]:
+    def _reduce_binary(self, scores: Tensor, labels: Tensor) -> dict[str, Tree]:
         if self.ignore_index in (0, 1):
             raise PolytrainError(
                 f"{type(self).__name__} ignores the label {self.ignore_index}, and so would score only one of two "
@@ -81,27 +67,22 @@ class OverClasses:
             "not one-hot": [ops.any(ops.sum(counts, axis) != 1) for axis in axes if labels.shape[axis] != 1],
         }
 
-    def update(self, state: Any, reduced: Any) -> Any:
-        reduced, weights = reduced if isinstance(reduced, _WithWeights) else (reduced, None)
-
-        def updated(state: Any, own: Any) -> Any:
-            return self._update(state, own) if weights is None else self._update_weighted(state, own, weights)
-
+    def update(self, state: Tree, reduced: Tree) -> Tree:
+        reduced, weights, *_ = *reduced, None
         if not isinstance(reduced, dict):
-            return updated(state, reduced)
+            return self._update(state, reduced, weights)
         if not all(reduced["not one-hot"]):
             raise PolytrainError(f"{type(self).__name__} got one-hot labels. Give class indices.")
-        both = {reading: updated(self.empty(), reduced[reading]) for reading in _THRESHOLDS}
-        return self.merge(state, both | {"unbounded": bool(reduced["unbounded"])})
+        both = {reading: self._update(self.empty(), reduced[reading], weights) for reading in _THRESHOLDS}
+        return self.merge(state, both | {"unbounded": int(reduced["unbounded"])})
 
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: Tree, b: Tree) -> Tree:
         if isinstance(a, dict) and isinstance(b, dict):
-            both = {reading: self._merge(a[reading], b[reading]) for reading in _THRESHOLDS}
-            return both | {"unbounded": a["unbounded"] or b["unbounded"]}
+            return {key: a[key] + b[key] for key in a}
         # Beside a dict, any other state is still empty.
-        return a if isinstance(a, dict) else b if isinstance(b, dict) else self._merge(a, b)
+        return a if isinstance(a, dict) else b if isinstance(b, dict) else a + b
 
-    def compute(self, state: Any) -> Any:
+    def compute(self, state: Tree) -> Tree:
         if not isinstance(state, dict):
             return self._compute(state)
         name = type(self).__name__
@@ -114,8 +95,17 @@ class OverClasses:
         return self._compute(state["logits" if is_logit else "probabilities"])
 
 
+def as_indices(scores: Tensor, labels: Tensor, class_axis: int, user: str) -> Tensor:
+    """The labels in the shape of the scores without their class axis, which they may have with a size of 1."""
+    shapes = [list(getattr(part, "shape", ())) for part in (scores, labels)]
+    if len(shapes[0]) == len(shapes[1]) > 1 and shapes[1][class_axis] == 1:
+        labels = ops.squeeze(labels, class_axis)
+    check_label_shape(scores, labels, class_axis, user)
+    return labels
+
+
 def _is_binary(scores: list[int], labels: list[int], class_axis: int) -> bool:
     """Whether there is one score for each label. A table of several columns holds classes, with one-hot labels."""
     if len(scores) == 2 and scores[1] != 1 and class_axis != 0:
         return False
-    return scores[:1] == labels[:1] and [n for n in scores[1:] if n != 1] == [n for n in labels[1:] if n != 1]
+    return scores[:1] == labels[:1] and same_but_unit_axes(scores[1:], labels[1:])

@@ -15,7 +15,8 @@ from polytrain.errors import PolytrainError, require_choice, require_count
 from polytrain.metrics.figures import Curves
 from polytrain.utils.tree import Tree
 
-State = list[tuple[AnnotatedImage, Found]]
+ScoredImages = list[tuple[AnnotatedImage, Found]]
+State = ScoredImages  # UNTIL recipes: detection/selection.py imports ScoredImages
 
 NAMES = {
     "map": "AP", "map50": "AP50", "map75": "AP75", "map_small": "APs", "map_medium": "APm", "map_large": "APl",
@@ -69,22 +70,19 @@ class COCO:
     def reduce(self, outputs: Tree, targets: Tree) -> Tree:
         if self.truth is not None:
             return outputs["boxes"], outputs["scores"], outputs["labels"], targets["image"]
-        lists = [
-            isinstance(own, (list, tuple)) and all("boxes" in item for item in own)
-            for own in (outputs, targets)
-        ]
-        if not all(lists):
-            raise PolytrainError(
-                f"The COCO metric has no truth, so it needs outputs and targets that are lists with a dict of boxes for "
-                f"each image. The {'targets' if lists[0] else 'outputs'} are not. Convert them with polytrain.pick."
-            )
-        found = ([own[key] for own in outputs] for key in ("boxes", "scores", "labels"))
-        return *found, [{key: own[key] for key in _TARGET_KEYS if key in own} for own in targets]
+        for name, images in (("outputs", outputs), ("targets", targets)):
+            if not (isinstance(images, (list, tuple)) and all("boxes" in image for image in images)):
+                raise PolytrainError(
+                    "The COCO metric has no truth, so it needs outputs and targets that are lists with a dict of boxes "
+                    f"for each image. The {name} are not. Convert them with polytrain.pick."
+                )
+        found = ([image[key] for image in outputs] for key in ("boxes", "scores", "labels"))
+        return *found, [{key: image[key] for key in _TARGET_KEYS if key in image} for image in targets]
 
-    def empty(self) -> State:
+    def empty(self) -> ScoredImages:
         return []
 
-    def update(self, state: State, reduced: Tree) -> State:
+    def update(self, state: ScoredImages, reduced: Tree) -> ScoredImages:
         for boxes, scores, labels, target in zip(*reduced, strict=True):
             given = target["labels"] if self.truth is None else ()
             if self.classes and (highest := max([0, *labels, *given])) >= len(self.classes):
@@ -97,13 +95,13 @@ class COCO:
             state.append((image, Found(from_corners(boxes[kept]), scores[kept], labels[kept])))
         return state
 
-    def merge(self, a: State, b: State) -> State:
+    def merge(self, a: ScoredImages, b: ScoredImages) -> ScoredImages:
         return a + b
 
-    def compute(self, state: State) -> dict[str, Any]:
+    def compute(self, state: ScoredImages) -> dict[str, Tree]:
         # Detections of equal score rank by their image's id, as in pycocotools.
         state = sorted(state, key=lambda pair: (isinstance(pair[0].id, str), pair[0].id, pair[0].name))
-        labels = (int(own) for image, found in state for own in (*image.objects.labels, *found.labels))
+        labels = (int(label) for image, found in state for label in (*image.objects.labels, *found.labels))
         classes = self.classes or list(map(str, range(max(labels, default=0) + 1)))
         arguments = (*_tables(state), len(state), len(classes), self.limit, self.engine)
         if self.background and state:
@@ -112,22 +110,20 @@ class COCO:
             precision, recall = in_subprocess(_match, *arguments)
         else:
             precision, recall = _match(*arguments)
-        sizes = (1, 2, 3)
-        parts = [
-            precision[..., 0],
-            precision[0, ..., 0],
-            precision[5, ..., 0],
-            *(precision[..., s] for s in sizes),
-        ]
+        sizes, at_any_size = (1, 2, 3), precision[..., 0]
+        parts = [at_any_size, at_any_size[0], at_any_size[5], *(precision[..., size] for size in sizes)]
         parts += [*(recall[..., 0, limit] for limit in range(3)), *(recall[..., size, -1] for size in sizes)]
-        values: dict[str, Any] = {key: _mean(part) for key, part in zip(NAMES, parts, strict=True)}
-        each = [_mean(precision[:, :, label, 0]) for label in range(len(classes))]
-        shown = [label for label, value in enumerate(each) if not math.isnan(value)]
-        legend = [f"{classes[label]}: AP {each[label]:.3f}" for label in shown]
-        curves = Curves(precision[0, :, :, 0].T[shown], legend, "at an IoU of 0.5")
+        values: dict[str, Tree] = {key: _mean(part) for key, part in zip(NAMES, parts, strict=True)}
+        by_class = [_mean(at_any_size[..., label]) for label in range(len(classes))]
+        shown = [label for label, value in enumerate(by_class) if not math.isnan(value)]
+        legend = [f"{classes[label]}: AP {by_class[label]:.3f}" for label in shown]
+        curves = Curves(at_any_size[0].T[shown], legend, "at an IoU of 0.5")
         # A detector's labels include the background, and may have gaps.
         listed = shown if self.truth is None else range(len(classes))
-        return values | {"ap": {classes[label]: each[label] for label in listed}, "precision-recall": curves}
+        return values | {
+            "ap": {classes[label]: by_class[label] for label in listed},
+            "precision-recall": curves,
+        }
 
 
 def _annotated(target: dict[str, np.ndarray]) -> AnnotatedImage:
@@ -143,10 +139,10 @@ def _mean(values: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else math.nan
 
 
-def _tables(state: State) -> tuple[np.ndarray, np.ndarray]:
+def _tables(state: ScoredImages) -> tuple[np.ndarray, np.ndarray]:
     """Objects as (image, box, label, crowd, area) and detections as (image, box, score, label), one a row."""
 
-    def table(parts: Sequence[Any], width: int) -> np.ndarray:
+    def table(parts: Sequence[Tree], width: int) -> np.ndarray:
         if not parts:
             return np.zeros((0, width))
         images = np.repeat(np.arange(len(parts), dtype=np.float64), [len(part.labels) for part in parts])
@@ -161,20 +157,14 @@ def _match(
     """Precision by IoU, recall, class and size, and recall by IoU, class, size and limit. -1 is undefined."""
     if not len(objects):
         return np.full((10, 101, classes, 4), -1.0), np.full((10, classes, 4, 3), -1.0)
+    keys = "id", "image_id", "bbox", "category_id", "iscrowd", "area"
     dataset = {
         "info": {},
         "images": [{"id": number, "width": 1, "height": 1, "file_name": ""} for number in range(images)],
         "categories": [{"id": label, "name": str(label)} for label in range(classes)],
         "annotations": [
-            {
-                "id": n,
-                "image_id": int(image),
-                "bbox": box,
-                "category_id": int(label),
-                "iscrowd": int(crowd),
-                "area": area,
-            }
-            for n, (image, *box, label, crowd, area) in enumerate(objects.tolist(), 1)
+            dict(zip(keys, (number, int(image), box, int(label), int(crowd), area), strict=True))
+            for number, (image, *box, label, crowd, area) in enumerate(objects.tolist(), 1)
         ],
     }
     with redirect_stdout(io.StringIO()):
@@ -185,14 +175,14 @@ def _match(
     return np.asarray(evaluator.eval["precision"])[..., -1], np.asarray(evaluator.eval["recall"])
 
 
-def _hotcoco(dataset: dict[str, Any], detections: np.ndarray) -> Any:
+def _hotcoco(dataset: dict[str, Tree], detections: np.ndarray) -> Any:
     import hotcoco
 
     truth = hotcoco.COCO(dataset)
     return hotcoco.COCOeval(truth, truth.load_res(detections), "bbox")
 
 
-def _pycocotools(dataset: dict[str, Any], detections: np.ndarray) -> Any:
+def _pycocotools(dataset: dict[str, Tree], detections: np.ndarray) -> Any:
     from pycocotools import coco, cocoeval
 
     truth = coco.COCO()

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from operator import itemgetter
+from typing import ClassVar
 
 import numpy as np
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, require_choice, require_count
+from polytrain.metrics.base import mean_of_seen as mean_of_seen  # MOVED
 from polytrain.metrics.classes import OverClasses
 from polytrain.metrics.figures import Matrix
 from polytrain.ops import Tensor
 from polytrain.utils.labels import LAST_AXIS, check_labels
+from polytrain.utils.tree import Tree
 
-_ROWS = 256
+_BYTES = 256
+Pairs = Sequence[np.ndarray]
+"""The predicted classes and the labels."""
 
 
 def _margins(matrix: np.ndarray) -> np.ndarray:
@@ -37,11 +42,6 @@ def class_scores(margins: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def mean_of_seen(scores: np.ndarray) -> float:
-    seen = scores[~np.isnan(scores)]
-    return float(seen.mean()) if seen.size else math.nan
-
-
 class _Counts(OverClasses):
     def __init__(
         self,
@@ -62,7 +62,7 @@ class _Counts(OverClasses):
         """
         names = classes if isinstance(classes, Sequence) else range(require_count("classes", classes))
         self.classes = [str(name) for name in names]
-        self.ignore_index, self.class_axis, self.from_logits = ignore_index, class_axis, from_logits
+        super().__init__(ignore_index=ignore_index, class_axis=class_axis, from_logits=from_logits)
 
     def _reduce(self, outputs: Tensor, targets: Tensor, class_axis: int) -> tuple[Tensor, Tensor]:
         if outputs.shape[class_axis] != len(self.classes):
@@ -72,53 +72,38 @@ class _Counts(OverClasses):
             )
         return ops.astype(ops.argmax(outputs, class_axis), "int32"), targets
 
-    def empty(self) -> np.ndarray:
-        return np.zeros((len(self.classes), len(self.classes)), np.int64)
-
-    def _update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        predicted, labels = (part.ravel() for part in reduced)
-        classes = len(self.classes)
-        if (
-            labels.dtype.kind in "iu"
-            and labels.size > _ROWS * classes
-            and labels.min() >= 0
-            and labels.max() < _ROWS
-        ):
-            # With a row for every byte, ignored and bad labels are told apart afterwards, and not pixel by pixel.
-            cells = np.multiply(labels, classes, dtype=np.intp, casting="unsafe")
-            table = np.bincount(
-                np.add(cells, predicted, out=cells), minlength=max(_ROWS, classes) * classes
-            ).reshape(-1, classes)
-            check_labels(np.flatnonzero(table.any(1)), classes, self.ignore_index, type(self).__name__)
-            return state + table[:classes] * (np.arange(classes) != self.ignore_index)[:, None]
-        check_labels(labels, classes, self.ignore_index, type(self).__name__)
-        cells = labels.astype(np.intp) * classes + predicted
-        if self.ignore_index is not None:
-            cells[labels == self.ignore_index] = classes**2
-        if cells.size < classes**2:
-            # With many classes, a new matrix for each batch would cost more than the batch.
-            np.add.at(state.reshape(-1), cells[cells < classes**2], 1)
-            return state
-        return state + np.bincount(cells, minlength=classes**2 + 1)[:-1].reshape(classes, classes)
-
-    def _weighted_labels(self, reduced: tuple[np.ndarray, np.ndarray], weights: np.ndarray) -> list[np.ndarray]:
-        """The predictions, the labels and the weights, of all labels that are not ignored."""
-        predicted, labels, weights = (part.ravel() for part in (*reduced, weights))
+    def _counted(self, pairs: Pairs, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, Tree]:
+        """The predictions, the labels and any weights, of all labels that are not ignored."""
+        predicted, labels = (part.ravel() for part in pairs)
         check_labels(labels, len(self.classes), self.ignore_index, type(self).__name__)
-        counted = labels != self.ignore_index
-        return [predicted[counted], labels[counted].astype(np.intp), weights[counted]]
+        kept = slice(None) if self.ignore_index is None else labels != self.ignore_index
+        return predicted[kept], labels[kept].astype(np.intp), None if weights is None else weights.ravel()[kept]
 
-    def _count_margins(self, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        """Through a matrix only where that is no larger than the batch."""
-        predicted, labels = (part.ravel() for part in reduced)
-        classes = len(self.classes)
-        if labels.size >= classes**2:
-            return _margins(_Counts._update(self, _Counts.empty(self), reduced))
-        check_labels(labels, classes, self.ignore_index, type(self).__name__)
-        counted = labels != self.ignore_index
-        predicted, labels = predicted[counted], labels[counted].astype(np.intp)
-        hits = labels[labels == predicted]
-        return np.stack([np.bincount(own, minlength=classes) for own in (hits, labels, predicted)])
+    def _is_large(self, pairs: Pairs) -> bool:
+        """Otherwise a new matrix for each batch would cost more than the batch."""
+        return pairs[1].size >= len(self.classes) ** 2
+
+    def _matrix(self, pairs: Pairs, weights: np.ndarray | None) -> np.ndarray:
+        (predicted, labels), classes = (part.ravel() for part in pairs), len(self.classes)
+        is_mask = weights is None and labels.dtype.kind in "iu" and labels.size > _BYTES * classes
+        if not (is_mask and labels.min() >= 0 and labels.max() < _BYTES):
+            predicted, labels, weights = self._counted(pairs, weights)
+            return np.bincount(labels * classes + predicted, weights, classes**2).reshape(classes, classes)
+        # With a row for every byte, ignored and bad labels are told apart afterwards, and not pixel by pixel.
+        cells = np.multiply(labels, classes, dtype=np.intp, casting="unsafe")
+        cells += predicted
+        table = np.bincount(cells, minlength=max(_BYTES, classes) * classes).reshape(-1, classes)
+        check_labels(np.flatnonzero(table.any(1)), classes, self.ignore_index, type(self).__name__)
+        return table[:classes] * (np.arange(classes) != self.ignore_index)[:, None]
+
+    def _count_margins(self, pairs: Pairs, weights: np.ndarray | None = None) -> np.ndarray:
+        if self._is_large(pairs):
+            return _margins(self._matrix(pairs, weights))
+        predicted, labels, weights = self._counted(pairs, weights)
+        is_hit = labels == predicted
+        hits = labels[is_hit], None if weights is None else weights[is_hit]
+        parts = hits, (labels, weights), (predicted, weights)
+        return np.stack([np.bincount(*part, len(self.classes)) for part in parts])
 
 
 class ConfusionMatrix(_Counts):
@@ -159,17 +144,20 @@ class ConfusionMatrix(_Counts):
             require_choice("per_class score", score, ("iou", "dice", "precision", "recall"))
         self.per_class = tuple(per_class)
 
-    def _update_weighted(self, state: np.ndarray, reduced: Any, weights: np.ndarray) -> np.ndarray:
-        predicted, labels, weights = self._weighted_labels(reduced, weights)
-        state = state.astype(np.float64, copy=False)
-        np.add.at(state, (labels, predicted), weights)
+    def empty(self) -> np.ndarray:
+        return np.zeros((len(self.classes), len(self.classes)), np.int64)
+
+    def _update(self, state: np.ndarray, reduced: Pairs, weights: np.ndarray | None) -> np.ndarray:
+        if self._is_large(reduced):
+            return state + self._matrix(reduced, weights)
+        predicted, labels, weights = self._counted(reduced, weights)
+        state = state if weights is None else state.astype(np.float64, copy=False)
+        np.add.at(state, (labels, predicted), 1 if weights is None else weights)
         return state
 
-    def _compute(self, state: np.ndarray) -> dict[str, Any]:
+    def _compute(self, state: np.ndarray) -> dict[str, Tree]:
         scores = class_scores(_margins(state))
-        values: dict[str, Any] = {
-            "miou" if name == "iou" else name: mean_of_seen(each) for name, each in scores.items()
-        }
+        values = {"miou" if name == "iou" else name: mean_of_seen(scores[name]) for name in scores}
         values["accuracy"] = float(np.trace(state) / state.sum()) if state.any() else math.nan
         for name in self.per_class:
             values |= {f"{name}/{label}": float(v) for label, v in zip(self.classes, scores[name], strict=True)}
@@ -184,30 +172,21 @@ class _MeanOverClasses(_Counts):
     def empty(self) -> np.ndarray:
         return np.zeros((3, len(self.classes)), np.int64)
 
-    def _update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        return state + self._count_margins(reduced)
-
-    def _update_weighted(self, state: np.ndarray, reduced: Any, weights: np.ndarray) -> np.ndarray:
-        predicted, labels, weights = self._weighted_labels(reduced, weights)
-        pairs = (labels, weights * (labels == predicted)), (labels, weights), (predicted, weights)
-        return state + np.stack([np.bincount(own, each, len(self.classes)) for own, each in pairs])
+    def _update(self, state: np.ndarray, reduced: Pairs, weights: np.ndarray | None) -> np.ndarray:
+        return state + self._count_margins(reduced, weights)
 
     def _compute(self, state: np.ndarray) -> float:
         return mean_of_seen(class_scores(state)[self.score])
 
 
 class IoU(_MeanOverClasses):
-    """The intersection over union, `TP / (TP + FP + FN)`, averaged over the classes that are labelled or
-    predicted.
-    """
+    """The intersection over union, `TP / (TP + FP + FN)`, averaged over the classes that are labelled or predicted."""
 
     score = "iou"
 
 
 class Dice(_MeanOverClasses):
-    """The Dice or F1 score, `2 TP / (2 TP + FP + FN)`, averaged over the classes that are labelled or
-    predicted.
-    """
+    """The Dice or F1 score, `2 TP / (2 TP + FP + FN)`, averaged over the classes that are labelled or predicted."""
 
     score = "dice"
 
@@ -286,27 +265,20 @@ class SampleOverlap(_Counts):
         """Returns the totals and counts of Dice and IoU, for each class and for the two means."""
         return np.zeros((2, 2, len(self.classes) + 2))
 
-    def _update(self, state: np.ndarray, reduced: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        return self._update_weighted(state, reduced, np.ones(len(reduced[0])))
-
-    def _update_weighted(self, state: np.ndarray, reduced: Any, weights: np.ndarray) -> np.ndarray:
-        weights = weights.reshape(len(weights), -1)
+    def _update(self, state: np.ndarray, reduced: Pairs, weights: np.ndarray | None) -> np.ndarray:
+        weights = (np.ones(len(reduced[0])) if weights is None else weights).reshape(len(reduced[0]), -1)
         if (weights != weights[:, :1]).any():
             raise PolytrainError("SampleOverlap scores whole samples. Give one sample weight for each row.")
-        for pair, weight in zip(zip(*reduced, strict=True), weights[:, 0], strict=True):
-            scores = class_scores(self._count_margins(pair))
-            values = np.array(
-                [[*own, mean_of_seen(own[1:]), mean_of_seen(own)] for own in (scores["dice"], scores["iou"])]
-            )
+        for *pairs, weight in zip(*reduced, weights[:, 0], strict=True):
+            scores = itemgetter("dice", "iou")(class_scores(self._count_margins(pairs)))
+            values = np.array([[*row, mean_of_seen(row[1:]), mean_of_seen(row)] for row in scores])
             state = state + weight * np.stack([np.nan_to_num(values), ~np.isnan(values)])
         return state
 
     def _compute(self, state: np.ndarray) -> dict[str, float]:
-        means = dict(
-            zip(("dice", "iou"), (state[0] / np.where(state[1], state[1], np.nan)).tolist(), strict=True)
-        )
-        values = {name: own[-2] for name, own in means.items()}
-        values |= {f"{name}_with_background": own[-1] for name, own in means.items()}
-        return values | {
-            f"{name}/{label}": own[at] for name, own in means.items() for at, label in enumerate(self.classes)
-        }
+        dice, iou = (state[0] / np.where(state[1], state[1], np.nan)).tolist()
+        means = {"dice": dice, "iou": iou}.items()
+        values = {name: row[-2] for name, row in means}
+        values |= {f"{name}_with_background": row[-1] for name, row in means}
+        values |= {f"{name}/{label}": row[at] for name, row in means for at, label in enumerate(self.classes)}
+        return values

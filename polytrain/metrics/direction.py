@@ -29,17 +29,17 @@ _SCORING = ("reduce", "update", "compute")
 def stated_by(metric: Any) -> bool | Mapping[str, bool] | None:
     """The metric's `higher_is_better`, unless it only inherits that from a class that scores in another way."""
     for owner in (metric, *type(metric).__mro__):
-        own = getattr(owner, "__dict__", {})
-        if "higher_is_better" in own:
+        declared = getattr(owner, "__dict__", {})
+        if "higher_is_better" in declared:
             return metric.higher_is_better
-        if owner is not metric and any(method in own for method in _SCORING):
+        if owner is not metric and any(method in declared for method in _SCORING):
             break
     return None
 
 
-def is_higher_better(key: str, metrics: Mapping[str, Any]) -> bool | None:
+def is_higher_better(key: str, metrics: Mapping[str, object]) -> bool | None:
     """For a logged key without its data set's name. None where nothing tells."""
-    name = max((own for own in metrics if f"{key}/".startswith(f"{own}/")), key=len, default="")
+    name = max((name for name in metrics if f"{key}/".startswith(f"{name}/")), key=len, default="")
     stated, rest, usual = stated_by(metrics.get(name)), key.removeprefix(name).lstrip("/"), _by_name(key)
     if isinstance(stated, Mapping):
         stated = stated.get(rest, stated.get(rest.partition("/")[0]))

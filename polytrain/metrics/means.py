@@ -3,31 +3,20 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from polytrain import ops
-from polytrain.data.loading.sample_weights import weighed
 from polytrain.errors import PolytrainError, require_count
+from polytrain.metrics.base import Ratio, weights_like
 from polytrain.metrics.classes import OverClasses
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
 from polytrain.utils.labels import LAST_AXIS, check_labels
 from polytrain.utils.tree import Tree
 
-Total = tuple[float, float]
 
-
-def _added(a: Total, b: Total) -> Total:
-    return a[0] + b[0], a[1] + b[1]
-
-
-def _ratio(state: Total) -> float:
-    return state[0] / state[1] if state[1] else math.nan
-
-
-class Mean:
+class Mean(Ratio):
     """The mean of a function of the outputs and targets, over all samples.
 
     Args:
@@ -49,20 +38,18 @@ class Mean:
         if higher_is_better is not None:
             self.higher_is_better = higher_is_better
 
-    def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tensor = None) -> tuple[Any, ...]:
+    def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tensor = None) -> tuple[Tensor, ...]:
         total, count = self._total(outputs, targets, sample_weight)
         if _would_broadcast(outputs, targets):
             # The function may reshape them itself, so shapes do not tell. Broadcasting pairs each output with every
             # target, and so the order of the targets stops to matter.
             with suppress(Exception):
-                fitted = (sizes.with_unit_axes if None in tuple(outputs.shape) else ops.reshape)(
-                    targets, list(outputs.shape)
-                )
+                fitted = sizes.with_unit_axes(targets, list(outputs.shape))
                 others = (_rolled(targets), fitted, _rolled(fitted))
-                return total, count, *(self._total(outputs, own, sample_weight)[0] for own in others)
+                return total, count, *(self._total(outputs, other, sample_weight)[0] for other in others)
         return total, count
 
-    def _total(self, outputs: Tree, targets: Tree, sample_weight: Tensor) -> tuple[Tensor, Any]:
+    def _total(self, outputs: Tree, targets: Tree, sample_weight: Tensor) -> tuple[Tensor, Tensor]:
         values = ops.astype(self.function(outputs, targets), "float64")
         if sample_weight is not None:
             if not len(values.shape):
@@ -70,39 +57,27 @@ class Mean:
                     "The data has sample weights, and the function of a Mean gives a scalar, which cannot be weighed. "
                     "Return a value for each row."
                 )
-            weights = weighed(ops.ones_like(values), sample_weight, "Mean")
+            weights = weights_like(values, sample_weight, "Mean")
             return ops.sum(values * weights), ops.sum(weights)
         if not len(values.shape):
             return values * sizes.factor(rows := sizes.rows(targets), values), rows
         return ops.sum(values), sizes.count(values)
 
-    def empty(self) -> Total:
-        return 0, 0
-
-    def update(self, state: Total, reduced: tuple[Any, ...]) -> Total:
+    def update(self, state: np.ndarray, reduced: Tree) -> np.ndarray:
         total, count, *others = map(float, reduced)
-        if (
-            others
-            and math.isclose(total, others[0], rel_tol=1e-5)
-            and not math.isclose(*others[1:], rel_tol=1e-4)
-        ):
+        ignores_order = others and math.isclose(total, others[0], rel_tol=1e-5)
+        if ignores_order and not math.isclose(*others[1:], rel_tol=1e-4):
             raise PolytrainError(
                 "The function of a Mean pairs each output with every row's target, as shapes such as (N, 1) and (N,) "
                 "broadcast. Give the targets the shape of the outputs."
             )
-        return _added(state, (total, count))
-
-    def merge(self, a: Total, b: Total) -> Total:
-        return _added(a, b)
-
-    def compute(self, state: Total) -> float:
-        return _ratio(state)
+        return state + np.array([total, count])
 
 
 def _would_broadcast(outputs: Tree, targets: Tree) -> bool:
-    ours, theirs = (tuple(getattr(own, "shape", ())) for own in (outputs, targets))
+    shapes = (getattr(part, "shape", ()) for part in (outputs, targets))
     # A size that is not known while tracing is taken to be more than 1.
-    ours, theirs = (tuple(2 if size is None else size for size in own) for own in (ours, theirs))
+    ours, theirs = ([2 if size is None else size for size in shape] for shape in shapes)
     return len(ours) != len(theirs) and math.prod(ours) == math.prod(theirs) > 1 and ours[0] == theirs[0] > 1
 
 
@@ -122,8 +97,6 @@ class TopK(OverClasses):
             probability. By default it is a logit, unless all scores lie between 0 and 1.
     """
 
-    _merge, _compute = staticmethod(_added), staticmethod(_ratio)
-
     def __init__(
         self,
         k: int,
@@ -132,11 +105,11 @@ class TopK(OverClasses):
         class_axis: int = LAST_AXIS,
         from_logits: bool | None = None,
     ) -> None:
-        self.k, self.ignore_index, self.class_axis = require_count("k", k), ignore_index, class_axis
-        self.from_logits = from_logits
+        super().__init__(ignore_index=ignore_index, class_axis=class_axis, from_logits=from_logits)
+        self.k = require_count("k", k)
 
-    def empty(self) -> Total:
-        return 0, 0
+    def empty(self) -> np.ndarray:
+        return np.zeros(2)
 
     def _reduce(self, outputs: Tensor, targets: Tensor, class_axis: int) -> tuple[Tensor, Tensor, int]:
         scores, labels = ops.moveaxis(outputs, class_axis, -1), ops.astype(targets, "int64")
@@ -144,26 +117,21 @@ class TopK(OverClasses):
         if self.k == 1:
             return ops.argmax(scores) == labels, targets, classes
         column = ops.expand_dims(ops.clip(labels, 0, classes - 1), -1)
-        own = ops.take_along_axis(scores, column)
+        true = ops.take_along_axis(scores, column)
         comes_first = ops.asarray(list(range(classes)), like=labels) < column
-        ahead = ops.sum((scores > own) | ((scores == own) & comes_first), -1)
-        is_number = ops.squeeze(own == own, -1)
+        ahead = ops.sum((scores > true) | ((scores == true) & comes_first), -1)
+        is_number = ops.squeeze(true == true, -1)
         return (ahead < self.k) & is_number, targets, classes
 
-    def _update(self, state: Total, reduced: tuple[np.ndarray, np.ndarray, int]) -> Total:
+    def _update(self, state: np.ndarray, reduced: Tree, weights: np.ndarray | None) -> np.ndarray:
         hits, labels, classes = reduced
         check_labels(labels, int(classes), self.ignore_index, type(self).__name__)
-        if self.ignore_index is not None:
-            hits = hits[labels != self.ignore_index]
-        return _added(state, (int(np.count_nonzero(hits)), hits.size))
+        counted = np.ones(labels.shape, bool) if self.ignore_index is None else labels != self.ignore_index
+        weights = counted if weights is None else weights.reshape(labels.shape) * counted
+        return state + np.array([(weights * hits).sum(), weights.sum()])
 
-    def _update_weighted(
-        self, state: Total, reduced: tuple[np.ndarray, np.ndarray, int], weights: Any
-    ) -> Total:
-        hits, labels, classes = reduced
-        check_labels(labels, int(classes), self.ignore_index, type(self).__name__)
-        weights = weights.reshape(labels.shape) * (labels != self.ignore_index)
-        return _added(state, (float(weights[hits].sum()), float(weights.sum())))
+    def _compute(self, state: np.ndarray) -> float:
+        return float(state[0] / state[1]) if state[1] else math.nan
 
 
 class Accuracy(TopK):

@@ -1,16 +1,14 @@
 """The perplexity of a language model."""
 
-import math
-
 import numpy as np
 
 from polytrain import ops
-from polytrain.data.loading.sample_weights import weighed
+from polytrain.metrics.base import Ratio, weights_like
 from polytrain.ops import Tensor
 from polytrain.utils.labels import check_label_shape, check_labels
 
 
-class Perplexity:
+class Perplexity(Ratio):
     """The exponential of the mean cross-entropy over all labelled tokens.
 
     The outputs are logits, and each is scored against the label at its own position.
@@ -38,21 +36,14 @@ class Perplexity:
         # A bad label is reported on the host, where that can be put in words.
         labels = ops.reshape(ops.clip(ops.astype(targets, "int64"), 0, classes - 1), [-1])
         surprise = ops.cross_entropy(ops.reshape(logits, [-1, classes]), labels)
-        weights = weighed(ops.ones_like(ops.astype(targets, "float64")), sample_weight, "Perplexity")
-        return surprise, targets, weights, classes
-
-    def empty(self) -> np.ndarray:
-        return np.zeros(2)
+        return surprise, targets, weights_like(targets, sample_weight, "Perplexity"), classes
 
     def update(self, state: np.ndarray, reduced: tuple[np.ndarray, ...]) -> np.ndarray:
-        surprise, labels, weights = (own.ravel() for own in reduced[:3])
+        surprise, labels, weights = (part.ravel() for part in reduced[:3])
         check_labels(labels, int(reduced[3]), self.ignore_index, "Perplexity")
         counted = (labels != self.ignore_index) & (weights > 0)
         return state + np.array([np.sum(weights[counted] * surprise[counted]), weights[counted].sum()])
 
-    def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return a + b
-
     def compute(self, state: np.ndarray) -> float:
         with np.errstate(over="ignore"):
-            return float(np.exp(state[0] / state[1])) if state[1] else math.nan
+            return float(np.exp(super().compute(state)))

@@ -1,12 +1,12 @@
 """Metrics of how well scores rank samples."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
-from polytrain.metrics.confusion import mean_of_seen
+from polytrain.metrics.base import mean_of_seen
+from polytrain.utils.tree import Tree
 
 Batches = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
 """Scores, flags and their weights."""
@@ -33,7 +33,7 @@ class AveragePrecision:
     def empty(self) -> Batches:
         return []
 
-    def reduce(self, outputs: Any, targets: Any, sample_weight: Any = None) -> tuple[Any, ...]:
+    def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> tuple[Tree, ...]:
         return (outputs, targets) if sample_weight is None else (outputs, targets, sample_weight)
 
     def update(self, state: Batches, reduced: tuple[np.ndarray, ...]) -> Batches:
@@ -58,15 +58,19 @@ class AveragePrecision:
     def merge(self, a: Batches, b: Batches) -> Batches:
         return a + b
 
-    def compute(self, state: Batches) -> dict[str, Any]:
-        each = np.full(len(self.classes), np.nan)
+    def compute(self, state: Batches) -> dict[str, Tree]:
+        by_class = np.full(len(self.classes), np.nan)
         if state:
-            from sklearn.metrics import average_precision_score
-
             scores, flags, weights = map(np.concatenate, zip(*state, strict=True))
             weights = np.broadcast_to(weights, flags.shape)
             for label in np.flatnonzero((flags & (weights > 0)).any(0) & np.isfinite(scores).all(0)):
-                each[label] = average_precision_score(
-                    flags[:, label], scores[:, label], sample_weight=weights[:, label]
-                )
-        return {"map": mean_of_seen(each), "ap": dict(zip(self.classes, each.tolist(), strict=True))}
+                by_class[label] = _average_precision(scores[:, label], flags[:, label], weights[:, label])
+        return {"map": mean_of_seen(by_class), "ap": dict(zip(self.classes, by_class.tolist(), strict=True))}
+
+
+def _average_precision(scores: np.ndarray, flags: np.ndarray, weights: np.ndarray) -> float:
+    """The mean, over the positives, of the precision among all that score as high."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    hits, found = (np.bincount(ranks, counted)[::-1] for counted in (weights * flags, weights))
+    has_hits = hits > 0
+    return float(hits[has_hits] @ (hits.cumsum()[has_hits] / found.cumsum()[has_hits]) / hits.sum())

@@ -1,14 +1,15 @@
 """Metrics of how far predicted values lie from their targets."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from polytrain import ops
-from polytrain.data.loading.sample_weights import weighed
 from polytrain.errors import PolytrainError
+from polytrain.metrics.base import Ratio, weights_like
 from polytrain.ops import Tensor
+from polytrain.utils.labels import same_but_unit_axes
+from polytrain.utils.tree import Tree
 
 
 def _paired(
@@ -20,17 +21,17 @@ def _paired(
             f"{user} takes one tensor of outputs and one of targets, but got {type(outputs).__name__} and "
             f"{type(targets).__name__}. Choose the parts with polytrain.pick({user}(), output=..., target=...)."
         )
-    ours, theirs = (list(own.shape) for own in (outputs, targets))
-    if ours[:1] != theirs[:1] or [n for n in ours[1:] if n != 1] != [n for n in theirs[1:] if n != 1]:
+    ours, theirs = list(outputs.shape), list(targets.shape)
+    if ours[:1] != theirs[:1] or not same_but_unit_axes(ours, theirs):
         raise PolytrainError(
             f"{user} got outputs of shape {tuple(ours)} and targets of shape {tuple(theirs)}. Give both one shape."
         )
     targets = ops.astype(targets, "float64")
     errors = ops.reshape(ops.astype(outputs, "float64"), theirs) - targets
-    return errors, targets, weighed(ops.ones_like(targets), sample_weight, user)
+    return errors, targets, weights_like(targets, sample_weight, user)
 
 
-class _MeanError:
+class _MeanError(Ratio):
     higher_is_better = False
     _power: int
 
@@ -38,17 +39,8 @@ class _MeanError:
         errors, _, weights = _paired(outputs, targets, sample_weight, type(self).__name__)
         return ops.stack([ops.sum(weights * ops.abs(errors) ** self._power), ops.sum(weights)])
 
-    def empty(self) -> np.ndarray:
-        return np.zeros(2)
-
-    def update(self, state: np.ndarray, reduced: np.ndarray) -> np.ndarray:
-        return state + reduced
-
-    def merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return a + b
-
     def compute(self, state: np.ndarray) -> float:
-        return float(state[0] / state[1]) ** (1 / self._power) if state[1] else math.nan
+        return super().compute(state) ** (1 / self._power)
 
 
 class MAE(_MeanError):
@@ -82,21 +74,21 @@ class R2:
     def reduce(self, outputs: Tensor, targets: Tensor, sample_weight: Tensor = None) -> Tensor:
         parts = _paired(outputs, targets, sample_weight, "R2")
         columns = targets.shape[1] if len(targets.shape) == 2 else 1
-        errors, targets, weights = (ops.reshape(own, [-1, columns]) for own in parts)
+        errors, targets, weights = (ops.reshape(part, [-1, columns]) for part in parts)
         # Measured from the first row, equal targets have no spread at all, and large ones lose no digits.
         offsets, total = targets - targets[:1], ops.sum(weights, 0)
         mean = ops.sum(weights * offsets, 0) / ops.where(total > 0, total, ops.ones_like(total))
-        spread, missed = (ops.sum(weights * ops.square(own), 0) for own in (offsets - mean, errors))
+        spread, missed = (ops.sum(weights * ops.square(part), 0) for part in (offsets - mean, errors))
         return ops.stack([ops.sum(ops.ones_like(weights), 0), total, targets[0] + mean, spread, missed])
 
-    def empty(self) -> Any:
+    def empty(self) -> Tree:
         """For each column: the count, the weight, the mean, and the squared deviations and errors."""
         return None
 
-    def update(self, state: Any, reduced: np.ndarray) -> Any:
+    def update(self, state: Tree, reduced: np.ndarray) -> Tree:
         return self.merge(state, reduced)
 
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: Tree, b: Tree) -> Tree:
         if a is None or b is None:
             return b if a is None else a
         if a.shape != b.shape:
@@ -111,7 +103,7 @@ class R2:
         merged[3] += shift**2 * a[1] * share
         return merged
 
-    def compute(self, state: Any) -> float:
+    def compute(self, state: Tree) -> float:
         if state is None or state[0, 0] < 2 or not state[1].all():
             return math.nan
         spread, missed = state[3:]

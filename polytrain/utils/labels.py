@@ -1,11 +1,11 @@
 """Checks of class labels, on the host, where an error can still be put in words."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
+from polytrain.utils.tree import Tree
 
 
 class _Unchosen(int):
@@ -62,13 +62,18 @@ def _way_out(label: float, labels: np.ndarray, classes: int, user: str) -> str:
     return f"Mend the labels. If {label} is no class, and marks what must not count, give {user} ignore_index={label}."
 
 
-def fitting_axes(scores: Any, labels: Any) -> list[int]:
+def same_but_unit_axes(a: Iterable[int | None], b: Iterable[int | None]) -> bool:
+    """Whether two shapes are equal, once their axes of size 1 are left out."""
+    return [size for size in a if size != 1] == [size for size in b if size != 1]
+
+
+def fitting_axes(scores: Tree, labels: Tree) -> list[int]:
     """The axes of the scores that could hold the classes."""
     shape, cells = list(scores.shape), list(labels.shape)[1:]
     return [axis for axis in range(1, len(shape)) if shape[1:axis] + shape[axis + 1 :] == cells]
 
 
-def check_class_axis(scores: Any, labels: Any, class_axis: int, user: str) -> None:
+def check_class_axis(scores: Tree, labels: Tree, class_axis: int, user: str) -> None:
     """Refuse scores that have their classes on another axis. The numbers of rows are not compared."""
     if isinstance(scores, EarlierScores) or (len(scores.shape) == 2 and class_axis in (1, -1)):
         return

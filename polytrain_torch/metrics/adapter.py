@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from polytrain.metrics.base import WrappedMetric
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch.metrics import results, states
+from polytrain_torch.metrics.states import AnyMetric
 
 _REMEMBERING = (wrappers.MinMaxMetric, wrappers.MetricTracker, wrappers.Running)
 _MOST_HELD_SCORES = 2**16
@@ -26,7 +26,7 @@ _MOST_HELD_SCORES = 2**16
 class _Share:
     """What one process has seen of an evaluation."""
 
-    metric: Any
+    metric: AnyMetric | states.Packed | None
     """A copy of the user's, or its packed states, or None before the first batch."""
     has_logits: bool = False
     held: list[Tree] = field(default_factory=list)
@@ -37,7 +37,7 @@ class _Share:
 class TorchMetric(WrappedMetric):
     """Each evaluation updates a copy, so the user's object never changes. The state is a list of shares."""
 
-    def __init__(self, metric: Any) -> None:
+    def __init__(self, metric: AnyMetric) -> None:
         self._given, self._kind = metric, type(metric).__name__
         self.name = "" if isinstance(metric, torchmetrics.MetricCollection) else self._kind
         for part in metric.modules():
@@ -50,11 +50,11 @@ class TorchMetric(WrappedMetric):
         leaves = states.leaves(metric)
         self._needed = max(map(_needed_arguments, leaves), key=len, default=[])
         self._guesses_logits = all(map(_guesses_logits, leaves))
-        self.classes_second = all(type(own).__name__.startswith("Multiclass") for own in leaves)
+        self.classes_second = all(type(leaf).__name__.startswith("Multiclass") for leaf in leaves)
         self._first_leaf = leaves[0] if leaves else None
 
     @property
-    def _device(self) -> Any:
+    def _device(self) -> torch.device | str:
         """It moves with a model or a loss that holds it."""
         return "cpu" if self._first_leaf is None else self._first_leaf.device
 
@@ -83,7 +83,7 @@ class TorchMetric(WrappedMetric):
     def merge(self, a: list[_Share], b: list[_Share]) -> list[_Share]:
         return a + b
 
-    def compute(self, state: list[_Share]) -> Any:
+    def compute(self, state: list[_Share]) -> Tree:
         found = [share.metric for share in state if share.metric is not None]
         if held := [batch for share in state for batch in share.held]:
             found.append(late := self._fresh())
@@ -93,23 +93,23 @@ class TorchMetric(WrappedMetric):
         if len(found) == 1 and not isinstance(found[0], dict):
             metric = found[0]
         else:
-            states.unpack(metric := self._fresh(), [self._plain(own) for own in found], self._device)
+            states.unpack(metric := self._fresh(), list(map(self._plain, found)), self._device)
         return results.loggable(metric, metric.compute())
 
     def pack(self, state: list[_Share]) -> list[_Share]:
         states.require_mergeable(self._given)
-        return [_Share(self._plain(own.metric), own.has_logits, own.held) for own in state]
+        return [_Share(self._plain(share.metric), share.has_logits, share.held) for share in state]
 
-    def _plain(self, metric: Any) -> Any:
+    def _plain(self, metric: Tree) -> Tree:
         return metric if metric is None or isinstance(metric, dict) else states.pack(metric, self._fresh())
 
-    def _fresh(self) -> Any:
+    def _fresh(self) -> AnyMetric:
         # A metric such as LPIPS holds a network, which is only read.
         metric = copy.deepcopy(self._given, {id(weight): weight for weight in self._given.parameters()})
         states.isolate(metric)
         return metric
 
-    def _feed(self, metric: Any, batch: Tree) -> None:
+    def _feed(self, metric: AnyMetric, batch: Tree) -> None:
         outputs, targets = states.to_tensors(batch, self._device)
         arguments, keywords = [outputs, targets][: len(self._needed)], {}
         if len(self._needed) > 2:
@@ -129,17 +129,17 @@ class TorchMetric(WrappedMetric):
             ) from error
 
 
-def _needed_arguments(metric: Any) -> list[str]:
+def _needed_arguments(metric: AnyMetric) -> list[str]:
     """The names of what `update` is given. A metric of one argument, such as a mean of values, gets the outputs."""
     every = list(inspect.signature(metric.update).parameters.values())
-    named = [own for own in every if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    required = [own.name for own in named if own.default is own.empty]
+    named = [found for found in every if found.kind not in (found.VAR_POSITIONAL, found.VAR_KEYWORD)]
+    required = [found.name for found in named if found.default is found.empty]
     if isinstance(metric, BaseAggregator) or len(every) == len(named) == 1:
         return ["value"]
     return required if len(required) > 2 else ["preds", "target"]
 
 
-def _guesses_logits(metric: Any) -> bool:
+def _guesses_logits(metric: AnyMetric) -> bool:
     kind = type(metric)
     return kind.__module__.startswith("torchmetrics.classification") and kind.__name__.startswith(
         ("Binary", "Multilabel")

@@ -1,7 +1,7 @@
 """Takes the states out of a torchmetrics metric as plain data, and joins those of several processes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch.arrays import to_host
 
-Packed = dict[str, dict[str, Any]]
+AnyMetric: TypeAlias = Metric | MetricCollection
+Packed = dict[str, dict[str, Tree]]
 """By the path of each metric that was updated, its states and the other attributes that have changed."""
 
 _BOOKKEEPING = {
@@ -28,31 +29,31 @@ _BOOKKEEPING = {
 }
 
 
-def to_tensors(value: Tree, device: Any) -> Tree:
+def to_tensors(value: Tree, device: torch.device | str) -> Tree:
     """Copies, as a metric may change its input, which other metrics share."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Tree) -> Tree:
         is_numbers = isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"
         return torch.from_numpy(np.array(leaf)).to(device) if is_numbers else leaf
 
     return tree.map_leaves(convert, value)
 
 
-def _metrics(root: Any) -> dict[str, Any]:
+def _metrics(root: AnyMetric) -> dict[str, Tree]:
     return {path: part for path, part in root.named_modules() if isinstance(part, Metric)}
 
 
-def leaves(root: Any) -> list[Any]:
+def leaves(root: AnyMetric) -> list[Tree]:
     """The metrics that hold no others."""
     return [part for part in _metrics(root).values() if len(_metrics(part)) == 1]
 
 
-def is_built_in(metric: Any) -> bool:
+def is_built_in(metric: AnyMetric) -> bool:
     """Whether torchmetrics itself does the counting."""
     return type(metric).update.__module__.startswith("torchmetrics.")
 
 
-def isolate(root: Any) -> None:
+def isolate(root: AnyMetric) -> None:
     """Empty a copy of the user's metric, and keep it from other processes."""
     for part in root.modules():
         if isinstance(part, MetricCollection):
@@ -65,7 +66,7 @@ def isolate(root: Any) -> None:
     root.reset()
 
 
-def require_mergeable(root: Any) -> None:
+def require_mergeable(root: AnyMetric) -> None:
     for part in _metrics(root).values():
         for name, reduction in part._reductions.items():
             is_inexact = reduction in (None, dim_zero_mean) and isinstance(part._defaults[name], Tensor)
@@ -77,14 +78,14 @@ def require_mergeable(root: Any) -> None:
                 )
 
 
-def pack(root: Any, fresh: Any) -> Packed:
+def pack(root: AnyMetric, fresh: AnyMetric) -> Packed:
     packed, untouched = {}, _metrics(fresh)
     for path, part in _metrics(root).items():
         values = {name: getattr(part, name) for name in part._defaults}
         changed = _changes(part, untouched[path]) if path in untouched else {}
-        if not is_built_in(part) and (own := [name for name in changed if name != "_update_count"]):
+        if not is_built_in(part) and (undeclared := [name for name in changed if name != "_update_count"]):
             raise PolytrainError(
-                f"{type(part).__name__} changes its attribute {own[0]!r} in update, and other processes would not see "
+                f"{type(part).__name__} changes its attribute {undeclared[0]!r} in update, and other processes would not see "
                 "that. Declare the attribute with add_state."
             )
         if part.update_called:
@@ -92,7 +93,7 @@ def pack(root: Any, fresh: Any) -> Packed:
     return packed
 
 
-def _changes(metric: Any, fresh: Any) -> dict[str, Any]:
+def _changes(metric: AnyMetric, fresh: AnyMetric) -> dict[str, Tree]:
     before = vars(fresh) | fresh._buffers
     return {
         name: value
@@ -103,7 +104,7 @@ def _changes(metric: Any, fresh: Any) -> dict[str, Any]:
     }
 
 
-def _plain_leaves(value: Any) -> list[Any]:
+def _plain_leaves(value: Tree) -> list[Tree]:
     """What of `value` is data, in a form that compares."""
     found = [to_host(leaf) for leaf in tree.leaves(list(value) if isinstance(value, set) else value)]
     return [
@@ -113,19 +114,21 @@ def _plain_leaves(value: Any) -> list[Any]:
     ]
 
 
-def unpack(root: Any, shares: Sequence[Packed], device: Any) -> None:
+def unpack(root: AnyMetric, shares: Sequence[Packed], device: torch.device | str) -> None:
     """Fill an empty metric as if it had seen the batches of all `shares`."""
     for path, part in _metrics(root).items():
         if found := [to_tensors(share[path], device) for share in shares if path in share]:
             for name, value in found[0].items():
                 is_joined = name in part._defaults and len(found) > 1
-                setattr(part, name, _joined(part, name, [own[name] for own in found]) if is_joined else value)
+                setattr(
+                    part, name, _joined(part, name, [share[name] for share in found]) if is_joined else value
+                )
 
 
-def _joined(metric: Any, name: str, values: list[Any]) -> Any:
+def _joined(metric: AnyMetric, name: str, values: list[Tree]) -> Tree:
     reduction = metric._reductions[name]
     if all(isinstance(value, list) for value in values):
-        return [item for value in values for item in value]
+        return [part for value in values for part in value]
     if reduction is dim_zero_cat:
         return dim_zero_cat(values)
     stacked, start = torch.stack(values), metric._defaults[name]

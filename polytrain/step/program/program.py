@@ -78,8 +78,6 @@ class Program:
     """What the library behind the model expects of its loss and its data."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, NativeModel) and "conventions" in vars(self.model):  # UNTIL loop: `assemble`
-            vars(self)["conventions"] = vars(self.model)["conventions"]
         self._check_model()
         self._check_metrics()
         self._check_options()
