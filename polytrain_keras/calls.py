@@ -42,7 +42,7 @@ class LayerCalls:
         statistics = [variable for variable in buffers if variable.name in ("moving_mean", "moving_variance")]
         harmless = set(map(id, (*statistics, *seeds)))
         # Their updates are noted for the log, and would be noted again.
-        has_metrics = not set(map(id, self.model.own_metrics().values())).isdisjoint(map(id, layer.metrics))
+        has_metrics = not set(map(id, self.model.held_metrics().values())).isdisjoint(map(id, layer.metrics))
 
         @contextmanager
         def replayed(training: bool | None = None) -> Iterator[Callable[[], bool]]:

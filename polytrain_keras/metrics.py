@@ -100,9 +100,6 @@ class KerasMetric(WrappedMetric):
         return {} if state is None else _result_of(self.metric, state)
 
 
-adopt = KerasMetric  # UNTIL models: backend.py calls KerasMetric
-
-
 class _States(TypedDict):
     """Checkpoints hold these keys."""
 
@@ -124,7 +121,7 @@ class CompiledMetrics(AttachedMetrics):
     def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> dict[str, Tree]:
         added = {}
         for name, calls in self._model.last_pass.updates.items():
-            metric = self._model.own_metrics()[name]
+            metric = self._model.held_metrics()[name]
             added[name] = _added_by(metric, partial(_replay, metric, calls), tree.leaves(outputs)[0])
         compiled = self._compiled and self._compiled.reduce(outputs, targets, sample_weight)
         return {"own": added, "compiled": compiled}
@@ -144,7 +141,7 @@ class CompiledMetrics(AttachedMetrics):
         variables = self._compiled.metric.variables if self._compiled else []
         shapes = [tuple(variable.shape) for variable in variables]
         is_same = [value.shape for value in saved["compiled"] or ()] == shapes
-        return is_same and saved["own"].keys() <= self._model.own_metrics().keys()
+        return is_same and saved["own"].keys() <= self._model.held_metrics().keys()
 
     def pack(self, state: _States) -> _States:
         if self._compiled:
@@ -154,7 +151,7 @@ class CompiledMetrics(AttachedMetrics):
     def compute(self, state: _States) -> dict[str, Tree]:
         values = self._compiled.compute(state["compiled"]) if self._compiled else {}
         for name, totals in state["own"].items():
-            result = _result_of(self._model.own_metrics()[name], totals or [])
+            result = _result_of(self._model.held_metrics()[name], totals or [])
             is_named = isinstance(result, dict) and 0 not in result
             values |= result if is_named else {name: result}
         return values

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from polytrain.errors import PolytrainError
 from polytrain.nn import sizes
 from polytrain.ops import Tensor
-from polytrain.utils import tree
-from polytrain.utils.labels import same_but_unit_axes
+from polytrain.utils.labels import check_same_shape
 from polytrain.utils.tree import Tree
 
 Shape = Sequence[int | None]
@@ -14,20 +13,9 @@ Shape = Sequence[int | None]
 
 def aligned(outputs: Tree, targets: Tree, loss: str) -> Tensor:
     """The targets in the shape of the outputs, for a loss that compares them element by element."""
-    if not hasattr(outputs, "shape") or not hasattr(targets, "shape"):
-        raise PolytrainError(
-            f"{loss} takes one tensor of outputs and one of targets, but got {tree.describe(outputs)} and "
-            f"{tree.describe(targets)}. Choose the parts with polytrain.pick, and add several up with losses.Sum."
-        )
-    wanted, found = tuple(outputs.shape), tuple(targets.shape)
-    if wanted == found:
-        return targets
-    if not same_but_unit_axes(wanted, found):
-        raise PolytrainError(
-            f"{loss} got outputs of shape {wanted} and targets of shape {found}. Reshape the targets to match, as "
-            "broadcasting would hide a mistake."
-        )
-    return sizes.with_unit_axes(targets, wanted)
+    check_same_shape(outputs, targets, loss)
+    shape = tuple(outputs.shape)
+    return targets if shape == tuple(targets.shape) else sizes.with_unit_axes(targets, shape)
 
 
 def refuse_crossed_rows(outputs: Shape, targets: Shape, result: Shape, rows: int) -> None:

@@ -8,8 +8,7 @@ from polytrain.metrics.auroc import AUROC
 from polytrain.metrics.coco import COCO
 from polytrain.metrics.confusion import F1, ConfusionMatrix, Dice, IoU, Precision, Recall, SampleOverlap
 from polytrain.metrics.figures import Curves, Matrix
-from polytrain.metrics.means import Accuracy, Mean, TopK
-from polytrain.metrics.perplexity import Perplexity
+from polytrain.metrics.means import Accuracy, Mean, Perplexity, TopK
 from polytrain.metrics.ranking import AveragePrecision
 from polytrain.metrics.regression import MAE, R2, RMSE
 

@@ -1,5 +1,7 @@
 """What all metrics over classes share: the shapes that they take, and one score a row as two classes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from polytrain import ops
@@ -11,6 +13,11 @@ from polytrain.utils.labels import LAST_AXIS, check_label_shape, same_but_unit_a
 from polytrain.utils.tree import Tree
 
 _THRESHOLDS = {"logits": 0.0, "probabilities": 0.5}
+
+
+class _WithWeights(NamedTuple):
+    reduced: Tree
+    weights: Tensor
 
 
 class OverClasses:
@@ -48,7 +55,11 @@ class OverClasses:
         else:
             indices = as_indices(outputs, targets, self.class_axis, name)
             reduced = self._reduce(outputs, indices, self.class_axis)
-        return [reduced] if sample_weight is None else [reduced, weights_like(targets, sample_weight, name)]
+        return (
+            reduced
+            if sample_weight is None
+            else _WithWeights(reduced, weights_like(targets, sample_weight, name))
+        )
 
     def _reduce_binary(self, scores: Tensor, labels: Tensor) -> dict[str, Tree]:
         if self.ignore_index in (0, 1):
@@ -68,7 +79,7 @@ class OverClasses:
         }
 
     def update(self, state: Tree, reduced: Tree) -> Tree:
-        reduced, weights, *_ = *reduced, None
+        reduced, weights = reduced if isinstance(reduced, _WithWeights) else (reduced, None)
         if not isinstance(reduced, dict):
             return self._update(state, reduced, weights)
         if not all(reduced["not one-hot"]):

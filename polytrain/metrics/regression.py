@@ -8,7 +8,7 @@ from polytrain import ops
 from polytrain.errors import PolytrainError
 from polytrain.metrics.base import Ratio, weights_like
 from polytrain.ops import Tensor
-from polytrain.utils.labels import same_but_unit_axes
+from polytrain.utils.labels import check_same_shape
 from polytrain.utils.tree import Tree
 
 
@@ -16,18 +16,9 @@ def _paired(
     outputs: Tensor, targets: Tensor, sample_weight: Tensor, user: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The errors, the targets and their weights, in float64 and of one shape."""
-    if not hasattr(outputs, "shape") or not hasattr(targets, "shape"):
-        raise PolytrainError(
-            f"{user} takes one tensor of outputs and one of targets, but got {type(outputs).__name__} and "
-            f"{type(targets).__name__}. Choose the parts with polytrain.pick({user}(), output=..., target=...)."
-        )
-    ours, theirs = list(outputs.shape), list(targets.shape)
-    if ours[:1] != theirs[:1] or not same_but_unit_axes(ours, theirs):
-        raise PolytrainError(
-            f"{user} got outputs of shape {tuple(ours)} and targets of shape {tuple(theirs)}. Give both one shape."
-        )
+    check_same_shape(outputs, targets, user)
     targets = ops.astype(targets, "float64")
-    errors = ops.reshape(ops.astype(outputs, "float64"), theirs) - targets
+    errors = ops.reshape(ops.astype(outputs, "float64"), list(targets.shape)) - targets
     return errors, targets, weights_like(targets, sample_weight, user)
 
 

@@ -1,11 +1,11 @@
-"""Checks of class labels, on the host, where an error can still be put in words."""
+"""Checks of shapes, and of class labels on the host, where an error can still be put in words."""
 
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from polytrain.errors import PolytrainError
-from polytrain.utils.tree import Tree
+from polytrain.utils.tree import Tree, describe
 
 
 class _Unchosen(int):
@@ -67,6 +67,24 @@ def same_but_unit_axes(a: Iterable[int | None], b: Iterable[int | None]) -> bool
     return [size for size in a if size != 1] == [size for size in b if size != 1]
 
 
+def check_same_shape(outputs: Tree, targets: Tree, user: str) -> None:
+    """For what compares them element by element. Axes of size 1 may differ."""
+    _require_tensors(outputs, targets, user)
+    if not same_but_unit_axes(outputs.shape, targets.shape):
+        raise PolytrainError(
+            f"{user} got outputs of shape {tuple(outputs.shape)} and targets of shape {tuple(targets.shape)}. Reshape "
+            "the targets to match, as broadcasting would hide a mistake."
+        )
+
+
+def _require_tensors(outputs: Tree, targets: Tree, user: str) -> None:
+    if not hasattr(outputs, "shape") or not hasattr(targets, "shape"):
+        raise PolytrainError(
+            f"{user} takes one tensor of outputs and one of targets, but got {describe(outputs)} and "
+            f"{describe(targets)}. Choose the parts with polytrain.pick(..., output=..., target=...)."
+        )
+
+
 def fitting_axes(scores: Tree, labels: Tree) -> list[int]:
     """The axes of the scores that could hold the classes."""
     shape, cells = list(scores.shape), list(labels.shape)[1:]
@@ -85,13 +103,9 @@ def check_class_axis(scores: Tree, labels: Tree, class_axis: int, user: str) -> 
         )
 
 
-def check_label_shape(scores: object, labels: object, class_axis: int, user: str) -> None:
+def check_label_shape(scores: Tree, labels: Tree, class_axis: int, user: str) -> None:
     """Labels have the shape of the scores without their class axis. Works on any framework's tensors."""
-    if not hasattr(scores, "shape") or not hasattr(labels, "shape"):
-        raise PolytrainError(
-            f"{user} takes one tensor of scores and one of labels, but got {type(scores).__name__} and "
-            f"{type(labels).__name__}. Choose the parts with polytrain.pick({user}(), output=..., target=...)."
-        )
+    _require_tensors(scores, labels, user)
     expected = list(scores.shape)
     if not -len(expected) <= class_axis < len(expected):
         raise PolytrainError(

@@ -83,9 +83,9 @@ def pack(root: AnyMetric, fresh: AnyMetric) -> Packed:
     for path, part in _metrics(root).items():
         values = {name: getattr(part, name) for name in part._defaults}
         changed = _changes(part, untouched[path]) if path in untouched else {}
-        if not is_built_in(part) and (undeclared := [name for name in changed if name != "_update_count"]):
+        if not is_built_in(part) and (names := [name for name in changed if name != "_update_count"]):
             raise PolytrainError(
-                f"{type(part).__name__} changes its attribute {undeclared[0]!r} in update, and other processes would not see "
+                f"{type(part).__name__} changes its attribute {names[0]!r} in update, and other processes would not see "
                 "that. Declare the attribute with add_state."
             )
         if part.update_called:

@@ -74,6 +74,12 @@ def _numbers(backend, strategy, folder):
     return found
 
 
+@pytest.fixture(scope="module")
+def alone():
+    pytest.importorskip("torch")
+    return _numbers("torch", "single", None)
+
+
 def _sharded(backend, strategy, folder):
     return _numbers(backend, "fsdp", folder)
 
@@ -88,8 +94,7 @@ def _sharded(backend, strategy, folder):
         pytest.param("multi-worker", _numbers, marks=pytest.mark.slow),
     ],
 )
-def test_any_loss_gives_the_update_and_the_score_of_one_device(torch, engine, job, tmp_path):
-    alone = _numbers("torch", "single", tmp_path)
+def test_any_loss_gives_the_update_and_the_score_of_one_device(alone, engine, job, tmp_path):
     for found in run_on(engine, 2, job, tmp_path):
         for form, accumulate in ((coupled.of_outputs, 1), (coupled.of_outputs, 2), (coupled.of_model, 2)):
             before, after = found[form.__name__, accumulate]

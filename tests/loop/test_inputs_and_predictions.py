@@ -62,12 +62,14 @@ def test_detectors_results_stay_one_for_each_image(torch, batch_size, as_list):
     images = torch.rand(7, 3, 4, 4, generator=torch.Generator().manual_seed(0))
     collate = (lambda samples: (samples, None)) if as_list else None
     found = Trainer(Detector()).predict(torch.utils.data.DataLoader(images, batch_size, collate_fn=collate))
-    for own, expected in zip(found, Detector()(images), strict=True):
-        assert_identical(own, {key: value.numpy() for key, value in expected.items()})
+    for predicted, expected in zip(found, Detector()(images), strict=True):
+        assert_identical(predicted, {key: value.numpy() for key, value in expected.items()})
 
 
 @pytest.mark.parametrize("batch_size", [2, 3])
 def test_several_outputs_are_joined_along_their_rows(torch, batch_size):
     model, x = torch.nn.GRU(4, 5, num_layers=2, batch_first=True), torch.rand(7, 3, 4)
-    for own, expected in zip(Trainer(model).predict(x, batch_size=batch_size), model.cpu()(x), strict=True):
-        np.testing.assert_allclose(own, expected.detach(), atol=1e-6)
+    for predicted, expected in zip(
+        Trainer(model).predict(x, batch_size=batch_size), model.cpu()(x), strict=True
+    ):
+        np.testing.assert_allclose(predicted, expected.detach(), atol=1e-6)

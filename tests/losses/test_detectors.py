@@ -56,9 +56,11 @@ def by_hand(model, samples):
 def by_pycocotools(found, samples):
     from pycocotools import coco, cocoeval
 
-    def rows(image, own):
-        boxes = torch.cat([own["boxes"][:, :2], own["boxes"][:, 2:] - own["boxes"][:, :2]], 1).tolist()
-        scores = own.get("scores", own["labels"]).tolist()
+    def rows(image, detections):
+        boxes = torch.cat(
+            [detections["boxes"][:, :2], detections["boxes"][:, 2:] - detections["boxes"][:, :2]], 1
+        ).tolist()
+        scores = detections.get("scores", detections["labels"]).tolist()
         return [
             {
                 "image_id": image,
@@ -68,7 +70,7 @@ def by_pycocotools(found, samples):
                 "iscrowd": 0,
                 "area": box[2] * box[3],
             }
-            for box, label, score in zip(boxes, own["labels"].tolist(), scores, strict=True)
+            for box, label, score in zip(boxes, detections["labels"].tolist(), scores, strict=True)
         ]
 
     objects = [row for image, (_, target) in enumerate(samples) for row in rows(image, target)]
@@ -93,9 +95,15 @@ def check_against_hand(model, samples, as_loader):
     trainer = Trainer(model, optimizer=optimizer, metrics={"": metrics.COCO()}, progress=False)
     source = loader_of(samples) if as_loader else samples
     result = trainer.fit(source, val=source, epochs=1, batch_size=2, shuffle=False)
-    assert_close(trainer.weights(), {name: own.numpy() for name, own in expected.state_dict().items()}, 1e-5)
+    assert_close(
+        trainer.weights(), {name: weight.numpy() for name, weight in expected.state_dict().items()}, 1e-5
+    )
     with torch.no_grad():
-        found = [own for images, _ in loader_of(samples) for own in copy.deepcopy(model).cpu().eval()(images)]
+        found = [
+            detections
+            for images, _ in loader_of(samples)
+            for detections in copy.deepcopy(model).cpu().eval()(images)
+        ]
     stats = by_pycocotools(found, samples)
     assert stats[1] > 0
     assert [result.metrics[f"val/{key}"] for key in ("map", "map50", "mar")] == pytest.approx(

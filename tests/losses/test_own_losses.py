@@ -25,8 +25,8 @@ def test_a_function_of_the_model_equals_a_loss_of_its_outputs(backend):
 
     options, outcomes = {"precision": "fp64", "metrics": {"mse": metrics.Mean(squares)}}, []
     plain = {"loss": lambda out, y: {"error": squares(out, y), "size": 0.1 * ops.mean(out**2)}}
-    for own in (plain, {"loss": loss, "accumulate": 3}):
-        trainer = make(backend, mlp(), **options | own)
+    for variant in (plain, {"loss": loss, "accumulate": 3}):
+        trainer = make(backend, mlp(), **options | variant)
         result = trainer.fit(regression(), val=regression(), epochs=2, batch_size=8)
         scores = {key: value for key, value in result.metrics.items() if "loss" in key or "mse" in key}
         outcomes.append(trainer.weights() | scores | {"y": trainer.predict(regression()[0])})
@@ -95,7 +95,7 @@ def by_hand(torch, model, loss_of, steps=2):
         optimizer.zero_grad()
         loss_of(model).backward()
         optimizer.step()
-    return {name: own.numpy() for name, own in model.state_dict().items()}
+    return {name: weight.numpy() for name, weight in model.state_dict().items()}
 
 
 def sequences():
@@ -115,7 +115,7 @@ def test_a_model_that_returns_logits_and_loss_is_exact_by_token(torch):
             )
 
     model, (x, y) = Bigram(5, 5), map(torch.tensor, sequences())
-    expected = by_hand(torch, model, lambda own: own(x, y)[1])
+    expected = by_hand(torch, model, lambda net: net(x, y)[1])
     given = {"accuracy": metrics.Accuracy(ignore_index=-1)}
     trainer = Trainer(model, optimizer=optim.SGD(0.1), accumulate=3, metrics=given, progress=False)
     result = trainer.fit(sequences(), val=sequences(), epochs=2)
@@ -136,7 +136,7 @@ def test_one_of_torchs_losses_inside_a_module_is_exact_when_split(torch, options
             return self.inner(logits.flatten(0, 1), labels.flatten())
 
     model, (x, y) = torch.nn.Embedding(5, 5), map(torch.tensor, sequences())
-    expected = by_hand(torch, model, lambda own: Wrapped()(own(x), y))
+    expected = by_hand(torch, model, lambda net: Wrapped()(net(x), y))
     trainer = Trainer(model, loss=Wrapped(), optimizer=optim.SGD(0.1), accumulate=3, progress=False)
     with warnings.catch_warnings(action="error", category=UserWarning):
         trainer.fit(sequences(), epochs=2, batch_size=9)
@@ -169,7 +169,7 @@ def test_a_model_that_changes_its_inputs_in_place_sees_each_batch_once(torch):
             return super().forward(x)
 
     model, (x, y) = Scaling(6, 3).double(), map(torch.tensor, rows())
-    expected = by_hand(torch, model, lambda own: torch.nn.functional.cross_entropy(own(x.clone()), y), steps=1)
+    expected = by_hand(torch, model, lambda net: torch.nn.functional.cross_entropy(net(x.clone()), y), steps=1)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 40)
     trainer = make("torch", model, optimizer=optim.SGD(0.1), precision="fp64")
     trainer.fit(loader, epochs=1)
@@ -187,7 +187,7 @@ def test_packed_sequences_reach_the_model_as_they_are(torch):
 
     model, samples = Reader(2, 3), [(torch.randn(length, 2), length % 3) for length in (3, 1, 4, 2, 5)]
     x, y = collate(samples)
-    expected = by_hand(torch, model, lambda own: torch.nn.functional.cross_entropy(own(x), y))
+    expected = by_hand(torch, model, lambda net: torch.nn.functional.cross_entropy(net(x), y))
     trainer = make("torch", model, optimizer=optim.SGD(0.1), accumulate=2)
     trainer.fit(loader := torch.utils.data.DataLoader(samples, 3, collate_fn=collate), epochs=2)
     assert_close(trainer.weights(), expected, 1e-6)

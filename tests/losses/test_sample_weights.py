@@ -33,11 +33,11 @@ def trained(backend, given, lr=0.1, class_weight=None, **options):
 
 def test_a_weight_counts_as_that_many_copies_of_the_row_however_the_batch_is_split(backend):
     copies = np.repeat(np.arange(14), W.astype(int))
-    repeated = X[copies], {key: own[copies] for key, own in TARGETS.items()}
+    repeated = X[copies], {key: column[copies] for key, column in TARGETS.items()}
     # The divisor stays the number of rows.
     expected = trained(backend, repeated, lr=0.1 * len(copies) / 14)
     assert_close(trained(backend, (X, TARGETS, W), accumulate=3), expected, 1e-12)
-    samples = [(X[at], {key: own[at] for key, own in TARGETS.items()}, W[at]) for at in range(14)]
+    samples = [(X[at], {key: column[at] for key, column in TARGETS.items()}, W[at]) for at in range(14)]
     assert_close(trained(backend, samples), expected, 1e-12)
 
 

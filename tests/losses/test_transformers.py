@@ -54,7 +54,7 @@ def test_two_replicas_give_one_big_batchs_update(tmp_path):
 
 
 def test_a_first_batch_without_labels_does_not_hide_the_shift():
-    batch = {key: np.roll(own, -2, 0) for key, own in tokens("gpt2").items()}
+    batch = {key: np.roll(column, -2, 0) for key, column in tokens("gpt2").items()}
     trainer = trainer_of("gpt2", accumulate=4)
     trainer.fit(batch, epochs=2, batch_size=8, shuffle=False)
     assert_close(trainer.weights(), weights_of(trained_by_hand("gpt2")), 1e-5)
@@ -62,14 +62,14 @@ def test_a_first_batch_without_labels_does_not_hide_the_shift():
 
 def test_a_function_of_the_model_is_exact_too_and_a_loader_may_pad_each_batch_its_own_way(torch):
     batch = tensors(tokens("gpt2"))
-    parts = [{key: own[rows] for key, own in batch.items()} for rows in (slice(3), slice(3, 8))]
+    parts = [{key: column[rows] for key, column in batch.items()} for rows in (slice(3), slice(3, 8))]
     parts[0] = {
-        key: torch.nn.functional.pad(own, (0, 2), value=-100 * (key == "labels"))
-        for key, own in parts[0].items()
+        key: torch.nn.functional.pad(column, (0, 2), value=-100 * (key == "labels"))
+        for key, column in parts[0].items()
     }
     trainer = trainer_of("gpt2", accumulate=2, loss=lambda model, batch: model(**batch).loss)
     trainer.fit(
-        torch.utils.data.DataLoader([hf.BatchEncoding(own) for own in parts], batch_size=None), epochs=2
+        torch.utils.data.DataLoader([hf.BatchEncoding(part) for part in parts], batch_size=None), epochs=2
     )
     assert_close(trainer.weights(), weights_of(trained_by_hand("gpt2")), 1e-5)
 
@@ -180,7 +180,7 @@ def sentences():
     rng = np.random.default_rng(0)
     ids = [rng.integers(2, VOCABULARY, length).tolist() for length in rng.integers(3, 9, 12)]
     return pytest.importorskip("datasets").Dataset.from_dict(
-        {"input_ids": ids, "label": [own[0] % 3 for own in ids], "text": list(map(str, ids))}
+        {"input_ids": ids, "label": [row[0] % 3 for row in ids], "text": list(map(str, ids))}
     )
 
 
@@ -235,7 +235,7 @@ def test_a_large_vocabulary_gives_the_hand_written_loops_bits_with_fewer_large_t
     trainer = Trainer(ours, optimizer=torch.optim.SGD(ours.parameters(), 0.1), device="cpu", progress=False)
     # The Trainer's trial pass makes two as well.
     assert large_tensors(lambda: trainer.fit(iter([batch]), steps=1)) - 2 == large_tensors(by_hand) - 2 == 2
-    assert_identical(trainer.weights(), {name: own.numpy() for name, own in theirs.state_dict().items()})
+    assert_identical(trainer.weights(), {name: weight.numpy() for name, weight in theirs.state_dict().items()})
 
 
 def test_no_cache_is_made(torch):

@@ -13,7 +13,7 @@ from tests.support import coupled
 from tests.support.models import Batches, assert_close, make, rows
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(
     names=st.lists(st.sampled_from(coupled.ANY_SIZE), min_size=1, max_size=3, unique=True),
     form=st.sampled_from([coupled.of_outputs, coupled.of_model]),

@@ -44,14 +44,14 @@ def _through_a_trainer(backend, strategy, folder):
     for pair in PAIRS:
         truth = read_coco(SHARED_DATA / "coco-eval" / pair / "gt.json")
         found = read_results(SHARED_DATA / "coco-eval" / pair / "results.json", truth)
-        most = max(len(own.labels) for own in found)
+        most = max(len(detections.labels) for detections in found)
         outputs = {
             "boxes": np.zeros((len(found), most, 4)),
             "scores": np.zeros((len(found), most)),
             "labels": np.full((len(found), most), -1),
         }
-        for row, own in enumerate(found):
-            for key, values in zip(outputs, own._replace(boxes=to_corners(own.boxes)), strict=True):
+        for row, image in enumerate(found):
+            for key, values in zip(outputs, image._replace(boxes=to_corners(image.boxes)), strict=True):
                 outputs[key][row, : len(values)] = values
         options = {"backend": backend, "strategy": strategy, "precision": "fp64", "device": "cpu"}
         trainer = Trainer(nn.Identity(), metrics={"": metrics.COCO(truth.images, truth.classes)}, **options)

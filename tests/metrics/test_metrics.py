@@ -161,7 +161,7 @@ def test_advice_never_leads_to_a_wrong_score(backend, scores, labels, loss, mess
 
 def test_class_axis_is_asked_for_where_two_axes_fit(backend, recwarn):
     score(backend, SCORES[:, :4], LABELS[:, :4], a=metrics.Accuracy(class_axis=-1))
-    assert not [own for own in recwarn if own.category is PolytrainWarning]
+    assert not [warning for warning in recwarn if warning.category is PolytrainWarning]
     with pytest.raises(PolytrainError, match="class_axis=1"):
         score(backend, SCORES[:, :4], LABELS[:, :4], a=metrics.Accuracy())
     with pytest.raises(PolytrainError, match="CrossEntropy class_axis=1"):

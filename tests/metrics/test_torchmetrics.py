@@ -2,11 +2,13 @@
 
 import warnings
 from functools import reduce
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from polytrain import PolytrainError, Trainer, hooks, losses, nn, optim, pick
+from polytrain.distributed import pickles
 from polytrain.distributed.messages import Incoming, Outgoing
 from polytrain.errors import PolytrainWarning
 from polytrain.evaluation.tally import flat_values
@@ -73,18 +75,18 @@ CASES = {
 
 def _flat(value, name="m"):
     if isinstance(value, dict):
-        return {key: own for part in value for key, own in _flat(value[part], f"{name}/{part}").items()}
+        return {key: number for part in value for key, number in _flat(value[part], f"{name}/{part}").items()}
     return _flat(dict(enumerate(value)), name) if value.ndim else {name: value.item()}
 
 
 def _over_processes(metric, shares):
     """Each share is a process's batches. The states cross as they do between processes."""
-    own, states = adopted(metric), []
+    wrapper, states = adopted(metric), []
     for batches in shares:
-        sent = Outgoing(packed(own, reduce(own.update, batches, own.empty())))
-        assert not sent.has_pickle
+        with mock.patch.object(pickles, "seal", side_effect=AssertionError("a state did not cross as data")):
+            sent = Outgoing(packed(wrapper, reduce(wrapper.update, batches, wrapper.empty())))
         states.append(Incoming(sent.body).value())
-    return flat_values("m", own.compute(reduce(own.merge, states)))
+    return flat_values("m", wrapper.compute(reduce(wrapper.merge, states)))
 
 
 @pytest.mark.filterwarnings("ignore:Metric `Spearman")
@@ -93,7 +95,7 @@ def test_uneven_shares_give_the_score_of_all_the_data(case):
     new, data = CASES[case]
     (whole := new()).update(*map(torch.tensor, data))
     first, second, third, last = (
-        tuple(own[start:end] for own in data) for start, end in ((0, 1), (1, 9), (9, 21), (21, 23))
+        tuple(column[start:end] for column in data) for start, end in ((0, 1), (1, 9), (9, 21), (21, 23))
     )
     for shares in ([[first, second], [], [third], [last]], [[first, second, third, last]]):
         assert_close(_over_processes(new(), shares), _flat(whole.compute()), 1e-5)
@@ -103,10 +105,14 @@ def test_detections_are_scored_by_class():
     pytest.importorskip("pycocotools")
     corners = RNG.random((6, 4, 2)) * 50
     boxes = np.concatenate([corners, corners + 30], -1)
-    truth = [{"boxes": own, "labels": np.array([1, 4, 4, 7])} for own in boxes]
-    found = [own | {"boxes": own["boxes"] + RNG.normal(0, 3, (4, 4)), "scores": RNG.random(4)} for own in truth]
+    truth = [{"boxes": corners, "labels": np.array([1, 4, 4, 7])} for corners in boxes]
+    found = [
+        image | {"boxes": image["boxes"] + RNG.normal(0, 3, (4, 4)), "scores": RNG.random(4)} for image in truth
+    ]
     whole = detection.MeanAveragePrecision(class_metrics=True)
-    whole.update(*([{key: torch.tensor(one[key]) for key in one} for one in own] for own in (found, truth)))
+    whole.update(
+        *([{key: torch.tensor(one[key]) for key in one} for one in images] for images in (found, truth))
+    )
     expected = whole.compute()
     scores = _over_processes(whole, [[(found[:1], truth[:1])], [(found[1:], truth[1:])]])
     assert 0 < scores["m/map"] == expected["map"] < 1

@@ -22,7 +22,7 @@ class Batches(keras.utils.PyDataset):
         return -(-ROWS // BATCH)
 
     def __getitem__(self, index):
-        return keras.tree.map_structure(lambda own: own[index * BATCH : (index + 1) * BATCH], self.parts)
+        return keras.tree.map_structure(lambda array: array[index * BATCH : (index + 1) * BATCH], self.parts)
 
 
 def classifier():
@@ -126,12 +126,14 @@ def by_keras(kind):
     else:
         options |= {"x": data, "validation_data": (data,), "batch_size": BATCH}
     # In a graph, Keras weighs a batch in an output's loss by its rows only if it was traced for that size.
-    model.run_eagerly = kind.endswith("heads")
+    model.run_eagerly = True
     history = model.fit(**options, epochs=2, shuffle=False, verbose=0).history
     names = {
         key: key.replace("val_", "val/", 1) if key.startswith("val_") else f"train/{key}" for key in history
     }
-    return model.get_weights(), [{names[key]: own[epoch] for key, own in history.items()} for epoch in range(2)]
+    return model.get_weights(), [
+        {names[key]: values[epoch] for key, values in history.items()} for epoch in range(2)
+    ]
 
 
 def by_polytrain(kind, **settings):

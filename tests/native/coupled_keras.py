@@ -111,8 +111,10 @@ def check(name, **options):
     build, loss = MODELS[name]
     model, twin = build(), build()
     twin.set_weights(model.get_weights())
-    for each in (model, twin):
-        each.compile(keras.optimizers.SGD(0.1), loss, metrics=["mae"], jit_compile=False)
+    for net in (model, twin):
+        net.compile(
+            keras.optimizers.SGD(0.1), loss, metrics=["mae"], jit_compile=False, run_eagerly=net is twin
+        )
     expected = twin.fit(x, y, batch_size=8, shuffle=False, verbose=0).history
     trainer = Trainer(model, progress=False, device="cpu", **{"accumulate": 3} | options)
     with _rows_of_calls(model.layers[-1]) as rows:

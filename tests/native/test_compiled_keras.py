@@ -160,9 +160,9 @@ class Largest(keras.metrics.Metric):
 def test_keras_metrics_score_any_model_as_they_score_all_rows_at_once(backend):
     scores, hot = keras.ops.convert_to_numpy(keras.ops.softmax(X[:, :3])), np.eye(3, dtype="float32")[LABELS]
     given = {"auc": keras.metrics.AUC(), "f1": keras.metrics.F1Score(), "largest": Largest()}
-    picked = {name: pick(own, target="hot") for name, own in given.items()}
+    picked = {name: pick(metric, target="hot") for name, metric in given.items()}
     trainer = Trainer(nn.Identity(), metrics=picked, backend=backend, **QUIET)
     found = trainer.evaluate((scores, {"hot": hot}, WEIGHTS), batch_size=5)
-    expected = {name: np.array(own(hot, scores, sample_weight=WEIGHTS)) for name, own in given.items()}
-    expected |= {f"f1/{at}": own for at, own in enumerate(expected.pop("f1"))}
-    assert found == pytest.approx({name: float(own) for name, own in expected.items()}, rel=1e-5)
+    expected = {name: np.array(metric(hot, scores, sample_weight=WEIGHTS)) for name, metric in given.items()}
+    expected |= {f"f1/{at}": score for at, score in enumerate(expected.pop("f1"))}
+    assert found == pytest.approx({name: float(score) for name, score in expected.items()}, rel=1e-5)

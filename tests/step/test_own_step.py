@@ -1,5 +1,7 @@
 """A step of the user's own, with the GAN of the examples."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -18,12 +20,17 @@ def test_backends_agree_in_float64(both_backends):
     assert_close(fit("tf", precision="fp64"), fit("torch", precision="fp64"), 1e-9)
 
 
+@cache
+def in_full_precision(backend):
+    return fit(backend)
+
+
 @pytest.mark.parametrize("precision", ["bf16", Precision("fp16", initial_scale=256, growth_interval=4)])
 def test_resume_is_exact_in_half_precision(backend, precision, tmp_path):
     fit(backend, 5, out=tmp_path, precision=precision)
     whole = fit(backend, precision=precision)
     assert_identical(fit(backend, out=tmp_path, precision=precision), whole)
-    change = whole["critic.0.weight"] - fit(backend)["critic.0.weight"]
+    change = whole["critic.0.weight"] - in_full_precision(backend)["critic.0.weight"]
     assert 0 < np.abs(change).mean() < 2e-3
 
 

@@ -59,7 +59,7 @@ def tokens(kind, count=8, seed=0):
 def tensors(batch):
     import torch
 
-    return {key: torch.tensor(own) for key, own in batch.items()}
+    return {key: torch.tensor(column) for key, column in batch.items()}
 
 
 def trained_by_hand(kind, steps=2, lr=0.5):
@@ -76,4 +76,4 @@ def trained_by_hand(kind, steps=2, lr=0.5):
 
 
 def weights_of(model):
-    return {name: own.detach().numpy() for name, own in model.state_dict().items()}
+    return {name: weight.detach().numpy() for name, weight in model.state_dict().items()}
