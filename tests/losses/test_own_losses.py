@@ -8,6 +8,7 @@ import pytest
 
 from polytrain import PolytrainError, Trainer, data, losses, metrics, nn, ops, optim
 from tests.support.models import assert_close, make, mlp, rows
+from tests.support.places import python
 
 
 def squares(outputs, targets):
@@ -220,3 +221,22 @@ def test_a_stream_of_samples_is_batched_on_request(backend):
 def test_what_gives_no_loss_is_refused(backend, options, message):
     with pytest.raises(PolytrainError, match=message):
         make(backend, metrics={}, **options).fit(rows(), steps=1)
+
+
+_IN_A_NEW_PROCESS = """
+import torch
+from polytrain import Trainer, losses
+
+class Net(torch.nn.Module):
+    def forward(self, scores, labels):
+        return torch.nn.functional.cross_entropy(scores, labels)
+
+trainer = Trainer(Net(), loss=losses.OwnLoss(), progress=False)
+trainer.evaluate({"scores": torch.eye(3), "labels": torch.tensor([0, 2, -100])})
+print(trainer.program.loss.counts.by_term[""].part)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_has_used_no_portable_operation_sees_which_labels_count(torch):
+    assert python("-c", _IN_A_NEW_PROCESS).stdout.split()[-1] == "labels"

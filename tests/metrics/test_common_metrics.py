@@ -135,7 +135,7 @@ def test_degenerate_data(backend, metric, outputs, targets, expected):
 @pytest.mark.parametrize(
     ("metric", "outputs", "targets", "message"),
     [
-        (metrics.MAE(), LOGITS, LOGITS[:, 0], "Give both one shape"),
+        (metrics.MAE(), LOGITS, LOGITS[:, 0], "Reshape the targets to match"),
         (metrics.Perplexity(), LOGITS, LABELS + 1, "label 4"),
         (metrics.AUROC(), *TOKENS, "ignore_index=-100"),
         (metrics.AUROC(), LOGITS[:, 0], LABELS, "2 classes"),

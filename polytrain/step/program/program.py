@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -239,22 +238,3 @@ class Program:
         model = self.model.root if isinstance(self.model, NativeModel) else built
         held = [part.value for part in reachable(self.loss) if not isinstance(part.value, (list, tuple, dict))]
         return Rollback.around(model, [self.step, getattr(self.step, "function", None), *held])
-
-    # UNTIL strategies, loop, models, storage: they use program.parameters, program.objective and step.manual.
-    refresh = property(lambda self: self.parameters.refresh)
-    structure = property(lambda self: self.parameters.structure)
-    constraints = property(lambda self: self.parameters.constraints)
-    rates_of = property(lambda self: self.parameters.rates_of)
-    loss_sums = property(lambda self: self.objective.sums)
-    follows_masks = property(lambda self: self.objective.follows_masks)
-    training_metric = property(lambda self: self.objective.training_metric)
-    training_scores = property(lambda self: self.objective.training_scores)
-    logs_as_keras = property(lambda self: self.objective.logs_epoch_means)
-
-    @staticmethod
-    def merged_state(states: Any) -> Any:
-        return {f"{name}|{key}": array for name, state in states.items() for key, array in state.items()}
-
-    @staticmethod
-    def state_of(name: str, merged: Any) -> Any:
-        return {key.partition("|")[2]: array for key, array in merged.items() if key.startswith(f"{name}|")}

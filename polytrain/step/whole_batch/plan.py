@@ -100,9 +100,6 @@ class WholeBatchPlan:
         )
 
 
-Plan = WholeBatchPlan  # UNTIL strategies: splitting.py imports WholeBatchPlan
-
-
 class _Part(NamedTuple):
     rows: int
     inputs: list[Form]
