@@ -103,7 +103,7 @@ class _Counts(OverClasses):
         is_hit = labels == predicted
         hits = labels[is_hit], None if weights is None else weights[is_hit]
         parts = hits, (labels, weights), (predicted, weights)
-        return np.stack([np.bincount(*part, len(self.classes)) for part in parts])
+        return np.stack([np.bincount(found, counts, len(self.classes)) for found, counts in parts])
 
 
 class ConfusionMatrix(_Counts):

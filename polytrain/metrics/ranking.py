@@ -70,7 +70,7 @@ class AveragePrecision:
 
 def _average_precision(scores: np.ndarray, flags: np.ndarray, weights: np.ndarray) -> float:
     """The mean, over the positives, of the precision among all that score as high."""
-    ranks = np.unique(scores, return_inverse=True)[1]
-    hits, found = (np.bincount(ranks, counted)[::-1] for counted in (weights * flags, weights))
-    has_hits = hits > 0
-    return float(hits[has_hits] @ (hits.cumsum()[has_hits] / found.cumsum()[has_hits]) / hits.sum())
+    kept = weights > 0
+    ranks = np.unique(scores[kept], return_inverse=True)[1]
+    hits, found = (np.bincount(ranks, part[kept])[::-1].cumsum()[::-1] for part in (weights * flags, weights))
+    return float(-np.sum(np.diff(hits / hits[0], append=0) * (hits / found)))

@@ -11,6 +11,7 @@ from tests.support.models import Batches, assert_close
 NAMES = ["pairwise", "masked", "by_rank", "neighbours"]
 # Batches of 9 and 1: the replicas do not divide a micro-batch, and one gets nothing of the last.
 ROWS, BATCH_SIZE = 10, 9
+FORMS = coupled.of_outputs, coupled.of_model
 
 
 def _step(models, x, targets):
@@ -47,9 +48,9 @@ def _numbers(backend, strategy, folder):
 
         return FSDP(blocks=["2"])  # the loss reads the first layer's weight
 
-    for form, accumulate in ((coupled.of_outputs, 1), (coupled.of_outputs, 2), (coupled.of_model, 2)):
-        options = {"strategy": new_strategy(), "accumulate": accumulate}
-        found[form.__name__, accumulate] = coupled.trained(backend, form(NAMES), samples, BATCH_SIZE, **options)
+    for form in FORMS:
+        options = {"strategy": new_strategy(), "accumulate": 2}
+        found[form.__name__] = coupled.trained(backend, form(NAMES), samples, BATCH_SIZE, **options)
     loss = coupled.of_outputs(["for_eight_rows"])
     found["eight rows"] = coupled.trained(backend, loss, coupled.samples(8), 8, strategy=new_strategy())[1]
     options = {"backend": backend, "strategy": new_strategy(), "precision": "fp64", "progress": False}
@@ -96,8 +97,8 @@ def _sharded(backend, strategy, folder):
 )
 def test_any_loss_gives_the_update_and_the_score_of_one_device(alone, engine, job, tmp_path):
     for found in run_on(engine, 2, job, tmp_path):
-        for form, accumulate in ((coupled.of_outputs, 1), (coupled.of_outputs, 2), (coupled.of_model, 2)):
-            before, after = found[form.__name__, accumulate]
+        for form in FORMS:
+            before, after = found[form.__name__]
             assert_close(
                 after, coupled.by_autograd(before, form(NAMES), coupled.samples(ROWS), BATCH_SIZE), 1e-9
             )

@@ -111,8 +111,8 @@ def check_against_hand(model, samples, as_loader):
     )
     predicted = trainer.predict(source if as_loader else [image for image, _ in samples], batch_size=2)
     assert len(predicted) == len(samples)
-    for own, other in zip(predicted, found, strict=True):
-        np.testing.assert_allclose(own["boxes"], other["boxes"], atol=1e-4)
+    for prediction, other in zip(predicted, found, strict=True):
+        np.testing.assert_allclose(prediction["boxes"], other["boxes"], atol=1e-4)
     return result
 
 
