@@ -14,7 +14,7 @@ class SharpnessAware:
         self.program, self.model, self.optimizer = program, program.model.root, program.optimizer.optimizer
 
     def train_step(self, batch, rates, phase):
-        shards = [Shard(torch.tensor(own.inputs), torch.tensor(own.targets)) for (own,) in batch.shards]
+        shards = [Shard(torch.tensor(shard.inputs), torch.tensor(shard.targets)) for (shard,) in batch.shards]
         (terms, norm), start = self.backward(shards), self.weights()
         for parameter in self.model.parameters():
             parameter.data += 0.05 * parameter.grad / norm
@@ -29,7 +29,7 @@ class SharpnessAware:
         shares = [self.program.loss_terms(self.model(shard.inputs), shard, totals) for shard in shards]
         terms = {term: sum(share[term] for share in shares) for term in shares[0]}
         sum(terms.values()).backward()
-        return terms, torch.nn.utils.get_total_norm([own.grad for own in self.model.parameters()])
+        return terms, torch.nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()])
 
     @torch.no_grad()
     def eval_step(self, shards, phase):
@@ -43,7 +43,9 @@ class SharpnessAware:
 
     def optimizer_state(self):
         states = {name: self.optimizer.state[parameter] for name, parameter in self.model.named_parameters()}
-        return {f"{name}/{slot}": own.numpy().copy() for name in states for slot, own in states[name].items()}
+        return {
+            f"{name}/{slot}": value.numpy().copy() for name in states for slot, value in states[name].items()
+        }
 
     def set_optimizer_state(self, arrays):
         for name, slot in (key.split("/") for key in arrays):

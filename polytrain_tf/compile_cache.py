@@ -28,5 +28,7 @@ def enable() -> None:
         )
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if instructions and os.access(folder, os.W_OK) and "'" not in str(folder):
-            own = f"--tf_xla_persistent_cache_directory='{folder}' --tf_xla_persistent_cache_device_types=CPU"
-            os.environ[_FLAGS] = f"{given} {own}".strip()
+            cache_flags = (
+                f"--tf_xla_persistent_cache_directory='{folder}' --tf_xla_persistent_cache_device_types=CPU"
+            )
+            os.environ[_FLAGS] = f"{given} {cache_flags}".strip()

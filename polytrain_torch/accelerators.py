@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class CPU:
     def __init__(self, options: Device, local_rank: int | None) -> None:
         self.device = torch.device("cpu")
 
-    def current(self) -> AbstractContextManager[Any]:
+    def current(self) -> AbstractContextManager[object]:
         """Inside, this is the one that torch takes where no number is given."""
         return nullcontext()
 
@@ -51,7 +51,7 @@ class CPU:
             return number.to(self.widest_type)
         return torch.full((), number, dtype=self.widest_type, device=self.device)
 
-    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[object]:
         # A cached cast would outlive a captured step.
         return torch.autocast(self.device.type, dtype, cache_enabled=False)
 
@@ -100,7 +100,7 @@ class MPS(CPU):
 class _Numbered(CPU):
     """Devices with the API of `torch.cuda`. Without a number, a process takes the one that its launcher means for it."""
 
-    def _select(self, api: Any, kind: str, noun: str, options: Device, local_rank: int | None) -> None:
+    def _select(self, api: ModuleType, kind: str, noun: str, options: Device, local_rank: int | None) -> None:
         if (given := cluster.local_device(api.device_count(), noun, local_rank)) is None:
             raise PolytrainError(f'Ray gave this process no {noun}. Ask Ray for one, or set device="cpu".')
         if (index := options.index(given)) >= api.device_count():
@@ -143,17 +143,17 @@ class CUDA(_Numbered):
         return torch.cuda.get_device_properties(self.device).total_memory
 
     @cached_property
-    def _copies(self) -> Any:
+    def _copies(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)
 
-    def current(self) -> AbstractContextManager[Any]:
+    def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device.index)
 
     def require(self, precision: Precision) -> None:
         with self.current():
             super().require(precision)
 
-    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[object]:
         return autocasting.on_cuda(dtype)
 
     def _put(self, array: np.ndarray) -> Tensor:
@@ -185,7 +185,7 @@ class NPU(_Numbered):
         self._select(torch.npu, "npu", "NPU", options, local_rank)
         self.make_current()
 
-    def current(self) -> AbstractContextManager[Any]:
+    def current(self) -> AbstractContextManager[object]:
         self.make_current()
         return nullcontext()
 
@@ -201,7 +201,7 @@ class NPU(_Numbered):
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)
 
-    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[object]:
         return torch.npu.amp.autocast(dtype=dtype, cache_enabled=False)
 
     @contextmanager
@@ -213,7 +213,7 @@ class NPU(_Numbered):
             yield
 
 
-def import_torch_npu() -> Any:
+def import_torch_npu() -> ModuleType:
     variable = "TORCH_DEVICE_BACKEND_AUTOLOAD"
     before = os.environ.get(variable)
     try:

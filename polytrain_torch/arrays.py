@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ _SPARSE = "torch.sparse"
 _MOST_JOINED_BYTES = 2**26
 
 
-def widened(value: Any) -> Any:
+def widened(value: Tree) -> Tree:
     """Half precision as float32, and anything else as it is."""
     return (
         value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
@@ -28,12 +27,12 @@ def widened(value: Any) -> Any:
 def widened_outputs(outputs: Tree) -> Tree:
     """This also looks into a plain object of the model's own class."""
 
-    def widen(leaf: Any) -> Any:
+    def widen(leaf: Tree) -> Tree:
         if isinstance(leaf, (Tensor, torch.nn.Module)) or callable(leaf) or not hasattr(leaf, "__dict__"):
             return widened(leaf)
-        own = copy.copy(leaf)
-        vars(own).update(tree.map_leaves(widened, vars(leaf)))
-        return own
+        widened_copy = copy.copy(leaf)
+        vars(widened_copy).update(tree.map_leaves(widened, vars(leaf)))
+        return widened_copy
 
     return tree.map_leaves(widen, outputs)
 
@@ -48,7 +47,7 @@ def _scalar(value: float, dtype: torch.dtype) -> Tensor:
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Tree) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
@@ -77,7 +76,7 @@ def for_numpy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor
 
 
-def to_host(value: Any) -> Any:
+def to_host(value: Tree) -> Tree:
     """A copy, as a captured step writes its next results to the same memory."""
     return (
         for_numpy(value.detach()).to("cpu", copy=True).numpy(force=True) if isinstance(value, Tensor) else value
@@ -104,7 +103,7 @@ def all_to_host(values: Tree) -> Tree:
     return tree.with_leaves(values, map(to_host, leaves))
 
 
-def kept(value: Any) -> Any:
+def kept(value: Tree) -> Tree:
     """A copy to read later. It stays on its device, unless it is so large that the room there is worth a wait."""
     stays = (
         isinstance(value, Tensor)
@@ -147,23 +146,25 @@ def copy_into(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -
         fill(tensors[name].detach(), view_of(array))
 
 
-def nested_to_host(value: Any) -> Any:
+def nested_to_host(value: Tree) -> Tree:
     """Lists and dicts of tensors and plain values, as a checkpoint can hold them."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Tree) -> Tree:
         if not isinstance(leaf, Tensor) or is_dense(leaf):
             return to_host(leaf)
-        own = leaf.detach().to_sparse_coo().coalesce()
-        return {_SPARSE: [to_host(own.indices()), to_host(own.values()), list(own.shape)]}
+        sparse = leaf.detach().to_sparse_coo().coalesce()
+        return {_SPARSE: [to_host(sparse.indices()), to_host(sparse.values()), list(sparse.shape)]}
 
     return tree.map_leaves(convert, value)
 
 
-def nested_from_host(value: Any) -> Any:
+def nested_from_host(value: Tree) -> Tree:
     if isinstance(value, dict):
-        own = {key: nested_from_host(item) for key, item in value.items()}
+        converted = {key: nested_from_host(item) for key, item in value.items()}
         return (
-            torch.sparse_coo_tensor(*own[_SPARSE], check_invariants=True).coalesce() if _SPARSE in own else own
+            torch.sparse_coo_tensor(*converted[_SPARSE], check_invariants=True).coalesce()
+            if _SPARSE in converted
+            else converted
         )
     if isinstance(value, (list, tuple)):
         return type(value)(map(nested_from_host, value))

@@ -1,7 +1,6 @@
 """Copies of a model's tensors that stay on the device."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ class Backup:
         self._groups = [(group, [len(tensor) for tensor in group]) for group in by_type.values()]
 
     def take(self) -> None:
-        self.saved: list[Any] = [torch.cat(group) for group, _ in self._groups]
+        self.saved: list[Tensor] = [torch.cat(group) for group, _ in self._groups]
 
     def restore(self, unless: Tensor | None = None) -> None:
         for (group, sizes), saved in zip(self._groups, self.saved, strict=False):
@@ -52,13 +51,13 @@ class Average:
             if name in before and before[name].shape == tensor.shape:
                 self._average[name] = before[name]
             elif tensor.is_floating_point() or tensor.is_complex():
-                own = arrays.for_numpy(tensor.detach())
-                if own.isfinite().all():
-                    self._average[name] = own.clone()
+                value = arrays.for_numpy(tensor.detach())
+                if value.isfinite().all():
+                    self._average[name] = value.clone()
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        if any(self._tensors[name].shape != own.shape for name, own in self._average.items()):
+        if any(self._tensors[name].shape != average.shape for name, average in self._average.items()):
             self._follow()
         followed = [arrays.for_numpy(self._tensors[name]) for name in self._average]
         torch._foreach_lerp_(list(self._average.values()), followed, 1 - decay)

@@ -1,7 +1,5 @@
 """Which ways to run may be faster on torch."""
 
-from typing import Any
-
 import torch
 
 from polytrain.native.models import NativeModel
@@ -19,9 +17,9 @@ def bf16_pays(device: Device) -> bool:
     return kind == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
-def ways_to_run(program: Program) -> list[dict[str, Any]]:
-    model, ways = program.model, list[dict[str, Any]]()
-    if isinstance(model, NativeModel) and any(len(own.shape) == 4 for own in program.entries.values()):
+def ways_to_run(program: Program) -> list[dict[str, object]]:
+    model, ways = program.model, list[dict[str, object]]()
+    if isinstance(model, NativeModel) and any(len(entry.shape) == 4 for entry in program.entries.values()):
         ways.append({"channels_last": True})
     gains = products.CPU_GAINS and kind_of(program.device) == "cpu" and program.precision.name == "fp32"
     if gains and not program.compile and isinstance(model, TorchModel) and products.has_wide_layers(model.root):

@@ -1,7 +1,7 @@
 """Things that all replicas must do together."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
@@ -47,7 +47,7 @@ def as_sharded(strategy: FullStrategy) -> Sharded:
     return strategy  # UNTIL portable: call the strategy itself
 
 
-def require_same(strategy: FullStrategy, settings: Mapping[str, Any]) -> None:
+def require_same(strategy: FullStrategy, settings: Mapping[str, object]) -> None:
     chiefs, *others = strategy.gather(settings)
     for rank, theirs in enumerate(others, 1):
         for name, value in chiefs.items():

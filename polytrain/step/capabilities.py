@@ -1,17 +1,22 @@
-"""What a strategy may do beyond the least. Each capability is a protocol of its own."""
+"""What a strategy may do beyond the least. Each capability is a protocol, and `FullStrategy` has the defaults."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from polytrain.data.loading.batch import Shard
+from polytrain.errors import PolytrainError
 from polytrain.nn.twins import Built
+from polytrain.step.program import Program
 from polytrain.step.strategy import Strategy
 from polytrain.step.values import Moments, Scored, ScoredStep, StepValues
 from polytrain.utils.tree import Tree
+
+T = TypeVar("T")
 
 
 @runtime_checkable
@@ -95,9 +100,8 @@ class Predicting(Protocol):
 class Building(Protocol):
     """A strategy that shows the model which it built. Exports to a graph and lazy models need that."""
 
-    @property
-    def built(self) -> Built:
-        """The built model with its tensors."""
+    built: Built
+    """The built model with its tensors."""
 
     @property
     def native(self) -> Any:
@@ -177,6 +181,14 @@ class Describing(Protocol):
         """Return the devices and versions, as plain values."""
 
 
+class Peers(Protocol):
+    """Passes values between the processes."""
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def broadcast(self, value: T) -> T: ...
+
+
 class FullStrategy(
     Strategy,
     Distributed,
@@ -191,50 +203,91 @@ class FullStrategy(
     Profiling,
     MemoryReporting,
     Describing,
-    Protocol,
 ):
-    """A strategy as the loop sees it, with a default or a clear error for each capability that it lacks.
+    """A strategy as the loop sees it. The defaults are those of one replica in one process, which holds all weights.
 
-    The members below are between the core and the adapters, and may change in any release.
+    The members that no protocol above has are between the core and the adapters, and may change in any release.
     """
 
-    timeout: float
+    backend, rank, processes, local_replicas, shard_count, static_shapes = "", 0, 1, 1, 1, False
+    timeout = 1800.0
     """The seconds that a collective may wait."""
-    is_sharded: bool
-    """Whether it follows `Sharded`. Otherwise there is one shard, which holds all weights."""
-    can_score: bool
+    is_sharded = False
+    can_score = True
     """Whether it has `Predicting.score`."""
-    takes_tensors: bool
+    takes_tensors = False
     """Whether a batch may hold tensors that are on its device already."""
-    undoes_steps: bool
+    runs_python = True
+    """Whether the next step may run the user's code, for which Python's generators are seeded."""
+    undoes_steps = False
     """Whether a step that runs out of memory is undone and raises `OutOfMemory`, as `accumulate="auto"` needs."""
-    splits_calls: bool
-    """Whether it has `rehearse`, and runs the model in parts for a loss that sees the whole batch. Any other
-    strategy is given that batch joined."""
-    traces_steps: bool
+    splits_calls = False
+    """Whether it runs the model in parts for a loss that sees the whole batch. Else it is given that batch joined."""
+    traces_steps = False
     """Whether a step is traced for each new shape, so that errors must be found before the first one."""
+    _peers: Peers | None = None
 
-    @property
-    def runs_python(self) -> bool:
-        """Whether the next step may run the user's code, for which Python's generators are seeded."""
+    def setup(self, program: Program) -> None:
+        if "program" in vars(self):
+            raise PolytrainError(f"This {type(self).__name__} already serves a Trainer. Make one for each.")
+        self.program = program
 
     def rehearse(self, shard: Shard, phase: str | None) -> Tree:
-        """Return the outputs of a pass in training mode, with the model's loss or the user's step. Change nothing."""
+        """With `splits_calls`, the outputs of a pass in training mode that changes nothing."""
 
     def verify(self, inputs: Tree, outputs: Tree, targets: Tree, phase: str | None) -> None:
         """Compare what is translated with its original. Before training there are `outputs`, to try the loss on."""
 
     def read_scores(self) -> list[ScoredStep]:
-        """Return what the training metrics made of each step since the last call."""
+        """What the training metrics made of each step since the last call."""
+        return []
 
     def running_statistics(self) -> list[str]:
-        """Return the names of batch norm's buffers that a step changes."""
+        """The names of batch norm's buffers that a step changes."""
+        return self.built.running_statistics()
 
     def share_buffers(self) -> None:
         """Give every replica the chief's buffers that `set_weights` cannot: those that have grown, or are not saved."""
 
-    def traced_shapes(self) -> list[Any]:
-        """Return the shapes that have graphs. Those for open sizes round otherwise, so an exact resume needs this."""
+    def traced_shapes(self) -> list[object]:
+        """The shapes that have graphs. Those for open sizes round otherwise, so an exact resume needs this."""
+        return []
 
     def set_traced_shapes(self, saved: Sequence[Any]) -> None:
         """Take back what `traced_shapes` gave."""
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] if self._peers is None else self._peers.gather(value)
+
+    def broadcast(self, value: Any) -> Any:
+        return value if self._peers is None else self._peers.broadcast(value)
+
+    def weight_shards(self, names: Sequence[str] | None = None) -> dict[str, Any]:
+        return self.weights(names)
+
+    def shard_rows(self, name: str) -> range | None:
+        return None
+
+    def initialise(self) -> None:
+        pass
+
+    def unsharded_model(self) -> Any:
+        return copy.deepcopy(self.built.root)
+
+    def model_scope(self, training: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def native_rates(self, optimizer: str) -> list[float]:
+        return []
+
+    def to_host(self, scores: list[Scored]) -> list[Scored]:
+        return scores
+
+    def peak_memory(self) -> int | None:
+        return None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return False
+
+    def describe(self) -> dict[str, Any]:
+        return {"backend": self.backend, "strategy": type(self).__name__}

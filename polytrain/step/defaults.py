@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, cast
-
-import numpy as np
+from typing import Any
 
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
 from polytrain.step import capabilities
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy, T
 from polytrain.step.program import Program
-from polytrain.step.strategies.base import BaseStrategy, T
-from polytrain.step.strategies.choosing import choose_strategy as choose_strategy  # MOVED
 from polytrain.step.strategy import Strategy
 from polytrain.step.values import Scored, StepValues
 from polytrain.utils import tree
@@ -38,8 +34,7 @@ class MissingCapability(PolytrainError, AttributeError):
 
 
 def set_up(strategy: Strategy, program: Program, backend: str | None) -> FullStrategy:
-    is_complete = isinstance(strategy, BaseStrategy)
-    full = cast(FullStrategy, strategy if is_complete else _WithDefaults(strategy, program, backend))
+    full = strategy if isinstance(strategy, FullStrategy) else _UserStrategy(strategy, program, backend)  # type: ignore[abstract]
     if program.auto_accumulate is not None and not full.undoes_steps:
         raise PolytrainError(
             f'accumulate="auto" needs a step that can be undone, which {type(strategy).__name__} lacks. Give a number.'
@@ -53,53 +48,24 @@ def require(strategy: FullStrategy, member: str) -> None:
     getattr(strategy, member)
 
 
-class _Defaults(BaseStrategy):
-    """Those that follow from what the user's strategy does have."""
+class _UserStrategy(FullStrategy):
+    """A member is the user's if they have it, and else a default, or an error that names its protocol."""
 
-    def __init__(self, given: Any, program: Program, backend: str | None) -> None:
-        self._given, self.program, self.backend = given, program, backend or ""
-        self.steps: list[StepValues] = []
-        if isinstance(program.model, NativeModel):
-            self.native, self.backend = program.model.root, program.model.backend
+    def __init__(self, given: Strategy, program: Program, backend: str | None) -> None:
+        self._given: Any = given
+        self._name, self._program, self._steps = type(given).__name__, program, list[StepValues]()
+        self.backend = program.model.backend if isinstance(program.model, NativeModel) else backend or ""
         self.is_sharded, self.can_score = hasattr(given, "weight_shards"), hasattr(given, "score")
 
-    def weights(self, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-        return self._given.weights(names)
-
-    def broadcast(self, value: T) -> T:
-        return self._given.gather(value)[0]
-
-    def read_steps(self) -> list[StepValues]:
-        steps, self.steps = self.steps, []
-        return steps
-
-    def probe(self, inputs: Tree, phase: str | None) -> Tree:
-        if not hasattr(self._given, "predict_step"):
-            return None
-        with self.program.preserving_buffers():
-            return self._given.predict_step([inputs], phase)[0]
-
-    def running_statistics(self) -> list[str]:
-        return self._given.built.running_statistics() if hasattr(self._given, "built") else []
-
-    def describe(self) -> dict[str, object]:
-        return {
-            "backend": getattr(self._given, "backend", self.backend),
-            "strategy": type(self._given).__name__,
-        }
-
-
-class _WithDefaults:
-    def __init__(self, given: Strategy, program: Program, backend: str | None) -> None:
-        self._given, self._name = given, type(given).__name__
-        self._defaults = _Defaults(given, program, backend)
-
-    def __getattr__(self, member: str) -> Any:
-        for source in (self._given, self._defaults):
-            with suppress(AttributeError):
-                return getattr(source, member)
+    def __getattribute__(self, member: str) -> Any:
+        if member.startswith("_") or member in ("setup", "train_step", "eval_step"):
+            return super().__getattribute__(member)
+        with suppress(AttributeError):
+            return getattr(self._given, member)
+        if member == "native" and isinstance(self._program.model, NativeModel):
+            return self._program.model.root
         if member not in _NEEDED_BY:
-            raise AttributeError(member)
+            return super().__getattribute__(member)
         capability, user = _NEEDED_BY[member]
         raise MissingCapability(
             f"The strategy {self._name} has no `{member}`, which {user} needs. Add it as "
@@ -109,7 +75,7 @@ class _WithDefaults:
     def setup(self, program: Program) -> None:
         self._given.setup(program)
         has_rank = hasattr(self._given, "rank") and hasattr(self._given, "processes")
-        if not has_rank and (processes := len(self._given.gather(None))) > 1:
+        if not has_rank and (processes := len(self.gather(None))) > 1:
             raise PolytrainError(
                 f"The strategy {self._name} gathers from {processes} processes. Give it the `rank` and `processes` "
                 "that polytrain.protocols.Distributed describes."
@@ -125,10 +91,29 @@ class _WithDefaults:
                 "read_steps as polytrain.protocols.DeferredSteps describes."
             )
         terms = {term: float(_on_host(value)) for term, value in values.terms.items()}
-        self._defaults.steps.append(values._replace(terms=terms, grad_norm=float(_on_host(values.grad_norm))))
+        self._steps.append(values._replace(terms=terms, grad_norm=float(_on_host(values.grad_norm))))
+
+    def read_steps(self) -> list[StepValues]:
+        steps, self._steps = self._steps, []
+        return steps
 
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:
         return tree.map_leaves(_on_host, self._given.eval_step(shards, phase))
+
+    def probe(self, inputs: Tree, phase: str | None) -> Tree:
+        if not hasattr(self._given, "predict_step"):
+            return None
+        with self._program.preserving_buffers():
+            return self.predict_step([inputs], phase)[0]
+
+    def broadcast(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def running_statistics(self) -> list[str]:
+        return super().running_statistics() if hasattr(self._given, "built") else []
+
+    def describe(self) -> dict[str, object]:
+        return {"backend": self.backend, "strategy": self._name}
 
 
 def _on_host(leaf: Tree) -> Tree:

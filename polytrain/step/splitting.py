@@ -1,7 +1,7 @@
 """`accumulate="auto"`: cuts batches into smaller parts once memory has run out."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -104,13 +104,13 @@ def _cut(shard: Shard, count: int) -> list[Shard]:
     rows = rows_of(shard)
     parts = np.array_split(np.arange(rows), min(count, rows))
     return [
-        Shard(*some_rows(shard[:2], slice(own[0], own[-1] + 1), rows))._replace(valid=shard.valid)
-        for own in parts
+        Shard(*some_rows(shard[:2], slice(part[0], part[-1] + 1), rows))._replace(valid=shard.valid)
+        for part in parts
     ]
 
 
 def some_rows(batch: Tree, rows: slice | list[int], length: int) -> Tree:
-    def part(leaf: Any) -> Any:
+    def part(leaf: Tree) -> Tree:
         is_array = isinstance(leaf, np.ndarray) or device_tensors.is_on_device(leaf)
         if is_array and not leaf.ndim:
             return leaf
@@ -128,7 +128,7 @@ def some_rows(batch: Tree, rows: slice | list[int], length: int) -> Tree:
             parts = list(map(visit, branch))
             return type(branch)(*parts) if hasattr(branch, "_fields") else type(branch)(parts)
         if type(branch) is dict:
-            return {key: visit(own) for key, own in branch.items()}
+            return {key: visit(value) for key, value in branch.items()}
         return tree.map_leaves(part, branch)
 
     return visit(batch)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
@@ -19,7 +19,7 @@ from polytrain.errors import PolytrainError, require_count, require_number
 from polytrain.step.options import Device
 from polytrain.trainer import Trainer
 from polytrain.tuning import trial
-from polytrain.tuning.trial import Job, Options, Trial
+from polytrain.tuning.trial import DEVICE_OPTIONS, Job, Options, Trial
 
 TIME_LIMIT = 280.0
 # A smaller gain is within the noise of a short timing.
@@ -28,7 +28,6 @@ _LEAST_GAIN = 0.97
 _MOST_LAG, _LARGE_CHANGES = 1.25, ("precision", "compile", "onednn_linear")
 _SHORTEST_TRIAL = 10.0
 _MOST_TURNS, _CLEAR_RATIO = 5, 1.1
-_DEVICE_OPTIONS = ("threads", "channels_last", "onednn_linear")
 _VARIED_ARGUMENTS = ("backend", "precision", "compile", "device")
 
 
@@ -44,23 +43,19 @@ class Tuning:
     """The Trainer's arguments for the fastest way."""
 
     def __str__(self) -> str:
-        best, plain = _fastest(self.trials, self.steps), next(own for own in self.trials if not own.problem)
+        best, plain = _fastest(self.trials, self.steps), _working(self.trials)[0].seconds(self.steps)
         rows = [("Way to run", "Step", "Start", f"{self.steps:,} steps", "Ratio", "")]
-        for own in self.trials:
-            name = " ".join(f"{key}={value}" for key, value in own.options.items())
-            if own.step_seconds is None:
-                rows.append((name, "", "", "", "", own.problem or ""))
-                continue
-            total = own.start_seconds + self.steps * own.step_seconds
-            times = f"{1000 * own.step_seconds:.3g} ms", f"{own.start_seconds:.0f} s", f"{total:,.0f} s"
-            rows.append(
-                (
-                    name,
-                    *times,
-                    f"{total / plain.seconds(self.steps):.2f}",
-                    own.problem or "chosen" * (own is best),
+        for way in self.trials:
+            times = "", "", "", ""
+            if (step := way.step_seconds) is not None:
+                total = way.start_seconds + self.steps * step
+                times = (
+                    f"{1000 * step:.3g} ms",
+                    f"{way.start_seconds:.0f} s",
+                    f"{total:,.0f} s",
+                    f"{total / plain:.2f}",
                 )
-            )
+            rows.append((_label(way.options), *times, way.problem or "chosen" * (way is best)))
         widths = [max(len(row[at]) for row in rows) for at in range(5)]
         aligned = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:5], widths[1:]), row[5]] for row in rows)
         return "\n".join("  ".join(row).rstrip() for row in aligned)
@@ -68,7 +63,7 @@ class Tuning:
 
 def tune(
     make_trainer: Callable[..., Trainer],
-    data: Any,
+    data: object,
     *,
     steps: int = 10_000,
     batch_size: int | None = None,
@@ -105,34 +100,25 @@ def tune(
         raise PolytrainError(
             "tune takes a function that makes a Trainer, such as partial(Trainer, model, loss=...)."
         )
-    fixed = _all_fixed(make_trainer, fixed)
-    arguments = {"batch_size": batch_size, "drop_last": drop_last}
-    make = partial(_job, make_trainer, data, arguments, fixed)
-    found = search(make, fixed, require_count("steps", steps), time_limit, progress)
-    return replace(found, options=_arguments(fixed, found.options))
-
-
-def _all_fixed(make_trainer: Callable[..., Trainer], given: Options) -> dict[str, Any]:
     held = make_trainer.keywords if isinstance(make_trainer, partial) else {}
-    fixed = {key: held[key] for key in _VARIED_ARGUMENTS if held.get(key) is not None} | dict(given)
+    fixed = {key: held[key] for key in _VARIED_ARGUMENTS if held.get(key) is not None} | fixed
     if isinstance(device := fixed.get("device"), Device):
-        return {key: getattr(device, key) for key in _DEVICE_OPTIONS if getattr(device, key)} | fixed
-    return fixed
+        fixed = {key: getattr(device, key) for key in DEVICE_OPTIONS if getattr(device, key)} | fixed
 
+    def job(options: Options) -> Job:
+        trainer = make_trainer(**_arguments(fixed, options))
+        batches = data() if isinstance(data, (FunctionType, MethodType, partial)) else data
+        return Job(trainer, batches, {"batch_size": batch_size, "drop_last": drop_last})
 
-def _job(
-    make_trainer: Callable[..., Trainer], data: Any, fit: Options, fixed: Options, options: Options
-) -> Job:
-    trainer = make_trainer(**_arguments(fixed, options))
-    is_function = isinstance(data, (FunctionType, MethodType, partial))
-    return Job(trainer, data() if is_function else data, fit)
+    found = search(job, fixed, require_count("steps", steps), time_limit, progress)
+    return replace(found, options=_arguments(fixed, found.options))
 
 
 def _arguments(fixed: Options, options: Options) -> dict[str, Any]:
     arguments = {**fixed, **options}
-    if own := {key: arguments.pop(key) for key in _DEVICE_OPTIONS if key in arguments}:
+    if settings := {key: arguments.pop(key) for key in DEVICE_OPTIONS if key in arguments}:
         device = arguments.get("device", "auto")
-        arguments["device"] = replace(device if isinstance(device, Device) else Device(device), **own)
+        arguments["device"] = replace(device if isinstance(device, Device) else Device(device), **settings)
     return arguments
 
 
@@ -154,50 +140,41 @@ def search(
         ) from None
     with tempfile.TemporaryDirectory(prefix="polytrain-tune-") as folder:
         Path(folder, "job").write_bytes(job)
-        with closing(_Search(Path(folder), deadline, progress, steps)) as own:
-            return own.run(fixed)
+        with closing(_Search(Path(folder), deadline, progress, steps)) as searching:
+            return searching.run(fixed)
 
 
 class _Search:
     def __init__(self, folder: Path, deadline: float, progress: bool, steps: int | None) -> None:
-        self._folder, self._deadline, self._progress = folder, deadline, progress
+        self._folder, self._deadline, self._progress, self._steps = folder, deadline, progress, steps
         self._trials: list[Trial] = []
-        self._steps = steps
-        self._kept: trial.Runner | None = None
+        self._kept: trial.TrialProcess | None = None
         """That of the fastest way so far."""
 
     def close(self) -> None:
         if self._kept is not None:
             self._kept.close()
-        self._kept = None
 
     def _length(self) -> int:
-        return self._steps or next((own.steps for own in self._trials if own.steps), 1)
+        return self._steps or next((way.steps for way in self._trials if way.steps), 1)
 
     def run(self, fixed: Options) -> Tuning:
         first = backends.choose(fixed.get("backend"))
         for name in dict.fromkeys([first, *(() if fixed.get("backend") else backends.installed())]):
             self._try({"backend": name})
-        if not (leaders := [own for own in self._trials if not own.problem]):
-            causes = " ".join(f"On {own.options['backend']}: {own.problem}" for own in self._trials)
-            raise PolytrainError(f"The plain step does not run, so there is nothing to tune. {causes}")
         length = self._length()
-        leaders.sort(key=lambda own: own.seconds(length))
-        changes = [
-            (at, change)
-            for at, own in enumerate(leaders)
-            for change in own.changes
-            if not change.keys() & fixed
-        ]
+        if not (leaders := sorted(_working(self._trials), key=lambda way: way.seconds(length))):
+            causes = " ".join(f"On {way.options['backend']}: {way.problem}" for way in self._trials)
+            raise PolytrainError(f"The plain step does not run, so there is nothing to tune. {causes}")
+        changes = [(at, new) for at, way in enumerate(leaders) for new in way.changes if not new.keys() & fixed]
         # Compiling takes longest, so it comes last, on top of the changes that have paid.
-        changes.sort(key=lambda own: own[1].get("compile") is True)
+        changes.sort(key=lambda pair: pair[1].get("compile") is True)
         for number, (at, change) in enumerate(changes):
             lags = leaders[at].seconds(length) > _MOST_LAG * _fastest(self._trials, length).seconds(length)
-            if lags and not change.keys() & _LARGE_CHANGES:
-                continue
-            later = sum(own.get("compile") is True for _, own in changes[number + 1 :])
-            tried = self._try(leaders[at].options | dict(change), share=0.7 if later else 1.0)
-            leaders[at] = _fastest([leaders[at], tried], length)
+            if not lags or change.keys() & _LARGE_CHANGES:
+                compiles_later = any(later.get("compile") is True for _, later in changes[number + 1 :])
+                tried = self._try(leaders[at].options | dict(change), share=0.7 if compiles_later else 1.0)
+                leaders[at] = _fastest([leaders[at], tried], length)
         return Tuning(self._trials, length, _fastest(self._trials, length).options)
 
     def _try(self, options: dict[str, Any], share: float = 1.0) -> Trial:
@@ -208,54 +185,59 @@ class _Search:
             self._trials.append(Trial(options, problem="There was no time left to try it."))
             return self._trials[-1]
         if self._progress:
-            print("Timing", *(f"{key}={value}" for key, value in options.items()), file=sys.stderr, flush=True)
-        runner = trial.Runner(self._folder, options, left)
+            print("Timing", _label(options), file=sys.stderr, flush=True)
+        process = trial.TrialProcess(self._folder, options, left)
         try:
-            tried = runner.trial
-            plain = next((own for own in self._trials if not own.problem), tried)
-            tried.problem = tried.problem or _loss_problem(tried, plain)
-            self._trials.append(tried)
+            self._trials.append(tried := process.trial)
             if not tried.problem:
-                self._time_in_turns(runner)
-            if tried.may_stay and not tried.problem and _fastest(self._trials, self._length()) is tried:
-                self.close()
-                self._kept = runner
+                tried.problem = _loss_problem(tried, _working(self._trials)[0])
+            if not tried.problem:
+                self._time_in_turns(process)
+                if tried.may_stay and _fastest(self._trials, self._length()) is tried:
+                    self.close()
+                    self._kept = process
         finally:
-            if runner is not self._kept:
-                runner.close()
+            if process is not self._kept:
+                process.close()
         return tried
 
-    def _time_in_turns(self, runner: trial.Runner) -> None:
+    def _time_in_turns(self, process: trial.TrialProcess) -> None:
         """A machine's speed drifts, so a step's time is taken as a ratio to that of the kept way, at the same moment."""
-        if self._kept is None:
+        if self._kept is None or (known := self._kept.trial.step_seconds) is None:
             return
-        own, known, ratios = runner.trial, self._kept.trial.step_seconds, list[float]()
-        assert known is not None
+        ratios: list[float] = []
         while len(ratios) < _MOST_TURNS and (left := self._deadline - time.monotonic()) > _SHORTEST_TRIAL:
-            theirs, ours = (each.time_again(left / 2) for each in (self._kept, runner))
+            theirs, ours = self._kept.time_again(left / 2), process.time_again(left / 2)
             if theirs is None or ours is None:
                 return
             ratios.append(ours / theirs)
             if len(ratios) > 1 and (min(ratios) > _CLEAR_RATIO or max(ratios) < 1 / _CLEAR_RATIO):
                 break
         if len(ratios) > 1:
-            own.step_seconds = known * float(np.median(ratios))
+            process.trial.step_seconds = known * float(np.median(ratios))
+
+
+def _label(options: Options) -> str:
+    return " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def _working(trials: list[Trial]) -> list[Trial]:
+    return [way for way in trials if not way.problem]
 
 
 def _fastest(trials: list[Trial], steps: int) -> Trial:
     """A later one must be clearly faster."""
-    best = trials[0]
-    for own in trials[1:]:
-        best = own if own.seconds(steps) < _LEAST_GAIN * best.seconds(steps) else best
-    return best
+    return reduce(
+        lambda best, way: way if way.seconds(steps) < _LEAST_GAIN * best.seconds(steps) else best, trials
+    )
 
 
 def _loss_problem(tried: Trial, plain: Trial) -> str | None:
-    own, wanted = np.array(tried.losses), np.array(plain.losses)
-    if not len(own) or len(own) != len(wanted) or not np.isfinite(own).all():
+    found, wanted = np.array(tried.losses), np.array(plain.losses)
+    if not len(found) or len(found) != len(wanted) or not np.isfinite(found).all():
         return "Its loss is not finite."
     # Dropout draws other masks on another backend or when compiled, which moves a loss less than another batch does.
     allowed = max((0.05 if "precision" in tried.options else 0.02) * np.abs(wanted).mean(), wanted.std() / 2)
-    if abs(own.mean() - wanted.mean()) > allowed:
-        return f"Its loss is {own.mean():.4g}, and the plain step's is {wanted.mean():.4g}."
+    if abs(found.mean() - wanted.mean()) > allowed:
+        return f"Its loss is {found.mean():.4g}, and the plain step's is {wanted.mean():.4g}."
     return None

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from polytrain.trainer import Trainer
 
 Options = Mapping[str, Any]
 
+DEVICE_OPTIONS = ("threads", "channels_last", "onednn_linear")
 COPY_ADVICE = (
     "Make the model inside make_trainer. Give the data as a function that makes it, or some of it as arrays or as a "
     "list of batches."
@@ -62,11 +64,7 @@ class Trial:
 
     def seconds(self, steps: int) -> float:
         """Returns the time of a run of so many `steps`, with its start. It is infinite for a trial with a problem."""
-        return (
-            float("inf")
-            if self.problem or not self.step_seconds
-            else self.start_seconds + steps * self.step_seconds
-        )
+        return inf if self.problem or not self.step_seconds else self.start_seconds + steps * self.step_seconds
 
 
 class Stopwatch(Hook):
@@ -79,18 +77,18 @@ class Stopwatch(Hook):
         self.step_seconds = (time.perf_counter() - self._started) / max(state.step - self._first, 1)
 
 
-class Runner:
+class TrialProcess:
     """The process of one trial. It stays until `close`, so that it can be timed again beside another.
 
     `folder` holds the pickled function that makes a `Job` of options.
     """
 
     def __init__(self, folder: Path, options: Options, timeout: float) -> None:
-        self._own = own = Path(tempfile.mkdtemp(dir=folder))
-        (own / "options").write_bytes(pickle.dumps(dict(options)))
-        with (own / "output").open("w") as output:
+        self._folder = folder = Path(tempfile.mkdtemp(dir=folder))
+        (folder / "options").write_bytes(pickle.dumps(dict(options)))
+        with (folder / "output").open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import main; main()", str(own)],
+                [sys.executable, "-c", f"from {__name__} import main; main()", str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -105,7 +103,7 @@ class Runner:
             raise
 
     def _answer(self, timeout: float) -> Any:
-        file, deadline = self._own / "answer", time.monotonic() + timeout
+        file, deadline = self._folder / "answer", time.monotonic() + timeout
         while not file.exists() and self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.02)
         if not file.exists():
@@ -117,7 +115,7 @@ class Runner:
     def _failure(self, timeout: float) -> str:
         if (status := self._process.poll()) is None:
             return f"It had not finished after {timeout:.0f} s."
-        last_words = (self._own / "output").read_text(errors="replace").strip().rpartition("\n")[2][:200]
+        last_words = (self._folder / "output").read_text(errors="replace").strip().rpartition("\n")[2][:200]
         return f"It crashed with status {status}. {last_words}".strip()
 
     def time_again(self, timeout: float) -> float | None:
@@ -141,15 +139,15 @@ class Runner:
 
 
 def main() -> None:
-    own = Path(sys.argv[1])
-    options = pickle.loads((own / "options").read_bytes())
+    folder = Path(sys.argv[1])
+    options = pickle.loads((folder / "options").read_bytes())
 
-    def answer(value: Any) -> None:
-        (own / "partial").write_bytes(pickle.dumps(value))
-        (own / "partial").replace(own / "answer")
+    def answer(value: Trial | float) -> None:
+        (folder / "partial").write_bytes(pickle.dumps(value))
+        (folder / "partial").replace(folder / "answer")
 
     try:
-        trial, time_round = _measure(_read_job(own.parent / "job"), options, own.parent / "weights")
+        trial, time_round = _measure(_read_job(folder.parent / "job"), options, folder.parent / "weights")
     except Exception as error:
         cause = str(error) if isinstance(error, PolytrainError) else f"{type(error).__name__}: {error}"
         return answer(Trial(options, problem=" ".join(cause.split())[:500]))
@@ -174,14 +172,8 @@ def _measure(
     """The trial, and a function that times one more round."""
     trainer, data, arguments, steps, changes = make(options)
     _require_options(trainer, options)
-    watch = Stopwatch()
-    trainer.out, trainer.checkpoint, trainer.progress, trainer.hooks, trainer.trackers = (
-        None,
-        None,
-        False,
-        [watch],
-        [],
-    )
+    trainer.out = trainer.checkpoint = None
+    trainer.progress, trainer.hooks, trainer.trackers = False, [watch := Stopwatch()], []
     # A framework's own model may start from other weights each time that it is made.
     if weights.exists():
         trainer.load(pickle.loads(weights.read_bytes()))
@@ -195,7 +187,7 @@ def _measure(
     started = time.perf_counter()
     history = trainer.fit(data, steps=_CHECKED_STEPS, log_every=1, **arguments).history
     start, step, rounds = time.perf_counter() - started, _CHECKED_STEPS, list[float]()
-    losses = [own["train/loss"] for own in history if "train/loss" in own]
+    losses = [line["train/loss"] for line in history if "train/loss" in line]
 
     def time_round() -> float:
         nonlocal step
@@ -209,29 +201,19 @@ def _measure(
     # Other work on the machine only ever adds time.
     best = min(rounds[1:])
 
-    own = backends.adapters()[trainer.backend].ways_to_run(trainer.program)
-    threads = [
-        {"threads": count} for count in dict.fromkeys([usable_cores() // 2, 1]) if 0 < count < usable_cores()
-    ]
-    is_on_cpu = not trainer.state.strategy.peak_memory()
-    ways = [*own, *changes, *threads * is_on_cpu]
-    options = {"backend": trainer.backend} | options
-    start = max(start - _CHECKED_STEPS * best, 0)
-    return Trial(
-        options, best, start, None, losses, steps, ways, is_on_cpu and _takes_little_memory()
-    ), time_round
+    ways = [*backends.adapters()[trainer.backend].ways_to_run(trainer.program), *changes]
+    if is_on_cpu := not trainer.state.strategy.peak_memory():
+        cores = usable_cores()
+        ways += [{"threads": count} for count in dict.fromkeys([cores // 2, 1]) if 0 < count < cores]
+    options, start = {"backend": trainer.backend} | options, max(start - _CHECKED_STEPS * best, 0)
+    may_stay = is_on_cpu and _takes_little_memory()
+    return Trial(options, best, start, None, losses, steps, ways, may_stay), time_round
 
 
 def _require_options(trainer: Trainer, options: Options) -> None:
     program = trainer.program
-    taken = {
-        "backend": trainer.backend,
-        "precision": program.precision.name,
-        "compile": program.compile,
-        "threads": program.device.threads,
-        "channels_last": program.device.channels_last,
-        "onednn_linear": program.device.onednn_linear,
-    }
+    taken = {"backend": trainer.backend, "precision": program.precision.name, "compile": program.compile}
+    taken |= {key: getattr(program.device, key) for key in DEVICE_OPTIONS}
     for key in sorted(options.keys() & taken):
         if taken[key] != options[key]:
             raise PolytrainError(f"The Trainer has {key}={taken[key]}. Pass make_trainer's keywords on to it.")

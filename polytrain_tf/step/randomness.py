@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import tensorflow as tf
@@ -46,7 +45,7 @@ _make_context = function_context.make_function_context
 _stream: ContextVar[tf.random.Generator | None] = ContextVar("stream", default=None)
 
 
-def _extended(shape: tf.Tensor, parameter: Any) -> tf.Tensor:
+def _extended(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameter)], 0)
 
 
@@ -91,21 +90,21 @@ class Draws:
         return self._streams[device]
 
 
-def _context_with_stream(*arguments: Any) -> Any:
+def _context_with_stream(*arguments: object) -> object:
     """A function of the model's own may have been traced before, with the usual operations."""
     found = _make_context(*arguments)
     return found._replace(context=(found.context, _stream.get()))
 
 
 class _Operations:
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., tf.Tensor]:
         if name in _STATELESS and (stream := _stream.get()) is not None:
             return partial(_draw, stream, _STATELESS[name])
         return getattr(gen_random_ops, name)
 
 
 def _draw(
-    stream: tf.random.Generator, operation: Callable[..., tf.Tensor], *arguments: Any, **options: Any
+    stream: tf.random.Generator, operation: Callable[..., tf.Tensor], *arguments: object, **options: object
 ) -> tf.Tensor:
     options = {key: value for key, value in options.items() if key not in ("seed", "seed2", "name")}
     return operation(stream.uniform_full_int([2], tf.int32), *arguments, **options)

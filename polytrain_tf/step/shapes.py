@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import tensorflow as tf
 
+from polytrain.utils import origins
 from polytrain_tf import ops
 
 Shapes = list[list[int | None]]
@@ -15,15 +15,15 @@ Shapes = list[list[int | None]]
 EXACT_TRACES, MOST_TRACES = 3, 16
 
 # Code that is written for unknown sizes. The networks of the families are written as a user's are.
-_PREPARED = {"tensorflow", "keras", "keras_hub", "numpy", "polytrain", "polytrain_keras", "polytrain_tf"}
+_PREPARED = {"tensorflow", "keras", "keras_hub", "numpy", *origins.PACKAGES}
 
 
 def fits(shapes: Shapes, traced: Shapes) -> bool:
     """An axis of size 1 is never left open, as broadcasting and many checks treat it otherwise."""
     return all(
         size == wanted or (wanted is None and size != 1)
-        for own, other in zip(shapes, traced, strict=True)
-        for size, wanted in zip(own, other, strict=True)
+        for shape, other in zip(shapes, traced, strict=True)
+        for size, wanted in zip(shape, other, strict=True)
     )
 
 
@@ -31,16 +31,16 @@ def relaxed(shapes: Shapes, earlier: list[Shapes], rows_too: bool) -> Shapes:
     """`shapes`, less the sizes that have changed. A few numbers of rows are usual, as a last batch is short."""
 
     def size(tensor: int, axis: int) -> int | None:
-        own = shapes[tensor][axis]
-        seen = {own, *(other[tensor][axis] for other in earlier)}
+        size_now = shapes[tensor][axis]
+        seen = {size_now, *(other[tensor][axis] for other in earlier)}
         changes = len(seen) > 1 if axis else rows_too and (None in seen or len(seen) > EXACT_TRACES)
-        return None if changes and own != 1 else own
+        return None if changes and size_now != 1 else size_now
 
-    return [[size(tensor, axis) for axis in range(len(own))] for tensor, own in enumerate(shapes)]
+    return [[size(tensor, axis) for axis in range(len(shape))] for tensor, shape in enumerate(shapes)]
 
 
 def is_exact(shapes: Shapes) -> bool:
-    return not any(None in own for own in shapes)
+    return not any(None in shape for shape in shapes)
 
 
 @contextmanager
@@ -51,8 +51,8 @@ def refusing_unknown_sizes() -> Iterator[None]:
         name: getattr(tf.TensorShape, name) for name in ("__getitem__", "__iter__", "as_list", "__eq__")
     }
 
-    def watched(name: str) -> Callable[..., Any]:
-        def method(shape: tf.TensorShape, *arguments: Any) -> Any:
+    def watched(name: str) -> Callable[..., object]:
+        def method(shape: tf.TensorShape, *arguments: object) -> object:
             result = originals[name](shape, *arguments)
             read = result if name == "__getitem__" else shape
             if read is None or (isinstance(read, tf.TensorShape) and None in (read._dims or ())):

@@ -1,7 +1,6 @@
 """Gives every replica the chief's non-trainable variables at the end of a step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -28,7 +27,7 @@ class SharedBuffers:
 
     def share(self) -> None:
         """By a sum to which the others give zeros, as that is the one collective that every strategy has."""
-        groups: dict[tf.DType, list[Any]] = {}
+        groups: dict[tf.DType, list[tf.Variable]] = {}
         for name, variable in self._variables.items():
             if name in self._written:
                 groups.setdefault(_carrier(variable.dtype), []).append(variable)
@@ -42,17 +41,17 @@ class SharedBuffers:
                 variables.assign_here(variable, tf.cast(tf.reshape(part, tf.shape(value)), value.dtype))
 
 
-def _is_shared(variable: Any) -> bool:
+def _is_shared(variable: tf.Variable) -> bool:
     """One that is aggregated when it is read, as a metric's is, holds a replica's own part by design."""
     return variable.dtype != tf.string and variable.synchronization != tf.VariableSynchronization.ON_READ
 
 
-def _here(variable: Any) -> tf.Tensor:
+def _here(variable: tf.Variable) -> tf.Tensor:
     value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
     return tf.ensure_shape(value, variable.shape)
 
 
-def _may_be_written(variable: Any) -> bool:
+def _may_be_written(variable: tf.Variable) -> bool:
     if tf.executing_eagerly():
         return True
     handle = tf.compat.v1.get_default_graph().capture(variable.handle)

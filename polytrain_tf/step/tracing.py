@@ -78,23 +78,23 @@ class Traced:
 
     def is_early(self, static: Hashable, arrays: Tree) -> bool:
         """Whether these are among the first shapes, which get graphs of their own."""
-        _, known, own = self._look_up(static, arrays)
-        return own in known[:EXACT_TRACES]
+        _, known, given = self._look_up(static, arrays)
+        return given in known[:EXACT_TRACES]
 
     def _look_up(self, static: Hashable, arrays: Tree) -> tuple[str, list[Shapes], Shapes]:
         types = tree.map_leaves(lambda leaf: f"{leaf.dtype.name}/{len(leaf.shape)}", arrays)
-        known, own = self._history.setdefault(form := repr((static, types)), []), _shapes_of(arrays)
-        if own not in known and len(known) < EXACT_TRACES:
-            known.append(own)
-        return form, known, own
+        known, given = self._history.setdefault(form := repr((static, types)), []), _shapes_of(arrays)
+        if given not in known and len(known) < EXACT_TRACES:
+            known.append(given)
+        return form, known, given
 
     def _graph_for(self, static: Hashable, arrays: Tree) -> _Concrete | None:
         if not self._relaxes:
             return self._kept(static, arrays, repr(tree.signature(arrays)), _shapes_of(arrays))
-        form, known, own = self._look_up(static, arrays)
-        fitting = [other for other in known if shapes.fits(own, other)]
-        for wanted in (*fitting, shapes.relaxed(own, known, True), shapes.relaxed(own, known, False)):
-            rows_too = not shapes.is_exact([each[:1] for each in wanted])
+        form, known, given = self._look_up(static, arrays)
+        fitting = [other for other in known if shapes.fits(given, other)]
+        for wanted in (*fitting, shapes.relaxed(given, known, True), shapes.relaxed(given, known, False)):
+            rows_too = not shapes.is_exact([shape[:1] for shape in wanted])
             if shapes.is_exact(wanted):
                 if wanted in known:
                     return self._kept(static, arrays, form, wanted)
@@ -107,8 +107,8 @@ class Traced:
                 known += [wanted] * (wanted not in known)
                 return graph
         if len(known) < MOST_TRACES:
-            known.append(own)
-            return self._kept(static, arrays, form, own)
+            known.append(given)
+            return self._kept(static, arrays, form, given)
         cause = next(iter(self._failures.values()), "its shapes differ in too many ways")
         warn(
             f"The batches have more than {MOST_TRACES} shapes, and the model or the loss cannot be traced for unknown "

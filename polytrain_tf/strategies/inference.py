@@ -10,7 +10,6 @@ from polytrain.errors import PolytrainError
 from polytrain.nn import statistics, twins
 from polytrain.nn.graph import Capturer
 from polytrain.step.capabilities import FullStrategy
-from polytrain.step.strategies.base import BaseStrategy
 from polytrain.step.values import Moments, Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -21,7 +20,7 @@ from polytrain_tf.step.local_replicas import LocalReplicas
 from polytrain_tf.translation.model import Translated
 
 
-class Inference(BaseStrategy):
+class Inference(FullStrategy):
     _replicas: LocalReplicas
     _translated: Translated | None = None
     _capturer: Capturer | None = None

@@ -50,7 +50,7 @@ class MultiWorker(SingleDevice):
         replicas = DistributedReplicas(self.program, self.engine, type(self).__name__)
         if self.engine.num_replicas_in_sync != self.processes * len(replicas.devices):
             raise PolytrainError("The workers have different numbers of GPUs. Give each the same number.")
-        self._channel = _SummingChannel(job, replicas)
+        self._peers = _SummingChannel(job, replicas)
         return replicas
 
 

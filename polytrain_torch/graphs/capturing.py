@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from polytrain.utils.tree import Tree
 from polytrain_torch.graphs.tracing import FRAMEWORK, SHARED_BY_MODULES, Capturing, Tracer
 
 
-class _Graph:
+class _CUDAGraph:
     def __init__(self, inputs: Tree, variable: Set[int], device: torch.device) -> None:
         self.graph, self.inputs = torch.cuda.CUDAGraph(), tree.map_leaves(torch.clone, inputs)
         self.numbers = {place: torch.zeros((), dtype=torch.float64, device=device) for place in variable}
@@ -54,9 +54,9 @@ class _Function:
         with self._eagerly(), _backward_in_this_thread(), Tracer(tree.leaves(inputs)) as tracer:
             return self._function(inputs), tracer.result()
 
-    def capture(self, inputs: Tree, trace: Trace, variable: Set[int]) -> _Graph:
+    def capture(self, inputs: Tree, trace: Trace, variable: Set[int]) -> _CUDAGraph:
         self._owner.drop_oldest()
-        graph, mode = _Graph(inputs, variable, self._stream.device), None
+        graph, mode = _CUDAGraph(inputs, variable, self._stream.device), None
         graph.set_numbers(trace.numbers)
         # A mode turns torch.compile off, so there is one only where it has work.
         if variable or not trace.is_complete:
@@ -134,7 +134,7 @@ class Graphed:
         return {key: guard for key, guard in self._guards.items() if guard.graph is not None}
 
 
-def _backward_in_this_thread() -> Any:
+def _backward_in_this_thread() -> AbstractContextManager[object]:
     return torch.autograd.set_multithreading_enabled(False)
 
 

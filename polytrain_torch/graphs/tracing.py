@@ -1,16 +1,18 @@
 """Sees each operation of a call as it goes to the device, while the call runs eagerly or is captured."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from polytrain.step.graphs.guard import Trace
 from polytrain.step.graphs.python_state import Framework, checksum
+from polytrain.utils import origins
+from polytrain.utils.tree import Tree
 from polytrain_torch import arrays
 
 _aten = torch.ops.aten
@@ -37,13 +39,13 @@ def _summary(value: Tensor | torch.Generator) -> Hashable:
     return value.data_ptr(), value.shape, value.stride(), value.requires_grad, len(_hooks(value)), content
 
 
-def _hooks(value: Tensor | torch.Generator) -> list[Any]:
+def _hooks(value: Tensor | torch.Generator) -> list[object]:
     found = (value._backward_hooks, value._post_accumulate_grad_hooks) if isinstance(value, Tensor) else ()
     return [hooks for hooks in found if hooks is not None]
 
 
 FRAMEWORK = Framework(
-    ("torch", "keras", "polytrain", "polytrain_keras", "polytrain_torch"),
+    ("torch", "keras", *origins.PACKAGES),
     (Tensor, torch._C.Generator),
     _summary,
     _hooks,
@@ -62,13 +64,13 @@ def _content(tensor: Tensor) -> Hashable:
     return checksum(arrays.for_numpy(tensor.detach()).numpy(force=True))
 
 
-def _takes_number(func: Any, args: Any) -> bool:
+def _takes_number(func: OpOverload, args: Tree) -> bool:
     if func.overloadpacket not in _ARITHMETIC or len(args) != 2 or type(args[1]) not in (int, float):
         return False
     return isinstance(args[0], Tensor) and args[0].is_floating_point() and not args[0].is_cpu
 
 
-def _wait_in(func: Any, args: Any, kwargs: Mapping[str, Any]) -> str | None:
+def _wait_in(func: OpOverload, args: Tree, kwargs: Mapping[str, Tree]) -> str | None:
     """Why this operation makes the host wait for the device, if it does."""
     operands = arrays.tensors_in(args)
     if func is _aten._to_copy.default or func is _aten.copy_.default:
@@ -108,7 +110,7 @@ class Tracer(TorchDispatchMode):
     def result(self) -> Trace:
         return Trace(self._operations, self._numbers, self._is_complete, self._draws_on_host)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Tree = (), kwargs: Tree = None) -> Tree:
         kwargs, place = kwargs or {}, len(self._operations)
         self._is_complete &= _wait_in(func, args, kwargs) is None
         if takes_number := _takes_number(func, args):
@@ -121,7 +123,7 @@ class Tracer(TorchDispatchMode):
         self._note_memory(func, _storages(arrays.tensors_in(operands)), _storages(outputs), place)
         return result
 
-    def _describe(self, operand: Any) -> Hashable:
+    def _describe(self, operand: object) -> Hashable:
         if not isinstance(operand, Tensor):
             # An object, such as the profiler's record, may be new in each call.
             return repr(type(operand) if isinstance(operand, torch.ScriptObject) else operand)
@@ -134,7 +136,7 @@ class Tracer(TorchDispatchMode):
         return origin, operand.storage_offset(), operand.shape, operand.stride(), operand.dtype
 
     def _note_memory(
-        self, func: Any, used: list[StorageWeakRef], made: list[StorageWeakRef], place: int
+        self, func: OpOverload, used: list[StorageWeakRef], made: list[StorageWeakRef], place: int
     ) -> None:
         new = [storage for storage in made if storage not in used]
         self._origins |= {storage: (place, number) for number, storage in enumerate(new)}
@@ -163,7 +165,7 @@ class Capturing(TorchDispatchMode):
         self._inputs, self._place = inputs, -1
         self.taken: set[int] = set()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Tree = (), kwargs: Tree = None) -> Tree:
         kwargs, self._place = kwargs or {}, self._place + 1
         if cause := _wait_in(func, args, kwargs):
             raise RuntimeError(f"{func.overloadpacket} {cause}")

@@ -21,14 +21,17 @@ def find(root: Module, wanted: Sequence[type | str] | None) -> dict[str, Module]
         if type(module).forward is Module.forward:
             return "has no forward method"
         shared = (
-            name for own in module.parameters() for name in paths[id(own)] if not name.startswith(f"{path}.")
+            name
+            for parameter in module.parameters()
+            for name in paths[id(parameter)]
+            if not name.startswith(f"{path}.")
         )
         return f"shares a weight with {name}" if (name := next(shared, None)) else None
 
     if wanted is None:
-        found = {path: own for path, own in _listed(root, "", False) if fault(path, own) is None}
+        found = {path: module for path, module in _listed(root, "", False) if fault(path, module) is None}
     else:
-        found = {path: own for each in wanted for path, own in _named(root, each).items()}
+        found = {path: module for block in wanted for path, module in _named(root, block).items()}
         for path, own in found.items():
             if cause := fault(path, own):
                 raise PolytrainError(f"{path} cannot be one of FSDP's blocks, as it {cause}. Leave it out.")
@@ -39,7 +42,10 @@ def _listed(module: Module, prefix: str, is_in_block: bool) -> Iterator[tuple[st
     """The items of lists of modules. Inside a block only a sequence counts, as a list there may hold experts."""
     kinds = Counter(map(type, module.children()))
     for name, child in module.named_children():
-        is_block = any(own.ndim > 1 for own in child.parameters()) and type(child).forward is not Module.forward
+        is_block = (
+            any(parameter.ndim > 1 for parameter in child.parameters())
+            and type(child).forward is not Module.forward
+        )
         if is_in_block:
             is_repeated = kinds[type(child)] > 1 and any(True for _ in child.children())
             is_block &= isinstance(module, (Sequential, nn.Sequential)) and is_repeated
@@ -59,11 +65,13 @@ def _named(root: Module, wanted: type | str) -> dict[str, Module]:
         is_at = path.count(".") == wanted.count(".") and fnmatchcase(path, wanted)
         return is_at or wanted in (kind.__name__ for kind in type(module).__mro__)
 
-    modules = {path: own for path, own in root.named_modules() if path and any(True for _ in own.parameters())}
-    if not (found := {path: own for path, own in modules.items() if matches(path, own)}):
+    modules = {
+        path: module for path, module in root.named_modules() if path and any(True for _ in module.parameters())
+    }
+    if not (found := {path: module for path, module in modules.items() if matches(path, module)}):
         raise PolytrainError(
             f"FSDP's blocks has {getattr(wanted, '__name__', wanted)!r}, which is no module with weights. Give a class, "
-            f"such as {listing(dict.fromkeys(type(own).__name__ for own in modules.values()))}, or a path such as "
+            f"such as {listing(dict.fromkeys(type(module).__name__ for module in modules.values()))}, or a path such as "
             '"layers.*".'
         )
     return found

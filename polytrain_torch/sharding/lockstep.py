@@ -5,16 +5,17 @@ evaluate unequal shares, and one alone may predict or read weights. Inside a ste
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed.fsdp import FSDPModule
 
 from polytrain.distributed import progress
 from polytrain.errors import PolytrainError
+from polytrain.utils.tree import Tree
 
 _NOTHING, _MODEL_BITS = 0, 32
 # A hook may run another Trainer. All processes make theirs in the same order.
@@ -25,20 +26,23 @@ class Lockstep:
     """`units` are the sharded modules by path, and `gathers` what gathers each sharded weight."""
 
     def __init__(
-        self, host: Any, units: Mapping[str, Any], gathers: Mapping[str, Callable[[], Tensor]]
+        self,
+        host: distributed.ProcessGroup,
+        units: Mapping[str, FSDPModule],
+        gathers: Mapping[str, Callable[[], Tensor]],
     ) -> None:
         self._host, self._base = host, len(_made) << _MODEL_BITS
         _made.append(weakref.ref(self))
         # The highest request is served first. With the deepest highest, no process is inside a unit that is served.
         paths = sorted(units, key=lambda path: -path.count(".") - bool(path))[::-1]
         self._names = ["its end", *(path or "the model" for path in paths)]
-        self._services: list[Callable[[], Any]] = [
+        self._services: list[Callable[[], object]] = [
             bool,
             *(partial(_help_gather, units[path]) for path in paths),
         ]
         self._weights = {name: code for code, name in enumerate(gathers, len(self._services))}
         self._services += gathers.values()
-        self._orders: dict[Any, list[int]] = {}
+        self._orders: dict[Hashable, list[int]] = {}
         self._order: list[int] | None = None
         self.is_in_step = False
         for code, path in enumerate(paths, 1):
@@ -70,7 +74,7 @@ class Lockstep:
         return self._services[self._weights[name]]()
 
     @torch.compiler.disable
-    def _before_forward(self, code: int, unit: Any, inputs: Any) -> None:
+    def _before_forward(self, code: int, unit: FSDPModule, inputs: Tree) -> None:
         if not self.is_in_step:
             self._wait_for(self._base + code)
             unit.reshard()  # so that its forward does gather
@@ -78,7 +82,7 @@ class Lockstep:
             self._require(code)
 
     @contextmanager
-    def same_order(self, kind: Any, before_exchange: Callable[[], None]) -> Iterator[None]:
+    def same_order(self, kind: Hashable, before_exchange: Callable[[], None]) -> Iterator[None]:
         """Surrounds a forward pass in training. The first of each kind is compared, and later ones must repeat it."""
         self._order, self._known, self._before_exchange = [], self._orders.get(kind), before_exchange
         try:
@@ -105,7 +109,7 @@ class Lockstep:
         self._order.append(code)
 
 
-def _help_gather(unit: Any) -> None:
+def _help_gather(unit: FSDPModule) -> None:
     unit.reshard()
     unit.unshard()
     unit.reshard()

@@ -1,8 +1,7 @@
 """Notices code that is right for whole weights, and would silently do something else to sharded ones."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from polytrain.errors import PolytrainError
+from polytrain.utils.tree import Tree
 
 OUTSIDE_ITS_BLOCK = (
     "A sharded weight is used outside the forward pass of its block, where only some of its rows are at hand. Use it "
@@ -34,11 +34,15 @@ _TO_PYTHON = (Tensor.item, Tensor.__float__, Tensor.__int__)
 
 class _Replaced(Parameter):
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         named = function.__self__ if function.__name__ == "__get__" else function
         if getattr(named, "__name__", None) in _DESCRIPTIONS:
             return Parameter.__torch_function__(function, types, args, kwargs or {})
-        path = next((own.__dict__["path"] for own in args if isinstance(own, _Replaced)), "a weight")
+        path = next(
+            (argument.__dict__["path"] for argument in args if isinstance(argument, _Replaced)), "a weight"
+        )
         raise PolytrainError(
             f"Something uses {path} through a reference from before FSDP replaced it with its shards. Read it from its "
             "module each time."
@@ -66,7 +70,9 @@ class _Guarded(DTensor):
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         with torch._C.DisableTorchFunctionSubclass():
             first = args[0] if args and isinstance(args[0], DTensor) else None
             if function in _TO_PYTHON and not all(place.is_replicate() for place in args[0].placements):
@@ -134,14 +140,14 @@ class Watched:
     """The sharded parameters. To assign to the `data` of one leaves its shard as it was."""
 
     def __init__(self, sharded: Mapping[str, Tensor]) -> None:
-        self._known = [(name, own, own.untyped_storage()) for name, own in sharded.items()]
+        self._known = [(name, weight, weight.untyped_storage()) for name, weight in sharded.items()]
         for parameter in sharded.values():
             parameter.__class__ = _Guarded
 
     def require_untouched(self) -> None:
-        for name, own, storage in self._known:
-            require_no_gradient_hooks(name, own)
-            if own.untyped_storage() is not storage:
+        for name, weight, storage in self._known:
+            require_no_gradient_hooks(name, weight)
+            if weight.untyped_storage() is not storage:
                 raise PolytrainError(
                     f"The data of {name} was assigned to, which does not change its shards. Change it in place, as in "
                     "weight.data.copy_(new)."
@@ -151,7 +157,9 @@ class Watched:
 class FirstPass(TorchFunctionMode):
     """A gradient of a gradient would crash."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         if (kwargs or {}).get("create_graph"):
             raise PolytrainError(
                 'A gradient of a gradient needs weights that FSDP has freed by then. Use strategy="ddp".'

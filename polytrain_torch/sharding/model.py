@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from polytrain.errors import PolytrainError
+from polytrain.utils.tree import Tree
 from polytrain_torch.sharding import misuse, placing
 
 REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
@@ -24,15 +25,15 @@ class ShardedModel:
 
     def __init__(
         self,
-        root: Any,
+        root: Module,
         blocks: Mapping[str, Module],
         mesh: DeviceMesh,
         half_type: str | None,
         device: torch.device,
     ) -> None:
         self.root, self.mesh = root, mesh
-        self.units: dict[str, Any] = {**blocks, "": root}
-        whole = {own for own in root.parameters() if not own.is_meta}
+        self.units: dict[str, FSDPModule] = {**blocks, "": root}
+        whole = {parameter for parameter in root.parameters() if not parameter.is_meta}
         # Under autocast alone, each block's half-precision copy would be kept for the backward pass.
         policy = MixedPrecisionPolicy(
             half_type and getattr(torch, half_type),
@@ -70,7 +71,7 @@ class ShardedModel:
         self.root._get_fsdp_state()._lazy_init()
 
     @torch.compiler.disable
-    def _watch_gathered(self, path: str, unit: Module, inputs: Any) -> None:
+    def _watch_gathered(self, path: str, unit: Module, inputs: Tree) -> None:
         for key, place in self._places[path].items():
             if key not in self._gathered:
                 self._gathered[key], self._marks[key] = place.tensor, _mark(place.tensor)
@@ -80,7 +81,7 @@ class ShardedModel:
                 place.tensor.register_post_accumulate_grad_hook(lambda _, key=key: self.reached.add(key))
 
     @torch.compiler.disable
-    def _require_in_place(self, path: str, unit: Module, inputs: Any, outputs: Any) -> None:
+    def _require_in_place(self, path: str, unit: Module, inputs: Tree, outputs: Tree) -> None:
         for key, place in self._places[path].items():
             # A backward pass inside the forward one puts the sharded parameter back.
             if id(place.holder.get(place.key)) not in (key, id(self._gathered[key])):
@@ -119,7 +120,7 @@ class ShardedModel:
             parameter.grad = None
 
     @property
-    def shard_group(self) -> Any:
+    def shard_group(self) -> distributed.ProcessGroup:
         return self.mesh.get_group(self.mesh.ndim - 1)
 
     def gather(self, shard: Tensor, length: int) -> Tensor:
@@ -140,18 +141,18 @@ class _Announced:
     def __init__(self, collective: Any, announce: Callable[[], None]) -> None:
         self._collective, self._announce, self.allocate = collective, announce, collective.allocate
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: Tree, **keywords: Tree) -> Tree:
         self._announce()
         return self._collective(*arguments, **keywords)
 
 
-def _without_views(block: Module, inputs: Any, outputs: Any) -> Any:
+def _without_views(block: Module, inputs: Tree, outputs: Tree) -> Tree:
     """A view of a weight would lose its memory, and a change in place to any view would drop FSDP's backward hook."""
 
     def is_view(tensor: Tensor) -> bool:
         base = tensor if tensor._base is None else tensor._base
         return isinstance(base, Parameter) or (base is not tensor and tensor.requires_grad)
 
-    if not any(isinstance(own, Tensor) and is_view(own) for own in tree_leaves(outputs)):
+    if not any(isinstance(leaf, Tensor) and is_view(leaf) for leaf in tree_leaves(outputs)):
         return None
-    return tree_map_only(Tensor, lambda own: own.clone() if is_view(own) else own, outputs)
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if is_view(tensor) else tensor, outputs)

@@ -1,7 +1,7 @@
 """Spreads a model's weights over the processes, without ever holding all of them on one device."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
     path: str
     module: Module
-    holder: dict[str, Any]
+    holder: dict[str, Tensor]
     key: str
 
     @property
@@ -86,25 +86,27 @@ def take_out(root: Module, device: torch.device, is_sharded: IsSharded) -> dict[
 
 def allocate(root: Module, device: torch.device) -> None:
     """Give the shards memory. `to_empty` would also wipe the buffers, and untie those that are shared."""
-    root._apply(lambda own: torch.zeros_like(own, device=device) if own.is_meta else own)
+    root._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor)
 
 
 def set_rows(tensor: Tensor, whole: Tensor, rows: Callable[[int], range]) -> None:
-    own = rows(len(whole)) if isinstance(tensor, DTensor) else None
+    local_rows = rows(len(whole)) if isinstance(tensor, DTensor) else None
     with torch.no_grad():
-        arrays.fill(local(tensor), whole if own is None else whole[own.start : own.stop])
+        arrays.fill(local(tensor), whole if local_rows is None else whole[local_rows.start : local_rows.stop])
 
 
 def require_shardable(root: Module) -> None:
     if hasattr(root, "_orig_mod"):
         raise PolytrainError("FSDP compiles block by block. Give it the plain model, and pass compile=True.")
-    for path, own in root.named_modules():
-        if isinstance(own, torch.jit.ScriptModule):
+    for path, module in root.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
             raise PolytrainError(
                 f"{path or 'The model'} is TorchScript, which FSDP cannot shard. Give the plain module."
             )
-        if isinstance(own, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and (own.sparse or own.max_norm):
-            option = "sparse" if own.sparse else "max_norm"
+        if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and (
+            module.sparse or module.max_norm
+        ):
+            option = "sparse" if module.sparse else "max_norm"
             raise PolytrainError(
                 f'{path or "The model"} has {option} set, which FSDP cannot follow. Leave it out, or use strategy="ddp".'
             )

@@ -44,7 +44,7 @@ def require_elementwise(given: optim.Optimizer | NativeOptimizer | None) -> None
 
 
 class ShardedKernels(Kernels):
-    def __init__(self, device: torch.device, sharded: Collection[str], group: Any) -> None:
+    def __init__(self, device: torch.device, sharded: Collection[str], group: distributed.ProcessGroup) -> None:
         super().__init__(device)
         self._sharded, self._group = sharded, group
 
@@ -52,7 +52,7 @@ class ShardedKernels(Kernels):
         squares = dict(zip(gradients, torch._foreach_norm(list(gradients.values())), strict=True))
         zero = next(iter(squares.values())).new_zeros(())
         split, whole = (
-            torch.stack([zero, *(own for name, own in squares.items() if (name in self._sharded) == kind)])
+            torch.stack([zero, *(norm for name, norm in squares.items() if (name in self._sharded) == kind)])
             .square()
             .sum()
             for kind in (True, False)
@@ -88,11 +88,11 @@ class ShardLayout:
 
     def local_rows(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """From whole arrays or shards."""
-        own = dict(arrays)
+        local = dict(arrays)
         for key, array in arrays.items():
             if (name := self._weight_of(key)) and getattr(array, "shape", None) == self.shapes[name]:
-                own[key] = take_rows(array, self.rows[name])
-        return own
+                local[key] = take_rows(array, self.rows[name])
+        return local
 
 
 class ShardedAverage(Average):
@@ -107,7 +107,7 @@ class ShardedAverage(Average):
         super().write(self._layout.local_rows(values))
 
 
-def point_at(optimizer: Any, stand_ins: Mapping[int, tuple[Tensor, range | None]]) -> None:
+def point_at(optimizer: torch.optim.Optimizer, stand_ins: Mapping[int, tuple[Tensor, range | None]]) -> None:
     """Give a torch optimizer other parameters, each with the rows that it has of the one that it replaces."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):

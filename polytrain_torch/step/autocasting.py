@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
 
 import torch
 
+from polytrain.utils.tree import Tree
 from polytrain_torch import arrays
 
 _in_step = ContextVar("in_step", default=False)
@@ -31,7 +31,7 @@ def _replace_refusal() -> torch.library.Library:
     operator = torch.ops.aten.binary_cross_entropy.default
     refusal = torch.library.get_kernel(operator, "AutocastCUDA")
 
-    def in_float32(keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def in_float32(keys: torch.DispatchKeySet, *args: Tree, **kwargs: Tree) -> torch.Tensor:
         if not _in_step.get():
             return refusal.call_boxed(keys, *args, **kwargs)
         with torch.autocast("cuda", enabled=False):

@@ -17,6 +17,7 @@ from polytrain.errors import PolytrainError
 from polytrain.native.loss_weights import reachable
 from polytrain.step.program import Program
 from polytrain.utils.origins import is_polytrains
+from polytrain.utils.tree import Tree
 from polytrain_torch import arrays
 
 _MOST_COPIES, _MOST_COPIED_BYTES = 64, 2**28
@@ -50,11 +51,13 @@ class Placement:
             if isinstance(part, Module) and (takes_all or not is_referred) and not is_on(part, self._device):
                 part.to(self._device)
 
-    def on_use(self) -> AbstractContextManager[Any]:
+    def on_use(self) -> AbstractContextManager[object]:
         """Surrounds a call of a loss, a step or a metric."""
         return _Retrying(self._run_again) if self._has_users_code else NO_SCOPE
 
-    def _run_again(self, func: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError) -> Any:
+    def _run_again(
+        self, func: Callable[..., Tree], args: Tree, kwargs: dict[str, Tree], error: RuntimeError
+    ) -> Tree:
         operands = arrays.tensors_in((args, kwargs))
         on_host = [tensor for tensor in operands if tensor.is_cpu]
         if not on_host or all(tensor.device != self._device for tensor in operands):
@@ -90,11 +93,13 @@ class Placement:
 
 
 class _Retrying(TorchFunctionMode):
-    def __init__(self, run_again: Callable[..., Any]) -> None:
+    def __init__(self, run_again: Callable[..., Tree]) -> None:
         super().__init__()
         self._run_again = run_again
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         try:
             return func(*args, **kwargs or {})
         except RuntimeError as error:
@@ -111,7 +116,7 @@ def move(tensors: list[Tensor], device: torch.device) -> None:
         tensor.data = tensor.data.to(device)
 
 
-def _is_users(part: Any) -> bool:
+def _is_users(part: object) -> bool:
     """A picked metric may hold one of theirs."""
     return not is_polytrains(part) or hasattr(part, "picked")
 

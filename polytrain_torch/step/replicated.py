@@ -12,8 +12,7 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.nn import statistics
-from polytrain.step.capabilities import FullStrategy
-from polytrain.step.strategies.base import Peers
+from polytrain.step.capabilities import FullStrategy, Peers
 from polytrain.step.whole_batch.pieces import DIFFERENTIATES
 from polytrain_torch import arrays
 from polytrain_torch.step.forward import Forward

@@ -11,10 +11,9 @@ from torch import Tensor
 from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.capabilities import FullStrategy, T
 from polytrain.step.manual import manual_losses
 from polytrain.step.splitting import OutOfMemory
-from polytrain.step.strategies.base import T
 from polytrain.step.weighing import NO_GRADIENT, normalise
 from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
 from polytrain.step.whole_batch.plan import Split

@@ -61,7 +61,7 @@ class DDP(InProcessGroup):
             raise PolytrainError(
                 'accumulate="auto" sums the gradients itself, so comm_hook would not run. Give a number.'
             )
-        step = _DDPStep(forward, self._randomness, self, self._channel)
+        step = _DDPStep(forward, self._randomness, self, self._peers)
         step.comm_hook, step.options = self._comm_hook, self._options
         return step
 

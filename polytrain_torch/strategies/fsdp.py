@@ -9,9 +9,9 @@ from torch.nn import Module
 from polytrain.data.loading.batch import Batch
 from polytrain.errors import PolytrainError, require_choice, require_count
 from polytrain.nn import twins
+from polytrain.step.capabilities import T
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS
-from polytrain.step.strategies.base import T
 from polytrain.utils.sharding import ArrayShard
 from polytrain.utils.weight_names import of_model
 from polytrain_keras import is_a
@@ -107,7 +107,7 @@ class FSDP(InProcessGroup):
     def _new_forward(self) -> Forward:
         weights, built = self._weights, self.built
         if self._lockstep is None:
-            self._lockstep = weights.finish(self._channel.host)
+            self._lockstep = weights.finish(self._peers.host)
         update = updates.choose(
             self.program, twins.Built(built.modules, weights.for_update()), self._accelerator
         )
@@ -118,7 +118,7 @@ class FSDP(InProcessGroup):
         )
 
     def _new_step(self, forward: Forward) -> ShardedStep:
-        step = ShardedStep(forward, self._randomness, self, self._channel)
+        step = ShardedStep(forward, self._randomness, self, self._peers)
         if self.program.auto_accumulate is not None:
             self._weights.model.before_each_collective(step.vote)
         return step

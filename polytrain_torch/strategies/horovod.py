@@ -31,7 +31,7 @@ class Horovod(Replicated):
     used, as it gives unused parameters a zero gradient, which momentum and weight decay would act on.
     """
 
-    _channel: "_HorovodChannel"
+    _peers: "_HorovodChannel"
 
     def _join(self, device: Device) -> accelerators.CPU:
         try:
@@ -50,7 +50,7 @@ class Horovod(Replicated):
             raise PolytrainError(
                 'Horovod needs horovodrun to start its processes. Use that, or strategy="auto".'
             )
-        self._channel, self.rank, self.processes = _HorovodChannel(hvd), hvd.rank(), hvd.size()
+        self._peers, self.rank, self.processes = _HorovodChannel(hvd), hvd.rank(), hvd.size()
         chosen = accelerators.choose(device, hvd.local_rank())
         chosen.make_current()
         return chosen
@@ -60,7 +60,7 @@ class Horovod(Replicated):
             raise PolytrainError(
                 "Horovod works with neither apex nor an NPU. Start the run with --nproc or torchrun."
             )
-        return _HorovodStep(forward, self._randomness, self, self._channel)
+        return _HorovodStep(forward, self._randomness, self, self._peers)
 
 
 class _HorovodStep(ReplicatedStep):

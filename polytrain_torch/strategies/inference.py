@@ -13,7 +13,7 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.nn import statistics, twins
 from polytrain.step import manual
-from polytrain.step.strategies.base import BaseStrategy
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.values import Moments, Scored
 from polytrain.step.whole_batch.calls import SplitCalls
 from polytrain.utils import tree
@@ -25,7 +25,9 @@ from polytrain_torch.step.training import TrainingStep
 _WITHOUT_GRADIENT = re.compile("(does not|doesn't) require grad")
 
 
-class Inference(BaseStrategy):
+class Inference(FullStrategy):
+    """`SingleDevice` adds the rest."""
+
     def _use(self, forward: Forward, step: TrainingStep) -> None:
         self._forward, self._step = forward, step
         self._evaluate: Callable[[tuple[str | None, bool, int], Tree], Tree] = self._evaluate_eagerly

@@ -6,7 +6,6 @@ import time
 from datetime import timedelta
 from functools import cache
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from polytrain.distributed.channel import Channel
 from polytrain.distributed.network import interfaces, loopback, ports
 from polytrain.errors import PolytrainError
 
-_stores: dict[cluster.Cluster, Any] = {}
+_stores: dict[cluster.Cluster, distributed.Store] = {}
 _joins = count()
 
 
@@ -28,18 +27,18 @@ class ProcessGroup(Channel):
     """
 
     def __init__(self, place: cluster.Cluster, *, backend: str, timeout: float) -> None:
-        patience = timedelta(seconds=timeout)
+        limit = timedelta(seconds=timeout)
         # The environment says nothing of a group that the user has made for other processes than the launcher's.
         if place.is_local and (not distributed.is_initialized() or distributed.get_world_size() == place.size):
             loopback.choose_for_engines()
         if not distributed.is_initialized():
             distributed.init_process_group(
-                backend, rank=place.rank, world_size=place.size, timeout=patience, **_meeting(place, patience)
+                backend, rank=place.rank, world_size=place.size, timeout=limit, **_meeting(place, limit)
             )
             atexit.register(_leave)
         self.rank = distributed.get_rank()
         self.size = distributed.get_world_size()
-        self.host = _host_group(distributed.group.WORLD, patience)
+        self.host = _host_group(distributed.group.WORLD, limit)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         distributed.all_reduce(tensor)
@@ -57,7 +56,7 @@ class ProcessGroup(Channel):
         distributed.broadcast(torch.from_numpy(buffer), root, self.host)
 
 
-def _meeting(place: cluster.Cluster, timeout: timedelta) -> dict[str, Any]:
+def _meeting(place: cluster.Cluster, timeout: timedelta) -> dict[str, object]:
     if place.size == 1:
         return {"store": distributed.HashStore()}
     if place.launcher == "horovod":
@@ -71,7 +70,7 @@ def _meeting(place: cluster.Cluster, timeout: timedelta) -> dict[str, Any]:
     return {"init_method": "env://" if place.launcher == "torchrun" else f"tcp://{place.host}:{place.port}"}
 
 
-def _local_store(place: cluster.Cluster, timeout: timedelta) -> Any:
+def _local_store(place: cluster.Cluster, timeout: timedelta) -> distributed.Store:
     """Whatever host it is given, a TCPStore listens on all addresses, unless it is handed a socket.
 
     The store outlives its group, as a process may join again after the user has destroyed that.
@@ -90,7 +89,7 @@ def _local_store(place: cluster.Cluster, timeout: timedelta) -> Any:
 
 
 @cache
-def _host_group(world: Any, timeout: timedelta) -> Any:
+def _host_group(world: distributed.ProcessGroup, timeout: timedelta) -> distributed.ProcessGroup:
     """Values go over gloo, which keeps them off the GPU. A new group does not inherit the timeout."""
     if (backend := distributed.get_backend()) == "gloo":
         return world

@@ -16,9 +16,9 @@ from polytrain_torch.strategies.single import SingleDevice
 
 
 class Replicated(SingleDevice):
-    """Keeps the replicas' buffers alike. A subclass sets `_channel` in `_join`, and gives a `ReplicatedStep`."""
+    """Keeps the replicas' buffers alike. A subclass sets `_peers` in `_join`, and gives a `ReplicatedStep`."""
 
-    _channel: Collectives
+    _peers: Collectives
     _shares_buffers = True
     _buffers: shared_buffers.SharedBuffers | None = None
 
@@ -28,7 +28,7 @@ class Replicated(SingleDevice):
             self._buffers = shared_buffers.SharedBuffers(
                 self._native.with_loss_by_name(),
                 self.gather,
-                self._channel.broadcast_bytes,
+                self._peers.broadcast_bytes,
                 is_chief=self.rank == 0,
                 sends_all=self._captured is not None,
             )
@@ -44,7 +44,7 @@ class Replicated(SingleDevice):
         # Training does not read the running statistics of Keras's or polytrain's batch norm.
         unread = set(self.built.running_statistics())
         buffers = [self.built.tensors[name] for name in self.built.changing_buffers() if name not in unread]
-        return shared_buffers.send(buffers, self._channel.broadcast_bytes, self.rank == 0)
+        return shared_buffers.send(buffers, self._peers.broadcast_bytes, self.rank == 0)
 
     def share_buffers(self) -> None:
         if self._buffers is not None:
@@ -59,7 +59,7 @@ class Replicated(SingleDevice):
 class InProcessGroup(Replicated):
     """Communicates through `torch.distributed`."""
 
-    _channel: ProcessGroup
+    _peers: ProcessGroup
 
     def __init__(self, process_group_backend: str | None, timeout: float) -> None:
         self._group_backend, self.timeout = process_group_backend, timeout
@@ -68,8 +68,6 @@ class InProcessGroup(Replicated):
         job = cluster.detect()
         chosen = accelerators.choose(device, job.local_rank)
         chosen.make_current()
-        self._channel = ProcessGroup(
-            job, backend=self._group_backend or chosen.collectives, timeout=self.timeout
-        )
-        self.rank, self.processes = self._channel.rank, self._channel.size
+        self._peers = ProcessGroup(job, backend=self._group_backend or chosen.collectives, timeout=self.timeout)
+        self.rank, self.processes = self._peers.rank, self._peers.size
         return chosen

@@ -1,6 +1,6 @@
 """Gives every replica the chief's buffers before a step, as torch's DDP does."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -166,7 +166,7 @@ class SharedBuffers:
 
 def send(buffers: list[Tensor], broadcast: Callable[[Tensor], None], is_chief: bool) -> None:
     """The small ones of a type go together."""
-    groups: dict[Any, list[Tensor]] = {}
+    groups: dict[Hashable, list[Tensor]] = {}
     for number, buffer in enumerate(buffers):
         if buffer.numel():
             kind = number if buffer.nbytes > _SMALL_BYTES else (buffer.dtype, buffer.device)

@@ -75,10 +75,10 @@ def trainer(given, **options):
 
 
 def outcome(given, batches, **options):
-    own = trainer(given, **options)
-    logged = own.fit(batches, val=batches, epochs=1).metrics
-    predicted = {f"row {at}": row for at, row in enumerate(own.predict(batches))}
-    return own.weights() | predicted | {key: np.array(logged[key]) for key in ("val/loss", "val/accuracy")}
+    relaxed = trainer(given, **options)
+    logged = relaxed.fit(batches, val=batches, epochs=1).metrics
+    predicted = {f"row {at}": row for at, row in enumerate(relaxed.predict(batches))}
+    return relaxed.weights() | predicted | {key: np.array(logged[key]) for key in ("val/loss", "val/accuracy")}
 
 
 @pytest.mark.parametrize(

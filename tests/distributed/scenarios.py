@@ -135,7 +135,7 @@ def native_model_and_optimizer(backend, strategy, folder):
 
         model = torch.nn.Linear(6, 3)
         model.load_state_dict(
-            {name: torch.tensor(rng.normal(size=own.shape)) for name, own in model.state_dict().items()}
+            {name: torch.tensor(rng.normal(size=tensor.shape)) for name, tensor in model.state_dict().items()}
         )
         parts = {
             "loss": torch.nn.CrossEntropyLoss(),
@@ -150,7 +150,7 @@ def native_model_and_optimizer(backend, strategy, folder):
                 keras.layers.Dense(3, dtype="float64", kernel_regularizer="l2"),
             ]
         )
-        model.set_weights([rng.normal(size=own.shape) for own in model.weights])
+        model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
         parts = {"optimizer": keras.optimizers.SGD(0.1, 0.9)}
     trainer = make(backend, model, strategy=strategy, precision="fp64", **parts)
     numbers = _numbers(trainer, trainer.fit(rows(22), val=rows(5), steps=8, batch_size=7))

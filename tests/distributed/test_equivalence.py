@@ -86,7 +86,7 @@ def _collectives_of_a_step(backend, trainer, data):
 
 class _Statistics(Hook):
     def before_eval(self, state):
-        self.own = state.trainer.weights()["1.running_mean"]
+        self.local = state.trainer.weights()["1.running_mean"]
 
 
 def _details(backend, strategy, folder):
@@ -102,7 +102,7 @@ def _details(backend, strategy, folder):
         result = trainer.fit(
             images(), val=images(5), steps=steps, batch_size=12, resume=bool(out), eval_every=None
         )
-        return trainer.weights(), statistics.own, result.metrics["val/loss"]
+        return trainer.weights(), statistics.local, result.metrics["val/loss"]
 
     fit(folder / "run", 3)
     found["resumed"], found["unbroken"] = fit(folder / "run", 7), fit(None, 7)
@@ -110,8 +110,8 @@ def _details(backend, strategy, folder):
     # Each process brings a loader of its own, and they differ in length and in the size of a batch.
     trainer = make(backend, strategy=strategy, precision="fp64")
     x, y = rows(12)
-    own = [[slice(0, 4), slice(6, 12)], [slice(4, 6)]][trainer.strategy.rank]
-    trainer.fit(Batches([(x[part], y[part]) for part in own]), epochs=2)
+    parts = [[slice(0, 4), slice(6, 12)], [slice(4, 6)]][trainer.strategy.rank]
+    trainer.fit(Batches([(x[part], y[part]) for part in parts]), epochs=2)
     found["own loaders"] = trainer.weights()
     return found
 

@@ -26,7 +26,7 @@ def _two_fits_with_a_branch(strategy):
     trainer = make("torch", model, strategy=strategy, precision="fp64", optimizer=optimizer)
     for steps in (5, 10):
         trainer.fit(rows(), steps=steps, batch_size=4)
-        assert not any(own._post_accumulate_grad_hooks for own in model.parameters())
+        assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
         model.requires_grad_(True)
     return trainer.weights()
 

@@ -27,7 +27,7 @@ def _with_keras_optimizer(strategy):
 
     x, y = rows(24)
     model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(3)])
-    model.set_weights([np.random.default_rng(0).normal(size=own.shape) for own in model.weights])
+    model.set_weights([np.random.default_rng(0).normal(size=weight.shape) for weight in model.weights])
     parts = {"optimizer": keras.optimizers.Adam(0.1), "loss": keras.losses.SparseCategoricalCrossentropy(True)}
     if strategy is None:
         model.compile(**parts)

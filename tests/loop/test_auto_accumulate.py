@@ -63,10 +63,14 @@ def _make(backend, most, strategy="single", in_backward=False, **options):
     return make(backend, _mlp(most, in_backward=in_backward), **options)
 
 
+def _with_enough_memory(backend, data=None, steps=7, **options):
+    return _numbers(_make(backend, 99, compile=False, **options), data, steps)
+
+
 def test_run_that_fails_without_it_ends_as_with_enough_memory_and_keeps_its_choice(backend, tmp_path):
-    expected = _numbers(_make(backend, 99))
+    expected = _with_enough_memory(backend)
     with pytest.raises(PolytrainError, match='accumulate=2 or "auto"'):
-        _make(backend, 6).fit(rows(41), steps=1, batch_size=20)
+        _make(backend, 6, compile=False).fit(rows(41), steps=1, batch_size=20)
     with pytest.warns(match="at most 5 samples at a time.* batch norm .* dropout"):
         _make(backend, 6, accumulate="auto", out=tmp_path).fit(rows(41), steps=3, batch_size=20)
     resumed = _make(backend, 99, accumulate="auto", out=tmp_path)
@@ -74,7 +78,7 @@ def test_run_that_fails_without_it_ends_as_with_enough_memory_and_keeps_its_choi
     assert resumed.state.metrics["train/micro_batch_size"] == 5
     unbroken = _numbers(_make(backend, 6, accumulate="auto"))
     assert_close(unbroken, expected, 1e-12)
-    assert_identical(*({name: own[name] for name in resumed.weights()} for own in (found, unbroken)))
+    assert_identical(*({name: numbers[name] for name in resumed.weights()} for numbers in (found, unbroken)))
 
 
 def _centred(outputs, targets):
@@ -82,8 +86,8 @@ def _centred(outputs, targets):
 
 
 def test_a_loss_that_couples_rows_still_sees_the_whole_batch(backend):
-    found = _numbers(_make(backend, 3, loss=_centred, accumulate="auto"), steps=3)
-    assert_close(found, _numbers(_make(backend, 99, loss=_centred), steps=3), 1e-12)
+    found = _numbers(_make(backend, 10, loss=_centred, accumulate="auto"), steps=3)
+    assert_close(found, _with_enough_memory(backend, steps=3, loss=_centred), 1e-12)
 
 
 def test_a_failed_try_leaves_no_trace_in_the_loss_which_always_sees_all_rows(torch):
@@ -101,13 +105,16 @@ def test_a_failed_try_leaves_no_trace_in_the_loss_which_always_sees_all_rows(tor
 def test_batches_of_a_loader_are_cut_too(backend):
     batches = Batches([rows(9), rows(3, 1), rows(14, 2)])
     assert_close(
-        _numbers(_make(backend, 4, accumulate="auto"), batches), _numbers(_make(backend, 99), batches), 1e-12
+        _numbers(_make(backend, 4, accumulate="auto", compile=False), batches),
+        _with_enough_memory(backend, batches),
+        1e-12,
     )
 
 
 def test_failed_try_leaves_no_trace_in_batch_norm(backend):
     def weights(most, accumulate):
-        trainer = make(backend, nn.Sequential(convnet(), Scarce(most)), accumulate=accumulate, precision="fp64")
+        options = {"accumulate": accumulate, "precision": "fp64", "compile": None if most == 8 else False}
+        trainer = make(backend, nn.Sequential(convnet(), Scarce(most)), **options)
         trainer.fit(images(16), steps=2, batch_size=16)
         return trainer.weights()
 
@@ -148,13 +155,17 @@ def _one_replica_is_short(backend, strategy, folder, **options):
 
 @pytest.mark.parametrize(
     "engine",
-    ["ddp", "horovod", *(pytest.param(own, marks=pytest.mark.slow) for own in ("mirrored", "multi-worker"))],
+    [
+        "ddp",
+        "horovod",
+        *(pytest.param(engine, marks=pytest.mark.slow) for engine in ("mirrored", "multi-worker")),
+    ],
 )
 @pytest.mark.parametrize("options", [{}, pytest.param({"loss": _centred}, marks=pytest.mark.slow)])
 def test_all_replicas_try_again_when_one_runs_out(engine, options, tmp_path):
     results = run_on(engine, 2, partial(_one_replica_is_short, **options), tmp_path)
-    expected = _numbers(_make("torch" if engine in ("ddp", "horovod") else "tf", 99, **options))
-    for numbers in (own for by_rank in results for own in by_rank):
+    expected = _with_enough_memory("torch" if engine in ("ddp", "horovod") else "tf", **options)
+    for numbers in (outcome for by_rank in results for outcome in by_rank):
         assert_close(numbers, expected, 1e-9)
 
 

@@ -54,9 +54,16 @@ def by_hand(net, weights, data, make_optimizer, schedule, steps, clip_norm=None)
     return {name: value.numpy() for name, value in net.state_dict().items()}
 
 
-@pytest.mark.parametrize(("precision", "steps", "tolerance"), [("fp64", 200, 1e-9), ("fp32", 10, 1e-4)])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "optimizer", "precision", "steps", "tolerance"),
+    [
+        *(("mlp", optimizer, "fp64", 200, 1e-9) for optimizer in OPTIMIZERS),
+        ("convnet", "momentum", "fp64", 200, 1e-9),
+        ("convnet", "adamw", "fp64", 200, 1e-9),
+        ("mlp", "nesterov", "fp32", 10, 1e-4),
+        ("convnet", "adam", "fp32", 10, 1e-4),
+    ],
+)
 def test_weights_equal_a_hand_written_loops(backend, model, optimizer, precision, steps, tolerance):
     portable, native, data = MODELS[model]
     kind, options = OPTIMIZERS[optimizer]

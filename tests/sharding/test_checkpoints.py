@@ -38,7 +38,7 @@ def test_run_goes_from_whole_to_three_shards_to_two_and_to_either_backend(backen
     assert json.loads((saved / "manifest.json").read_text())["format"] == 2
     expected = _portable(tmp_path, backend, "single", 7, "alone")
     pieces = [load_file(saved / f"weights-0000{rank}-of-00002.safetensors")["3.weight"] for rank in range(2)]
-    assert [len(own) for own in pieces] == [2, 1]
+    assert [len(piece) for piece in pieces] == [2, 1]
     np.testing.assert_allclose(np.concatenate(pieces), expected["3.weight"], atol=1e-9)
     loaded = hard_trainer(backend, "single")
     loaded.load(tmp_path / "run")
@@ -97,9 +97,9 @@ def test_reader_fetches_its_own_rows_and_little_else(length, written, readers, r
     files, listed, fetched = {}, {}, []
     with mock.patch.object(shards, "_BLOCK_BYTES", 64):
         for index in range(written):
-            own = {name: array[list(rows_of(length, index, written))] for name, array in whole.items()}
+            local = {name: array[list(rows_of(length, index, written))] for name, array in whole.items()}
             files[str(index)] = b"".join(
-                shards.checksummed(tensors.to_chunks(own), listed.setdefault(str(index), {}))
+                shards.checksummed(tensors.to_chunks(local), listed.setdefault(str(index), {}))
             )
 
     class Counting(io.BytesIO):
@@ -110,12 +110,12 @@ def test_reader_fetches_its_own_rows_and_little_else(length, written, readers, r
     wanted = rows_of(length, reader % readers, readers)
     found = shards.read(
         lambda name: (Counting(files[name]), len(files[name])),
-        {"shapes": {name: own.shape for name, own in whole.items()}, "files": listed},
+        {"shapes": {name: array.shape for name, array in whole.items()}, "files": listed},
         lambda name, shape: wanted,
     )
     assert_identical(
-        {name: local_values(own) for name, own in found.items()},
-        {name: own[list(wanted)] for name, own in whole.items()},
+        {name: local_values(shard) for name, shard in found.items()},
+        {name: array[list(wanted)] for name, array in whole.items()},
     )
     touched = sum(bool(set(wanted) & set(rows_of(length, index, written))) for index in range(written))
     assert sum(fetched) <= 404 * len(wanted) + 7 * 64 * touched
@@ -157,7 +157,7 @@ def _damage_and_full_disk(folder):
     ):
         _fit(folder, 8)
     steps = saved_steps(folder / "run")
-    return [str(own.message) for own in caught], steps, _fit(folder, 9)
+    return [str(warning.message) for warning in caught], steps, _fit(folder, 9)
 
 
 def test_checkpoint_counts_only_if_every_part_is_whole(tmp_path):
@@ -293,5 +293,5 @@ def test_weights_that_are_not_loaded_are_initialised_alike_at_any_size_or_refuse
     start = on_processes(2, _initialised, tmp_path)[1]
     assert_identical(start, in_new_process(_initialised, tmp_path))
     assert not start.pop("head.bias").any()
-    assert all(abs(own - 3).max() < 0.6 for own in start.values())
+    assert all(abs(weight - 3).max() < 0.6 for weight in start.values())
     assert not np.array_equal(start["blocks.0.up.weight"], start["blocks.1.up.weight"])

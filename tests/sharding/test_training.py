@@ -50,7 +50,7 @@ def _by_hand():
         optimizer.step()
         scheduler.step()
     val = torch.tensor(rows(5, 1)[0])
-    return {name: own.numpy() for name, own in model.state_dict().items()} | {
+    return {name: tensor.numpy() for name, tensor in model.state_dict().items()} | {
         "out": model(val).detach().numpy()
     }
 
@@ -81,9 +81,14 @@ def _with_options(folder):
 @pytest.mark.slow
 def test_four_processes_equal_plain_torch_however_they_shard(tmp_path):
     results = on_processes(4, _with_options, tmp_path)
-    for numbers, _ in (own for by_rank in results for own in by_rank):
+    for numbers, _ in (outcome for by_rank in results for outcome in by_rank):
         assert_close(numbers, _by_hand(), 1e-9)
-    assert [[shape[0] for _, shape in own] for own in results] == [[2, 4, 2], [2, 3, 2], [2, 4, 2], [1, 3, 1]]
+    assert [[shape[0] for _, shape in shapes] for shapes in results] == [
+        [2, 4, 2],
+        [2, 3, 2],
+        [2, 4, 2],
+        [1, 3, 1],
+    ]
 
 
 def _unequal_needs(folder, strategy):
@@ -132,8 +137,11 @@ def _recomputed(folder):
         trainer = trainer_of(model, fsdp(activation_checkpointing=is_recomputed))
         trainer.fit(rows(), steps=3, batch_size=8)
         results.append((trainer.weights(), sum(calls)))
-    halves = [trainer_of(net(norm=torch.nn.BatchNorm1d), "fsdp", precision=own) for own in ("fp32", "bf16")]
-    return results, [own.fit(rows(), steps=5, batch_size=8).metrics["train/loss"] for own in halves]
+    halves = [
+        trainer_of(net(norm=torch.nn.BatchNorm1d), "fsdp", precision=precision)
+        for precision in ("fp32", "bf16")
+    ]
+    return results, [trainer.fit(rows(), steps=5, batch_size=8).metrics["train/loss"] for trainer in halves]
 
 
 def test_recomputing_keeps_statistics_and_masks_and_bf16_stays_near_fp32(tmp_path):
@@ -171,7 +179,7 @@ class _Skipping(Net):
         self.calls += self.training
         x = self.first(x)
         skipped = 1 if self.calls >= self.from_call and torch.distributed.get_rank() else None
-        for block in (own for number, own in enumerate(self.blocks) if number != skipped):
+        for block in (candidate for number, candidate in enumerate(self.blocks) if number != skipped):
             x = block(x)
         return self.head(x)
 

@@ -27,14 +27,16 @@ class LeastSquares:
         return shard.inputs @ self.arrays["weight"].T - shard.targets
 
     def train_step(self, batch, rates, phase):
-        shards = [own for (own,) in batch.shards]
-        gradient = sum(2 * self.errors(own).T @ own.inputs for own in shards) / batch.rows
-        loss = sum(np.sum(self.errors(own) ** 2) for own in shards) / batch.rows
+        shards = [shard for (shard,) in batch.shards]
+        gradient = sum(2 * self.errors(shard).T @ shard.inputs for shard in shards) / batch.rows
+        loss = sum(np.sum(self.errors(shard) ** 2) for shard in shards) / batch.rows
         self.arrays["weight"] -= rates[0] * gradient
         return protocols.StepValues({"": loss}, np.linalg.norm(gradient))
 
     def eval_step(self, shards, phase):
-        return [protocols.Scored({"": np.sum(self.errors(own) ** 2)}, len(own.inputs), {}) for own in shards]
+        return [
+            protocols.Scored({"": np.sum(self.errors(shard) ** 2)}, len(shard.inputs), {}) for shard in shards
+        ]
 
     def weights(self, names=None):
         return {name: self.arrays[name].copy() for name in names or self.arrays}
@@ -68,9 +70,9 @@ def test_eight_members_train_evaluate_and_resume_as_the_built_in_strategy_does(b
     built_in.load({"weight": np.zeros((1, 6))})
     expected = built_in.fit(line(), val=line(), epochs=4, batch_size=16)
     for epochs in (2, 4):
-        own = regression(LeastSquares(), accumulate=2, out=tmp_path)
-        found = own.fit(line(), val=line(), epochs=epochs, batch_size=16, resume=True)
-    assert_close(own.weights(), built_in.weights(), 1e-12)
+        custom = regression(LeastSquares(), accumulate=2, out=tmp_path)
+        found = custom.fit(line(), val=line(), epochs=epochs, batch_size=16, resume=True)
+    assert_close(custom.weights(), built_in.weights(), 1e-12)
     for key in ("train/loss", "train/grad_norm", "val/loss"):
         assert found.metrics[key] == pytest.approx(expected.metrics[key], abs=1e-12)
 
@@ -83,23 +85,23 @@ def test_a_missing_member_is_named(member):
 
 
 @pytest.mark.parametrize(
-    ("hook", "ability"),
+    ("hook", "capability"),
     [
         (hooks.MovingAverage(), "Averaging"),
         (hooks.Profiler(), "Profiling"),
         (hooks.PreciseBatchNorm(line()), "BatchMoments"),
     ],
 )
-def test_a_hook_that_needs_an_absent_ability_fails_before_the_first_step(hook, ability, tmp_path):
+def test_a_hook_that_needs_an_absent_capability_fails_before_the_first_step(hook, capability, tmp_path):
     trainer = regression(LeastSquares(), hooks=[hook], out=tmp_path)
     with pytest.raises(
-        PolytrainError, match=f"LeastSquares has no .*hooks.{type(hook).__name__}.*protocols.{ability}"
+        PolytrainError, match=f"LeastSquares has no .*hooks.{type(hook).__name__}.*protocols.{capability}"
     ):
         trainer.fit(line(), epochs=9)
     assert not trainer.weights()["weight"].any()
 
 
-def test_calls_that_need_an_absent_ability_name_it(tmp_path):
+def test_calls_that_need_an_absent_capability_name_it(tmp_path):
     trainer = regression(LeastSquares(), hooks=[hooks.Throughput()])
     trainer.fit(line(), epochs=1)
     with pytest.raises(PolytrainError, match=r"protocols\.Predicting"):
@@ -194,10 +196,12 @@ def test_the_example_equals_sharpness_aware_minimisation_by_hand(torch, tmp_path
         uphill = copy.deepcopy(start)
         gradients = torch.autograd.grad(loss(start(x), y), list(start.parameters()))
         for parameter, gradient in zip(uphill.parameters(), gradients, strict=True):
-            parameter.data += 0.05 * gradient / torch.cat([own.flatten() for own in gradients]).norm()
+            parameter.data += 0.05 * gradient / torch.cat([gradient.flatten() for gradient in gradients]).norm()
         start.weight.grad, start.bias.grad = torch.autograd.grad(loss(uphill(x), y), list(uphill.parameters()))
         optimizer.step()
-    assert_close(trainer.weights(), {name: own.numpy() for name, own in start.state_dict().items()}, 1e-10)
+    assert_close(
+        trainer.weights(), {name: tensor.numpy() for name, tensor in start.state_dict().items()}, 1e-10
+    )
     assert result.metrics["val/loss"] == pytest.approx(loss(start(x), y).item())
     assert result.metrics["val/accuracy"] == pytest.approx((start(x).argmax(1) == y).double().mean().item())
 

@@ -93,7 +93,7 @@ def test_every_kind_of_layer_trains_in_half_precision(backend, precision):
         )
 
     half, full = (
-        make(backend, model(), precision=each) for each in (Precision(precision, initial_scale=64), "fp32")
+        make(backend, model(), precision=given) for given in (Precision(precision, initial_scale=64), "fp32")
     )
     for trainer in (half, full):
         trainer.fit(images(), steps=3)
@@ -168,7 +168,7 @@ def test_running_out_of_memory_suggests_an_accumulate(backend):
             return super().forward(x)
 
     with pytest.raises(PolytrainError, match=r"out of memory at step 0\. Set accumulate=4"):
-        make(backend, Greedy(6, 3), accumulate=2).fit(rows(), steps=1)
+        make(backend, Greedy(6, 3), accumulate=2, compile=False).fit(rows(), steps=1)
 
 
 def _is_deterministic(backend):

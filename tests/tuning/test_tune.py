@@ -43,7 +43,9 @@ def test_the_choice_counts_the_start_and_passes_over_a_wrong_loss(monkeypatch, s
             changes,
         )
 
-    monkeypatch.setattr(trial, "Runner", lambda *own: SimpleNamespace(trial=timed(*own), close=lambda: None))
+    monkeypatch.setattr(
+        trial, "TrialProcess", lambda *arguments: SimpleNamespace(trial=timed(*arguments), close=lambda: None)
+    )
     name = backends.choose(None)
     found = search.search(small, {"backend": name}, steps, 100, progress=False)
     assert found.options == {"backend": name, **chosen}
@@ -69,7 +71,7 @@ def test_a_machine_that_slows_down_does_not_mislead_the_choice(monkeypatch):
         def close(self):
             running[self.number] = False
 
-    monkeypatch.setattr(trial, "Runner", Drifting)
+    monkeypatch.setattr(trial, "TrialProcess", Drifting)
     found = search.search(small, {"backend": backends.choose(None)}, 100, 100, progress=False)
     assert found.options["threads"] == 1 and running == [False, False]
     assert found.trials[1].step_seconds / found.trials[0].step_seconds == pytest.approx(0.8)
@@ -84,16 +86,16 @@ def test_a_torch_model_is_timed_on_both_backends_beside_a_crash(both_backends, t
         return Trainer(model, loss=torch.nn.MSELoss(), optimizer=optim.SGD(0.01), **options)
 
     found = tune(make, DATA, batch_size=8, precision="fp32", device=Device(threads=1), progress=False)
-    plain = [own for own in found.trials if list(own.options) == ["backend"]]
-    assert [own.problem for own in plain] == [None, None]
+    plain = [way for way in found.trials if list(way.options) == ["backend"]]
+    assert [way.problem for way in plain] == [None, None]
     np.testing.assert_allclose(plain[0].losses, plain[1].losses, rtol=1e-4)
-    assert ["crashed" in own.problem for own in found.trials if own.options.get("compile")] == [True, True]
+    assert ["crashed" in way.problem for way in found.trials if way.options.get("compile")] == [True, True]
     assert make(**found.options).fit(DATA, steps=2).step == 2
 
 
 def test_a_trial_that_hangs_is_ended(tmp_path):
     (tmp_path / "job").write_bytes(pytest.importorskip("cloudpickle").dumps(lambda options: time.sleep(600)))
-    with closing(trial.Runner(tmp_path, {}, 1)) as runner:
+    with closing(trial.TrialProcess(tmp_path, {}, 1)) as runner:
         assert "had not finished" in runner.trial.problem
 
 
@@ -134,10 +136,10 @@ def test_data_that_cannot_be_copied_is_made_by_a_function():
 def test_what_a_partial_holds_is_not_varied(monkeypatch):
     def timed(folder, options, timeout):
         changes = [{"precision": "bf16"}, {"threads": 1}, {"channels_last": True}]
-        own = Trial(options, 0.5 ** len(options), 0, None, [1.0], None, changes)
-        return SimpleNamespace(trial=own, close=lambda: None)
+        way = Trial(options, 0.5 ** len(options), 0, None, [1.0], None, changes)
+        return SimpleNamespace(trial=way, close=lambda: None)
 
-    monkeypatch.setattr(trial, "Runner", timed)
+    monkeypatch.setattr(trial, "TrialProcess", timed)
     held = {"backend": backends.choose(None), "precision": "fp32", "device": Device("cpu", threads=2)}
     found = tune(partial(small, **held), DATA, progress=False)
     assert found.options == held | {"device": Device("cpu", threads=2, channels_last=True)}
@@ -195,14 +197,14 @@ def test_the_last_line_finds_a_slow_loader(backend, capsys, monkeypatch):
     class Slow:
         def __iter__(self):
             for _ in range(4):
-                time.sleep(0.3)
+                time.sleep(0.1)
                 yield DATA
 
     monkeypatch.setattr("polytrain.trackers.progress._FEWEST_SECONDS_TO_ADVISE", 0)
     monkeypatch.setattr("polytrain.trackers.progress._MOST_WAITING", 0.01)
     small(backend=backend).fit(Slow(), epochs=1, val=DATA)
     line = capsys.readouterr().err.splitlines()[-1]
-    shares = [int(own) for own in re.findall(r"(\d+)%", line)]
+    shares = [int(share) for share in re.findall(r"(\d+)%", line)]
     assert len(shares) == 4 and sum(shares) == pytest.approx(100, abs=2) and "The loader is the limit" in line
 
 
@@ -217,6 +219,6 @@ def test_xla_keeps_what_it_compiled_for_the_next_run(own_cache, tmp_path, monkey
     pytest.importorskip("tensorflow")
     monkeypatch.delenv("TF_XLA_FLAGS")
     first = in_fresh_interpreter(_compiled_run)
-    kept = {own: own.stat().st_mtime_ns for own in tmp_path.rglob("*.pb")}
+    kept = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.pb")}
     assert_identical(in_fresh_interpreter(_compiled_run), first)
-    assert kept and kept == {own: own.stat().st_mtime_ns for own in tmp_path.rglob("*.pb")}
+    assert kept and kept == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.pb")}
