@@ -37,7 +37,7 @@ class _Replaced(Parameter):
     def __torch_function__(
         cls, function: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None
     ) -> Tree:
-        named = function.__self__ if function.__name__ == "__get__" else function
+        named = getattr(function, "__self__", None) if function.__name__ == "__get__" else function
         if getattr(named, "__name__", None) in _DESCRIPTIONS:
             return Parameter.__torch_function__(function, types, args, kwargs or {})
         path = next(

@@ -154,8 +154,8 @@ def native_model_and_optimizer(backend, strategy, folder):
         parts = {"optimizer": keras.optimizers.SGD(0.1, 0.9)}
     trainer = make(backend, model, strategy=strategy, precision="fp64", **parts)
     numbers = _numbers(trainer, trainer.fit(rows(22), val=rows(5), steps=8, batch_size=7))
-    own = model.weight.detach().numpy() if backend == "torch" else model.get_weights()[0]
-    return numbers | {"the user's own": own}
+    values = model.weight.detach().numpy() if backend == "torch" else model.get_weights()[0]
+    return numbers | {"the user's own": values}
 
 
 SCENARIOS = [

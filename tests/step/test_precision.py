@@ -163,12 +163,19 @@ def test_search_for_the_scale_does_not_trip_the_guard_and_a_true_nan_does(backen
 def test_running_out_of_memory_suggests_an_accumulate(backend):
     class Greedy(nn.Linear):
         def forward(self, x):
-            if self.training:
+            if self.training and backend == "tf":
+                import tensorflow as tf
+
+                # TensorFlow's allocator would wait ten seconds for memory to come free.
+                x = x + tf.ensure_shape(
+                    tf.numpy_function(lambda: np.empty(2**48, np.float32), [], tf.float32), []
+                )
+            elif self.training:
                 x = x + ops.max(ops.pad(x, [(0, 2**46), (0, 0)]), 0)
             return super().forward(x)
 
     with pytest.raises(PolytrainError, match=r"out of memory at step 0\. Set accumulate=4"):
-        make(backend, Greedy(6, 3), accumulate=2, compile=False).fit(rows(), steps=1)
+        make(backend, Greedy(6, 3), accumulate=2).fit(rows(), steps=1)
 
 
 def _is_deterministic(backend):
