@@ -59,10 +59,12 @@ def _require_same_adapter(
     adapter: PeftAdapter | None, config: Mapping[str, object], names: Collection[str], source: str
 ) -> None:
     """A saved PEFT adapter must mean in the model what it meant when it was trained."""
+    if adapter is None and not config:
+        return
     if (
         cause := adapter.difference(config, names)
         if adapter
-        else config and "holds a PEFT adapter, and the model has none"
+        else "holds a PEFT adapter, and the model has none"
     ):
         raise PolytrainError(
             f"{source} {cause}. Load it with peft.PeftModel.from_pretrained, and give the Trainer that model."

@@ -42,10 +42,6 @@ class FoundWeights(NamedTuple):
     """What a run's native model kept beside its weights. None for any other source."""
 
 
-Found = FoundWeights  # UNTIL storage: sharded_runs.py and test_messages.py use the new name
-Source = WeightSource  # UNTIL storage: sharded_runs.py uses the new name
-
-
 def find_checkpoint(
     path: AnyPath, *, with_training: bool = True, best: bool = False, read: Reader = read_checkpoint
 ) -> Snapshot:
