@@ -4,16 +4,14 @@ import copy
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.format import DamagedCheckpoint
 from polytrain.checkpoint.snapshot import Snapshot
 from polytrain.errors import PolytrainError, listing
-from polytrain.migration.checkpoints import VERSION_KEY, migrate_checkpoint
+from polytrain.migration.checkpoints import migrate_checkpoint
 from polytrain.storage.values import decode
-from polytrain.version import __version__
 
 _METHODS = [name for name in vars(Checkpoint) if not name.startswith("_")]
 
@@ -55,7 +53,7 @@ class CheckedStore:
 
     def save(self, snapshot: Snapshot) -> str:
         with self._calling(f"save() at step {snapshot.step}"):
-            location = self.store.save(replace(snapshot, state=snapshot.state | {VERSION_KEY: __version__}))
+            location = self.store.save(snapshot)
             # Older checkpoints are deleted next.
             if snapshot.step not in self.store.steps():
                 raise PolytrainError("steps() does not list that step afterwards")

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from polytrain.storage.paths import PARTIAL, AnyPath, read_json
 from polytrain.utils.sharding import ArrayShard, local_values
 
 _MARK = {"polytrain": "frozen weights"}
-_MOST_VALUES_AT_ONCE = 2**26
+_VALUES_AT_ONCE = 2**26
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -46,7 +47,9 @@ class FrozenFiles:
         """Anything may have changed a frozen weight, so each save reads them all, a few at a time."""
 
         def weights() -> Iterator[tuple[str, np.ndarray]]:
-            return (pair for names in _grouped(shapes) for pair in read(names).items())
+            ends = dict(zip(shapes, accumulate(map(math.prod, shapes.values())), strict=True))
+            for _, names in groupby(shapes, lambda name: ends[name] // _VALUES_AT_ONCE):
+                yield from read(list(names)).items()
 
         digest = checksum_of(json.dumps([_described(name, array, shard) for name, array in weights()]).encode())
         file, frozen = f"frozen-{digest[:16]}.safetensors", None
@@ -100,14 +103,3 @@ def _described(name: str, array: np.ndarray | ArrayShard, shard: int) -> list[ob
 def _is_marked(file: AnyPath) -> bool:
     with file.streaming() as stream:
         return _MARK.items() <= tensors.read_metadata(stream, file.size()).items()
-
-
-def _grouped(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
-    group: list[str] = []
-    total = 0
-    for name, shape in shapes.items():
-        if group and total + math.prod(shape) > _MOST_VALUES_AT_ONCE:
-            yield group
-            group, total = [], 0
-        group, total = [*group, name], total + math.prod(shape)
-    yield group

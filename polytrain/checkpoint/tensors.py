@@ -128,10 +128,6 @@ def read_layout(stream: IO[bytes], size: int) -> dict[str, ArrayLocation]:
         raise ValueError(f"its header is malformed: {error!r}") from None
 
 
-def from_bytes(content: bytes) -> dict[str, np.ndarray]:  # UNTIL models: tests call read
-    return read(io.BytesIO(content), len(content))
-
-
 def read_metadata(stream: IO[bytes], size: int) -> dict[str, str]:
     return _read_header(stream, size)[0].get(_METADATA) or {}
 

@@ -13,7 +13,7 @@ from polytrain.version import __version__
 
 _State = dict[str, Json]
 
-VERSION_KEY = "polytrain"
+_VERSION_KEY = "polytrain"
 """In the state, as a user's store may keep a snapshot without its manifest."""
 _LAST_WITHOUT_VERSION = "0.2.0"
 
@@ -31,10 +31,10 @@ def migrate_checkpoint(
     state: _State, weights: dict[str, np.ndarray], manifest_version: str | None = None
 ) -> None:
     """Changes both in place."""
-    version = state.get(VERSION_KEY) or manifest_version or _LAST_WITHOUT_VERSION
+    version = state.get(_VERSION_KEY) or manifest_version or _LAST_WITHOUT_VERSION
     if version != __version__:
         migrate(_Contents(state, weights), version, _STEPS)
-        state[VERSION_KEY] = __version__
+        state[_VERSION_KEY] = __version__
 
 
 def _strip_compile_prefix(checkpoint: _Contents) -> None:

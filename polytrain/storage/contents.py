@@ -103,7 +103,3 @@ def free_name(name: str, is_users: Callable[[str], bool], folder: AnyPath) -> st
     chosen = next(other for other in numbered if not is_users(other))
     warn(f"{folder / name} is not as polytrain wrote it, so it is kept, and the run writes {chosen}.")
     return chosen
-
-
-def run_inventory(folder: AnyPath) -> Inventory:  # UNTIL recipes: use Inventory(folder, RUN)
-    return Inventory(folder, RUN)
