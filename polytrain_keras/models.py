@@ -159,8 +159,6 @@ class KerasModel(KerasWeights):
         finally:
             _updates.reset(token)
 
-    own_metrics = held_metrics  # UNTIL losses: calls.py and metrics.py call held_metrics
-
     def way_to(self, backend: str) -> str:
         return f"set KERAS_BACKEND={backends.adapters()[backend].FRAMEWORK} before Keras is imported"
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -10,12 +10,10 @@ import numpy as np
 
 from polytrain import schedules
 from polytrain.data.loading import generators
-from polytrain.data.loading.batch import Batch
-from polytrain.data.loading.sample_weights import ClassWeights
 from polytrain.data.loading.source import BatchSource
 from polytrain.distributed.replicas import require_same
 from polytrain.errors import PolytrainError, require_count, require_number, warn
-from polytrain.evaluation import preflight
+from polytrain.loop.feeding import preparation
 from polytrain.loop.interrupts import CtrlC
 from polytrain.loop.stepping import take_step
 from polytrain.lr_finder.curve import LRCurve
@@ -76,11 +74,11 @@ def find(
         _setting_rates(program, state.step, train) as set_rate,
         _undone(state, scope),
         scope.call(training=True),
-        closing(_batches(state, train, options)) as batches,
+        closing(train.batches(0, 0, 0)) as batches,
     ):
-        losses: list[float] = []
+        prepare, losses = preparation(state, train, options.class_weight, state.phase), list[float]()
         for lr in tried:
-            take_step(strategy, state.trainer.program, next(batches), set_rate(float(lr)), state.phase)
+            take_step(strategy, state.trainer.program, prepare(next(batches)), set_rate(float(lr)), state.phase)
             loss = sum(sum(steps[-1].terms.values()) for steps in strategy.gather(strategy.read_steps()))
             if not math.isfinite(loss) or ctrl_c.presses:
                 break
@@ -121,22 +119,6 @@ def _setting_rates(program: Program, step: int, train: BatchSource) -> Iterator[
 
     with optimizer.controls.sweeping() as given:
         yield assign
-
-
-def _batches(state: RunState, train: BatchSource, options: SweepOptions) -> Generator[Batch, None, None]:
-    strategy, program = state.strategy, state.trainer.program
-    check = preflight.try_source(strategy, program, train, state.phase, training=True)
-    weights = None
-    if options.class_weight is not None and (first := train.first_shard(training=True)):
-        weights = ClassWeights(options.class_weight, program.dtype, strategy.probe(first.inputs, state.phase))
-    with closing(train.batches(0, 0, 0)) as batches:
-        for batch in batches:
-            for micro_batch in batch.shards:
-                for shard in micro_batch:
-                    check(shard.targets)
-            if weights:
-                batch = batch._replace(shards=[list(map(weights.added_to, shards)) for shards in batch.shards])
-            yield batch
 
 
 @contextmanager

@@ -217,11 +217,12 @@ def test_model_that_branches_in_python_runs_eagerly_with_a_warning():
 
 
 def _on_another_device():
+    from polytrain_tf.step.local_replicas import LocalReplicas
     from polytrain_tf.strategies import SingleDevice
 
     class Second(SingleDevice):
         def _join(self, device):
-            return ["/device:CPU:1"]
+            return LocalReplicas(self.program, ["/device:CPU:1"])
 
     parts = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
