@@ -118,6 +118,14 @@ def _list_samples(stored: _StoredSplit) -> None:
         stored.document[side] = [name_within(path, folders) for path in paths]
 
 
+def _note_testing_folders(stored: _StoredSplit) -> None:
+    """A folder called `testing` named no split, and so was trained on. It must not give a final score."""
+    if stored.now["root"] and not stored.document["train"]:
+        inner = (path.relative_to(stored.root) for path in _find(stored.root))
+        trained = [path.as_posix() for path in inner if "testing" in str(path.parent).lower()]
+        stored.document["absent"] = [[name, "train", file_digest(stored.root / name)] for name in trained]
+
+
 def _add_digests(stored: _StoredSplit) -> None:
     """Where the run's data is still there, they tell it from other data of such names."""
     document, folders = stored.document, base_folders(stored.then)
@@ -143,6 +151,6 @@ def _keep_first_rules(stored: _StoredSplit) -> None:
 
 
 _STEPS: Steps[_StoredSplit] = {
-    "0.1.0": [_add_digests, _list_samples],
+    "0.1.0": [_add_digests, _list_samples, _note_testing_folders],
     "0.2.0": [_keep_validation, _keep_first_rules],
 }

@@ -21,7 +21,7 @@ def root(tmp_path):
     return tmp_path / "set"
 
 
-def opened(family, root, record=None, **keys):
+def opened(family, root, record=None, sides=("train", "val"), **keys):
     """The names in each split, as `eval` opens them for a run of 0.1.0."""
     run = root.with_name("run")
     put(run / "config.yaml", f"recipe: {family}")
@@ -30,7 +30,7 @@ def opened(family, root, record=None, **keys):
         put(run / "split.json", json.dumps(record))
     recipe = load_recipe(family, {"data": {"root": str(root), "repeats": "keep", **keys}})
     recipe.data.kept_split.earlier = EarlierRun(AnyPath.of(run), recipe.config.data.model_dump(), "score")
-    return [[Path(name).stem for name in recipe.data.split(side).names()] for side in ("train", "val")]
+    return [[Path(name).stem for name in recipe.data.split(side).names()] for side in sides]
 
 
 def test_images_that_it_passed_over_are_not_scored(root):
@@ -67,3 +67,9 @@ def test_a_validation_sample_that_is_no_longer_read_is_refused(root):
         opened("detection", root)
     with pytest.warns(match="as it is split now"):
         assert opened("detection", root, split="current")[1] == ["b0", "b1"]
+
+
+def test_a_folder_that_it_trained_on_gives_no_final_score(root):
+    layouts.ade20k_masks(root)
+    with pytest.raises(PolytrainError, match="was trained on all 2 test samples"):
+        opened("segmentation", root, sides=["test"])

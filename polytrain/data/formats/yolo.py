@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
@@ -84,7 +83,7 @@ def _labelled_folders(labels: dict[Path, Path | None], context: DataContext) -> 
     return folders
 
 
-def _settings(root: Path) -> tuple[Path | None, Any]:
+def _settings(root: Path) -> tuple[Path | None, dict[str, object]]:
     documents = ((path, read_yaml(path)) for path in sorted(root.glob("*.y*ml")) if not is_hidden(path.name))
     found = [(path, keys) for path, keys in documents if isinstance(keys, dict) and "names" in keys]
     if len({str(list(map(keys.get, ("names", "train", "val", "test")))) for _, keys in found}) > 1:

@@ -40,7 +40,7 @@ def _opened(file: AnyPath) -> Iterator[Any]:
         with file.streaming() as stored:
             is_packed = stored.read(2) == b"\x1f\x8b"
             stored.seek(0)
-            stream: Any = gzip.GzipFile(fileobj=stored) if is_packed else stored
+            stream = gzip.GzipFile(fileobj=stored) if is_packed else stored
             kind = nibabel.Nifti2Image if stream.read(8)[4:7] == b"n+2" else nibabel.Nifti1Image
             stream.seek(0)
             image = kind.from_file_map(kind.make_file_map({"image": stream}), mmap=False)

@@ -11,7 +11,6 @@ import numpy as np
 
 from polytrain.data import Videos, Volumes
 from polytrain.data.datasets.base import ImageReader
-from polytrain.data.io.cache import FileCache
 from polytrain.data.io.images import is_deep, read_bands, read_image
 from polytrain.data.io.libraries import library
 from polytrain.data.listing import duplicates
@@ -28,12 +27,12 @@ _SIDE, _TOLERANCE = 64, 12
 class CopyFinder:
     """A preview of each sample finds candidates, whose pixels then decide. Only polytrain's readers have previews."""
 
-    def __init__(self, pool: SamplePool, cache: FileCache) -> None:
+    def __init__(self, pool: SamplePool) -> None:
         self.pool, count, filled = pool, len(pool), list(filter(len, pool.datasets.values()))
         self._previews = self._alike = np.arange(count)
         self._are_images = all(hasattr(samples, "image_file") for samples in filled)
         if len(filled) > 1 and self._are_images:
-            thumbnails = duplicates.thumbnails(count, self._file, cache)
+            thumbnails = duplicates.thumbnails(count, self._file, pool.cache)
             self._previews = np.fromiter((hash(row.tobytes()) for row in thumbnails), np.int64, count)
             alike = duplicates.look_alikes(thumbnails)
             is_few = np.bincount(alike)[alike] <= min(_MOST_ALIKE, max(count // 4, 2))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 
 from polytrain.data.listing.context import DataContext, FaultHandler
-from polytrain.data.listing.folders import base_folders
 from polytrain.data.samples import SampleSet
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.families.splits.copies import CopyFinder
@@ -41,7 +40,7 @@ class KeptSplit(RecipeFiles):
 
     def dataset(self, split: str) -> SampleSet:
         # A recipe's own `dataset` may ask for the other split, or for its classes.
-        if self._opening:
+        if self._active:
             return self._open(split)
         if split == "test":
             return self._unseen(self._open(split))
@@ -94,7 +93,7 @@ class KeptSplit(RecipeFiles):
         return replace(context, format=file_format, test_validates=None if rules.test_is_apart else True)
 
     def _pool(self, datasets: Mapping[str, SampleSet]) -> SamplePool:
-        return SamplePool(datasets, base_folders(self._data.model_dump()), 2 * self._owner.workers)
+        return SamplePool(datasets, self._data, 2 * self._owner.workers, self._cache)
 
     def _open_both(self, on_fault: FaultHandler | None = None) -> dict[str, SampleSet]:
         """Scoring needs no training files, and a run without evaluation no others."""
@@ -112,7 +111,7 @@ class KeptSplit(RecipeFiles):
     @cached_property
     def _apart(self) -> dict[str, SampleSet]:
         """Both splits, where none is recorded. Training gives up its copies, unless it may have seen them already."""
-        finder, run = CopyFinder(pool := self._pool(self._open_both()), self._cache), self.earlier
+        finder, run = CopyFinder(pool := self._pool(self._open_both())), self.earlier
         sides: dict[str, Sequence[int]] = dict(pool.sides)
         if run and run.use != "start" and not run.summary:
             sides["val"] = self._to_score(finder, sides, sides["val"])
@@ -133,7 +132,7 @@ class KeptSplit(RecipeFiles):
             reconciler.require_no_fault()
             return None
         pool, every = self._pool_for(record, datasets)
-        finder, known = CopyFinder(pool, self._cache), match(record, every)
+        finder, known = CopyFinder(pool), match(record, every)
         # A copy that the run has not trained on stays out of training, as it does in a new run.
         new = [at for at in pool.sides["train"] if at not in known and self._data.repeats != "keep"]
         copies = finder.among(new, pool.sides["val"])
@@ -204,7 +203,7 @@ class KeptSplit(RecipeFiles):
             # Scoring needs no other files.
             with suppress(PolytrainError), warnings.catch_warnings(action="ignore"):
                 others = self.dataset(side)
-            finder = CopyFinder(pool := self._pool({"test": test, side: others}), self._cache)
+            finder = CopyFinder(pool := self._pool({"test": test, side: others}))
             unseen = self._without_copies(finder, pool.sides["test"], pool.sides[side], "test", side)
             test = pool.pick("test", unseen)
         return test

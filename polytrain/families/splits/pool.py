@@ -10,10 +10,12 @@ import numpy as np
 
 from polytrain.data import Volumes
 from polytrain.data.datasets.base import FileReader
-from polytrain.data.listing.folders import name_within
+from polytrain.data.io.cache import FileCache
+from polytrain.data.listing.folders import base_folders, name_within
 from polytrain.data.listing.splits import source_of
 from polytrain.data.loading.prefetch import prefetch
 from polytrain.data.samples import SampleSet
+from polytrain.families.common.config import DataKeys
 from polytrain.families.common.samples import Picked, name_of
 from polytrain.families.splits.split_record import SplitEntry
 
@@ -36,8 +38,11 @@ def can_be_recorded(samples: object) -> bool:
 class SamplePool:
     """Yields a `SplitEntry` for each sample. They are not kept, as a million of them would take half a gigabyte."""
 
-    def __init__(self, datasets: Mapping[str, SampleSet], folders: Sequence[str], workers: int) -> None:
-        self.datasets, self.workers, self._folders = datasets, workers, folders
+    def __init__(
+        self, datasets: Mapping[str, SampleSet], data: DataKeys, workers: int, cache: FileCache
+    ) -> None:
+        self.datasets, self.workers, self.cache = datasets, workers, cache
+        self._folders = base_folders(data.folders())
         self._starts, self._readers = [0, *accumulate(map(len, datasets.values()))], list(datasets.values())
         self.sides = dict(zip(datasets, map(range, self._starts, self._starts[1:]), strict=True))
         self._groups: dict[int, str] = {}
@@ -72,7 +77,8 @@ class SamplePool:
             return [(content or "").encode(), (label or "").encode()]
 
         chunks = [range(start, min(start + _CHUNK, len(self))) for start in range(0, len(self), _CHUNK)]
-        parts = prefetch(lambda numbers: np.array(list(map(read, numbers))), chunks, self.workers)
+        parts = list(prefetch(lambda numbers: np.array(list(map(read, numbers))), chunks, self.workers))
+        self.cache.save()
         return np.concatenate([np.zeros((0, 2), "S1"), *parts])
 
     def __iter__(self) -> Iterator[SplitEntry]:

@@ -38,7 +38,8 @@ class RecipeFiles:
         self._owner, self._data, self._usage = owner, owner.config.data, usage.FileUsage()
         self.on_fault: FaultHandler = raise_fault
         self._opened: dict[str, SampleSet] = {}
-        self._opening: DataContext | None = None
+        self._active: DataContext | None = None
+        """While the recipe's `dataset` runs."""
 
     @cached_property
     def _cache(self) -> FileCache:
@@ -55,12 +56,12 @@ class RecipeFiles:
 
     def _open(self, split: str, on_fault: FaultHandler | None = None) -> SampleSet:
         if split not in self._opened:
-            context = (outer := self._opening) or self._context()
-            self._opening = replace(context, report=on_fault or context.report)
+            context = (outer := self._active) or self._context()
+            self._active = replace(context, report=on_fault or context.report)
             try:
-                self._opened[split] = self._opening.call(partial(self._owner.dataset, split))
+                self._opened[split] = self._active.call(partial(self._owner.dataset, split))
             finally:
-                self._opening = outer
+                self._active = outer
         return self._opened[split]
 
     def _open_if_possible(self, split: str) -> SampleSet:
