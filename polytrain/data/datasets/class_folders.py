@@ -21,7 +21,7 @@ from polytrain.data.listing.folders import find_names, require_folder, subfolder
 from polytrain.data.listing.selection import Listed, does_test_validate, hold_out, select
 from polytrain.data.listing.splits import split_named_in
 from polytrain.data.samples import Sample
-from polytrain.errors import PolytrainError
+from polytrain.errors import PolytrainError, require_choice
 from polytrain.storage.contents import is_output
 from polytrain.storage.paths import Location
 
@@ -73,7 +73,7 @@ class ClassFolders(LabelledImages):
         keep_groups: bool = False,
     ) -> None:
         super().__init__(context := recipe_context())
-        splits.require_split(split)
+        require_choice("split", split, splits.NAMES)
         tree = _Tree(root := require_folder(root), classes, context)
         train, val, test = tree.split_folders
         lists = {} if val or test else splits.split_lists(root, context)

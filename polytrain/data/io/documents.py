@@ -73,10 +73,8 @@ def read_json(path: DataFile, errors: str = "surrogatepass") -> Any:
         return json.loads(content.decode(json.detect_encoding(content), errors))
     except RecursionError:
         raise PolytrainError(f"{path} nests hundreds of levels deep. Is it the right file?") from None
-    except UnicodeError:
-        raise PolytrainError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
-        raise PolytrainError(f"{path} is not JSON: {error}. Mend it there, or export it again.") from None
+        raise PolytrainError(f"{path} is not JSON in UTF-8: {error}. Mend it, or export it again.") from None
 
 
 def read_xml(path: Path, limit: int = MOST_XML_BYTES) -> Element:

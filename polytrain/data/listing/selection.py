@@ -10,8 +10,8 @@ import numpy as np
 from polytrain.data.io.documents import DataFile
 from polytrain.data.listing import duplicates
 from polytrain.data.listing.context import DataContext
-from polytrain.data.listing.splits import NAMES, require_split
-from polytrain.errors import PolytrainError, listing, warn
+from polytrain.data.listing.splits import NAMES
+from polytrain.errors import PolytrainError, listing, require_choice, warn
 
 File = TypeVar("File", bound=DataFile)
 Label = TypeVar("Label")
@@ -46,7 +46,7 @@ def select(
     Where the files do not give both sides, `share` is held out of the training samples, or else of all that is there.
     Only then is `strata` asked for the stratum of each sample. Two mentions of a file must agree in `label_key`.
     """
-    require_split(split)
+    require_choice("split", split, NAMES)
     counted = range(len(samples)) if context.keep_copies else _once_each(samples, label_key, context)
     train, val, test = ([at for at in counted if (samples[at].split or "train") == name] for name in NAMES)
     if train and (val or (test and does_test_validate(share, context))):

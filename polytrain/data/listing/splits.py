@@ -7,7 +7,6 @@ from pathlib import Path, PurePath
 from polytrain.data.io.documents import DataFile, read_lines
 from polytrain.data.listing.context import DataContext
 from polytrain.data.listing.folders import subfolders
-from polytrain.errors import PolytrainError
 
 NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _WORDS = {word: split for split, words in NAMES.items() for word in words}
@@ -15,11 +14,6 @@ _SOURCE = re.compile(
     r"(?i)(.+_g\d+)_c\d+|((?:sub|patient|pat|case|subject)[-_]?[a-z]?\d+)|(.+)\.rf\.\w+"
     r"|(brats-[a-z]+-\d+)-\d+|(tcga[-_]\w\w[-_][a-z0-9]{4})"
 )
-
-
-def require_split(split: str) -> None:
-    if split not in NAMES:
-        raise PolytrainError(f'The split is {split!r}. Choose "train", "val" or "test".')
 
 
 def split_named_in(path: object) -> str | None:

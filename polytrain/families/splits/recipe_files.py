@@ -84,8 +84,9 @@ class RecipeFiles:
         return usage.as_lines(self.file_report())
 
     def read_with(self, bands: Bands) -> None:
-        for reader in self.readers(ImageReader):
-            reader.decode = bands
+        for samples in self._opened.values():
+            if isinstance(samples, ImageReader):
+                samples.decode = bands
 
     def require_visible(self, paths: Iterable[Path]) -> None:
         """For a run that has chosen RGB by itself. One that was given `data.pixels=rgb` has no `data.dtype`."""
