@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from polytrain.data.formats.annotations import AnnotatedImage, Found, Objects, from_corners
+from polytrain.data.formats.annotations import AnnotatedImage, Detections, Objects, from_corners
 from polytrain.errors import PolytrainError, require_choice, require_count
 from polytrain.metrics.figures import Curves
 from polytrain.utils.tree import Tree
 
-ScoredImages = list[tuple[AnnotatedImage, Found]]
+ScoredImages = list[tuple[AnnotatedImage, Detections]]
 State = ScoredImages  # UNTIL recipes: detection/selection.py imports ScoredImages
 
 NAMES = {
@@ -92,7 +92,7 @@ class COCO:
                 )
             image = _annotated(target) if self.truth is None else self.truth[int(target)]
             kept = (labels >= 0) & np.isfinite(scores) & np.isfinite(boxes).all(1)
-            state.append((image, Found(from_corners(boxes[kept]), scores[kept], labels[kept])))
+            state.append((image, Detections(from_corners(boxes[kept]), scores[kept], labels[kept])))
         return state
 
     def merge(self, a: ScoredImages, b: ScoredImages) -> ScoredImages:
