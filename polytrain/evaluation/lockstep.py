@@ -5,26 +5,20 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from polytrain.data.loading import device_tensors
-from polytrain.data.loading.source import BatchSource
 from polytrain.distributed import progress
-from polytrain.evaluation.passes import Round
+from polytrain.evaluation.passes import Round, SourcePass
 from polytrain.losses.base import weight_of
 from polytrain.losses.model_loss import Computed
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.values import Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
 
 def scores(
-    strategy: FullStrategy,
-    source: BatchSource,
-    rounds: Iterator[Round],
-    phase: str | None,
-    check: Callable[[Tree], None],
+    runner: SourcePass, rounds: Iterator[Round], check: Callable[[Tree], None]
 ) -> Iterator[tuple[tuple[int, int], Scored]]:
     """A short batch is filled with its own rows, as `DistributedSampler` would fill it. The metrics never see those."""
-    spare = source.first_shard(training=False)
+    strategy, spare = runner.strategy, runner.source.first_shard(training=False)
     while True:
         group = [(number, device_tensors.on_host(shard)) for number, shard in next(rounds, [])]
         lengths = [tree.count_rows(shard.targets) for _, shard in group]
@@ -32,7 +26,7 @@ def scores(
             return
         shards = [shard for _, shard in group] + [spare] * (strategy.local_replicas - len(group))
         filled = [_resized(shard[:2], most) for shard in shards if shard is not None]
-        outputs = strategy.predict_step([inputs for inputs, _ in filled], phase)
+        outputs = strategy.predict_step([inputs for inputs, _ in filled], runner.phase)
         scored = [strategy.score(given, targets) for given, (_, targets) in zip(outputs, filled, strict=True)]
         progress.tick()
         for (number, shard), rows, given, (sums, weights, reduced) in zip(

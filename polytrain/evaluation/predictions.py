@@ -1,7 +1,6 @@
 """Predicts, and joins the outputs of batches into those of all rows."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from polytrain.data.loading.collation import empty_error
 from polytrain.data.loading.source import BatchSource, ModelProbe
 from polytrain.distributed.replicas import share_buffers
-from polytrain.evaluation import passes
+from polytrain.evaluation.passes import SourcePass
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.utils import tree
@@ -28,10 +27,10 @@ class _RowLayout(NamedTuple):
 def predict(strategy: FullStrategy, program: Program, source: BatchSource, phase: str | None) -> Tree:
     """The outputs for all rows in the data's order; a list with each sample's, where their shapes differ."""
     share_buffers(strategy, program)
-    work, local = partial(passes.outputs_of, strategy, source, phase=phase), []
+    runner, local = SourcePass(strategy, program, source, phase), []
     rows = None if source.windows is None else _RowLayout()
-    for group in passes.rounds(source, strategy.local_replicas):
-        for number, shard, outputs in passes.run_round(strategy, program, group, work, ("predict", phase)):
+    for group in runner.rounds():
+        for number, shard, outputs in runner.run(group, runner.outputs):
             rows = rows or _find_rows(shard.inputs, outputs, source.reading.trial)
             local.append((number, outputs))
     is_counted = strategy.rank < source.counted_processes()

@@ -11,7 +11,8 @@ from polytrain.data.loading.sample_weights import TO_DROP, Weighted, check_weigh
 from polytrain.data.loading.source import BatchSource
 from polytrain.errors import PolytrainError
 from polytrain.evaluation.data_sources import model_inputs
-from polytrain.evaluation.scoring import TargetCheck, score_shards
+from polytrain.evaluation.passes import SourcePass
+from polytrain.evaluation.scoring import TargetCheck
 from polytrain.evaluation.tally import Tally
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.metrics.base import WrappedMetric
@@ -218,8 +219,8 @@ def dry_run(strategy: FullStrategy, program: Program, source: BatchSource, phase
         with program.preserving_buffers(), program.whole_batch.evaluating_in(source.parts_of_batch):
             shard = shard if source.windows else probeable(strategy, program, shard, phase)
             with _in_fitting_parts(program, shard.inputs):
-                [scored] = strategy.to_host(score_shards(strategy, source, [copy.deepcopy(shard)], phase))
-                (tally := Tally(program)).add(scored)
+                scores = SourcePass(strategy, program, source, phase).scores([copy.deepcopy(shard)])
+                (tally := Tally(program)).add(strategy.to_host(scores)[0])
         tally.packed_states(strategy)
 
 

@@ -1,19 +1,17 @@
 """Scores a model on a source."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import partial
 from itertools import chain
 
 import numpy as np
 
-from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.device_tensors import Downloads
 from polytrain.data.loading.source import BatchSource
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.distributed.replicas import share_buffers
-from polytrain.evaluation import lockstep, passes
-from polytrain.evaluation.passes import Round, T
+from polytrain.evaluation import lockstep
+from polytrain.evaluation.passes import Round, SourcePass, T
 from polytrain.evaluation.predictions import predict as predict  # MOVED
 from polytrain.evaluation.tally import Deferred as Deferred  # MOVED
 from polytrain.evaluation.tally import Tally
@@ -40,23 +38,22 @@ def evaluate(
 ) -> dict[str, Tree]:
     """Given `deferred`, metrics that ask for the background are left in it."""
     share_buffers(strategy, program)
-    tally = Tally(program)
-    work = partial(score_shards, strategy, source, phase=phase, cancellation=cancellation)
+    tally, runner = Tally(program), SourcePass(strategy, program, source, phase, cancellation)
 
     def score(group: Round) -> Iterator[tuple[tuple[int, int], Scored]]:
         cancellation.check()
         for _, shard in group:
             check(shard.targets)
-        for number, shard, scored in passes.run_round(strategy, program, group, work, ("evaluate", phase)):
+        for number, shard, scored in runner.run(group, runner.scores):
             yield (number, tree.count_rows(shard.targets) if tally.keeps_batches else 0), scored
 
     with (
         cancellation.possible(),
         program.whole_batch.evaluating_in(source.parts_of_batch),
-        closing(passes.rounds(source, strategy.local_replicas)) as rounds,
+        closing(runner.rounds()) as rounds,
     ):
         if program.whole_batch.evaluates_together:
-            results = lockstep.scores(strategy, source, rounds, phase, check)
+            results = lockstep.scores(runner, rounds, check)
         else:
             results = _read_late(strategy, chain.from_iterable(map(score, rounds)))
         for (number, rows), scored in results:
@@ -66,19 +63,6 @@ def evaluate(
     if isinstance(check, Downloads):
         check.finish()
     return tally.result(strategy, source.counted_processes(), deferred)
-
-
-def score_shards(
-    strategy: FullStrategy,
-    source: BatchSource,
-    shards: Sequence[Shard],
-    phase: str | None,
-    cancellation: Cancellation = NEVER,
-) -> list[Scored]:
-    if source.windows is None:
-        return strategy.eval_step(shards, phase)
-    outputs = (passes.outputs_of(strategy, source, [shard], phase, cancellation)[0] for shard in shards)
-    return [strategy.score(joined, shard.targets) for joined, shard in zip(outputs, shards, strict=True)]
 
 
 def _read_late(strategy: FullStrategy, results: Iterable[tuple[T, Scored]]) -> Iterator[tuple[T, Scored]]:
