@@ -12,10 +12,7 @@ from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.distributed.replicas import share_buffers
 from polytrain.evaluation import lockstep
 from polytrain.evaluation.passes import Round, SourcePass, T
-from polytrain.evaluation.predictions import predict as predict  # MOVED
-from polytrain.evaluation.tally import Deferred as Deferred  # MOVED
-from polytrain.evaluation.tally import Tally
-from polytrain.evaluation.tally import computed as computed  # MOVED
+from polytrain.evaluation.tally import Deferred, Tally
 from polytrain.evaluation.tally import flat_values as flat_values  # MOVED
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
