@@ -47,11 +47,11 @@ def test_step_beside_its_products(record, name):
         whole.append(step())
         with torch.profiler.profile() as profile:
             step()
-        seconds = {own.key: own.self_cpu_time_total / 1e6 / STEPS for own in profile.key_averages()}
+        seconds = {event.key: event.self_cpu_time_total / 1e6 / STEPS for event in profile.key_averages()}
         is_product = {key: any(part in key for part in PRODUCTS) for key in seconds}
-        products.append(sum(own for key, own in seconds.items() if is_product[key]))
-        rest.update({key: own / 3 for key, own in seconds.items() if not is_product[key]})
-    print(name, *(f"{key} {1000 * own:.1f} ms" for key, own in rest.most_common(5)), sep="\n  ")
+        products.append(sum(duration for key, duration in seconds.items() if is_product[key]))
+        rest.update({key: duration / 3 for key, duration in seconds.items() if not is_product[key]})
+    print(name, *(f"{key} {1000 * duration:.1f} ms" for key, duration in rest.most_common(5)), sep="\n  ")
     record(f"{name} step, torch", "its convolutions and products", Comparison.of(whole, products), 1.5)
 
 

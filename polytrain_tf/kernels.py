@@ -39,7 +39,7 @@ def _by_group(function: Any, x: tf.Tensor, kernel: tf.Tensor, groups: int) -> tf
     if groups == 1:
         return function(x, kernel)
     pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
-    return tf.concat([function(part, own) for part, own in pairs], -1)
+    return tf.concat([function(part, group_kernel) for part, group_kernel in pairs], -1)
 
 
 def _patches(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:

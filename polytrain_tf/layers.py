@@ -163,7 +163,7 @@ class _Dropout(Twin):
             noise = tf.random.uniform(tf.shape(x))
         else:
             noise = tf.random.stateless_uniform(tf.shape(x), tf.add(self._pass.seed, [0, self._pass.draws]))
-        return precision.keeping_half(lambda own: own * (tf.cast(noise >= self.p, own.dtype) / (1 - self.p)))(x)
+        return precision.keeping_half(lambda values: values * (tf.cast(noise >= self.p, values.dtype) / (1 - self.p)))(x)
 
 
 class _PReLU(Twin):
@@ -189,7 +189,7 @@ class _Translated(Twin):
         # Batch norm cannot train on one row.
         if tf.executing_eagerly() and not self._verified and tree.count_rows((arguments, keywords)) > 1:
             arrays = tree.map_leaves(
-                lambda own: own.numpy() if tf.is_tensor(own) else own, (arguments, keywords)
+                lambda leaf: leaf.numpy() if tf.is_tensor(leaf) else leaf, (arguments, keywords)
             )
             for training, inputs in ((False, None), (True, len(tree.leaves(arrays)))):
                 capturer = original.capturer(self._dtype, training)

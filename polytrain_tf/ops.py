@@ -63,7 +63,7 @@ def attention(
     query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
     scores, lowest = precision.product(partial(tf.matmul, transpose_b=True), query, key), query.dtype.min
     if is_causal:
-        queries, keys = (tf.range(tf.shape(own)[-2]) for own in (query, key))
+        queries, keys = (tf.range(tf.shape(sequence)[-2]) for sequence in (query, key))
         is_earlier = queries[:, None] >= keys
         if mask is None:
             scores += tf.where(is_earlier, tf.zeros((), query.dtype), lowest)

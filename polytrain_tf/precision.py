@@ -65,7 +65,7 @@ def product(function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], a: tf.Tensor,
     """`function(a, b)` in half precision."""
     if _current.half_type is None or a.dtype != tf.float32:
         return function(a, b)
-    return shown(function(*(tf.cast(narrow(own), _current.half_type) for own in (a, b))))
+    return shown(function(*(tf.cast(narrow(operand), _current.half_type) for operand in (a, b))))
 
 
 def shown(y: tf.Tensor) -> tf.Tensor:

@@ -37,9 +37,9 @@ class Candidate(NamedTuple):
 def size_of(candidate: Candidate) -> float:
     try:
         with torch.device("meta"):
-            return sum(own.numel() for own in candidate.make().parameters())
+            return sum(parameter.numel() for parameter in candidate.make().parameters())
     except Exception:  # some read a tensor's value as they are made
-        return sum(own.numel() for own in candidate.make().parameters())
+        return sum(parameter.numel() for parameter in candidate.make().parameters())
 
 
 def timm_model(name: str) -> Candidate:
@@ -64,8 +64,8 @@ def families() -> Iterator[list[Candidate]]:
     models = torchvision.models
     names = [name for kind in (models, models.segmentation, models.video) for name in models.list_models(kind)]
     by_file = {name: models.get_model_builder(name).__module__ for name in names}
-    for _, own in groupby(sorted(names, key=by_file.get), by_file.get):
-        yield list(map(torchvision_model, own))
+    for _, family in groupby(sorted(names, key=by_file.get), by_file.get):
+        yield list(map(torchvision_model, family))
 
 
 def with_example(candidate: Candidate, smallest: int) -> tuple[torch.nn.Module, np.ndarray]:
@@ -74,7 +74,7 @@ def with_example(candidate: Candidate, smallest: int) -> tuple[torch.nn.Module, 
     usual, rng = candidate.make().double(), np.random.default_rng(0)
     settings = getattr(usual, "pretrained_cfg", {})
     channels, _, own_side = settings.get("input_size", (3, 299, 299))
-    for side in (*(own for own in SIDES if own >= smallest), own_side):
+    for side in (*(side for side in SIDES if side >= smallest), own_side):
         example = rng.normal(size=(ROWS, channels, *candidate.frames, side, side))
         with suppress(*[Exception] * (side != own_side)), torch.no_grad():
             is_resized = settings.get("fixed_input_size") and side != own_side
@@ -94,10 +94,10 @@ def largest_difference(candidate: Candidate, smallest: int) -> float:
     capturer, found = TorchModel(model).capturer(), []
     for training, inputs in ((True, 0), (False, None)):
         model.train(training)
-        own = Comparison(
+        comparison = Comparison(
             capturer, polytrain_tf.interpreter(), "forward", model, (example,), inputs
         ).differences()
-        found += [own.outputs, *own.changes.values(), *own.gradients.values()]
+        found += [comparison.outputs, *comparison.changes.values(), *comparison.gradients.values()]
     return max(found)
 
 
@@ -108,7 +108,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     makers = {"timm": timm_model, "torchvision": torchvision_model}
-    named = [makers[library](name) for library, name in (own.split("/") for own in arguments.names)]
+    named = [makers[library](name) for library, name in (given.split("/") for given in arguments.names)]
     outcomes = []
     for candidate in named or (min(family, key=size_of) for family in families()):
         if arguments.list:

@@ -29,7 +29,7 @@ class Value:
         )
 
     def apply(self, operation: str, *others: Any, dtype: str | None = None, **options: Any) -> "Value":
-        raw = self.graph.apply(operation, self.raw, *(self.like(own).raw for own in others), **options)
+        raw = self.graph.apply(operation, self.raw, *(self.like(other).raw for other in others), **options)
         return Value(self.graph, raw, dtype or self.dtype)
 
     def __add__(self, other: Any) -> "Value":
@@ -90,7 +90,7 @@ class Value:
 
 def stack(values: Sequence[Value]) -> Value:
     """Of scalars."""
-    first, *others = (own.reshape(1) for own in values)
+    first, *others = (value.reshape(1) for value in values)
     return first.apply("concat", *others)
 
 

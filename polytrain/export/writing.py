@@ -45,7 +45,7 @@ class Export:
 
     def write(self, out: Path) -> None:
         adapters = backends.adapters().items()
-        writers = {own: name for name, adapter in adapters for own in getattr(adapter, "EXPORTS", ())}
+        writers = {format: name for name, adapter in adapters for format in getattr(adapter, "EXPORTS", ())}
         require_choice("format", self.format, [WEIGHTS_ALONE, *writers])
         if self.pipeline is not None and self.format not in getattr(
             backends.adapters().get(writers.get(self.format, "")), "END_TO_END", ()
@@ -71,7 +71,7 @@ class Export:
             # Two rows, as a tracer takes a size of 1 for a constant.
             example = tree.map_leaves(lambda array: np.resize(array, (2, *array.shape[1:])), example)
             shapes = [
-                {"dtype": own.dtype.name, "shape": [None, *own.shape[1:]]} for own in tree.leaves(example)
+                {"dtype": array.dtype.name, "shape": [None, *array.shape[1:]]} for array in tree.leaves(example)
             ]
             facts = {**facts, "inputs": dict(zip(tree.names(example, "input"), shapes, strict=True))}
         if backend is None:

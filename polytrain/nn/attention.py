@@ -97,7 +97,7 @@ class MultiheadAttention(Module):
             self._heads(x, at) for at, x in enumerate((query, key, key if value is None else value))
         )
         padding = None if key_padding_mask is None else key_padding_mask[:, None, None]
-        masks = [_as_scores(own, queries) for own in (attn_mask, padding) if own is not None]
+        masks = [_as_scores(mask, queries) for mask in (attn_mask, padding) if mask is not None]
         mask = sum(masks[1:], masks[0]) if masks else None
         if self.training and self.dropout.p:
             scores = ops.matmul(queries, ops.moveaxis(keys, -1, -2)) / math.sqrt(keys.shape[-1])
@@ -110,9 +110,9 @@ class MultiheadAttention(Module):
         return self.out_proj(ops.reshape(y, (*y.shape[:2], self.embed_dim))), None
 
     def _heads(self, x: Tensor, part: int) -> Tensor:
-        own = slice(part * self.embed_dim, (part + 1) * self.embed_dim)
-        y = ops.matmul(x, ops.permute_dims(self.in_proj_weight[own], (1, 0)))
-        y = y if self.in_proj_bias is None else y + ops.astype(self.in_proj_bias[own], y.dtype)
+        rows = slice(part * self.embed_dim, (part + 1) * self.embed_dim)
+        y = ops.matmul(x, ops.permute_dims(self.in_proj_weight[rows], (1, 0)))
+        y = y if self.in_proj_bias is None else y + ops.astype(self.in_proj_bias[rows], y.dtype)
         heads = ops.reshape(y, (*x.shape[:2], self.num_heads, self.embed_dim // self.num_heads))
         return ops.permute_dims(heads, (0, 2, 1, 3))
 

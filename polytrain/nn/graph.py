@@ -158,7 +158,7 @@ class Interpreter(Protocol):
 
 def specs_of(arguments: Tree) -> Tree:
     return tree.map_leaves(
-        lambda own: Spec(own.dtype.name, tuple(own.shape)) if is_tensor(own) else own, arguments
+        lambda leaf: Spec(leaf.dtype.name, tuple(leaf.shape)) if is_tensor(leaf) else leaf, arguments
     )
 
 

@@ -36,10 +36,10 @@ def pooled_moments(
     Squares are added up in `wide_type`, as subtracting the squared mean cancels most of float32's digits.
     """
     mean, variance = (ops.astype(moment, wide_type) for moment in moments(x))
-    own = ops.stack([ops.ones_like(mean), mean, variance + ops.square(mean)]) * sizes.factor(
+    sums = ops.stack([ops.ones_like(mean), mean, variance + ops.square(mean)]) * sizes.factor(
         values_per_channel(x) * float(valid), mean
     )
-    totals = all_reduce(own)
+    totals = all_reduce(sums)
     size = ops.stop_gradient(totals[0])
     mean = totals[1] / size
     variance = ops.clip(totals[2] / size - ops.square(mean), min=0.0)

@@ -24,17 +24,17 @@ class Translated(Layer):
         self._syncs = False
         self.has_batch_norm = any(name.endswith("running_mean") for name in original.tensors())
         made: dict[int, Weight] = {}
-        for name, own in original.tensors().items():
-            if id(own) not in made:
-                made[id(own)] = (
-                    Buffer(own.read()) if own.is_buffer else Parameter(own.read(), trainable=own.trainable)
+        for name, stored in original.tensors().items():
+            if id(stored) not in made:
+                made[id(stored)] = (
+                    Buffer(stored.read()) if stored.is_buffer else Parameter(stored.read(), trainable=stored.trainable)
                 )
-                made[id(own)].is_kernel = own.is_kernel
+                made[id(stored)].is_kernel = stored.is_kernel
             *path, last = name.split(".")
             holder: Any = self
             for key in path:
                 holder = vars(holder).setdefault(key, Part())
-            setattr(holder, last, made[id(own)])
+            setattr(holder, last, made[id(stored)])
 
     def _synchronised(self) -> list[str]:
         """The paths of the norm layers that take their statistics over all replicas."""
@@ -64,7 +64,7 @@ def from_torch(model: Any, example: Tree = None) -> Module:
     Raises:
         PolytrainError: If the model is no torch module, or cannot be captured.
     """
-    able: list[Any] = [own for own in backends.imported() if hasattr(own, "original")]
-    if (original := next(filter(None, (own.original(model, example) for own in able)), None)) is None:
+    able: list[Any] = [backend for backend in backends.imported() if hasattr(backend, "original")]
+    if (original := next(filter(None, (backend.original(model, example) for backend in able)), None)) is None:
         raise PolytrainError(f"from_torch got a {type(model).__name__}. Give it a torch.nn.Module.")
     return Translated(original)

@@ -92,8 +92,8 @@ class Built:
         translated = [
             f"{path}.{name}".lstrip(".")
             for path, twin in self.translated().items()
-            for name, own in twin._original.tensors().items()
-            if own.is_buffer
+            for name, stored in twin._original.tensors().items()
+            if stored.is_buffer
         ]
         return self.running_statistics() + [name for name in translated if name in self.tensors]
 
@@ -132,9 +132,9 @@ def build(model: Module, factory: TwinFactory, seed: int, dtype: np.dtype) -> Bu
     for _, part in parts:
         if isinstance(part, Module):
             _fill(part, twins, factory.attach)
-            own = [] if isinstance(part, Layer) else vars(part).items()
+            attributes = [] if isinstance(part, Layer) else vars(part).items()
             built.buffers += [
-                (twins[id(part)], key, twins[id(value)]) for key, value in own if isinstance(value, Buffer)
+                (twins[id(part)], key, twins[id(value)]) for key, value in attributes if isinstance(value, Buffer)
             ]
     built.set_mode(training=False, phase=None)
     return built

@@ -37,7 +37,7 @@ class Comparison:
 
     def verify(self, what: str) -> None:
         """Raises `Untranslatable` if the two differ by more than rounding."""
-        is_wide = any(own.dtype == np.float64 for own in self.capturer.weights().values())
+        is_wide = any(weight.dtype == np.float64 for weight in self.capturer.weights().values())
         if (fault := self._fault(is_wide)) is None:
             return
         # In float32, a value near a kink may fall on its other side. Not every model runs in float64.
@@ -69,8 +69,8 @@ class Comparison:
         ours = self.interpreter.observe(graph, weights, arrays, theirs.gradients.keys(), traces)
         changed = theirs.changes.keys() | ours.changes.keys()
         theirs, ours = (
-            own._replace(changes={name: own.changes.get(name, weights[name]) for name in changed})
-            for own in (theirs, ours)
+            observed._replace(changes={name: observed.changes.get(name, weights[name]) for name in changed})
+            for observed in (theirs, ours)
         )
         return theirs, ours
 
@@ -79,9 +79,9 @@ class Comparison:
         if found.outputs > tolerance:
             module = self._first_different_module(tolerance)
             return f"its outputs differ from torch's by {found.outputs:.2g}, first in {module}."
-        if odd := [name for name, own in found.changes.items() if own > tolerance]:
+        if odd := [name for name, error in found.changes.items() if error > tolerance]:
             return f"a pass changes {min(odd)} otherwise than in torch."
-        if odd := [name for name, own in found.gradients.items() if own > _GRADIENTS[is_wide]]:
+        if odd := [name for name, error in found.gradients.items() if error > _GRADIENTS[is_wide]]:
             name = "its input" if odd[-1].isdecimal() else odd[-1]
             return f"the gradient of {name} differs from torch's by {found.gradients[odd[-1]]:.2g}."
         return None
@@ -90,9 +90,9 @@ class Comparison:
         """The first to end whose output is among none of the values that the graph computes inside it."""
         theirs, ours = self._both(traces=True)
         for path, expected in theirs.by_module:
-            inside = [own for at, own in ours.by_module if f"{at}.".startswith(f"{path}.")]
-            alike = [own for own in inside if own.shape == expected.shape]
-            if alike and min(_difference(own, expected) for own in alike) > tolerance:
+            inside = [value for at, value in ours.by_module if f"{at}.".startswith(f"{path}.")]
+            alike = [value for value in inside if value.shape == expected.shape]
+            if alike and min(_difference(value, expected) for value in alike) > tolerance:
                 return f"the module {path!r}"
         return "the code between or after its modules"
 

@@ -23,7 +23,7 @@ from polytrain_tf.exporting import saved_model
 
 
 def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any]) -> None:
-    if any(own.dtype == tf.float64 for own in model.tensors.values()):
+    if any(variable.dtype == tf.float64 for variable in model.tensors.values()):
         raise PolytrainError(
             'LiteRT has no float64. Load the weights into a Trainer with precision="fp32", and export that.'
         )

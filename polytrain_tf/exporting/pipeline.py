@@ -45,5 +45,5 @@ def run(pipeline: Pipeline, network: Callable[[tf.Tensor], Tree], given: tf.Tens
     image = Value(graph := _Graph(), given, pipeline.dtype)
     outputs = network(pipeline.before(image).raw)
     named = zip(tree.names(outputs, "output"), tree.leaves(outputs), strict=True)
-    results = pipeline.after({name: Value(graph, own, own.dtype.name) for name, own in named}, image)
-    return {name: own.raw for name, own in results.items()}
+    results = pipeline.after({name: Value(graph, output, output.dtype.name) for name, output in named}, image)
+    return {name: result.raw for name, result in results.items()}

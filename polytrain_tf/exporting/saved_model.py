@@ -40,7 +40,7 @@ def write(
     serving = tf.function(serve, specs, autograph=False).get_concrete_function()
     saved.__call__ = tf.function(call, [tree.with_leaves(example, specs)], autograph=False)
     # By what the graph reads, which takes in constants and the seeds of Keras's layers too.
-    saved.weights = list({id(own): own for own in (*model.tensors.values(), *serving.variables)}.values())
+    saved.weights = list({id(variable): variable for variable in (*model.tensors.values(), *serving.variables)}.values())
     tf.saved_model.save(saved, str(path), serving)
     (path / FACTS_FILE).parent.mkdir()
     (path / FACTS_FILE).write_text(json.dumps(facts, indent=1))
@@ -51,8 +51,8 @@ def opened(path: Path) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndar
 
     def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         outputs = saved.signatures["serving_default"](
-            **{name: tf.constant(own) for name, own in inputs.items()}
+            **{name: tf.constant(array) for name, array in inputs.items()}
         )
-        return {name: own.numpy() for name, own in outputs.items()}
+        return {name: output.numpy() for name, output in outputs.items()}
 
     return run

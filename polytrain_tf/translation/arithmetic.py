@@ -21,11 +21,11 @@ def _own_type(x: Any, *others: Any) -> tf.DType:
 
 def _common_type(*operands: Any) -> tf.DType:
     """In which a comparison is made. As in torch, a number or a scalar takes the type of a tensor of its kind."""
-    tensors = sorted((own for own in operands if hasattr(own, "dtype")), key=lambda own: -own.dtype.size)
-    floats = [own for own in tensors if own.dtype.is_floating]
+    tensors = sorted((operand for operand in operands if hasattr(operand, "dtype")), key=lambda tensor: -tensor.dtype.size)
+    floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
     if floats:
-        return next((own for own in floats if len(own.shape)), floats[0]).dtype
-    return tf.float32 if any(isinstance(own, float) for own in operands) else tf.int64
+        return next((tensor for tensor in floats if len(tensor.shape)), floats[0]).dtype
+    return tf.float32 if any(isinstance(operand, float) for operand in operands) else tf.int64
 
 
 _ANGLES = "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh"
@@ -168,7 +168,7 @@ def _on_sizes(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any], *o
         return on_numbers(*operands)
     is_real = on_numbers in (python.truediv, float) or _common_type(*operands).is_floating
     return on_tensors(
-        *(typed(own, precision.available(tf.float64) if is_real else tf.int64) for own in operands)
+        *(typed(operand, precision.available(tf.float64) if is_real else tf.int64) for operand in operands)
     )
 
 

@@ -34,7 +34,7 @@ def _copy(x: Value, source: Any) -> Value:
 def _arange(start: Any, end: Any, step: Any, dtype: Any = None) -> tf.Tensor:
     wide = precision.available(tf.float64) if current.dtype.is_floating else tf.int64
     if any(map(tf.is_tensor, (start, end, step))):
-        return tf.range(*(typed(own, wide) for own in (start, end, step)))
+        return tf.range(*(typed(bound, wide) for bound in (start, end, step)))
     return start + step * tf.cast(tf.range(max(math.ceil((end - start) / step), 0)), wide)
 
 

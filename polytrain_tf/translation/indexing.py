@@ -49,13 +49,13 @@ def _embedding_bag(
 def _coordinates(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], Tensor, list[int]]:
     """The order that puts the indexed axes first, the places along them, and torch's order of the result's axes."""
     columns: list[Tensor | None] = []
-    for own in indices:
-        is_mask = own is not None and own.dtype in (tf.bool, tf.uint8)
-        columns += tf.unstack(tf.where(own), len(own.shape), 1) if is_mask and own is not None else [own]
-    found = {axis: tf.cast(own, tf.int64) for axis, own in enumerate(columns) if own is not None}
+    for index in indices:
+        is_mask = index is not None and index.dtype in (tf.bool, tf.uint8)
+        columns += tf.unstack(tf.where(index), len(index.shape), 1) if is_mask and index is not None else [index]
+    found = {axis: tf.cast(column, tf.int64) for axis, column in enumerate(columns) if column is not None}
     zeros = reduce(tf.add, map(tf.zeros_like, found.values()))
     places = tf.stack(
-        [tf.where(own < 0, own + size_of(x, axis), own) + zeros for axis, own in found.items()], -1
+        [tf.where(column < 0, column + size_of(x, axis), column) + zeros for axis, column in found.items()], -1
     )
     rest, rank = [axis for axis in range(len(x.shape)) if axis not in found], len(zeros.shape)
     # Indexed axes that are neighbours stay where they were.
@@ -144,4 +144,4 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 @operator("masked_select")
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     shape = tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(mask))
-    return tf.boolean_mask(*(tf.reshape(tf.broadcast_to(own, shape), [-1]) for own in (x, mask)))
+    return tf.boolean_mask(*(tf.reshape(tf.broadcast_to(tensor, shape), [-1]) for tensor in (x, mask)))

@@ -73,16 +73,16 @@ def _run(graph: Graph, weights: Mapping[str, Any], inputs: Sequence[tf.Tensor]) 
         key: Value(tf.convert_to_tensor(weights[name]), _order(weights[name]))
         for key, name in graph.weights.items()
     }
-    values |= {key: Value(tf.convert_to_tensor(own)) for key, own in zip(graph.inputs, inputs, strict=True)}
+    values |= {key: Value(tf.convert_to_tensor(tensor)) for key, tensor in zip(graph.inputs, inputs, strict=True)}
     # What follows from constants and whole numbers alone, such as a rotary table, stays in full precision.
-    learned = {key for key, own in values.items() if own.dtype.is_floating}
+    learned = {key for key, value in values.items() if value.dtype.is_floating}
     for key, array in graph.constants.items():
         values[key] = Value(
             tf.constant(array.astype(precision.available(array.dtype).as_numpy_dtype, copy=False))
         )
     constrained = {graph.changes[name].name: weights[name] for name in graph.constrained}
     for node in graph.nodes:
-        if any(type(own) is Ref and own.name in learned for own in tree.leaves(node.arguments)):
+        if any(type(leaf) is Ref and leaf.name in learned for leaf in tree.leaves(node.arguments)):
             learned.add(node.name)
         with nullcontext() if node.name in learned else precision.autocast(None):
             values[node.name] = _call(node, values)
@@ -93,7 +93,7 @@ def _run(graph: Graph, weights: Mapping[str, Any], inputs: Sequence[tf.Tensor]) 
 
 
 def _resolved(part: Tree, values: Mapping[str, Any]) -> Tree:
-    return tree.map_leaves(lambda own: values[own.name] if type(own) is Ref else own, part)
+    return tree.map_leaves(lambda leaf: values[leaf.name] if type(leaf) is Ref else leaf, part)
 
 
 def _call(node: Node, values: Mapping[str, Any]) -> Any:
@@ -132,18 +132,18 @@ def observe(
     used = {*graph.weights.values(), *differentiated} & weights.keys()
     with tf.device(device), precision.autocast(None), devices.without_tf32():
         tensors = {name: tf.constant(weights[name]) for name in used}
-        tensors |= {str(number): tf.constant(own) for number, own in enumerate(inputs)}
+        tensors |= {str(number): tf.constant(array) for number, array in enumerate(inputs)}
         sources = {name: tensors[name] for name in differentiated}
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(sources.values()))
             values = _run(graph, tensors, [tensors[str(number)] for number in range(len(inputs))])
             outputs = [
-                own.plain for own in tree.leaves(_resolved(graph.outputs, values)) if isinstance(own, Value)
+                leaf.plain for leaf in tree.leaves(_resolved(graph.outputs, values)) if isinstance(leaf, Value)
             ]
             scalars = [
-                tf.reduce_sum(own * cotangent(own.shape).astype(own.dtype.as_numpy_dtype))
-                for own in outputs
-                if own.dtype.is_floating
+                tf.reduce_sum(output * cotangent(output.shape).astype(output.dtype.as_numpy_dtype))
+                for output in outputs
+                if output.dtype.is_floating
             ]
         gradients = tape.gradient(scalars, sources, unconnected_gradients="zero") if sources else {}
         traced = [node for node in graph.nodes if traces and node.result is not None]

@@ -163,7 +163,7 @@ def _attention(
     shares: bool,
 ) -> Tensor:
     if shares and query.shape[-3] != key.shape[-3]:
-        key, value = (tf.repeat(own, query.shape[-3] // own.shape[-3], -3) for own in (key, value))
+        key, value = (tf.repeat(heads, query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
     drop = (lambda weights: dropped(weights, dropout)[0]) if dropout else None
     return ops.attention(query, key, value, mask, is_causal, scale, drop)
 
@@ -171,14 +171,14 @@ def _attention(
 State = tuple[Tensor, ...]
 
 
-def _lstm(given: Tensor, own: Tensor, state: State) -> State:
-    admit, keep, candidate, emit = tf.split(given + own, 4, -1)
+def _lstm(given: Tensor, recurrent: Tensor, state: State) -> State:
+    admit, keep, candidate, emit = tf.split(given + recurrent, 4, -1)
     memory = tf.sigmoid(keep) * state[1] + tf.sigmoid(admit) * tf.tanh(candidate)
     return tf.sigmoid(emit) * tf.tanh(memory), memory
 
 
-def _gru(given: Tensor, own: Tensor, state: State) -> State:
-    new, old = tf.split(given, 3, -1), tf.split(own, 3, -1)
+def _gru(given: Tensor, recurrent: Tensor, state: State) -> State:
+    new, old = tf.split(given, 3, -1), tf.split(recurrent, 3, -1)
     candidate = tf.tanh(new[2] + tf.sigmoid(new[0] + old[0]) * old[2])
     return (candidate + tf.sigmoid(new[1] + old[1]) * (state[0] - candidate),)
 
@@ -186,8 +186,8 @@ def _gru(given: Tensor, own: Tensor, state: State) -> State:
 _CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
     "lstm": _lstm,
     "gru": _gru,
-    "tanh": lambda given, own, state: (tf.tanh(given + own),),
-    "relu": lambda given, own, state: (tf.nn.relu(given + own),),
+    "tanh": lambda given, recurrent, state: (tf.tanh(given + recurrent),),
+    "relu": lambda given, recurrent, state: (tf.nn.relu(given + recurrent),),
 }
 
 
@@ -207,9 +207,9 @@ def _one_direction(
         # Its loops need a fixed number of rows, so the steps are written out.
         order = -1 if reverse else 1
         steps = list(accumulate(tf.unstack(given)[::order], step, initial=first))[1:]
-        return tf.stack([own[0] for own in steps[::order]]), steps[-1]
+        return tf.stack([state[0] for state in steps[::order]]), steps[-1]
     states = tf.scan(step, given, first, reverse=reverse)
-    return states[0], tuple(own[0 if reverse else -1] for own in states)
+    return states[0], tuple(sequence[0 if reverse else -1] for sequence in states)
 
 
 @laid_out("polytrain.recurrent")
@@ -225,14 +225,14 @@ def _recurrent(
     batch_first: bool,
 ) -> list[Any]:
     order = (1, 0, 2) if batch_first else (0, 1, 2)
-    sequence, remaining = x.laid_out(order), (own.plain for own in weights)
+    sequence, remaining = x.laid_out(order), (weight.plain for weight in weights)
     ends: list[State] = []
     for layer in range(layers):
         sequence, outputs = dropped(sequence, dropout)[0] if layer and dropout else sequence, []
         for reverse in (False, True)[: 1 + bidirectional]:
-            first = tuple(own.plain[len(ends)] for own in states)
+            first = tuple(state.plain[len(ends)] for state in states)
             output, end = _one_direction(kind, sequence, first, remaining, has_biases, reverse)
             outputs.append(output)
             ends.append(end)
         sequence = tf.concat(outputs, -1)
-    return [Value(sequence, order), *(tf.stack(own) for own in zip(*ends, strict=True))]
+    return [Value(sequence, order), *(tf.stack(finals) for finals in zip(*ends, strict=True))]

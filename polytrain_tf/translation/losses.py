@@ -33,15 +33,15 @@ def is_portable(loss: Loss | None) -> bool:
 def scores_portably(program: Program) -> bool:
     metrics = program.metrics.values()
     return is_portable(program.loss) and all(
-        type(own).__module__.startswith("polytrain.metrics.") and not isinstance(own, Mean) for own in metrics
+        type(metric).__module__.startswith("polytrain.metrics.") and not isinstance(metric, Mean) for metric in metrics
     )
 
 
 def capturer_of(loss: Loss | None, always: bool) -> Capturer | None:
     """Beside a portable model: for a loss with parts of another framework, or with `always`, for any but polytrain's."""
-    parts = [] if is_portable(loss) else [own for _, own, _ in reachable(loss)]
-    able: list[Any] = [own for own in backends.imported() if parts and hasattr(own, "loss_capturer")]
-    return next(filter(None, (own.loss_capturer(parts, always) for own in able)), None)
+    parts = [] if is_portable(loss) else [part for _, part, _ in reachable(loss)]
+    able: list[Any] = [backend for backend in backends.imported() if parts and hasattr(backend, "loss_capturer")]
+    return next(filter(None, (backend.loss_capturer(parts, always) for backend in able)), None)
 
 
 class TranslatedLoss(Loss):

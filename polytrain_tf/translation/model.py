@@ -60,13 +60,13 @@ class Translated(Built):
         self.tensors.clear()
         for name, value in (weights := self.capturer.weights()).items():
             value = value.transpose(variables.kernel_axes(value.ndim)) if name in kernels else value
-            own = earlier.get(name)
-            if own is None or own.shape != value.shape:
+            variable = earlier.get(name)
+            if variable is None or variable.shape != value.shape:
                 self._checksums |= _checksums({name: weights[name]})
-                own = variables.create(
+                variable = variables.create(
                     value, name, trainable=not program.entries[name].is_buffer, kernel=name in kernels
                 )
-            self.tensors.update(dict.fromkeys((name, *program.entries[name].aliases), own))
+            self.tensors.update(dict.fromkeys((name, *program.entries[name].aliases), variable))
         self.run_function = interpreter.Runner(
             self.capturer, self.tensors, current_pass, devices.is_accelerator(device), source.synchronised()
         )
@@ -86,7 +86,7 @@ class Translated(Built):
         """Take over what the user may have done to their object since it was lent."""
         if self._is_lent and (always or (self.source.is_watched and not self._was_read)):
             before, self._checksums = self._checksums, _checksums(weights := self.capturer.weights())
-            changed = {name: own for name, own in weights.items() if self._checksums[name] != before.get(name)}
+            changed = {name: weight for name, weight in weights.items() if self._checksums[name] != before.get(name)}
             variables.write(self.tensors, changed)
             self._was_read = True
 
@@ -98,7 +98,7 @@ class Translated(Built):
         variables.write(self.tensors, arrays)
         if self._is_lent:
             self.host.set_weights(arrays)
-            self._checksums = {name: own for name, own in self._checksums.items() if name not in arrays}
+            self._checksums = {name: checksum for name, checksum in self._checksums.items() if name not in arrays}
 
     def set_mode(self, training: bool, phase: str | None) -> None:
         self.training, self.phase, self.mode = training, phase, (training, phase)
@@ -146,4 +146,4 @@ class Translated(Built):
 
 def _checksums(weights: Mapping[str, np.ndarray]) -> dict[str, int]:
     """torch counts no change that is made through `.data`, and writing a variable costs ten times as much as this."""
-    return {name: zlib.crc32(own.ravel("K").data) for name, own in weights.items()}
+    return {name: zlib.crc32(weight.ravel("K").data) for name, weight in weights.items()}

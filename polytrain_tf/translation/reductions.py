@@ -91,7 +91,7 @@ def _extreme(function: Callable[..., Tensor], x: Value, dim: int, keep: bool) ->
     """Of equal values only the first gets the gradient, as in torch."""
     places = _place(function, x, dim, True)
     counted = tf.range(x.size(dim), dtype=tf.int64)[(..., *[None] * (x.rank - 1 - x.axis(dim)))]
-    chosen = tf.where(places.stored == counted, own := _ordered(x.stored), tf.zeros((), own.dtype))
+    chosen = tf.where(places.stored == counted, ordered := _ordered(x.stored), tf.zeros((), ordered.dtype))
     return _reduced(tf.reduce_sum, x.like(chosen), dim, keep), _reduced(tf.reduce_sum, places, dim, keep)
 
 
@@ -109,12 +109,12 @@ laid_out("_log_softmax")(lambda x, dim, widens: at_end(tf.nn.log_softmax, x, dim
 
 @laid_out("topk")
 def _top(x: Value, count: Any, dim: int, largest: bool, is_sorted: bool = True) -> tuple[Value, Value]:
-    def places_in(own: Tensor) -> Tensor:
-        return tf.math.top_k(_ordered(own) if largest else -_ordered(own), typed(count, tf.int32))[1]
+    def places_in(tensor: Tensor) -> Tensor:
+        return tf.math.top_k(_ordered(tensor) if largest else -_ordered(tensor), typed(count, tf.int32))[1]
 
     places = at_end(places_in, x, dim)
     return at_end(
-        lambda own: tf.gather(own, places.stored, axis=x.rank - 1, batch_dims=x.rank - 1), x, dim
+        lambda tensor: tf.gather(tensor, places.stored, axis=x.rank - 1, batch_dims=x.rank - 1), x, dim
     ), places
 
 

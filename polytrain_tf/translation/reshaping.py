@@ -50,7 +50,7 @@ def _order_after_view(x: Value, sizes: Sequence[int]) -> list[int] | None:
 def _unsqueeze(x: Value, dim: int) -> Value:
     dim %= x.rank + 1
     axis = x.axis(dim - 1) + 1 if dim else 0
-    order = [own + (own >= dim) for own in x.order]
+    order = [axis + (axis >= dim) for axis in x.order]
     return Value(tf.expand_dims(x.stored, axis), [*order[:axis], dim, *order[axis:]])
 
 
@@ -107,15 +107,15 @@ def _split(x: Value, sizes: Sequence[Size], dim: int) -> list[Value]:
 
 @laid_out("unbind")
 def _unbind(x: Value, dim: int) -> list[Value]:
-    return [x.without([dim], own) for own in tf.unstack(x.stored, axis=x.axis(dim))]
+    return [x.without([dim], part) for part in tf.unstack(x.stored, axis=x.axis(dim))]
 
 
 @laid_out("cat")
 def _cat(parts: Sequence[Value], dim: int) -> Value:
     # torch passes over an empty vector among tensors of any rank.
-    parts = [own for own in parts if own.shape != (0,)] or parts
-    largest = max(parts, key=lambda own: own.elements)
-    tensors = [tf.cast(own.laid_out(largest.order), current.dtype) for own in parts]
+    parts = [part for part in parts if part.shape != (0,)] or parts
+    largest = max(parts, key=lambda part: part.elements)
+    tensors = [tf.cast(part.laid_out(largest.order), current.dtype) for part in parts]
     return largest.like(tf.concat(tensors, largest.axis(dim)))
 
 
@@ -126,11 +126,11 @@ def _pad(x: Value, widths: Sequence[Size], value: Any) -> Value:
     for at in range(len(widths) // 2):
         before, after = widths[2 * at : 2 * at + 2]
         is_open = tf.is_tensor(before) or tf.is_tensor(after)
-        cut = [tf.maximum(typed(-own, tf.int64), 0) if is_open else max(-own, 0) for own in (before, after)]
+        cut = [tf.maximum(typed(-padding, tf.int64), 0) if is_open else max(-padding, 0) for padding in (before, after)]
         if is_open or any(cut):
             x = _slice(x, -1 - at, cut[0], x.size(-1 - at) - cut[1], 1)
         pairs[x.axis(-1 - at)] = [before + cut[0], after + cut[1]]
-    padded = [axis for axis, pair in enumerate(pairs) if any(tf.is_tensor(own) or own for own in pair)]
+    padded = [axis for axis, pair in enumerate(pairs) if any(tf.is_tensor(padding) or padding for padding in pair)]
     # The kernel takes six axes at most, which it finds by joining those that are not padded.
     paddings = tf.stack([as_shape(pair) for pair in pairs]) if padded else None
     return x.like(tf.pad(x.stored, paddings, constant_values=typed(value, x.dtype))) if padded else x
@@ -141,7 +141,7 @@ def _slice_scatter(x: Value, source: Value, dim: int, start: Size, end: Size, st
     span = _span(start, end, step)
     if tf.is_tensor(step) or step != 1:
         places = tf.range(x.size(dim))[span]
-        order = (dim % x.rank, *(own for own in x.order if own != dim % x.rank))
+        order = (dim % x.rank, *(axis for axis in x.order if axis != dim % x.rank))
         new = tf.cast(source.laid_out(order), x.dtype)
         return Value(tf.tensor_scatter_nd_update(x.laid_out(order), places[:, None], new), order)
     before = _slice(x, dim, 0, 0 if start is None else start, 1)

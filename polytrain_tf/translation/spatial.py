@@ -69,7 +69,7 @@ def _on_images(function: Callable[..., Tensor], dims: int, x: Value, *options: A
 def _window(x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, rounds_up: bool) -> Any:
     """The pooling window, with the `extra` cells at each axis's end that a last window hangs over."""
     dims = len(x.shape) - 2
-    size, stride, padding, dilation = (_each(own, dims) for own in (size, stride or size, padding, dilation))
+    size, stride, padding, dilation = (_each(setting, dims) for setting in (size, stride or size, padding, dilation))
     extra = [0] * dims
     for axis, side in enumerate(known(*x.shape[1:-1]) if rounds_up else ()):
         span = dilation[axis] * (size[axis] - 1) + 1
@@ -147,8 +147,8 @@ def _adaptive_max_pool(x: Tensor, sizes: Sizes) -> Tensor:
     for axis, new in reversed(list(enumerate(known(*sizes), 1))):
         (old,) = known(x.shape[axis])
         windows = [along(x, axis, slice(at * old // new, -(-(at + 1) * old // new))) for at in range(new)]
-        moved = [tf.experimental.numpy.moveaxis(own, axis, 0) for own in windows]
-        x = tf.stack([_at_largest(own, own) for own in moved], axis)
+        moved = [tf.experimental.numpy.moveaxis(window, axis, 0) for window in windows]
+        x = tf.stack([_at_largest(window, window) for window in moved], axis)
     return x
 
 

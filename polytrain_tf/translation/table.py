@@ -64,7 +64,7 @@ def pointwise(
             given = arguments[:operands]
             wanted = current.dtype if dtype is None else dtype(*given)
             tensors, order = aligned(given)
-            tensors = [None if own is None else typed(own, wanted) for own in tensors]
+            tensors = [None if tensor is None else typed(tensor, wanted) for tensor in tensors]
             return Value(function(*tensors, *arguments[operands:]), order)
 
         laid_out(names)(call)
@@ -75,21 +75,21 @@ def pointwise(
 
 def aligned(operands: Any) -> tuple[list[Any], tuple[int, ...]]:
     """The tensors in the layout of the largest, and that layout."""
-    values = [own for own in operands if isinstance(own, Value)]
-    rank = max(own.rank for own in values)
-    order = max(values, key=lambda own: own.elements).with_rank(rank).order
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    rank = max(value.rank for value in values)
+    order = max(values, key=lambda value: value.elements).with_rank(rank).order
 
-    def fitted(own: Value) -> tf.Tensor:
-        is_plain = not own.rank or order == tuple(range(rank))
-        return own.plain if is_plain else own.with_rank(rank).laid_out(order)
+    def fitted(value: Value) -> tf.Tensor:
+        is_plain = not value.rank or order == tuple(range(rank))
+        return value.plain if is_plain else value.with_rank(rank).laid_out(order)
 
-    tensors = [fitted(own) if isinstance(own, Value) else own for own in operands]
+    tensors = [fitted(operand) if isinstance(operand, Value) else operand for operand in operands]
     if rank > 5 and len(values) > 1:
         # TensorFlow's binary kernels broadcast over five axes at most.
         shape = tf.constant([], tf.int32)
-        for own in filter(tf.is_tensor, tensors):
-            shape = tf.broadcast_dynamic_shape(shape, tf.shape(own))
-        tensors = [tf.broadcast_to(own, shape) if tf.is_tensor(own) else own for own in tensors]
+        for tensor in filter(tf.is_tensor, tensors):
+            shape = tf.broadcast_dynamic_shape(shape, tf.shape(tensor))
+        tensors = [tf.broadcast_to(tensor, shape) if tf.is_tensor(tensor) else tensor for tensor in tensors]
     return tensors, order
 
 

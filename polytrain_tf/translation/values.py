@@ -48,7 +48,7 @@ class Value:
     def without(self, dims: Sequence[int], stored: tf.Tensor) -> "Value":
         """A value that lacks `dims`, and has the other axes in the same order."""
         gone = {dim % self.rank for dim in dims}
-        return Value(stored, [dim - sum(own < dim for own in gone) for dim in self.order if dim not in gone])
+        return Value(stored, [dim - sum(removed < dim for removed in gone) for dim in self.order if dim not in gone])
 
     def with_rank(self, rank: int) -> "Value":
         """With leading axes of size 1, as broadcasting adds them."""
@@ -95,7 +95,7 @@ def typed(value: Any, dtype: tf.DType) -> tf.Tensor:
 
 
 def plain(arguments: Any) -> Any:
-    return tree.map_leaves(lambda own: own.plain if isinstance(own, Value) else own, arguments)
+    return tree.map_leaves(lambda leaf: leaf.plain if isinstance(leaf, Value) else leaf, arguments)
 
 
 def along(x: tf.Tensor, axis: int, index: Any) -> tf.Tensor:
@@ -104,5 +104,5 @@ def along(x: tf.Tensor, axis: int, index: Any) -> tf.Tensor:
 
 def at_end(function: Callable[[tf.Tensor], tf.Tensor], x: Value, dim: int) -> Value:
     """For a function that works on the last axis."""
-    order = (*(own for own in x.order if own != dim % x.rank), dim % x.rank)
+    order = (*(axis for axis in x.order if axis != dim % x.rank), dim % x.rank)
     return Value(function(x.laid_out(order)), order)

@@ -33,7 +33,7 @@ class _Graph:
         return self.constant(np.array(values, np.int64))
 
     def _row(self, *scalars: str) -> str:
-        return self.node("Concat", *(self.node("Reshape", own, self._ints(-1)) for own in scalars), axis=0)
+        return self.node("Concat", *(self.node("Reshape", scalar, self._ints(-1)) for scalar in scalars), axis=0)
 
     def apply(self, operation: str, *inputs: str, **options: Any) -> str:
         x, *others = inputs
@@ -59,7 +59,7 @@ class _Graph:
             case "crop":
                 return self.node("Slice", x, self._ints(0, 0), self._row(*others))
             case "nms":
-                limits = [self.constant(np.array([own], np.float32)) for own in (options["iou"], 0)]
+                limits = [self.constant(np.array([limit], np.float32)) for limit in (options["iou"], 0)]
                 boxes, scores = self.apply("batch", x), self.node("Reshape", others[0], self._ints(1, 1, -1))
                 kept = self.node("NonMaxSuppression", boxes, scores, self._ints(options["limit"]), *limits)
                 return self.node("Gather", kept, self.constant(np.array(2)), axis=1)
@@ -75,10 +75,10 @@ def wrap(model: onnx.ModelProto, pipeline: Pipeline) -> None:
     graph.node("Identity", pipeline.before(image).raw, output=network.input[0].name)
     graph.nodes += network.node
     outputs = {
-        own.name.removeprefix("network/"): Value(
-            graph, own.name, helper.tensor_dtype_to_np_dtype(own.type.tensor_type.elem_type).name
+        output.name.removeprefix("network/"): Value(
+            graph, output.name, helper.tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type).name
         )
-        for own in network.output
+        for output in network.output
     }
     results = pipeline.after(outputs, image)
     for name, value in results.items():
@@ -98,7 +98,7 @@ def wrap(model: onnx.ModelProto, pipeline: Pipeline) -> None:
             graph.nodes,
             network.name,
             [described("image", pipeline.dtype, ["height", "width", pipeline.bands])],
-            [described(name, own.dtype, shapes.get(name, ["objects"])) for name, own in results.items()],
+            [described(name, result.dtype, shapes.get(name, ["objects"])) for name, result in results.items()],
             network.initializer,
         )
     )

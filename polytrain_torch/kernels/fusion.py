@@ -10,10 +10,10 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu
 
 
 def serves(*tensors: Tensor | None) -> bool:
-    given = [own for own in tensors if own is not None]
-    if torch.is_grad_enabled() and any(own.requires_grad for own in given):
+    given = [tensor for tensor in tensors if tensor is not None]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
         return False
-    is_plain = all(own.is_cpu and own.dtype == torch.float32 for own in given)
+    is_plain = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in given)
     return is_plain and HAS_ONEDNN and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
 
 

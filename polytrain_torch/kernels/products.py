@@ -46,9 +46,9 @@ class _Product(torch.autograd.Function):
         return of_x, of_weight, gradient.sum(0) if wants_bias else None
 
 
-def _is_plain(own: Tensor) -> bool:
-    is_dense = type(own) in (Tensor, torch.nn.Parameter) and own.layout == torch.strided and not own.is_nested
-    return is_dense and own.is_cpu and own.dtype == torch.float32
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _pays(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -59,7 +59,7 @@ def _pays(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return False
-    given = (own for own in (x, weight, bias) if own is not None)
+    given = (tensor for tensor in (x, weight, bias) if tensor is not None)
     if not (HAS_ONEDNN and torch.backends.mkldnn.enabled and all(map(_is_plain, given))):
         return False
     fits = x.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
@@ -89,11 +89,11 @@ def _forward(layer: torch.nn.Linear, input: Tensor) -> Tensor:
 
 def _plain_layers(model: torch.nn.Module) -> list[Any]:
     found = model.modules()
-    return [own for own in found if type(own).forward is torch.nn.Linear.forward and "forward" not in vars(own)]
+    return [layer for layer in found if type(layer).forward is torch.nn.Linear.forward and "forward" not in vars(layer)]
 
 
 def has_wide_layers(model: torch.nn.Module) -> bool:
-    return any(min(own.in_features, own.out_features) >= 4 * _SHORTEST_SIDE for own in _plain_layers(model))
+    return any(min(layer.in_features, layer.out_features) >= 4 * _SHORTEST_SIDE for layer in _plain_layers(model))
 
 
 @contextmanager

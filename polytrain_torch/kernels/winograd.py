@@ -35,7 +35,7 @@ class _Transforms(NamedTuple):
             return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
         along_an_axis = np.linalg.inv(powers(len(points) + 1)).T, powers(len(points) - 1), powers(3)
-        return _Transforms(*(torch.from_numpy(np.kron(own, own).astype(np.float32)) for own in along_an_axis))
+        return _Transforms(*(torch.from_numpy(np.kron(matrix, matrix).astype(np.float32)) for matrix in along_an_axis))
 
 
 _BY_TILE_SIDE = {4: _Transforms.at(0, 1, -1, 0.5, -2), 2: _Transforms.at(0, 1, -1)}
@@ -57,7 +57,7 @@ def _kernel_gradient(x: Tensor, gradient: Tensor, side: int) -> Tensor:
     transforms, widest = _BY_TILE_SIDE[side], max(x.shape[1], gradient.shape[1])
     gradients = _tiles(gradient, transforms.outputs, side, 0, widest)
     inputs = _tiles(x, transforms.inputs, side, 1, widest)
-    products = (own.mT @ other for own, other in zip(gradients, inputs, strict=True))
+    products = (gradient.mT @ other for gradient, other in zip(gradients, inputs, strict=True))
     total = sum(products, next(products))
     return (transforms.kernel.T @ total.transpose(0, 1)).unflatten(1, (3, 3)).movedim(-1, 1)
 

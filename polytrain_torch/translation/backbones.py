@@ -53,7 +53,7 @@ class Features(torch.nn.Module):
                     None if not is_fixed else (side, side) if "img_size" in wish else settings.input_size[1:]
                 )
                 with torch.no_grad():
-                    self.channels = tuple(own.shape[-1] for own in self.eval()(self._example()))
+                    self.channels = tuple(features.shape[-1] for features in self.eval()(self._example()))
                 break
         self.train()
 
@@ -65,14 +65,14 @@ class Features(torch.nn.Module):
         self._strides = [min(stride, largest) for stride in _STRIDES[: stages or 0]]
         if stages is not None:
             layout = {
-                key: own
-                for key, own in options.items()
+                key: option
+                for key, option in options.items()
                 if key not in ("output_stride", "pretrained_cfg_overlay")
             }
-            reductions = [own["reduction"] for own in timm.create_model(name, **layout).feature_info.info]
+            reductions = [info["reduction"] for info in timm.create_model(name, **layout).feature_info.info]
             self._picks = _stages_among(reductions, stages)
             options = options | {"out_indices": tuple(sorted(set(self._picks)))}
-            self._picks = [options["out_indices"].index(own) for own in self._picks]
+            self._picks = [options["out_indices"].index(pick) for pick in self._picks]
         self.model = timm.create_model(name, pretrained=pretrained, **options)
 
     def _example(self) -> Tensor:
@@ -87,7 +87,7 @@ class Features(torch.nn.Module):
         maps = [found[at].movedim(-1, 1) if is_last else found[at] for at in self._picks]
         # The heads count on a ResNet's sizes. A plain transformer has one size, and other models round down.
         sizes = [(-(-height // stride), -(-width // stride)) for stride in self._strides]
-        return [_resized(own, size).movedim(1, -1) for own, size in zip(maps, sizes, strict=True)]
+        return [_resized(features, size).movedim(1, -1) for features, size in zip(maps, sizes, strict=True)]
 
     def freeze(self, parts: int, batch_norm: bool) -> None:
         """The first `parts`, of which the stem is one and each stage another, with their statistics."""
@@ -97,16 +97,16 @@ class Features(torch.nn.Module):
         elif parts > 1:
             last = self.eval()(self._example())[min(parts - 2, len(self.channels) - 1)]
             gradients = torch.autograd.grad(last.sum(), parameters, allow_unused=True)
-            frozen = [own for own, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+            frozen = [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
         else:
-            frozen = next(filter(None, (list(own.parameters()) for own in self.model.children()))) * (
+            frozen = next(filter(None, (list(child.parameters()) for child in self.model.children()))) * (
                 parts == 1
             )
-        for own in frozen:
-            own.requires_grad_(False)
+        for weight in frozen:
+            weight.requires_grad_(False)
         for layer in self.train().modules():
             if isinstance(layer, _BatchNorm) and (
-                batch_norm or not all(own.requires_grad for own in layer.parameters())
+                batch_norm or not all(parameter.requires_grad for parameter in layer.parameters())
             ):
                 layer.eval().requires_grad_(False)
 
@@ -116,7 +116,7 @@ class Features(torch.nn.Module):
 
         groups = group_parameters(self.model, self.model.group_matcher(coarse=True), return_values=True)
         stem, *blocks = (groups[number] for number in sorted(groups))
-        return [own for group in (stem, *blocks[: int(share * len(blocks))]) for own in group]
+        return [parameter for group in (stem, *blocks[: int(share * len(blocks))]) for parameter in group]
 
     def arrays(self) -> dict[str, np.ndarray]:
         return arrays.copy_to_host(self.state_dict())

@@ -80,23 +80,23 @@ class Capturer:
     def _read_weights(self) -> dict[str, Tensor]:
         """A shared one comes once, by its first name."""
         named = self._read_all()
-        first = {id(own): name for name, own in reversed(list(named.items()))}
-        return {name: own for name, own in named.items() if first[id(own)] == name}
+        first = {id(tensor): name for name, tensor in reversed(list(named.items()))}
+        return {name: tensor for name, tensor in named.items() if first[id(tensor)] == name}
 
     def weights(self) -> dict[str, np.ndarray]:
         return {
-            name: arrays.for_numpy(own.detach()).numpy(force=True) for name, own in self._read_weights().items()
+            name: arrays.for_numpy(weight.detach()).numpy(force=True) for name, weight in self._read_weights().items()
         }
 
     def graph(
         self, key: Hashable, function: Callable[..., Tree], arguments: Tree, known: Collection[str] | None
     ) -> Graph:
-        specs = [own for own in tree.leaves(arguments) if type(own) is Spec]
-        shapes = [own.shape for own in specs]
+        specs = [leaf for leaf in tree.leaves(arguments) if type(leaf) is Spec]
+        shapes = [spec.shape for spec in specs]
         form = repr(
-            tree.map_leaves(lambda own: (own.dtype, len(own.shape)) if type(own) is Spec else own, arguments)
+            tree.map_leaves(lambda leaf: (leaf.dtype, len(leaf.shape)) if type(leaf) is Spec else leaf, arguments)
         )
-        key = key, form, self.settings(), tuple(own.dtype for own in self._holder.parameters())
+        key = key, form, self.settings(), tuple(parameter.dtype for parameter in self._holder.parameters())
         earlier = self._captured[key] = self._captured.pop(key, [])
         if len(self._captured) > _MOST_KEPT:
             del self._captured[next(iter(self._captured))]
@@ -126,7 +126,7 @@ class Capturer:
 
     def _example(self, form: str, shapes: Sequence[Shape]) -> list[list[int]]:
         """Where a size is open, one that was seen before."""
-        seen = self._examples.get(form) or [[2] * len(own) for own in shapes]
+        seen = self._examples.get(form) or [[2] * len(shape) for shape in shapes]
         self._examples[form] = [
             [max(before, 2) if size is None else size for size, before in zip(*pair, strict=True)]
             for pair in zip(shapes, seen, strict=True)
@@ -141,14 +141,14 @@ class Capturer:
         open_axes: list[list[int]],
         known: Collection[str] | None,
     ) -> _Captured:
-        specs, forms = [own for own in tree.leaves(arguments) if type(own) is Spec], []
-        names = {own.data_ptr(): name for name, own in self._read_weights().items() if own.numel()}
+        specs, forms = [leaf for leaf in tree.leaves(arguments) if type(leaf) is Spec], []
+        names = {weight.data_ptr(): name for name, weight in self._read_weights().items() if weight.numel()}
 
         def call(inputs: Sequence[Tensor]) -> list[Any]:
             remaining, chance = iter(inputs), _chance()
             with Rewriting(), assignments_in_place(self._holder):
                 result = function(
-                    *tree.map_leaves(lambda own: next(remaining) if type(own) is Spec else own, arguments)
+                    *tree.map_leaves(lambda leaf: next(remaining) if type(leaf) is Spec else leaf, arguments)
                 )
             if _chance() != chance:
                 raise Untranslatable(
@@ -156,14 +156,14 @@ class Capturer:
                     f"one draw for ever. Draw with torch.rand and choose with torch.where, or {_ON_TORCH}."
                 )
             forms.append(tree.map_leaves(_marked, result))
-            return [own for own in tree.leaves(result) if type(_marked(own)) is Ref]
+            return [leaf for leaf in tree.leaves(result) if type(_marked(leaf)) is Ref]
 
         inputs = tuple(
-            torch.zeros(shape, dtype=getattr(torch, own.dtype), device=self._device)
-            for own, shape in zip(specs, shapes, strict=True)
+            torch.zeros(shape, dtype=getattr(torch, spec.dtype), device=self._device)
+            for spec, shape in zip(specs, shapes, strict=True)
         )
-        dynamic = tuple(dict.fromkeys(own, Dim.AUTO) for own in open_axes)
-        attributes = [(vars(own), dict(vars(own))) for own in self._holder.modules()]
+        dynamic = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in open_axes)
+        attributes = [(vars(module), dict(vars(module))) for module in self._holder.modules()]
         self._holder.call = call
         try:
             with self._containers_kept(), torch.enable_grad(), _quietly(), _without_validation():
@@ -184,13 +184,13 @@ class Capturer:
         if known is None:  # only to see whether it can be captured
             return _Captured(Graph([], {}, {}, [], None, {}), Conditions(program), shapes)
         graph = conversion.to_graph(
-            program, forms[-1], self._holder, lambda own: names.get(own.data_ptr()), known
+            program, forms[-1], self._holder, lambda weight: names.get(weight.data_ptr()), known
         )
         return _Captured(graph, Conditions(program), shapes)
 
     def _refusal(self, error: Exception) -> Untranslatable:
         paths = {
-            id(own): plain_name(f"{path}.".partition(".")[2])[:-1] for path, own in self._holder.named_modules()
+            id(module): plain_name(f"{path}.".partition(".")[2])[:-1] for path, module in self._holder.named_modules()
         }
         module = line = ""
         for frame, number in traceback.walk_tb(error.__traceback__):
@@ -210,27 +210,27 @@ class Capturer:
 
     @property
     def _device(self) -> torch.device:
-        return next((own.device for own in self._read_all().values()), torch.device("cpu"))
+        return next((tensor.device for tensor in self._read_all().values()), torch.device("cpu"))
 
     @contextmanager
     def _containers_kept(self) -> Iterator[None]:
         """A cache in a dict or a list would keep the tensors of tracing, or values that training outdates."""
         held: list[Any] = [
-            (own, copy.copy(own))
+            (attribute, copy.copy(attribute))
             for module in self._holder.modules()
-            for key, own in vars(module).items()
-            if type(own) is list or (type(own) is dict and key not in ("_parameters", "_buffers", "_modules"))
+            for key, attribute in vars(module).items()
+            if type(attribute) is list or (type(attribute) is dict and key not in ("_parameters", "_buffers", "_modules"))
         ]
         try:
             yield
         finally:
-            for own, before in held:
-                own.clear()
-                own.update(before) if type(own) is dict else own.extend(before)
+            for attributes, before in held:
+                attributes.clear()
+                attributes.update(before) if type(attributes) is dict else attributes.extend(before)
 
     def _tensors(self, arguments: Tree) -> Tree:
         return tree.map_leaves(
-            lambda own: torch.tensor(own, device=self._device) if is_tensor(own) else own, arguments
+            lambda leaf: torch.tensor(leaf, device=self._device) if is_tensor(leaf) else leaf, arguments
         )
 
     @torch.no_grad()
@@ -257,12 +257,12 @@ class Capturer:
 
     def refuse_broadcasting(self, function: Callable[..., Tree], arguments: Tree) -> None:
         outputs, targets, *others = self._tensors(arguments)
-        for own in tree.leaves(outputs):
-            if isinstance(own, Tensor) and own.is_floating_point():
-                own.requires_grad_()
+        for leaf in tree.leaves(outputs):
+            if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                leaf.requires_grad_()
         with buffers.preserved(self._holder), torch.enable_grad(), BroadcastCheck(targets):
             function(
-                tree.map_leaves(lambda own: own.clone() if isinstance(own, Tensor) else own, outputs),
+                tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, outputs),
                 targets,
                 *others,
             )
@@ -284,14 +284,14 @@ class Capturer:
     @contextmanager
     def in_float64(self) -> Iterator[None]:
         tensors = chain(self._holder.parameters(), self._holder.buffers(), self._read_all().values())
-        held = [(own, own.data) for own in tensors if own.is_floating_point()]
+        held = [(tensor, tensor.data) for tensor in tensors if tensor.is_floating_point()]
         try:
-            for own, data in held:
-                own.data = data.double()
+            for original, data in held:
+                original.data = data.double()
             yield
         finally:
-            for own, data in held:
-                own.data = data
+            for original, data in held:
+                original.data = data
 
 
 def _open_axes(shapes: Sequence[Shape], example: list[list[int]], earlier: list[_Captured]) -> list[list[int]]:
@@ -301,7 +301,7 @@ def _open_axes(shapes: Sequence[Shape], example: list[list[int]], earlier: list[
             axis
             for axis, size in enumerate(sizes)
             if size > 1
-            and (not axis or shape[axis] is None or any(own.shapes[at][axis] != size for own in earlier))
+            and (not axis or shape[axis] is None or any(capture.shapes[at][axis] != size for capture in earlier))
         ]
         for at, (shape, sizes) in enumerate(zip(shapes, example, strict=True))
     ]

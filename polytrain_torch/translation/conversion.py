@@ -47,11 +47,11 @@ def _usual_decompositions() -> dict[Any, Any]:
 
 def decomposed(program: ExportedProgram, known: Collection[str]) -> ExportedProgram:
     """In Core ATen, but for what is `known`. Of the rest, torch's compiler can take more apart."""
-    table = {target: own for target, own in _usual_decompositions().items() if not _listed(target, known)}
+    table = {target: rule for target, rule in _usual_decompositions().items() if not _listed(target, known)}
     for _ in range(3):
         program = program.run_decompositions(dict(table))
         unknown = {node.target for node in _needed(program) if not _listed(node.target, known)}
-        if not (more := {own: decomposition_table[own] for own in unknown & decomposition_table.keys()}):
+        if not (more := {target: decomposition_table[target] for target in unknown & decomposition_table.keys()}):
             break
         table |= more
     return program
@@ -84,14 +84,14 @@ def to_graph(
     stored = {
         spec.arg.name: held[spec.target] for spec in signature.input_specs if spec.kind.name != "USER_INPUT"
     }
-    weights = {key: name for key, own in stored.items() if (name := name_of(own))}
-    constants = {key: own for key, own in stored.items() if key not in weights}
-    nodes = [_node(own, known) for own in _needed(program) if not _folds(own, constants)]
-    read = {own.name for own in tree.leaves([results, [node.arguments for node in nodes]]) if type(own) is Ref}
+    weights = {key: name for key, tensor in stored.items() if (name := name_of(tensor))}
+    constants = {key: tensor for key, tensor in stored.items() if key not in weights}
+    nodes = [_node(node, known) for node in _needed(program) if not _folds(node, constants)]
+    read = {leaf.name for leaf in tree.leaves([results, [node.arguments for node in nodes]]) if type(leaf) is Ref}
     graph = Graph(
         [spec.arg.name for spec in signature.input_specs if spec.kind.name == "USER_INPUT"],
         {key: name for key, name in weights.items() if key in read},
-        {key: arrays.to_host(own) for key, own in constants.items() if key in read},
+        {key: arrays.to_host(tensor) for key, tensor in constants.items() if key in read},
         nodes,
         None,
         {},
@@ -110,11 +110,11 @@ def to_graph(
     remaining = iter(returned)
     return graph._replace(
         constrained=[
-            name_of(held[own.target]) or ""
-            for own in signature.output_specs
-            if own.kind.name == "PARAMETER_MUTATION"
+            name_of(held[spec.target]) or ""
+            for spec in signature.output_specs
+            if spec.kind.name == "PARAMETER_MUTATION"
         ],
-        outputs=tree.map_leaves(lambda own: next(remaining) if type(own) is Ref else own, outputs),
+        outputs=tree.map_leaves(lambda leaf: next(remaining) if type(leaf) is Ref else leaf, outputs),
     )
 
 
@@ -123,7 +123,7 @@ def _folds(node: fx.Node, constants: dict[str, Tensor]) -> bool:
     """A small table that follows from constants is computed now, so that it has torch's own rounding."""
     value, target = node.meta.get("val"), node.target
     is_known = isinstance(target, torch._ops.OpOverload) and all(
-        own.name in constants for own in node.all_input_nodes
+        source.name in constants for source in node.all_input_nodes
     )
     if not (
         is_known and isinstance(value, Tensor) and type(value.numel()) is int and value.numel() <= _MOST_FOLDED
@@ -131,7 +131,7 @@ def _folds(node: fx.Node, constants: dict[str, Tensor]) -> bool:
         return False
     if torch.Tag.nondeterministic_seeded in target.tags or "empty" in target.name():
         return False
-    arguments, keywords = fx.node.map_arg((node.args, node.kwargs), lambda own: constants[own.name])
+    arguments, keywords = fx.node.map_arg((node.args, node.kwargs), lambda source: constants[source.name])
     constants[node.name] = target(*arguments, **keywords)
     return True
 
@@ -140,8 +140,8 @@ def _node(node: fx.Node, known: Collection[str]) -> Node:
     stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module, value = _path(stack[-1]) if stack else "", node.meta.get("val")
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if is_users(frame[0])] or frames[1:]
-    line = "{}, line {}".format(*own[-1]) if own else ""
+    users_frames = [frame for frame in frames if is_users(frame[0])] or frames[1:]
+    line = "{}, line {}".format(*users_frames[-1]) if users_frames else ""
     if (operator := _listed(node.target, known)) is None:
         raise Untranslatable(
             f"{place(module, line)} uses the operator {node.target}, which has no translation. Train it with "
@@ -173,9 +173,9 @@ def _arguments(node: fx.Node) -> tuple[Any, ...]:
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.args
     return tuple(
-        node.args[at] if at < len(node.args) else node.kwargs.get(own.name, own.default_value)
-        for at, own in enumerate(node.target._schema.arguments)
-        if own.name not in _PLACEMENT
+        node.args[at] if at < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+        for at, argument in enumerate(node.target._schema.arguments)
+        if argument.name not in _PLACEMENT
     )
 
 

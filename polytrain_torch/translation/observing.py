@@ -28,8 +28,8 @@ class _WithoutChance(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in function.tags:
             return result
         schema = function._schema.arguments
-        given = {own.name: own.default_value for own in schema} | kwargs
-        given |= {own.name: value for own, value in zip(schema, args, strict=False)}
+        given = {argument.name: argument.default_value for argument in schema} | kwargs
+        given |= {argument.name: value for argument, value in zip(schema, args, strict=False)}
         match function.overloadpacket.__name__.rstrip("_").removesuffix("_like"):
             case "bernoulli":
                 value = given.get("p", args[0]) > CHECK_QUANTILE
@@ -54,24 +54,24 @@ def observe(
     traced: torch.nn.Module | None,
 ) -> Observed:
     """`arguments` are tensors of the caller's own, and the caller puts the buffers back."""
-    leaves = [own for own in tree.leaves(arguments) if isinstance(own, Tensor)]
+    leaves = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor)]
     sources = {
-        str(at): own.requires_grad_() for at, own in enumerate(leaves[: inputs or 0]) if own.is_floating_point()
+        str(at): leaf.requires_grad_() for at, leaf in enumerate(leaves[: inputs or 0]) if leaf.is_floating_point()
     }
     weights = read_weights()
-    sources |= {name: own for name, own in weights.items() if own.requires_grad and inputs is not None}
-    before = {name: _checksum(own) for name, own in weights.items()}
+    sources |= {name: weight for name, weight in weights.items() if weight.requires_grad and inputs is not None}
+    before = {name: _checksum(weight) for name, weight in weights.items()}
     with torch.enable_grad(), _WithoutChance(), _tracing(traced) as by_module:
         # A model may change its inputs in place.
         result = function(
-            *tree.map_leaves(lambda own: own.clone() if isinstance(own, Tensor) else own, arguments)
+            *tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, arguments)
         )
-        outputs = [own for own in tree.leaves(result) if isinstance(own, Tensor)]
+        outputs = [leaf for leaf in tree.leaves(result) if isinstance(leaf, Tensor)]
         scalars = [
-            (own * torch.tensor(cotangent(own.shape)).to(own)).sum() for own in outputs if own.requires_grad
+            (output * torch.tensor(cotangent(output.shape)).to(output)).sum() for output in outputs if output.requires_grad
         ]
         changes = {
-            name: arrays.to_host(own) for name, own in read_weights().items() if _checksum(own) != before[name]
+            name: arrays.to_host(weight) for name, weight in read_weights().items() if _checksum(weight) != before[name]
         }
         gradients = _gradients(scalars, sources) if scalars and sources else {}
     return Observed(list(map(arrays.to_host, outputs)), changes, gradients, by_module)
@@ -84,28 +84,28 @@ def _checksum(tensor: Tensor) -> int:
 def _gradients(scalars: list[Tensor], sources: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     """By `backward`, as reentrant checkpointing refuses `torch.autograd.grad`."""
     _refuse_own_gradients(scalars)
-    held = [(own, own.grad) for own in sources.values()]
+    held = [(source, source.grad) for source in sources.values()]
     try:
-        for own, _ in held:
-            own.grad = None
+        for leaf, _ in held:
+            leaf.grad = None
         torch.autograd.backward(scalars)
         return {
-            name: (torch.zeros_like(own) if own.grad is None else own.grad.to_dense()).numpy(force=True)
-            for name, own in sources.items()
+            name: (torch.zeros_like(source) if source.grad is None else source.grad.to_dense()).numpy(force=True)
+            for name, source in sources.items()
         }
     finally:
-        for own, gradient in held:
-            own.grad = gradient
+        for leaf, gradient in held:
+            leaf.grad = gradient
 
 
 def _refuse_own_gradients(results: list[Tensor]) -> None:
     """One batch cannot show that a rule of the user's own equals the derivative of its `forward`."""
-    waiting, seen = [own.grad_fn for own in results], set()
+    waiting, seen = [result.grad_fn for result in results], set()
     while waiting:
         if (node := waiting.pop()) is None or node in seen:
             continue
         seen.add(node)
-        waiting += [own for own, _ in node.next_functions]
+        waiting += [parent for parent, _ in node.next_functions]
         kind = getattr(node, "_forward_cls", None)
         if kind is not None and kind.__module__ != "torch.utils.checkpoint":
             raise Untranslatable(
@@ -129,13 +129,13 @@ def kept(holder: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[Non
     """Puts back the saved buffers, and the parameters that are small enough to copy."""
     saved = set(map(id, weights.values()))
     slots = [
-        (module._buffers, key, own)
+        (module._buffers, key, buffer)
         for module in holder.modules()
-        for key, own in module._buffers.items()
-        if id(own) in saved
+        for key, buffer in module._buffers.items()
+        if id(buffer) in saved
     ]
-    is_small = sum(own.nbytes for own in weights.values()) <= _MOST_COPIED_BYTES
-    copies = [(own, own.detach().clone()) for own in weights.values() if is_small or not own.requires_grad]
+    is_small = sum(weight.nbytes for weight in weights.values()) <= _MOST_COPIED_BYTES
+    copies = [(weight, weight.detach().clone()) for weight in weights.values() if is_small or not weight.requires_grad]
     try:
         yield
     finally:
@@ -150,7 +150,7 @@ def _tracing(root: torch.nn.Module | None) -> Iterator[list[tuple[str, np.ndarra
     seen: list[tuple[str, np.ndarray]] = []
 
     def note(path: str, module: Any, inputs: Any, outputs: Tree) -> None:
-        seen.extend((path, arrays.to_host(own)) for own in tree.leaves(outputs) if isinstance(own, Tensor))
+        seen.extend((path, arrays.to_host(leaf)) for leaf in tree.leaves(outputs) if isinstance(leaf, Tensor))
 
     with ExitStack() as stack:
         for path, module in list(root.named_modules())[1:] if root is not None else ():

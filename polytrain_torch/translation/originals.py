@@ -28,27 +28,27 @@ class Original:
         self._defaults = Caller(model).defaults
         self._copies: dict[Any, TorchModel] = {}
         self._capturers: dict[np.dtype, Capturer] = {}
-        floats = (own.dtype for own in model.parameters() if own.dtype == torch.float64)
+        floats = (parameter.dtype for parameter in model.parameters() if parameter.dtype == torch.float64)
         dtype = np.dtype(np.float32 if next(floats, None) is None else np.float64)
-        example = tree.map_leaves(lambda own: to_array(own, dtype), example)
+        example = tree.map_leaves(lambda leaf: to_array(leaf, dtype), example)
         if example is not None and not self._model.is_built:
             self._model.build(example)
         kernels = self._model.kernels()
         found: dict[int, Stored] = {}
         self._tensors = {
             name: found.setdefault(
-                id(own),
+                id(tensor),
                 Stored(
-                    partial(arrays.to_host, own),
-                    not isinstance(own, torch.nn.Parameter),
-                    own.requires_grad,
+                    partial(arrays.to_host, tensor),
+                    not isinstance(tensor, torch.nn.Parameter),
+                    tensor.requires_grad,
                     name in kernels,
                 ),
             )
-            for name, own in self._model.current_tensors().items()
+            for name, tensor in self._model.current_tensors().items()
         }
         if example is not None:
-            known = [own.interpreter().OPERATORS for own in backends.imported() if hasattr(own, "interpreter")]
+            known = [backend.interpreter().OPERATORS for backend in backends.imported() if hasattr(backend, "interpreter")]
             arguments = (
                 ((), example)
                 if isinstance(example, dict)
@@ -76,12 +76,12 @@ class Original:
     def _copy(self, dtype: torch.dtype, device: torch.device, training: bool | None = None) -> TorchModel:
         """With constants of that type on that device. Parts that were given in evaluation mode stay in it."""
         if (dtype, device) not in self._copies:
-            own = self._copies[dtype, device] = TorchModel(copy.deepcopy(self._model.root).to(device, dtype))
-            own.keep_scope([name for name, stored in self._tensors.items() if stored.trainable])
-        own = self._copies[dtype, device]
-        if training is not None and own.mode != (training, None):
-            own.set_mode(training, None)
-        return own
+            model = self._copies[dtype, device] = TorchModel(copy.deepcopy(self._model.root).to(device, dtype))
+            model.keep_scope([name for name, stored in self._tensors.items() if stored.trainable])
+        model = self._copies[dtype, device]
+        if training is not None and model.mode != (training, None):
+            model.set_mode(training, None)
+        return model
 
     def capturer(self, dtype: np.dtype, training: bool) -> Capturer:
         model = self._copy(getattr(torch, dtype.name), torch.device("cpu"), training)
@@ -101,23 +101,23 @@ class Original:
     ) -> Tree:
         """On torch itself, with these tensors in place of the model's own."""
         like = next(
-            (own for own in (*tensors.values(), *tree.leaves(arguments)) if own.is_floating_point()),
+            (tensor for tensor in (*tensors.values(), *tree.leaves(arguments)) if tensor.is_floating_point()),
             torch.ones(()),
         )
         model = self._copy(like.dtype, like.device, training)
         swapped = dict(tensors)
         outputs = torch.func.functional_call(model.root, swapped, tuple(arguments), self._defaults | keywords)
         # A forward pass may assign to a buffer.
-        for name, own in swapped.items():
-            if own is not tensors[name]:
-                tensors[name].detach().copy_(own.detach())
+        for name, assigned in swapped.items():
+            if assigned is not tensors[name]:
+                tensors[name].detach().copy_(assigned.detach())
         return outputs
 
 
 def loss_capturer(parts: Sequence[Any], always: bool) -> Capturer | None:
-    functions = [own.func if isinstance(own, partial) else own for own in parts if callable(own)]
-    modules = [own for own in parts if isinstance(own, torch.nn.Module)]
+    functions = [part.func if isinstance(part, partial) else part for part in parts if callable(part)]
+    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
     is_torchs = modules or any(
-        (getattr(own, "__module__", None) or "").startswith("torch.") for own in functions
+        (getattr(function, "__module__", None) or "").startswith("torch.") for function in functions
     )
     return Capturer(modules, dict, parts) if always or is_torchs else None

@@ -28,7 +28,7 @@ def recurrent(
     batch_first: bool,
 ) -> list[Tensor]:
     """The outputs and the last states. torch's own operators are unrolled as they are traced."""
-    function = next(own for own, name in _RECURRENT.items() if name == kind)
+    function = next(candidate for candidate, name in _RECURRENT.items() if name == kind)
     state = states if kind == "lstm" else states[0]
     return list(function(x, state, weights, has_biases, layers, dropout, True, bidirectional, batch_first))
 
@@ -36,7 +36,7 @@ def recurrent(
 @recurrent.register_fake
 def _(kind: str, x: Tensor, states: list[Tensor], *options: Any) -> list[Tensor]:
     width = states[0].shape[-1] * (2 if options[-2] else 1)
-    return [x.new_empty(*x.shape[:2], width), *(own.new_empty(own.shape) for own in states)]
+    return [x.new_empty(*x.shape[:2], width), *(state.new_empty(state.shape) for state in states)]
 
 
 class Rewriting(TorchFunctionMode):
@@ -84,10 +84,10 @@ class Rewriting(TorchFunctionMode):
 def assignments_in_place(root: torch.nn.Module) -> Iterator[None]:
     """Export records a buffer that is changed, and not one that is replaced."""
     held = [
-        (module._buffers, key, own)
+        (module._buffers, key, buffer)
         for module in root.modules()
-        for key, own in module._buffers.items()
-        if own is not None and key not in module._non_persistent_buffers_set
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
     ]
     yield
     replaced = [

@@ -33,11 +33,11 @@ class Settings:
             return
         self._seen.add(id(value))
         for holder, key, name in _slots_of(value):
-            if isinstance(own := _read(holder, key), (torch.nn.Module, type, ModuleType)):
+            if isinstance(referent := _read(holder, key), (torch.nn.Module, type, ModuleType)):
                 continue
             self._slots.append((holder, key, f"{path}.{name}".lstrip(".")))
-            if depth and not isinstance(own, (*_PLAIN, Tensor, np.ndarray)):
-                self._search(own, f"{path}.{name}", depth - 1)
+            if depth and not isinstance(referent, (*_PLAIN, Tensor, np.ndarray)):
+                self._search(referent, f"{path}.{name}", depth - 1)
         forward = getattr(type(value), "forward", None)
         if inspect.isfunction(forward) and not forward.__module__.startswith("torch."):
             self._search(forward, "", 1)
@@ -70,9 +70,9 @@ def _slots_of(value: Any) -> Iterator[tuple[Any, Any, str]]:
 
 
 def _globals_of(code: CodeType) -> list[str]:
-    inner = [name for own in code.co_consts if isinstance(own, CodeType) for name in _globals_of(own)]
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _globals_of(constant)]
     return sorted(
-        {own.argval for own in dis.get_instructions(code) if own.opname == "LOAD_GLOBAL"} | set(inner)
+        {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"} | set(inner)
     )
 
 

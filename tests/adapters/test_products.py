@@ -33,11 +33,11 @@ def assert_near(found, expected):
 
 
 LAYOUTS = {
-    "plain": lambda own: own,
-    "transposed": lambda own: own.transpose(0, -1).contiguous().transpose(0, -1),
-    "sliced": lambda own: own.repeat_interleave(2, -1)[..., ::2],
-    "part of a larger one": lambda own: torch.cat([own + 1, own])[len(own) :],
-    "expanded": lambda own: own[:1].expand(own.shape),
+    "plain": lambda x: x,
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "sliced": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "part of a larger one": lambda x: torch.cat([x + 1, x])[len(x) :],
+    "expanded": lambda x: x[:1].expand(x.shape),
 }
 
 
@@ -51,7 +51,7 @@ def test_values_and_two_derivatives(calls, layout, shape, outputs):
         y = linear(*map(LAYOUTS[layout], inputs)).mul_(0.1)
         of_sum = torch.autograd.grad(y.sum(), inputs, retain_graph=True)
         first = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
-        return y, *of_sum, *first, *torch.autograd.grad(sum(own.square().sum() for own in first), inputs)
+        return y, *of_sum, *first, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
 
     found = derivatives(products.linear, torch.float32)
     for pair in zip(found, derivatives(torch.nn.functional.linear, torch.float64), strict=True):
@@ -62,7 +62,7 @@ def test_values_and_two_derivatives(calls, layout, shape, outputs):
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_all_but_plain_float32_is_left_to_torch(calls):
     x, weight = torch.randn(2, 4, 5), torch.randn(3, 5)
-    assert_near(torch.vmap(lambda own: products.linear(own, weight, None))(x), x @ weight.T)
+    assert_near(torch.vmap(lambda row: products.linear(row, weight, None))(x), x @ weight.T)
     assert_near(products.linear(x.double(), weight.double(), None), x @ weight.T)
     assert_near(products.linear(x[0].to_sparse(), weight, None), x[0] @ weight.T)
     assert_near(products.linear(x, weight, torch.ones(1)), x @ weight.T + 1)
@@ -86,7 +86,7 @@ def test_a_portable_transformer_takes_the_same_step(calls):
             "torch", model, loss=losses.CrossEntropy(), optimizer=optim.SGD(1.0), precision=precision
         )
         trainer.fit((x, np.arange(4)), steps=1, batch_size=4)
-        return torch.cat([torch.tensor(own).flatten() for own in trainer.weights().values()])
+        return torch.cat([torch.tensor(weight).flatten() for weight in trainer.weights().values()])
 
     assert_near(update("fp32"), update("fp64"))
     assert len(calls) >= 7
@@ -116,7 +116,7 @@ def test_a_torch_model_trains_as_by_hand_and_is_left_as_it_was(calls, is_asked):
     torch.optim.SGD(by_hand.parameters(), 1.0).step()
 
     def look(state):
-        changed.append(any("forward" in vars(own) for own in model.modules()))
+        changed.append(any("forward" in vars(module) for module in model.modules()))
 
     options = {"device": Device("cpu", onednn_linear=is_asked), "hooks": [At(1, look)], "progress": False}
     trainer = Trainer(model, loss=torch.nn.MSELoss(), optimizer=optim.SGD(1.0), backend="torch", **options)

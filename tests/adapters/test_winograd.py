@@ -25,7 +25,7 @@ def test_first_and_second_derivatives(monkeypatch, side, shape):
     def derivatives(convolve, dtype):
         inputs = [value.to(dtype, copy=True).requires_grad_() for value in values]
         first = torch.autograd.grad(convolve(*inputs).mul_(0.1).square().sum(), inputs, create_graph=True)
-        return *first, *torch.autograd.grad(sum(own.square().sum() for own in first), inputs)
+        return *first, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
 
     found = derivatives(lambda *inputs: winograd.Convolution.apply(*inputs, side), torch.float32)
     expected = derivatives(lambda *inputs: torch.conv2d(*inputs, padding=1), torch.float64)

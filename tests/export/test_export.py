@@ -18,20 +18,20 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 
 def run_onnx(path, inputs):
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
-    outputs = dict(zip([own.name for own in session.get_outputs()], session.run(None, inputs), strict=True))
+    outputs = dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
     return outputs, json.loads(session.get_modelmeta().custom_metadata_map["polytrain"])
 
 
 def run_saved_model(path, inputs):
     loaded = pytest.importorskip("tensorflow").saved_model.load(str(path))
-    outputs = {name: own.numpy() for name, own in loaded.signatures["serving_default"](**inputs).items()}
+    outputs = {name: output.numpy() for name, output in loaded.signatures["serving_default"](**inputs).items()}
     return outputs, json.loads((path / "assets.extra/polytrain.json").read_text())
 
 
 def run_litert(path, inputs):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(path))
     flat = pytest.importorskip("tensorflow.lite.tools.flatbuffer_utils").read_model(str(path))
-    (facts,) = (flat.buffers[own.buffer].data for own in flat.metadata if own.name == b"polytrain")
+    (facts,) = (flat.buffers[entry.buffer].data for entry in flat.metadata if entry.name == b"polytrain")
     return interpreter.get_signature_runner()(**inputs), json.loads(bytes(facts))
 
 
@@ -74,7 +74,7 @@ def test_run_of_either_backend_exports_to_the_others_format(
         # Candidates of nearly equal score may change places.
         assert expected["boxes"].max() > 10
         found, expected = (
-            own | {key: np.sort(own[key], 1) / 10 for key in ("boxes", "labels")} for own in (found, expected)
+            outputs | {key: np.sort(outputs[key], 1) / 10 for key in ("boxes", "labels")} for outputs in (found, expected)
         )
     assert_close(found, expected, 1e-4)
     assert facts["classes"] == recipe.classes and facts["preprocessing"]
@@ -94,7 +94,7 @@ def test_safetensors_hold_the_weights_and_the_classes(backend, tmp_path):
 def test_native_model_exports_to_its_frameworks_format(backend, tmp_path):
     if backend == "torch":
         pytest.importorskip("onnxscript")
-        model, (own, other), run = (
+        model, (trained, other), run = (
             pytest.importorskip("torch").nn.Linear(6, 3),
             ("onnx", "savedmodel"),
             run_onnx,
@@ -102,11 +102,11 @@ def test_native_model_exports_to_its_frameworks_format(backend, tmp_path):
     else:
         from tests.native.keras_runs import keras_model
 
-        model, (own, other), run = keras_model(0.5), ("savedmodel", "onnx"), run_saved_model
+        model, (trained, other), run = keras_model(0.5), ("savedmodel", "onnx"), run_saved_model
     trainer, x = make(backend, model), rows(5)[0].astype(np.float32)
     trainer.fit(rows(), steps=2)
     for _ in range(2):
-        trainer.export(own, tmp_path / "model")
+        trainer.export(trained, tmp_path / "model")
     assert_close(run(tmp_path / "model", {"input": x})[0], {"output": trainer.predict(x)}, 1e-5)
     if backend == "tf":
         with pytest.raises(PolytrainError, match="Choose another format"):

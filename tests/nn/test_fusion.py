@@ -21,7 +21,7 @@ def loaded(model, backend, **options):
     trainer = Trainer(model, backend=backend, progress=False, **options)
     rng = np.random.default_rng(1)
     trainer.load(
-        {name: rng.uniform(0.2, 1, own.shape) * own for name, own in trainer.weights().items() if own.ndim}
+        {name: rng.uniform(0.2, 1, weight.shape) * weight for name, weight in trainer.weights().items() if weight.ndim}
         | {"1.running_mean": rng.normal(size=8), "1.bias": rng.normal(size=8)},
         strict=False,
     )
@@ -29,10 +29,10 @@ def loaded(model, backend, **options):
 
 
 def by_hand(torch, weights, images):
-    own, functional = {name: torch.tensor(value) for name, value in weights.items()}, torch.nn.functional
-    x = functional.conv2d(torch.tensor(images).movedim(-1, 1), own["0.weight"], own["0.bias"], padding=1)
-    x = functional.batch_norm(x, own["1.running_mean"], own["1.running_var"], own["1.weight"], own["1.bias"])
-    return functional.gelu(functional.linear(x.relu().movedim(1, -1), own["3.weight"], own["3.bias"])).numpy()
+    tensors, functional = {name: torch.tensor(value) for name, value in weights.items()}, torch.nn.functional
+    x = functional.conv2d(torch.tensor(images).movedim(-1, 1), tensors["0.weight"], tensors["0.bias"], padding=1)
+    x = functional.batch_norm(x, tensors["1.running_mean"], tensors["1.running_var"], tensors["1.weight"], tensors["1.bias"])
+    return functional.gelu(functional.linear(x.relu().movedim(1, -1), tensors["3.weight"], tensors["3.bias"])).numpy()
 
 
 def test_prediction_folds_batch_norm_and_follows_new_weights(backend, torch, monkeypatch):
@@ -82,10 +82,10 @@ def test_a_layer_of_the_users_own_and_a_hook_still_run(torch):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    plain, own = loaded(block(), "torch"), loaded(block(Doubled), "torch")
+    plain, subclassed = loaded(block(), "torch"), loaded(block(Doubled), "torch")
     weights = plain.weights()
     doubled = weights | {name: 2 * weights[name] for name in ("0.weight", "0.bias")}
-    np.testing.assert_allclose(own.predict(IMAGES), by_hand(torch, doubled, IMAGES), atol=1e-5)
+    np.testing.assert_allclose(subclassed.predict(IMAGES), by_hand(torch, doubled, IMAGES), atol=1e-5)
     plain.native[1].register_forward_hook(lambda layer, inputs, output: 0 * output)
     assert np.ptp(plain.predict(IMAGES), (0, 1, 2)).max() < 1e-6
 
@@ -108,9 +108,9 @@ def test_on_tensorflow_activations_stay_in_half_precision_between_layers(precisi
     assert np.isfinite(trainer.fit((IMAGES[:, :10, :10], np.arange(2)), steps=1).metrics["train/loss"])
     [(graph, _)] = trainer._strategy._advance._traces.values()
     casts = [
-        own.outputs[0]
-        for own in graph.graph.get_operations()
-        if own.type == "Cast" and "gradient" not in own.name
+        operation.outputs[0]
+        for operation in graph.graph.get_operations()
+        if operation.type == "Cast" and "gradient" not in operation.name
     ]
-    widened = [own for own in casts if own.dtype == tf.float32 and own.op.inputs[0].dtype.size == 2]
-    assert [tuple(own.shape) for own in widened if own.consumers()] == [(2, 3)]
+    widened = [cast for cast in casts if cast.dtype == tf.float32 and cast.op.inputs[0].dtype.size == 2]
+    assert [tuple(cast.shape) for cast in widened if cast.consumers()] == [(2, 3)]

@@ -136,7 +136,7 @@ def activations(x):
         "relu relu6 leaky_relu silu hardsigmoid hardswish hardtanh mish logsigmoid softplus elu selu celu gelu"
     )
     return [
-        *(getattr(F, name)(own) for name in names.split() for own in (x * 3, edges)),
+        *(getattr(F, name)(inputs) for name in names.split() for inputs in (x * 3, edges)),
         F.gelu(x, approximate="tanh"),
         F.softplus(x, 2, 1),
         F.glu(x, 1),
@@ -262,9 +262,9 @@ def indexing(x):
         x.scatter(1, at, 0.5),
         x.scatter_add(1, at, x),
         *(
-            x.scatter_reduce(1, at, x * 2, how, include_self=own)
+            x.scatter_reduce(1, at, x * 2, how, include_self=flag)
             for how in ("sum", "mean", "amax", "amin", "prod")
-            for own in (True, False)
+            for flag in (True, False)
         ),
         x.masked_scatter(x > 0, x * 2),
     ]
@@ -343,7 +343,7 @@ def norms(x):
     weight, bias, statistics = (
         x[0, :, 0, 0],
         x[0, :, 0, 1],
-        [x.detach()[0, :, 1, 0].abs() + own for own in (0, 1)],
+        [x.detach()[0, :, 1, 0].abs() + offset for offset in (0, 1)],
     )
     return [
         F.layer_norm(x, [5], x[0, 0, 0], x[0, 0, 1]),
@@ -403,8 +403,8 @@ def resizing(x):
     grid = x[:, :2].permute(0, 2, 3, 1) * 0.6
     return [
         *(
-            F.interpolate(own, 7, mode=mode, align_corners=aligns)
-            for mode, own in by_dims.items()
+            F.interpolate(ranks, 7, mode=mode, align_corners=aligns)
+            for mode, ranks in by_dims.items()
             for aligns in (True, False)
         ),
         *(
@@ -413,9 +413,9 @@ def resizing(x):
             for factor in (0.7, 2)
         ),
         *(
-            F.interpolate(own, 9, mode=mode)
+            F.interpolate(sample, 9, mode=mode)
             for mode in ("nearest", "nearest-exact")
-            for own in (x[0], x, x[None])
+            for sample in (x[0], x, x[None])
         ),
         *(F.interpolate(x, (4, 8), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")),
         F.grid_sample(x, grid, align_corners=False),

@@ -85,14 +85,14 @@ def trainer_of(model, **options):
 
 
 def state(model):
-    return {name: own.numpy().copy() for name, own in model.state_dict().items()}
+    return {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
 
 
 def by_hand(model, batches, optimizer, scheduler=None, loss=nn.functional.cross_entropy):
     for batch in batches:
         optimizer.zero_grad()
         if isinstance(batch, dict):
-            model(**{key: torch.as_tensor(own) for key, own in batch.items()}).loss.backward()
+            model(**{key: torch.as_tensor(array) for key, array in batch.items()}).loss.backward()
         else:
             loss(model(torch.as_tensor(batch[0])), torch.as_tensor(batch[1])).backward()
         optimizer.step()

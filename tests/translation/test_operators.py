@@ -40,27 +40,27 @@ def comparison(group, is_last, dtype):
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.__name__)
 def test_values_and_gradients_are_torchs(group, is_last, dtype, tolerance):
     found = comparison(group, is_last, dtype).differences()
-    assert found.outputs < tolerance and all(own < tolerance for own in found.gradients.values())
+    assert found.outputs < tolerance and all(error < tolerance for error in found.gradients.values())
     assert found.gradients.keys() == {"0"}
 
 
 @pytest.mark.slow
 def test_the_expressions_use_the_whole_table():
     used = set()
-    for own in (comparison(group, True, "float64") for group in GROUPS):
-        graph = own.capturer.graph(own.key, own.function, specs_of(own.arguments), interpreter.OPERATORS)
+    for compared in (comparison(group, True, "float64") for group in GROUPS):
+        graph = compared.capturer.graph(compared.key, compared.function, specs_of(compared.arguments), interpreter.OPERATORS)
         used |= {interpreter.OPERATORS[node.operator] for node in graph.nodes}
-    unused = {name for name, own in interpreter.OPERATORS.items() if own not in used}
+    unused = {name for name, rule in interpreter.OPERATORS.items() if rule not in used}
     # Recurrent layers have tests of their own, and the rest is arithmetic on sizes.
     assert {name for name in unused if not name.startswith(("python.", "sym_"))} == {"polytrain.recurrent"}
 
 
 def test_all_of_core_aten_is_in_the_table_or_is_decomposed():
     packets = [getattr(torch.ops.aten, name) for name in dir(torch.ops.aten) if not name.startswith("__")]
-    every = [getattr(own, name) for own in packets if hasattr(own, "overloads") for name in own.overloads()]
-    core = [own for own in every if torch.Tag.core in own.tags and not own._schema.is_mutable]
+    every = [getattr(packet, name) for packet in packets if hasattr(packet, "overloads") for name in packet.overloads()]
+    core = [overload for overload in every if torch.Tag.core in overload.tags and not overload._schema.is_mutable]
     assert len(core) > 150
-    lacking = {own.name() for own in core if not conversion.can_translate(own, interpreter.OPERATORS)}
+    lacking = {overload.name() for overload in core if not conversion.can_translate(overload, interpreter.OPERATORS)}
     # TensorFlow differentiates by itself, and has no strides to ask for.
     assert {name for name in lacking if "backward" not in name and "::sym_" not in name} == set()
 
@@ -88,5 +88,5 @@ def test_one_graph_serves_any_rows_and_length_and_a_convolutional_network_has_on
     for rows in (1, 5):
         x = torch.randn(rows, 3, 8, 8)
         np.testing.assert_allclose(traced(x.numpy()), function(x).detach(), atol=1e-5)
-    moved = [own for own in traced.get_concrete_function().graph.get_operations() if own.type == "Transpose"]
-    assert [own.inputs[0].op.type for own in moved if own.inputs[0].op.type != "Const"] == ["Placeholder"]
+    moved = [operation for operation in traced.get_concrete_function().graph.get_operations() if operation.type == "Transpose"]
+    assert [transpose.inputs[0].op.type for transpose in moved if transpose.inputs[0].op.type != "Const"] == ["Placeholder"]

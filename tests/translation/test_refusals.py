@@ -73,7 +73,7 @@ def counting(module, x):
         (averaging, r"changes the attribute self\.mean"),
         (lambda _, x: x * (random.random() < 2), "random generator of Python or NumPy"),
         (counting, r"changes the attribute self\.calls"),
-        (lambda own, x: x + own.unsaved.add_(1), r"changes the attribute self\.unsaved"),
+        (lambda module, x: x + module.unsaved.add_(1), r"changes the attribute self\.unsaved"),
     ],
 )
 def test_it_is_named_and_nothing_is_changed(function, message, tmp_path):
@@ -100,7 +100,7 @@ def test_a_wrong_gradient_is_found(monkeypatch):
 
 def test_a_hook_on_a_parameters_gradient_is_refused():
     model = nn.Linear(6, 3)
-    model.weight.register_post_accumulate_grad_hook(lambda own: None)
+    model.weight.register_post_accumulate_grad_hook(lambda parameter: None)
     with pytest.raises(PolytrainError, match="weight has a hook on its gradient"):
         trainer_of(model, optimizer=optim.SGD()).fit(rows(), steps=1)
 

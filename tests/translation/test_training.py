@@ -250,7 +250,7 @@ def test_a_torch_model_is_a_part_of_a_portable_one_on_either_backend(backend):
         state(part),
     )
     twin = nn.ModuleDict({"first": nn.Linear(6, 6).double(), "part": copy.deepcopy(part)})
-    twin.load_state_dict({name: torch.tensor(own) for name, own in trainer.weights().items()})
+    twin.load_state_dict({name: torch.tensor(weight) for name, weight in trainer.weights().items()})
     trainer.fit((X, Y), epochs=2, **IN_ORDER)
     by_hand(
         whole := nn.Sequential(*twin.values()),
