@@ -58,7 +58,7 @@ def test_step_beside_its_products(record, name):
 def test_prediction(record, name, monkeypatch):
     training = planned(name)
     trainer, rows = training.trainer(backend="torch", device="cpu", progress=False), training.plan.batch_size
-    example = training.recipe.example(None)
+    example = training.recipe.predictor.example(None)
     inputs = np.random.default_rng(0).uniform(0, 255, (2 * rows, *example.shape)).astype(example.dtype)
 
     def layer_by_layer():

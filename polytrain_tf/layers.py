@@ -1,7 +1,5 @@
 """The native bases of `polytrain.nn`'s twins: `tf.Module`s with real variables."""
 
-import threading
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,32 +13,16 @@ from polytrain.nn.module import Weight
 from polytrain.nn.translated import Translated
 from polytrain.nn.verifying import Comparison
 from polytrain.utils import tree
+from polytrain.utils.tree import Tree
 from polytrain_tf import devices, kernels, precision, variables
-
-Pool = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
-
-
-class Pass(threading.local):
-    """What the strategy tells the layers of one model about the forward pass that it is tracing.
-
-    Each replica is traced in a thread of its own.
-    """
-
-    seed: tf.Tensor | None = None
-    draws = 0
-    pool: Pool | None = None
-    """Takes the statistics of synchronised batch norm over the replicas."""
-    observe: Callable[[Any, tf.Tensor], tuple[tf.Tensor, tf.Tensor]] | None = None
-    """Replaces batch norm's statistics, and keeps it from learning."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pass, ()
+from polytrain_tf.step.forward_pass import ForwardPass
+from polytrain_tf.step.forward_pass import ForwardPass as Pass  # MOVED  # noqa: F401
 
 
 class Twin(tf.Module):
     # A module may have an attribute called `name`, which tf.Module makes read-only.
     name = None
-    _pass: Pass
+    _pass: ForwardPass
     _placed_on: str
     _dtype: np.dtype
 
@@ -75,13 +57,20 @@ class _Product(Twin):
         """In float16, a folded weight may vanish."""
         return x.dtype.is_floating and precision.half_type() != "float16"
 
-    def _fused(self, x: tf.Tensor, factor: Any, bias: Any, residual: Any, activation: str | None) -> tf.Tensor:
+    def _fused(
+        self,
+        x: tf.Tensor,
+        factor: tf.Tensor | None,
+        bias: tf.Tensor | None,
+        residual: tf.Tensor | None,
+        activation: str | None,
+    ) -> tf.Tensor:
         """TensorFlow's graph optimizer joins the bias, the residual and ReLU to the product."""
         return finished(kernels.biased(self._multiply(x, factor), bias), residual, activation)
 
 
 class _Linear(_Product):
-    def _multiply(self, x: tf.Tensor, factor: Any) -> tf.Tensor:
+    def _multiply(self, x: tf.Tensor, factor: tf.Tensor | None) -> tf.Tensor:
         weight = self.weight if factor is None else self.weight * factor[:, None]
         if len(x.shape) == 1:
             return precision.product(tf.linalg.matvec, weight, x)
@@ -89,7 +78,7 @@ class _Linear(_Product):
 
 
 class _Convolution(_Product):
-    def _multiply(self, x: tf.Tensor, factor: Any) -> tf.Tensor:
+    def _multiply(self, x: tf.Tensor, factor: tf.Tensor | None) -> tf.Tensor:
         function = kernels.convolve_transposed if self.transposed else kernels.convolve
         convolve = partial(function, layer=self, on_accelerator=devices.is_accelerator(self._placed_on))
         kernel = tf.convert_to_tensor(self._weight_kernel)
@@ -163,7 +152,9 @@ class _Dropout(Twin):
             noise = tf.random.uniform(tf.shape(x))
         else:
             noise = tf.random.stateless_uniform(tf.shape(x), tf.add(self._pass.seed, [0, self._pass.draws]))
-        return precision.keeping_half(lambda values: values * (tf.cast(noise >= self.p, values.dtype) / (1 - self.p)))(x)
+        return precision.keeping_half(
+            lambda values: values * (tf.cast(noise >= self.p, values.dtype) / (1 - self.p))
+        )(x)
 
 
 class _PReLU(Twin):
@@ -181,8 +172,7 @@ class _Embedding(Twin):
 class _Translated(Twin):
     _verified = False
 
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        # The interpreter imports this module.
+    def forward(self, *arguments: Tree, **keywords: Tree) -> Tree:
         from polytrain_tf.translation import interpreter, observer
 
         original, function = self._original, self._original.function(self._dtype)
@@ -200,7 +190,7 @@ class _Translated(Twin):
             self._verified = True
         weights = dict(self._held(lambda twin, key: vars(twin).get(f"_{key}_kernel", vars(twin).get(key))))
         capturer = original.capturer(self._dtype, self.training)
-        run = interpreter.Runner(
+        run = interpreter.GraphRunner(
             capturer, weights, self._pass, devices.is_accelerator(self._placed_on), self._synchronised()
         )
         return run("forward", function, arguments, keywords)
@@ -227,9 +217,9 @@ _BASES: dict[type, type] = {
 
 class Factory:
     def __init__(self, device: str, dtype: np.dtype) -> None:
-        self.current_pass, self._device, self._dtype = Pass(), device, dtype
+        self.current_pass, self._device, self._dtype = ForwardPass(), device, dtype
 
-    def module(self, description: nn.Module) -> Any:
+    def module(self, description: nn.Module) -> Twin:
         kind: type = type(description)
         twin: Any = object.__new__(twins.twin_class(kind, twins.native_base(kind, _BASES)))
         tf.Module.__init__(twin, name="twin")
@@ -240,5 +230,5 @@ class Factory:
         value = value.transpose(variables.kernel_axes(value.ndim)) if is_kernel else value
         return variables.create(value, name, trainable=weight.trainable, kernel=is_kernel)
 
-    def attach(self, twin: Any, attribute: str, weight: Weight, tensor: tf.Variable) -> None:
+    def attach(self, twin: Twin, attribute: str, weight: Weight, tensor: tf.Variable) -> None:
         setattr(twin, f"_{attribute}_kernel" if variables.is_kernel(tensor) else attribute, tensor)

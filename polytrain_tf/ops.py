@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import polytrain.ops
 from polytrain.ops import Axes
-from polytrain_keras import models as keras
+from polytrain_keras import is_a
 from polytrain_tf import precision
 from polytrain_tf.step.reductions import reporting as reporting_reductions  # noqa: F401
 
@@ -256,7 +256,7 @@ def saved_value(value: Any, most_bytes: int) -> tuple[int, Callable[[], bool], C
     """For a variable: the size of a copy, what tells whether it has changed, and what puts it back."""
     if isinstance(value, tf.random.Generator):
         value = value.state
-    elif keras.is_a(value, "Variable"):
+    elif is_a(value, "Variable"):
         value = value._value
     if not (isinstance(value, tf.Variable) and tf.executing_eagerly()):
         return None

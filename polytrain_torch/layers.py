@@ -20,7 +20,7 @@ from polytrain.nn.module import Weight
 from polytrain.nn.translated import Translated
 from polytrain_torch import arrays
 from polytrain_torch.kernels import fusion, pooling, products, winograd
-from polytrain_torch.kernels.pooled_norm import Pool, PooledNorm
+from polytrain_torch.kernels.pooled_norm import PooledMoments, PooledNorm
 
 KERNEL_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ONEDNN_BLOCK = 16
@@ -123,12 +123,12 @@ class _Conv2d(_Convolution):
             cells = x[..., :: self.stride[0], :: self.stride[1], :].movedim(-1, 1)
             return functional.conv2d(cells, weight, bias, groups=self.groups).movedim(1, -1)
         if side := winograd.tile_side(self, x):
-            return winograd.Convolution.apply(x.movedim(-1, 1), weight, bias, side).movedim(1, -1)
+            return winograd.WinogradConvolution.apply(x.movedim(-1, 1), weight, bias, side).movedim(1, -1)
         return super()._multiply(x, weight, bias)
 
 
 class _BatchNorm(Twin):
-    pool: Pool | None = None
+    pool: PooledMoments | None = None
     """Set by a strategy with several replicas, for a layer that is synchronised."""
 
     @property
@@ -164,7 +164,7 @@ class _Embedding(Twin):
 
 
 class _Translated(Twin):
-    _pool: Pool | None = None
+    _pool: PooledMoments | None = None
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         with PooledNorm(self._pool) if self._pool is not None and self.training else nullcontext():

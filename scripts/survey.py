@@ -18,9 +18,9 @@ import timm
 import torch
 import torchvision
 
-import polytrain_tf
 from polytrain.nn.graph import Untranslatable
 from polytrain.nn.verifying import Comparison
+from polytrain_tf.translation.observer import Observer
 from polytrain_torch.native.models import TorchModel
 
 TOLERANCE = 1e-8
@@ -95,7 +95,7 @@ def largest_difference(candidate: Candidate, smallest: int) -> float:
     for training, inputs in ((True, 0), (False, None)):
         model.train(training)
         comparison = Comparison(
-            capturer, polytrain_tf.interpreter(), "forward", model, (example,), inputs
+            capturer, Observer("/CPU:0"), "forward", model, (example,), inputs
         ).differences()
         found += [comparison.outputs, *comparison.changes.values(), *comparison.gradients.values()]
     return max(found)

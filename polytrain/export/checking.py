@@ -8,7 +8,7 @@ import numpy as np
 _TOLERANCE, _HALF_TOLERANCE = 1e-2, 0.2
 
 
-def telling(example: np.ndarray) -> np.ndarray:
+def with_noise(example: np.ndarray) -> np.ndarray:
     """A blank picture would hide most faults. Any other example may hold indices, and stays."""
     if example.any() or not (example.dtype == np.uint8 or example.dtype.kind == "f") or example.ndim < 4:
         return example

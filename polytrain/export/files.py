@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from polytrain.checkpoint import format, tensors
+from polytrain.checkpoint.store import is_checkpoint
 from polytrain.errors import PolytrainError
-from polytrain.storage import legacy
 from polytrain.storage.contents import EXPORT, Inventory, checksum_of
-from polytrain.storage.paths import AnyPath
+from polytrain.storage.paths import AnyPath, starts_with
 
 FACTS_KEY = "polytrain"
 """In a file's metadata, where it also marks the file as an export."""
@@ -22,10 +22,10 @@ _LITERT_FACTS = b"%c\0\0\0%b\0" % (len(FACTS_KEY), FACTS_KEY.encode())
 def require_replaceable(out: Path) -> None:
     """Refuses what can be seen before the export is made."""
     out = out.resolve()
-    if out.name in format.FILES and legacy.is_checkpoint(AnyPath(str(out.parent))):
+    if out.name in format.FILES and is_checkpoint(AnyPath(str(out.parent))):
         raise PolytrainError(f"{out} is a part of a checkpoint. Give another path.")
     if out.is_dir():
-        if any(out.iterdir()) and not _inventory(out).checksums:
+        if any(out.iterdir()) and not Inventory(out, EXPORT).checksums:
             raise _holds_other_files(out)
     elif out.exists() and not _is_export(out):
         raise _no_export(out)
@@ -53,7 +53,7 @@ def _put_files(scratch: Path, out: Path) -> None:
 
 
 def _remove_folder(out: Path) -> None:
-    earlier = _inventory(out)
+    earlier = Inventory(out, EXPORT)
     found = [path for path in out.rglob("*") if path.is_symlink() or not path.is_dir()]
     if not all(path.name == EXPORT or earlier.owns(path.relative_to(out).as_posix()) for path in found):
         raise _holds_other_files(out)
@@ -64,7 +64,7 @@ def _remove_folder(out: Path) -> None:
 
 
 def _put_folder(made: Path, out: Path) -> None:
-    earlier, new = _inventory(out), Inventory(made, EXPORT)
+    earlier, new = Inventory(out, EXPORT), Inventory(made, EXPORT)
     for name in new.folder.files():
         new.add(name, checksum_of(made / name))
         target = out / name
@@ -88,13 +88,6 @@ def _put_folder(made: Path, out: Path) -> None:
         (made / name).replace(out / name)
 
 
-def _inventory(folder: Path) -> Inventory:
-    inventory = Inventory(folder, EXPORT)
-    if not inventory.exists:
-        inventory.checksums = dict.fromkeys(legacy.export_files(folder))
-    return inventory
-
-
 def _is_export(file: Path) -> bool:
     if not file.is_file():
         return False
@@ -104,7 +97,7 @@ def _is_export(file: Path) -> bool:
         stream.seek(0)
         # `tempfile` hands out a name as an empty file.
         return not (size := file.stat().st_size) or FACTS_KEY in tensors.read_metadata(stream, size)
-    return legacy.starts_with(AnyPath(str(file)), rb"\x08") and _holds(file, _ONNX_FACTS)
+    return starts_with(file, rb"\x08") and _holds(file, _ONNX_FACTS)
 
 
 def _holds(file: Path, part: bytes) -> bool:

@@ -15,12 +15,12 @@ from polytrain import backends
 from polytrain.checkpoint import tensors
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import to_array
-from polytrain.distributed.replicas import as_sharded, is_sharded
 from polytrain.errors import PolytrainError, require_choice
 from polytrain.export import checking, files
 from polytrain.export.files import FACTS_KEY as FACTS_KEY
 from polytrain.export.pipeline import Pipeline
-from polytrain.native.models import NativeModel, adopt, saved_weights
+from polytrain.native.models import NativeModel, adopt, interface_of
+from polytrain.nn.twins import Built
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
@@ -44,12 +44,10 @@ class Export:
     pipeline: Pipeline | None = None
 
     def write(self, out: Path) -> None:
-        adapters = backends.adapters().items()
-        writers = {format: name for name, adapter in adapters for format in getattr(adapter, "EXPORTS", ())}
+        adapters = backends.adapters()
+        writers = {format: name for name, adapter in adapters.items() for format in adapter.EXPORTS}
         require_choice("format", self.format, [WEIGHTS_ALONE, *writers])
-        if self.pipeline is not None and self.format not in getattr(
-            backends.adapters().get(writers.get(self.format, "")), "END_TO_END", ()
-        ):
+        if self.pipeline and not any(self.format in adapter.END_TO_END for adapter in adapters.values()):
             raise PolytrainError(
                 f"{self.format} cannot run end to end. Choose onnx or savedmodel, or leave the option out."
             )
@@ -75,24 +73,24 @@ class Export:
             ]
             facts = {**facts, "inputs": dict(zip(tree.names(example, "input"), shapes, strict=True))}
         if backend is None:
-            return partial(_write_weights, saved_weights(self.program.model, self.strategy.weights), facts)
+            return partial(
+                _write_weights, interface_of(self.program.model).saved_weights(self.strategy.weights), facts
+            )
         if example is None:
             raise PolytrainError(f"{self.format} needs to see a batch of inputs. Pass one as example.")
         model, runner = _built_on(backend, self.format, self.strategy, self.program, self.phase, example)
-        adapter: Any = backends.adapters()[backend]
+        adapter = backends.adapters()[backend]
         if self.pipeline is not None:
             shape = {"dtype": self.pipeline.dtype, "shape": [None, None, self.pipeline.bands]}
             facts = {**facts, "inputs": {"image": shape}, "end_to_end": True}
 
         def write(path: Path) -> None:
-            adapter.export(
-                self.format, model, example, path, facts, *([self.pipeline] if self.pipeline else [])
-            )
+            adapter.export(self.format, model, example, path, facts, self.pipeline)
             self._check(adapter, path, runner, example)
 
         return write
 
-    def _check(self, adapter: Any, path: Path, runner: Any, example: Tree) -> None:
+    def _check(self, adapter: backends.Backend, path: Path, runner: FullStrategy, example: Tree) -> None:
         """`runner` is the strategy that holds the model which was written."""
         try:
             cause = self._difference(adapter.open_export(self.format, path), runner, example)
@@ -107,10 +105,10 @@ class Export:
                 f"The export is not written, as {cause}. Export another format, or its safetensors."
             )
 
-    def _difference(self, run: Callable[[Any], Any], runner: Any, example: Tree) -> str | None:
+    def _difference(self, run: backends.ExportRunner, runner: FullStrategy, example: Tree) -> str | None:
         if self.pipeline is not None:
             return self.pipeline.differences(lambda image: run({"image": image}))
-        example = tree.map_leaves(checking.telling, example)
+        example = tree.map_leaves(checking.with_noise, example)
         expected, again = (
             _named(runner.predict_step([copy.deepcopy(example)], self.phase)[0], "output") for _ in range(2)
         )
@@ -139,7 +137,7 @@ def _write_weights(weights: Mapping[str, np.ndarray], facts: Mapping[str, Any], 
 
 def _built_on(
     backend: str, format: str, strategy: FullStrategy, program: Program, phase: str | None, example: Tree
-) -> tuple[Any, Any]:
+) -> tuple[Built, FullStrategy]:
     """The model and its strategy. A description is built afresh, on the CPU and in float32, by the format's backend."""
     model = program.model
     if isinstance(model, NativeModel):
@@ -149,14 +147,12 @@ def _built_on(
                 f"Choose another format, or {model.way_to(backend)} and load the run there."
             )
         strategy.native  # noqa: B018  (finishes the deferred steps)
-        if backend in (strategy.backend, model.backend) and not is_sharded(strategy):
+        if backend in (strategy.backend, model.backend) and not strategy.is_sharded:
             built = strategy.built if backend == strategy.backend else model
             built.set_mode(False, phase)
             return built, strategy
         # The user's own object stays on its device.
-        model = adopt(
-            as_sharded(strategy).unsharded_model() if is_sharded(strategy) else copy.deepcopy(model.root)
-        )
+        model = adopt(strategy.unsharded_model() if strategy.is_sharded else copy.deepcopy(model.root))
     if backend not in backends.installed():
         raise PolytrainError(
             f"{backends.adapters()[backend].FRAMEWORK} writes {format}. "
@@ -168,7 +164,7 @@ def _built_on(
     )
     twin.setup(Program(model, None, None, {}, 0, precision, 1, None, Device("cpu"), None))
     twin.set_weights(strategy.weights())
-    if hasattr(twin, "verify"):
+    if twin.traces_steps:
         twin.verify(example, None, None, phase)
     built = twin.built
     built.set_mode(False, phase)

@@ -112,7 +112,7 @@ class Capturer(Protocol):
 
 
 @dataclass(frozen=True)
-class Stored:
+class OriginalWeight:
     """One of an original's weights. A shared one is the same object under each of its names."""
 
     read: Callable[[], np.ndarray]
@@ -124,7 +124,7 @@ class Stored:
 class Original(Protocol):
     """A framework's model inside a portable one."""
 
-    def tensors(self) -> Mapping[str, Stored]: ...
+    def tensors(self) -> Mapping[str, OriginalWeight]: ...
 
     def synchronised(self) -> Collection[str]:
         """The paths of the batch norm layers that take their statistics over all replicas."""

@@ -27,7 +27,9 @@ class Translated(Layer):
         for name, stored in original.tensors().items():
             if id(stored) not in made:
                 made[id(stored)] = (
-                    Buffer(stored.read()) if stored.is_buffer else Parameter(stored.read(), trainable=stored.trainable)
+                    Buffer(stored.read())
+                    if stored.is_buffer
+                    else Parameter(stored.read(), trainable=stored.trainable)
                 )
                 made[id(stored)].is_kernel = stored.is_kernel
             *path, last = name.split(".")
@@ -64,7 +66,6 @@ def from_torch(model: Any, example: Tree = None) -> Module:
     Raises:
         PolytrainError: If the model is no torch module, or cannot be captured.
     """
-    able: list[Any] = [backend for backend in backends.imported() if hasattr(backend, "original")]
-    if (original := next(filter(None, (backend.original(model, example) for backend in able)), None)) is None:
+    if (original := backends.ask(lambda backend: backend.original(model, example))) is None:
         raise PolytrainError(f"from_torch got a {type(model).__name__}. Give it a torch.nn.Module.")
     return Translated(original)

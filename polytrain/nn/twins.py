@@ -134,7 +134,9 @@ def build(model: Module, factory: TwinFactory, seed: int, dtype: np.dtype) -> Bu
             _fill(part, twins, factory.attach)
             attributes = [] if isinstance(part, Layer) else vars(part).items()
             built.buffers += [
-                (twins[id(part)], key, twins[id(value)]) for key, value in attributes if isinstance(value, Buffer)
+                (twins[id(part)], key, twins[id(value)])
+                for key, value in attributes
+                if isinstance(value, Buffer)
             ]
     built.set_mode(training=False, phase=None)
     return built

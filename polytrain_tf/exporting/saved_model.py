@@ -15,7 +15,7 @@ from polytrain.nn.twins import Built
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_tf.exporting import pipeline as pipelines
-from polytrain_tf.native import KerasOnTensorFlow
+from polytrain_tf.native.base import TensorFlowModel
 
 
 def write(
@@ -25,7 +25,7 @@ def write(
 
     def call(inputs: Tree) -> Tree:
         # A file that is written beside a GPU must run without one.
-        with model.choosing_kernels(has_cudnn=False) if isinstance(model, KerasOnTensorFlow) else nullcontext():
+        with model.choosing_kernels(has_cudnn=False) if isinstance(model, TensorFlowModel) else nullcontext():
             return model.network(inputs) if pipeline is None else pipelines.run(pipeline, model.network, inputs)
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -40,7 +40,9 @@ def write(
     serving = tf.function(serve, specs, autograph=False).get_concrete_function()
     saved.__call__ = tf.function(call, [tree.with_leaves(example, specs)], autograph=False)
     # By what the graph reads, which takes in constants and the seeds of Keras's layers too.
-    saved.weights = list({id(variable): variable for variable in (*model.tensors.values(), *serving.variables)}.values())
+    saved.weights = list(
+        {id(variable): variable for variable in (*model.tensors.values(), *serving.variables)}.values()
+    )
     tf.saved_model.save(saved, str(path), serving)
     (path / FACTS_FILE).parent.mkdir()
     (path / FACTS_FILE).write_text(json.dumps(facts, indent=1))

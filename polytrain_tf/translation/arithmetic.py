@@ -21,7 +21,9 @@ def _own_type(x: Any, *others: Any) -> tf.DType:
 
 def _common_type(*operands: Any) -> tf.DType:
     """In which a comparison is made. As in torch, a number or a scalar takes the type of a tensor of its kind."""
-    tensors = sorted((operand for operand in operands if hasattr(operand, "dtype")), key=lambda tensor: -tensor.dtype.size)
+    tensors = sorted(
+        (operand for operand in operands if hasattr(operand, "dtype")), key=lambda tensor: -tensor.dtype.size
+    )
     floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
     if floats:
         return next((tensor for tensor in floats if len(tensor.shape)), floats[0]).dtype

@@ -51,7 +51,9 @@ def _coordinates(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int]
     columns: list[Tensor | None] = []
     for index in indices:
         is_mask = index is not None and index.dtype in (tf.bool, tf.uint8)
-        columns += tf.unstack(tf.where(index), len(index.shape), 1) if is_mask and index is not None else [index]
+        columns += (
+            tf.unstack(tf.where(index), len(index.shape), 1) if is_mask and index is not None else [index]
+        )
     found = {axis: tf.cast(column, tf.int64) for axis, column in enumerate(columns) if column is not None}
     zeros = reduce(tf.add, map(tf.zeros_like, found.values()))
     places = tf.stack(

@@ -22,7 +22,7 @@ from polytrain.nn.graph import (
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import devices, precision, variables
-from polytrain_tf.layers import Pass
+from polytrain_tf.step.forward_pass import ForwardPass
 from polytrain_tf.translation import arithmetic, creation, indexing, layers, reductions, reshaping, spatial  # noqa: F401
 from polytrain_tf.translation.table import OPERATORS, current, laid_out
 from polytrain_tf.translation.values import Value, plain
@@ -35,14 +35,14 @@ def _item(results: Sequence[Any], at: int) -> Any:
     return results[at]() if callable(results[at]) else results[at]
 
 
-class Runner:
+class GraphRunner:
     """Calls torch's functions of one model on TensorFlow's tensors. `weights` are its variables, by name."""
 
     def __init__(
         self,
         capturer: Capturer,
         weights: Mapping[str, Any],
-        pass_: Pass,
+        pass_: ForwardPass,
         on_accelerator: bool,
         synchronised: Collection[str] = (),
     ) -> None:
@@ -73,7 +73,9 @@ def _run(graph: Graph, weights: Mapping[str, Any], inputs: Sequence[tf.Tensor]) 
         key: Value(tf.convert_to_tensor(weights[name]), _order(weights[name]))
         for key, name in graph.weights.items()
     }
-    values |= {key: Value(tf.convert_to_tensor(tensor)) for key, tensor in zip(graph.inputs, inputs, strict=True)}
+    values |= {
+        key: Value(tf.convert_to_tensor(tensor)) for key, tensor in zip(graph.inputs, inputs, strict=True)
+    }
     # What follows from constants and whole numbers alone, such as a rotary table, stays in full precision.
     learned = {key for key, value in values.items() if value.dtype.is_floating}
     for key, array in graph.constants.items():
@@ -128,7 +130,7 @@ def observe(
     device: str = devices.CPU,
     on_accelerator: bool = False,
 ) -> Observed:
-    current.pass_, current.on_accelerator, current.is_checking = Pass(), on_accelerator, True
+    current.pass_, current.on_accelerator, current.is_checking = ForwardPass(), on_accelerator, True
     used = {*graph.weights.values(), *differentiated} & weights.keys()
     with tf.device(device), precision.autocast(None), devices.without_tf32():
         tensors = {name: tf.constant(weights[name]) for name in used}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from polytrain import backends
 from polytrain.data.loading.sample_weights import split
@@ -33,15 +32,15 @@ def is_portable(loss: Loss | None) -> bool:
 def scores_portably(program: Program) -> bool:
     metrics = program.metrics.values()
     return is_portable(program.loss) and all(
-        type(metric).__module__.startswith("polytrain.metrics.") and not isinstance(metric, Mean) for metric in metrics
+        type(metric).__module__.startswith("polytrain.metrics.") and not isinstance(metric, Mean)
+        for metric in metrics
     )
 
 
 def capturer_of(loss: Loss | None, always: bool) -> Capturer | None:
     """Beside a portable model: for a loss with parts of another framework, or with `always`, for any but polytrain's."""
     parts = [] if is_portable(loss) else [part for _, part, _ in reachable(loss)]
-    able: list[Any] = [backend for backend in backends.imported() if parts and hasattr(backend, "loss_capturer")]
-    return next(filter(None, (backend.loss_capturer(parts, always) for backend in able)), None)
+    return backends.ask(lambda backend: backend.loss_capturer(parts, always)) if parts else None
 
 
 class TranslatedLoss(Loss):
@@ -55,8 +54,8 @@ class TranslatedLoss(Loss):
     def weights(self, targets: Tree) -> Weights:
         return self._run("weights", self._loss.weights, targets)
 
-    def _masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
-        return self._run("masked weights", self._loss._masked_weights, outputs, targets, sample_weight)
+    def masked_weights(self, outputs: Tree, targets: Tree, sample_weight: Tree) -> Weights:
+        return self._run("masked weights", self._loss.masked_weights, outputs, targets, sample_weight)
 
     def verify(self, outputs: Tree, targets: Tree, device: str) -> None:
         arguments, count = (outputs, *split(targets)), sum(map(is_tensor, tree.leaves(outputs)))

@@ -18,7 +18,7 @@ from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
 from polytrain.utils.tree import Tree, Whole
 from polytrain_tf import devices, variables
-from polytrain_tf.layers import Pass
+from polytrain_tf.step.forward_pass import ForwardPass
 from polytrain_tf.translation import interpreter
 from polytrain_tf.translation.observer import Observer
 
@@ -29,13 +29,13 @@ class Translated(Built):
     def __init__(self, source: NativeModel) -> None:
         super().__init__({"": source.root})
         self.source = source
-        self._is_lent = True
+        self._source_is_current = True
         """Whether the user's object holds the latest weights, and so may have changed them."""
         self._was_read, self._captures = True, 0
         self._checksums: dict[str, int] = {}
         """Of the weights in the user's object, when the variables last equalled them."""
 
-    def place(self, program: Program, current_pass: Pass, device: str) -> None:
+    def place(self, program: Program, current_pass: ForwardPass, device: str) -> None:
         """Inside the strategy's scope. It is called again when the model's structure has changed."""
         if program.step is not None:
             raise PolytrainError(
@@ -67,7 +67,7 @@ class Translated(Built):
                     value, name, trainable=not program.entries[name].is_buffer, kernel=name in kernels
                 )
             self.tensors.update(dict.fromkeys((name, *program.entries[name].aliases), variable))
-        self.run_function = interpreter.Runner(
+        self.run_function = interpreter.GraphRunner(
             self.capturer, self.tensors, current_pass, devices.is_accelerator(device), source.synchronised()
         )
         self._observer = Observer(device)
@@ -77,28 +77,32 @@ class Translated(Built):
 
     def lend(self) -> None:
         """Bring the user's object up to date."""
-        if not self._is_lent:
+        if not self._source_is_current:
             self.host.set_weights(variables.read(self.tensors))
             self._checksums = _checksums(self.capturer.weights())
-        self._is_lent, self._was_read = True, False
+        self._source_is_current, self._was_read = True, False
 
     def follow(self, always: bool = True) -> None:
-        """Take over what the user may have done to their object since it was lent."""
-        if self._is_lent and (always or (self.source.is_watched and not self._was_read)):
+        """Take over what the user may have done to their object since it was last brought up to date."""
+        if self._source_is_current and (always or (self.source.is_watched and not self._was_read)):
             before, self._checksums = self._checksums, _checksums(weights := self.capturer.weights())
-            changed = {name: weight for name, weight in weights.items() if self._checksums[name] != before.get(name)}
+            changed = {
+                name: weight for name, weight in weights.items() if self._checksums[name] != before.get(name)
+            }
             variables.write(self.tensors, changed)
             self._was_read = True
 
     def before_step(self) -> None:
         self.follow(self.source.is_watched)
-        self._is_lent = False
+        self._source_is_current = False
 
     def set_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
         variables.write(self.tensors, arrays)
-        if self._is_lent:
+        if self._source_is_current:
             self.host.set_weights(arrays)
-            self._checksums = {name: checksum for name, checksum in self._checksums.items() if name not in arrays}
+            self._checksums = {
+                name: checksum for name, checksum in self._checksums.items() if name not in arrays
+            }
 
     def set_mode(self, training: bool, phase: str | None) -> None:
         self.training, self.phase, self.mode = training, phase, (training, phase)

@@ -126,11 +126,16 @@ def _pad(x: Value, widths: Sequence[Size], value: Any) -> Value:
     for at in range(len(widths) // 2):
         before, after = widths[2 * at : 2 * at + 2]
         is_open = tf.is_tensor(before) or tf.is_tensor(after)
-        cut = [tf.maximum(typed(-padding, tf.int64), 0) if is_open else max(-padding, 0) for padding in (before, after)]
+        cut = [
+            tf.maximum(typed(-padding, tf.int64), 0) if is_open else max(-padding, 0)
+            for padding in (before, after)
+        ]
         if is_open or any(cut):
             x = _slice(x, -1 - at, cut[0], x.size(-1 - at) - cut[1], 1)
         pairs[x.axis(-1 - at)] = [before + cut[0], after + cut[1]]
-    padded = [axis for axis, pair in enumerate(pairs) if any(tf.is_tensor(padding) or padding for padding in pair)]
+    padded = [
+        axis for axis, pair in enumerate(pairs) if any(tf.is_tensor(padding) or padding for padding in pair)
+    ]
     # The kernel takes six axes at most, which it finds by joining those that are not padded.
     paddings = tf.stack([as_shape(pair) for pair in pairs]) if padded else None
     return x.like(tf.pad(x.stored, paddings, constant_values=typed(value, x.dtype))) if padded else x

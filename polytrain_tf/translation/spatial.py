@@ -69,7 +69,9 @@ def _on_images(function: Callable[..., Tensor], dims: int, x: Value, *options: A
 def _window(x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, rounds_up: bool) -> Any:
     """The pooling window, with the `extra` cells at each axis's end that a last window hangs over."""
     dims = len(x.shape) - 2
-    size, stride, padding, dilation = (_each(setting, dims) for setting in (size, stride or size, padding, dilation))
+    size, stride, padding, dilation = (
+        _each(setting, dims) for setting in (size, stride or size, padding, dilation)
+    )
     extra = [0] * dims
     for axis, side in enumerate(known(*x.shape[1:-1]) if rounds_up else ()):
         span = dilation[axis] * (size[axis] - 1) + 1

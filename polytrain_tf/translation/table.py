@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from polytrain.nn.graph import CHECK_QUANTILE, Node
 from polytrain_tf import precision
-from polytrain_tf.layers import Pass
+from polytrain_tf.step.forward_pass import ForwardPass
 from polytrain_tf.translation.values import Value, as_shape, plain, typed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,7 +19,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 
 class _Current(threading.local):
     node: Node
-    pass_: Pass
+    pass_: ForwardPass
     on_accelerator: bool
     is_checking: bool
     synchronised: Callable[[str], bool]

@@ -48,7 +48,9 @@ class Value:
     def without(self, dims: Sequence[int], stored: tf.Tensor) -> "Value":
         """A value that lacks `dims`, and has the other axes in the same order."""
         gone = {dim % self.rank for dim in dims}
-        return Value(stored, [dim - sum(removed < dim for removed in gone) for dim in self.order if dim not in gone])
+        return Value(
+            stored, [dim - sum(removed < dim for removed in gone) for dim in self.order if dim not in gone]
+        )
 
     def with_rank(self, rank: int) -> "Value":
         """With leading axes of size 1, as broadcasting adds them."""

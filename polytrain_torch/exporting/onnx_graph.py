@@ -33,7 +33,9 @@ class _Graph:
         return self.constant(np.array(values, np.int64))
 
     def _row(self, *scalars: str) -> str:
-        return self.node("Concat", *(self.node("Reshape", scalar, self._ints(-1)) for scalar in scalars), axis=0)
+        return self.node(
+            "Concat", *(self.node("Reshape", scalar, self._ints(-1)) for scalar in scalars), axis=0
+        )
 
     def apply(self, operation: str, *inputs: str, **options: Any) -> str:
         x, *others = inputs

@@ -3,14 +3,14 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from polytrain.backends import ExportRunner
 from polytrain.errors import PolytrainError
 from polytrain.export.pipeline import Pipeline
 from polytrain.export.writing import FACTS_KEY
@@ -28,9 +28,6 @@ class _Flat(torch.nn.Module):
 
     def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return tree.leaves(self.network(tree.with_leaves(self._form, inputs)))
-
-
-Runner = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
 
 
 def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any], pipeline: Pipeline | None) -> None:
@@ -68,7 +65,7 @@ def write(model: Built, example: Tree, path: Path, facts: Mapping[str, Any], pip
     return onnx.save(whole, path)
 
 
-def opened(path: Path) -> Runner:
+def opened(path: Path) -> ExportRunner:
     try:
         import onnxruntime
     except ImportError:
@@ -83,7 +80,7 @@ def opened(path: Path) -> Runner:
     return _running(session, inputs, outputs)
 
 
-def _by_reference(path: Path) -> Runner:
+def _by_reference(path: Path) -> ExportRunner:
     """ONNX's own evaluator is slow, and has what onnxruntime lacks, such as convolutions in float64."""
     import onnx
     from onnx.reference import ReferenceEvaluator
@@ -92,7 +89,7 @@ def _by_reference(path: Path) -> Runner:
     return _running(evaluator, evaluator.input_names, evaluator.output_names)
 
 
-def _running(session: Any, inputs: list[str], outputs: list[str]) -> Runner:
+def _running(session: Any, inputs: list[str], outputs: list[str]) -> ExportRunner:
     return lambda given: dict(
         zip(outputs, session.run(None, {name: given[name] for name in inputs}), strict=True)
     )

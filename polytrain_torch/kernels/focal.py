@@ -32,7 +32,9 @@ def _each(
     """absent × function(x) for each logit, but present × function(-x) for the label's."""
     column = labels.clamp(min=0)
     each, labelled = function(x) * absent, x.gather(-1, column)
-    return each.scatter_(-1, column, torch.where(labels >= 0, function(-labelled) * present, function(labelled) * absent))
+    return each.scatter_(
+        -1, column, torch.where(labels >= 0, function(-labelled) * present, function(labelled) * absent)
+    )
 
 
 def _parts(logits: Tensor, *others: Tensor) -> Any:
@@ -80,7 +82,9 @@ def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float, weigh
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and weights is None and _fits_apex(logits) and (kernel := _apex_kernel()):
         one, rows = logits.new_ones(1), zip(logits.unbind(), labels.contiguous().unbind(), strict=True)
-        return torch.stack([kernel(x, labels, one, x.shape[-1], alpha, gamma).reshape(()) for x, labels in rows])
+        return torch.stack(
+            [kernel(x, labels, one, x.shape[-1], alpha, gamma).reshape(()) for x, labels in rows]
+        )
     labels = labels[..., None]
     absent = (labels >= -1).to(logits.dtype) * (1 - alpha)
     present = torch.full_like(absent, alpha) if weights is None else alpha * weights[..., None]

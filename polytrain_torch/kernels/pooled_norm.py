@@ -12,14 +12,14 @@ from torch.overrides import TorchFunctionMode
 from polytrain.nn import statistics
 from polytrain_torch import arrays
 
-Pool = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+PooledMoments = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 """Gives the mean, the biased variance and the unbiased one of a channels-last tensor, over all replicas."""
 
 
 class PooledNorm(TorchFunctionMode):
     """It replaces the function, as timm's norm layers have `forward` methods of their own."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: PooledMoments) -> None:
         super().__init__()
         self._pool = pool
 

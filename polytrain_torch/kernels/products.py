@@ -47,7 +47,9 @@ class _Product(torch.autograd.Function):
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    is_dense = (
+        type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    )
     return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
 
 
@@ -89,11 +91,17 @@ def _forward(layer: torch.nn.Linear, input: Tensor) -> Tensor:
 
 def _plain_layers(model: torch.nn.Module) -> list[Any]:
     found = model.modules()
-    return [layer for layer in found if type(layer).forward is torch.nn.Linear.forward and "forward" not in vars(layer)]
+    return [
+        layer
+        for layer in found
+        if type(layer).forward is torch.nn.Linear.forward and "forward" not in vars(layer)
+    ]
 
 
 def has_wide_layers(model: torch.nn.Module) -> bool:
-    return any(min(layer.in_features, layer.out_features) >= 4 * _SHORTEST_SIDE for layer in _plain_layers(model))
+    return any(
+        min(layer.in_features, layer.out_features) >= 4 * _SHORTEST_SIDE for layer in _plain_layers(model)
+    )
 
 
 @contextmanager

@@ -35,7 +35,9 @@ class _Transforms(NamedTuple):
             return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
         along_an_axis = np.linalg.inv(powers(len(points) + 1)).T, powers(len(points) - 1), powers(3)
-        return _Transforms(*(torch.from_numpy(np.kron(matrix, matrix).astype(np.float32)) for matrix in along_an_axis))
+        return _Transforms(
+            *(torch.from_numpy(np.kron(matrix, matrix).astype(np.float32)) for matrix in along_an_axis)
+        )
 
 
 _BY_TILE_SIDE = {4: _Transforms.at(0, 1, -1, 0.5, -2), 2: _Transforms.at(0, 1, -1)}
@@ -75,7 +77,7 @@ def _input_gradient(weight: Tensor, gradient: Tensor, side: int) -> Tensor:
     return rows.reshape(images, -1, columns * side, channels)[:, :height, :width].movedim(-1, 1)
 
 
-class Convolution(torch.autograd.Function):
+class WinogradConvolution(torch.autograd.Function):
     """Of channels-first images, with a stride and a padding of 1."""
 
     generate_vmap_rule = True

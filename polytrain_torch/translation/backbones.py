@@ -97,7 +97,11 @@ class Features(torch.nn.Module):
         elif parts > 1:
             last = self.eval()(self._example())[min(parts - 2, len(self.channels) - 1)]
             gradients = torch.autograd.grad(last.sum(), parameters, allow_unused=True)
-            frozen = [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+            frozen = [
+                parameter
+                for parameter, gradient in zip(parameters, gradients, strict=True)
+                if gradient is not None
+            ]
         else:
             frozen = next(filter(None, (list(child.parameters()) for child in self.model.children()))) * (
                 parts == 1

@@ -85,7 +85,8 @@ class Capturer:
 
     def weights(self) -> dict[str, np.ndarray]:
         return {
-            name: arrays.for_numpy(weight.detach()).numpy(force=True) for name, weight in self._read_weights().items()
+            name: arrays.for_numpy(weight.detach()).numpy(force=True)
+            for name, weight in self._read_weights().items()
         }
 
     def graph(
@@ -94,7 +95,9 @@ class Capturer:
         specs = [leaf for leaf in tree.leaves(arguments) if type(leaf) is Spec]
         shapes = [spec.shape for spec in specs]
         form = repr(
-            tree.map_leaves(lambda leaf: (leaf.dtype, len(leaf.shape)) if type(leaf) is Spec else leaf, arguments)
+            tree.map_leaves(
+                lambda leaf: (leaf.dtype, len(leaf.shape)) if type(leaf) is Spec else leaf, arguments
+            )
         )
         key = key, form, self.settings(), tuple(parameter.dtype for parameter in self._holder.parameters())
         earlier = self._captured[key] = self._captured.pop(key, [])
@@ -190,7 +193,8 @@ class Capturer:
 
     def _refusal(self, error: Exception) -> Untranslatable:
         paths = {
-            id(module): plain_name(f"{path}.".partition(".")[2])[:-1] for path, module in self._holder.named_modules()
+            id(module): plain_name(f"{path}.".partition(".")[2])[:-1]
+            for path, module in self._holder.named_modules()
         }
         module = line = ""
         for frame, number in traceback.walk_tb(error.__traceback__):
@@ -219,7 +223,8 @@ class Capturer:
             (attribute, copy.copy(attribute))
             for module in self._holder.modules()
             for key, attribute in vars(module).items()
-            if type(attribute) is list or (type(attribute) is dict and key not in ("_parameters", "_buffers", "_modules"))
+            if type(attribute) is list
+            or (type(attribute) is dict and key not in ("_parameters", "_buffers", "_modules"))
         ]
         try:
             yield
@@ -301,7 +306,9 @@ def _open_axes(shapes: Sequence[Shape], example: list[list[int]], earlier: list[
             axis
             for axis, size in enumerate(sizes)
             if size > 1
-            and (not axis or shape[axis] is None or any(capture.shapes[at][axis] != size for capture in earlier))
+            and (
+                not axis or shape[axis] is None or any(capture.shapes[at][axis] != size for capture in earlier)
+            )
         ]
         for at, (shape, sizes) in enumerate(zip(shapes, example, strict=True))
     ]

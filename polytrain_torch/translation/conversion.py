@@ -51,7 +51,9 @@ def decomposed(program: ExportedProgram, known: Collection[str]) -> ExportedProg
     for _ in range(3):
         program = program.run_decompositions(dict(table))
         unknown = {node.target for node in _needed(program) if not _listed(node.target, known)}
-        if not (more := {target: decomposition_table[target] for target in unknown & decomposition_table.keys()}):
+        if not (
+            more := {target: decomposition_table[target] for target in unknown & decomposition_table.keys()}
+        ):
             break
         table |= more
     return program
@@ -87,7 +89,9 @@ def to_graph(
     weights = {key: name for key, tensor in stored.items() if (name := name_of(tensor))}
     constants = {key: tensor for key, tensor in stored.items() if key not in weights}
     nodes = [_node(node, known) for node in _needed(program) if not _folds(node, constants)]
-    read = {leaf.name for leaf in tree.leaves([results, [node.arguments for node in nodes]]) if type(leaf) is Ref}
+    read = {
+        leaf.name for leaf in tree.leaves([results, [node.arguments for node in nodes]]) if type(leaf) is Ref
+    }
     graph = Graph(
         [spec.arg.name for spec in signature.input_specs if spec.kind.name == "USER_INPUT"],
         {key: name for key, name in weights.items() if key in read},

@@ -56,7 +56,9 @@ def observe(
     """`arguments` are tensors of the caller's own, and the caller puts the buffers back."""
     leaves = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor)]
     sources = {
-        str(at): leaf.requires_grad_() for at, leaf in enumerate(leaves[: inputs or 0]) if leaf.is_floating_point()
+        str(at): leaf.requires_grad_()
+        for at, leaf in enumerate(leaves[: inputs or 0])
+        if leaf.is_floating_point()
     }
     weights = read_weights()
     sources |= {name: weight for name, weight in weights.items() if weight.requires_grad and inputs is not None}
@@ -68,10 +70,14 @@ def observe(
         )
         outputs = [leaf for leaf in tree.leaves(result) if isinstance(leaf, Tensor)]
         scalars = [
-            (output * torch.tensor(cotangent(output.shape)).to(output)).sum() for output in outputs if output.requires_grad
+            (output * torch.tensor(cotangent(output.shape)).to(output)).sum()
+            for output in outputs
+            if output.requires_grad
         ]
         changes = {
-            name: arrays.to_host(weight) for name, weight in read_weights().items() if _checksum(weight) != before[name]
+            name: arrays.to_host(weight)
+            for name, weight in read_weights().items()
+            if _checksum(weight) != before[name]
         }
         gradients = _gradients(scalars, sources) if scalars and sources else {}
     return Observed(list(map(arrays.to_host, outputs)), changes, gradients, by_module)
@@ -90,7 +96,9 @@ def _gradients(scalars: list[Tensor], sources: Mapping[str, Tensor]) -> dict[str
             leaf.grad = None
         torch.autograd.backward(scalars)
         return {
-            name: (torch.zeros_like(source) if source.grad is None else source.grad.to_dense()).numpy(force=True)
+            name: (torch.zeros_like(source) if source.grad is None else source.grad.to_dense()).numpy(
+                force=True
+            )
             for name, source in sources.items()
         }
     finally:
@@ -135,7 +143,9 @@ def kept(holder: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[Non
         if id(buffer) in saved
     ]
     is_small = sum(weight.nbytes for weight in weights.values()) <= _MOST_COPIED_BYTES
-    copies = [(weight, weight.detach().clone()) for weight in weights.values() if is_small or not weight.requires_grad]
+    copies = [
+        (weight, weight.detach().clone()) for weight in weights.values() if is_small or not weight.requires_grad
+    ]
     try:
         yield
     finally:

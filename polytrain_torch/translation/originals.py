@@ -12,7 +12,7 @@ from torch import Tensor
 from polytrain import backends
 from polytrain.data.loading.batch import to_array
 from polytrain.native.calling import Caller
-from polytrain.nn.graph import Stored, specs_of
+from polytrain.nn.graph import OriginalWeight, specs_of
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch import arrays
@@ -34,11 +34,11 @@ class Original:
         if example is not None and not self._model.is_built:
             self._model.build(example)
         kernels = self._model.kernels()
-        found: dict[int, Stored] = {}
+        found: dict[int, OriginalWeight] = {}
         self._tensors = {
             name: found.setdefault(
                 id(tensor),
-                Stored(
+                OriginalWeight(
                     partial(arrays.to_host, tensor),
                     not isinstance(tensor, torch.nn.Parameter),
                     tensor.requires_grad,
@@ -48,7 +48,7 @@ class Original:
             for name, tensor in self._model.current_tensors().items()
         }
         if example is not None:
-            known = [backend.interpreter().OPERATORS for backend in backends.imported() if hasattr(backend, "interpreter")]
+            known = [backend.operators() for backend in backends.imported() if backend.INTERPRETS]
             arguments = (
                 ((), example)
                 if isinstance(example, dict)
@@ -59,7 +59,7 @@ class Original:
                 "forward" if known else "example", self.function(dtype), specs, known[0] if known else None
             )
 
-    def tensors(self) -> Mapping[str, Stored]:
+    def tensors(self) -> Mapping[str, OriginalWeight]:
         return self._tensors
 
     def synchronised(self) -> Sequence[str]:

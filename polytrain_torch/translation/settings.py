@@ -70,9 +70,16 @@ def _slots_of(value: Any) -> Iterator[tuple[Any, Any, str]]:
 
 
 def _globals_of(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _globals_of(constant)]
+    inner = [
+        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _globals_of(constant)
+    ]
     return sorted(
-        {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"} | set(inner)
+        {
+            instruction.argval
+            for instruction in dis.get_instructions(code)
+            if instruction.opname == "LOAD_GLOBAL"
+        }
+        | set(inner)
     )
 
 

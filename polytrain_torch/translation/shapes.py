@@ -27,7 +27,9 @@ class Conditions:
             environment = symbolic[0].node.shape_env
             deferred = [check for each in environment.deferred_runtime_asserts.values() for check in each]
             self._guards = list({environment.replace(guard.expr) for guard in (*environment.guards, *deferred)})
-            self._ranges = {symbol: (limits.lower, limits.upper) for symbol, limits in environment.var_to_range.items()}
+            self._ranges = {
+                symbol: (limits.lower, limits.upper) for symbol, limits in environment.var_to_range.items()
+            }
 
     def limits_for(self, shapes: Sequence[Shape]) -> list[tuple[int, int, int]] | None:
         """None unless the program holds for these shapes. Else the largest size of each open axis that has one."""
@@ -36,13 +38,22 @@ class Conditions:
             for number, (shape, sizes) in enumerate(zip(shapes, self._sizes, strict=True))
             for axis, (size, expected) in enumerate(zip(shape, sizes, strict=True))
         ]
-        bound = {symbol: size for *_, size, symbol in axes if isinstance(symbol, sympy.Symbol) and size is not None}
-        free = {symbol: (number, axis) for number, axis, size, symbol in axes if size is None and symbol not in bound}
+        bound = {
+            symbol: size for *_, size, symbol in axes if isinstance(symbol, sympy.Symbol) and size is not None
+        }
+        free = {
+            symbol: (number, axis)
+            for number, axis, size, symbol in axes
+            if size is None and symbol not in bound
+        }
         if not all(isinstance(symbol, sympy.Symbol) and self._ranges[symbol][0] <= 2 for symbol in free):
             return None
         if any(size is not None and _value(expression, bound) != size for *_, size, expression in axes):
             return None
-        if any(not max(self._ranges[symbol][0], 2) <= size <= self._ranges[symbol][1] for symbol, size in bound.items()):
+        if any(
+            not max(self._ranges[symbol][0], 2) <= size <= self._ranges[symbol][1]
+            for symbol, size in bound.items()
+        ):
             return None
         # A condition on a size that depends on the data is the model's own assertion.
         guards = [_value(guard, bound) for guard in self._guards if guard.free_symbols <= {*bound, *free}]

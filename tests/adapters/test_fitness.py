@@ -72,8 +72,8 @@ def test_tensorflow_joins_steps_up_to_where_a_hook_is_due():
             optimizer=optim.Adam(changing_lr()),
             hooks=[look := Look()],
         )
-        joined, look.seen = trainer.strategy._queue, {}
-        joined._call.__class__ = Counted
+        joined, look.seen = trainer.strategy._step.queue, {}
+        joined.call.__class__ = Counted
         history = trainer.fit(images(44), steps=20, batch_size=4, log_every=10).history
         results.append(
             trainer.weights()

@@ -51,7 +51,12 @@ def test_values_and_two_derivatives(calls, layout, shape, outputs):
         y = linear(*map(LAYOUTS[layout], inputs)).mul_(0.1)
         of_sum = torch.autograd.grad(y.sum(), inputs, retain_graph=True)
         first = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
-        return y, *of_sum, *first, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+        return (
+            y,
+            *of_sum,
+            *first,
+            *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs),
+        )
 
     found = derivatives(products.linear, torch.float32)
     for pair in zip(found, derivatives(torch.nn.functional.linear, torch.float64), strict=True):

@@ -27,7 +27,7 @@ def test_first_and_second_derivatives(monkeypatch, side, shape):
         first = torch.autograd.grad(convolve(*inputs).mul_(0.1).square().sum(), inputs, create_graph=True)
         return *first, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
 
-    found = derivatives(lambda *inputs: winograd.Convolution.apply(*inputs, side), torch.float32)
+    found = derivatives(lambda *inputs: winograd.WinogradConvolution.apply(*inputs, side), torch.float32)
     expected = derivatives(lambda *inputs: torch.conv2d(*inputs, padding=1), torch.float64)
     for pair in zip(found, expected, strict=True):
         assert_near(*pair)

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 
 def run_onnx(path, inputs):
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
-    outputs = dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
+    outputs = dict(
+        zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True)
+    )
     return outputs, json.loads(session.get_modelmeta().custom_metadata_map["polytrain"])
 
 
@@ -61,7 +63,7 @@ def test_run_of_either_backend_exports_to_the_others_format(
         "model",
         *(["--size", 40, 56] if name == "segmentation" else []),
     )
-    shown = recipe.example((40, 56) if name == "segmentation" else None)
+    shown = recipe.predictor.example((40, 56) if name == "segmentation" else None)
     inputs = (
         np.random.default_rng(0)
         .uniform(0, 255 if shown.dtype == np.uint8 else 1, (3, *shown.shape))
@@ -74,7 +76,8 @@ def test_run_of_either_backend_exports_to_the_others_format(
         # Candidates of nearly equal score may change places.
         assert expected["boxes"].max() > 10
         found, expected = (
-            outputs | {key: np.sort(outputs[key], 1) / 10 for key in ("boxes", "labels")} for outputs in (found, expected)
+            outputs | {key: np.sort(outputs[key], 1) / 10 for key in ("boxes", "labels")}
+            for outputs in (found, expected)
         )
     assert_close(found, expected, 1e-4)
     assert facts["classes"] == recipe.classes and facts["preprocessing"]

@@ -21,7 +21,11 @@ def loaded(model, backend, **options):
     trainer = Trainer(model, backend=backend, progress=False, **options)
     rng = np.random.default_rng(1)
     trainer.load(
-        {name: rng.uniform(0.2, 1, weight.shape) * weight for name, weight in trainer.weights().items() if weight.ndim}
+        {
+            name: rng.uniform(0.2, 1, weight.shape) * weight
+            for name, weight in trainer.weights().items()
+            if weight.ndim
+        }
         | {"1.running_mean": rng.normal(size=8), "1.bias": rng.normal(size=8)},
         strict=False,
     )
@@ -30,9 +34,15 @@ def loaded(model, backend, **options):
 
 def by_hand(torch, weights, images):
     tensors, functional = {name: torch.tensor(value) for name, value in weights.items()}, torch.nn.functional
-    x = functional.conv2d(torch.tensor(images).movedim(-1, 1), tensors["0.weight"], tensors["0.bias"], padding=1)
-    x = functional.batch_norm(x, tensors["1.running_mean"], tensors["1.running_var"], tensors["1.weight"], tensors["1.bias"])
-    return functional.gelu(functional.linear(x.relu().movedim(1, -1), tensors["3.weight"], tensors["3.bias"])).numpy()
+    x = functional.conv2d(
+        torch.tensor(images).movedim(-1, 1), tensors["0.weight"], tensors["0.bias"], padding=1
+    )
+    x = functional.batch_norm(
+        x, tensors["1.running_mean"], tensors["1.running_var"], tensors["1.weight"], tensors["1.bias"]
+    )
+    return functional.gelu(
+        functional.linear(x.relu().movedim(1, -1), tensors["3.weight"], tensors["3.bias"])
+    ).numpy()
 
 
 def test_prediction_folds_batch_norm_and_follows_new_weights(backend, torch, monkeypatch):
@@ -106,7 +116,7 @@ def test_on_tensorflow_activations_stay_in_half_precision_between_layers(precisi
         progress=False,
     )
     assert np.isfinite(trainer.fit((IMAGES[:, :10, :10], np.arange(2)), steps=1).metrics["train/loss"])
-    [(graph, _)] = trainer._strategy._advance._traces.values()
+    [(graph, _)] = trainer._strategy._step.advance._traces.values()
     casts = [
         operation.outputs[0]
         for operation in graph.graph.get_operations()

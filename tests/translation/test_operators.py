@@ -11,7 +11,7 @@ from polytrain.nn.graph import Spec, Untranslatable, specs_of
 from polytrain.nn.verifying import Comparison
 
 torch, tf = pytest.importorskip("torch"), pytest.importorskip("tensorflow")
-from polytrain_tf.layers import Pass  # noqa: E402
+from polytrain_tf.step.forward_pass import ForwardPass  # noqa: E402
 from polytrain_torch.translation import conversion  # noqa: E402
 from polytrain_torch.translation.capturing import Capturer  # noqa: E402
 from tests.translation.expressions import GROUPS  # noqa: E402
@@ -48,7 +48,9 @@ def test_values_and_gradients_are_torchs(group, is_last, dtype, tolerance):
 def test_the_expressions_use_the_whole_table():
     used = set()
     for compared in (comparison(group, True, "float64") for group in GROUPS):
-        graph = compared.capturer.graph(compared.key, compared.function, specs_of(compared.arguments), interpreter.OPERATORS)
+        graph = compared.capturer.graph(
+            compared.key, compared.function, specs_of(compared.arguments), interpreter.OPERATORS
+        )
         used |= {interpreter.OPERATORS[node.operator] for node in graph.nodes}
     unused = {name for name, rule in interpreter.OPERATORS.items() if rule not in used}
     # Recurrent layers have tests of their own, and the rest is arithmetic on sizes.
@@ -57,10 +59,19 @@ def test_the_expressions_use_the_whole_table():
 
 def test_all_of_core_aten_is_in_the_table_or_is_decomposed():
     packets = [getattr(torch.ops.aten, name) for name in dir(torch.ops.aten) if not name.startswith("__")]
-    every = [getattr(packet, name) for packet in packets if hasattr(packet, "overloads") for name in packet.overloads()]
-    core = [overload for overload in every if torch.Tag.core in overload.tags and not overload._schema.is_mutable]
+    every = [
+        getattr(packet, name)
+        for packet in packets
+        if hasattr(packet, "overloads")
+        for name in packet.overloads()
+    ]
+    core = [
+        overload for overload in every if torch.Tag.core in overload.tags and not overload._schema.is_mutable
+    ]
     assert len(core) > 150
-    lacking = {overload.name() for overload in core if not conversion.can_translate(overload, interpreter.OPERATORS)}
+    lacking = {
+        overload.name() for overload in core if not conversion.can_translate(overload, interpreter.OPERATORS)
+    }
     # TensorFlow differentiates by itself, and has no strides to ask for.
     assert {name for name in lacking if "backward" not in name and "::sym_" not in name} == set()
 
@@ -80,7 +91,7 @@ def test_one_graph_serves_any_rows_and_length_and_a_convolutional_network_has_on
         y = model(x)
         return torch.cat([y * y.mean((2, 3), True).sigmoid(), y], 1).mean((2, 3)) * x.shape[0]
 
-    run = interpreter.Runner(Capturer([model], dict), {}, Pass(), False)
+    run = interpreter.GraphRunner(Capturer([model], dict), {}, ForwardPass(), False)
     run("function", function, tf.zeros((2, 3, 8, 8)))
     traced = tf.function(
         lambda x: run("function", function, x), [tf.TensorSpec((None, 3, 8, 8))], autograph=False
@@ -88,5 +99,11 @@ def test_one_graph_serves_any_rows_and_length_and_a_convolutional_network_has_on
     for rows in (1, 5):
         x = torch.randn(rows, 3, 8, 8)
         np.testing.assert_allclose(traced(x.numpy()), function(x).detach(), atol=1e-5)
-    moved = [operation for operation in traced.get_concrete_function().graph.get_operations() if operation.type == "Transpose"]
-    assert [transpose.inputs[0].op.type for transpose in moved if transpose.inputs[0].op.type != "Const"] == ["Placeholder"]
+    moved = [
+        operation
+        for operation in traced.get_concrete_function().graph.get_operations()
+        if operation.type == "Transpose"
+    ]
+    assert [transpose.inputs[0].op.type for transpose in moved if transpose.inputs[0].op.type != "Const"] == [
+        "Placeholder"
+    ]

@@ -130,7 +130,9 @@ def test_a_frozen_stage_keeps_its_weights_and_statistics():
     )
     before, images = trainer.weights(), np.random.default_rng(0).normal(size=(2, 32, 32, 3))
     trainer.fit((images, images), steps=1)
-    changed = {name.split(".")[1] for name, weight in trainer.weights().items() if (weight != before[name]).any()}
+    changed = {
+        name.split(".")[1] for name, weight in trainer.weights().items() if (weight != before[name]).any()
+    }
     assert changed == {"layer3"}
 
 
