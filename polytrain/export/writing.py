@@ -112,7 +112,7 @@ class Export:
         expected, again = (
             _named(runner.predict_step([copy.deepcopy(example)], self.phase)[0], "output") for _ in range(2)
         )
-        is_half = runner.program.precision.half_type is not None
+        is_half = runner is self.strategy and self.program.precision.half_type is not None
         return checking.difference(
             run(_named(example, "input")), expected, again, self.unstable_outputs, is_half
         )

@@ -149,10 +149,10 @@ def kept(holder: torch.nn.Module, weights: Mapping[str, Tensor]) -> Iterator[Non
     try:
         yield
     finally:
-        for buffers, key, own in slots:
-            buffers[key] = own
-        for own, values in copies:
-            arrays.fill(own.detach(), values)
+        for buffers, key, original in slots:
+            buffers[key] = original
+        for original, values in copies:
+            arrays.fill(original.detach(), values)
 
 
 @contextmanager

@@ -188,7 +188,7 @@ class Projection(losses.Loss):
         return {"projection": ops.sum(outputs * targets[0])}
 
 
-def compare(backend, precision, shape, function, oracle, layer):
+def compare(backend, precision, shape, function, oracle, layer, as_graph=True):
     """`layer` holds the oracle's weights."""
 
     def check(found, expected, name):
@@ -200,6 +200,7 @@ def compare(backend, precision, shape, function, oracle, layer):
     rng, nothing = np.random.default_rng(0), np.zeros((1, 1))
     x = torch.tensor(rng.normal(size=shape), requires_grad=True)
     options = {"backend": backend, "precision": precision, "progress": False, "device": "cpu"}
+    options["compile"] = None if as_graph else False
     trainer = Trainer(
         Subject(x.detach().numpy(), function), loss=Projection(), optimizer=optim.SGD(1.0), **options
     )
@@ -217,6 +218,11 @@ def compare(backend, precision, shape, function, oracle, layer):
     found = trainer.weights()
     for name, tensor in tensors.items():
         check(found[name], tensor if tensor.grad is None else tensor - tensor.grad, name)
+
+
+def is_traced(precision, shape, shapes):
+    """Tracing costs more than the work, so each case is a graph once, in the type that TensorFlow optimizes."""
+    return precision == "fp32" and shape == shapes[-1]
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -237,14 +243,15 @@ def test_layer_equals_torchs(backend, precision, name, arguments, options, shape
             y = layer(x.movedim(-1, 1).contiguous())
             return y.movedim(1, -1)
 
-        compare(backend, precision, shape, getattr(nn, name)(*arguments, **options), oracle, layer)
+        subject = getattr(nn, name)(*arguments, **options)
+        compare(backend, precision, shape, subject, oracle, layer, is_traced(precision, shape, shapes))
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", OPS)
 def test_op_equals_torchs(backend, precision, name):
     for shape in IMAGES:
-        compare(backend, precision, shape, *OPS[name], torch.nn.Identity())
+        compare(backend, precision, shape, *OPS[name], torch.nn.Identity(), is_traced(precision, shape, IMAGES))
 
 
 @pytest.mark.parametrize("dropout", [0.0, 1e-12])
