@@ -16,7 +16,7 @@ from tests.support.processes import in_new_process
 
 
 def start_up(size, folder):
-    load_recipe("detection", {"data": {"size": [32, 32]}}).write_synthetic(
+    load_recipe("detection", {"data": {"size": [32, 32]}}).data.write_synthetic(
         folder := folder / str(size), 300 * size
     )
     return lambda: Training(load_recipe("detection", {"data": {"root": str(folder)}}))

@@ -102,7 +102,7 @@ def test_manual_has_the_keys_as_the_code_describes_them():
 def test_recipes_command_prints_the_defaults_under_the_descriptions_of_the_manual(cli, name):
     printed, recipe = cli("recipes", name).out, built_in(name)()
     defaults = flat({"recipe": name, **recipe.config.model_dump(mode="json")})
-    assert flat(yaml.safe_load(printed)) == defaults | dict.fromkeys(recipe._planned_keys, "auto")
+    assert flat(yaml.safe_load(printed)) == defaults | dict.fromkeys(recipe.planner.open_keys, "auto")
     manual = (REPOSITORY / "docs/reference/keys.md").read_text()
     commented = re.findall(r"((?:^ *# .*\n)+) *(\w+):", printed, re.MULTILINE)
     for key, (comment, last_part) in zip(all_keys(recipe.Config), commented, strict=True):

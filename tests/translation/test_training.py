@@ -132,6 +132,7 @@ def test_what_the_user_does_to_the_model_between_fits_and_in_hooks_is_followed()
     assert_close(ends("tf"), ends("torch"), 1e-10)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_constraints_replaced_buffers_checkpointing_and_annealed_values_are_as_on_torch():
     class Odd(nn.Module):
         def __init__(self):
