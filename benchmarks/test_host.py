@@ -29,12 +29,12 @@ def test_jpeg_batches(record, tmp_path):
         steps = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip(), *colour, v2.PILToTensor()])
         folder = torchvision.datasets.ImageFolder(tmp_path, steps)
         loader = torch.utils.data.DataLoader(folder, BATCH, True, num_workers=2, persistent_workers=True)
-        own = (
+        augmentation = (
             transforms.RandomResizedCrop(SIDE),
             transforms.HorizontalFlip(),
             transforms.ColorJitter(jitter, jitter, jitter),
         )
-        samples = data.Transformed(data.ClassFolders(tmp_path, val_share=0), transforms.Compose(*own))
+        samples = data.Transformed(data.ClassFolders(tmp_path, val_share=0), transforms.Compose(*augmentation))
         # Each side reads one epoch and then stops, so that neither works in the other's time.
         source = open_source(
             data.Loader(samples, workers=2), Reading("data", Layout(), 0, np.dtype("f4"), BATCH)

@@ -29,6 +29,6 @@ def rounds_of(model, backend, optimizer):
 @pytest.mark.parametrize("backend", backends.installed())
 def test_fused_kernel_beside_the_rule(record, backend, model, kind):
     rounds = partial(rounds_of, model, backend)
-    fused, by_rule = (rounds(own(1e-3, **OPTIONS[kind])) for own in (kind, unfused(kind)))
+    fused, by_rule = (rounds(rule(1e-3, **OPTIONS[kind])) for rule in (kind, unfused(kind)))
     comparison = interleave(fused, by_rule, MODELS[model][-1])
     record(f"{model} step with fused {kind.__name__}, {backend}", "the same by its rule", comparison, 1.0)

@@ -46,10 +46,10 @@ def _ddp():
     )
     ddp = tn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(ddp.parameters(), 1e-3, fused=True)
-    own = [array[trainer.strategy.rank :: 2].copy() for array in data]
+    share = [array[trainer.strategy.rank :: 2].copy() for array in data]
 
     def epoch():
-        for x, y in workloads.shuffled_batches(*own, BATCH // 2):
+        for x, y in workloads.shuffled_batches(*share, BATCH // 2):
             optimizer.zero_grad()
             tn.functional.cross_entropy(
                 ddp(torch.from_numpy(x).permute(0, 3, 1, 2)), torch.from_numpy(y)

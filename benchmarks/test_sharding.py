@@ -70,7 +70,7 @@ def _steps():
     for unit in (*model.layers, model):
         fully_shard(unit, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    x, y = (torch.from_numpy(own[trainer.strategy.rank :: PROCESSES].copy()) for own in _tokens())
+    x, y = (torch.from_numpy(array[trainer.strategy.rank :: PROCESSES].copy()) for array in _tokens())
 
     def by_hand():
         for _ in range(2):

@@ -14,10 +14,10 @@ from PIL import Image
 
 from benchmarks.timing import Comparison
 from polytrain.data import ClassFolders
+from polytrain.data.io.cache import FileCache
 from polytrain.data.listing import duplicates
 from polytrain.families.assembly import Training
 from polytrain.families.loading import load_recipe
-from polytrain.families.splits import opening
 from tests.support.processes import in_new_process
 from tests.support.recipes import flags
 
@@ -55,13 +55,13 @@ def _start(root, cache):
     os.environ["XDG_CACHE_HOME"] = str(cache)
     start = time.perf_counter()
     training = Training(recipe := load_recipe("classification", {"data": {"root": str(root)}}))
-    opening.report(recipe.config.data, recipe.account)
-    training._record()
+    recipe.data.kept_split.file_report()
+    recipe.data.kept_split.record(training.plan.length)
     return [time.perf_counter() - start]
 
 
 def test_start_up(record, folders, tmp_path):
-    whole, tenth, again = (in_new_process(_start, own, tmp_path) for own in (*folders, folders[1]))
+    whole, tenth, again = (in_new_process(_start, folder, tmp_path) for folder in (*folders, folders[1]))
     record("Start on a million images", "a tenth of them", Comparison.of(whole, tenth), 11)
     record("Second start on 100,000 images", "the first", Comparison.of(again, tenth))
 
@@ -90,7 +90,7 @@ def test_peak_memory_of_the_command(record, folders, tmp_path):
 def _search(root, step):
     paths = ClassFolders(root).paths[::step]
     start = time.perf_counter()
-    duplicates.joined(list(map(str, paths)), [0] * len(paths), paths)
+    duplicates.joined(list(map(str, paths)), [0] * len(paths), paths, FileCache())
     return [time.perf_counter() - start]
 
 

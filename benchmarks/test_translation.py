@@ -53,7 +53,7 @@ def keras_model(name):
         query, key, value = ops.unstack(
             layers.Reshape((-1, 3, heads, width // heads))(layers.Dense(3 * width)(x)), axis=2
         )
-        query, key, value = (ops.transpose(own, (0, 2, 1, 3)) for own in (query, key, value))
+        query, key, value = (ops.transpose(heads, (0, 2, 1, 3)) for heads in (query, key, value))
         weights = layers.Dropout(rate)(
             ops.softmax(ops.matmul(query * (width // heads) ** -0.5, ops.swapaxes(key, 2, 3)))
         )
@@ -142,7 +142,7 @@ def test_translated_step(record, name):
     rounds = [{side: run() for side, (run, _) in sides.items()} for _ in range(ROUNDS)]
 
     def compared(ours, theirs):
-        return Comparison.of(*([own[side] for own in rounds] for side in (ours, theirs)))
+        return Comparison.of(*([times[side] for times in rounds] for side in (ours, theirs)))
 
     record(f"{name}, translated", "tuned torch", compared("plain", "tuned torch"), 1.25)
     for peer, target in (("tuned torch", 0.85), ("Keras loop with XLA", 1.05), ("torch.compile", None)):

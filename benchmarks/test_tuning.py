@@ -38,8 +38,8 @@ def test_tuned_step(record, name, allows_bf16):
     fixed = {"threads": usable_cores()} | ({} if allows_bf16 else {"precision": "fp32"})
     found = tune(make, data, batch_size=ROWS, steps=RUN_STEPS, **fixed)
     print(found)
-    ways = {str(own.options): own for own in found.trials if not own.problem}
-    makers = {key: partial(rounds_of, own.options) for key, own in ways.items()}
+    ways = {str(trial.options): trial for trial in found.trials if not trial.problem}
+    makers = {key: partial(rounds_of, trial.options) for key, trial in ways.items()}
     makers["tuned torch"] = lambda: on_torch(name, False)
     if name == "ResNet-18" and not allows_bf16:
         makers["Keras"] = lambda: on_tensorflow("loop with XLA", keras_model(name), data_for(name), ROWS)
@@ -47,18 +47,18 @@ def test_tuned_step(record, name, allows_bf16):
     rounds = [{side: run() for side, run in sides.items()} for _ in range(ROUNDS + 1)][1:]
 
     for side in sides:
-        print(f"{side}: {1000 * np.median([own[side] for own in rounds]):.0f} ms")
+        print(f"{side}: {1000 * np.median([times[side] for times in rounds]):.0f} ms")
 
     def compared(ours, theirs):
-        return Comparison.of(*([own[side] for own in rounds] for side in (ours, theirs)))
+        return Comparison.of(*([times[side] for times in rounds] for side in (ours, theirs)))
 
     def picked(*names):
         """As `tune` chooses among its trials on these backends."""
         return str(
-            _fastest([own for own in ways.values() if own.options["backend"] in names], RUN_STEPS).options
+            _fastest([trial for trial in ways.values() if trial.options["backend"] in names], RUN_STEPS).options
         )
 
-    choice, best = picked("torch", "tf"), min(ways, key=lambda key: np.median([own[key] for own in rounds]))
+    choice, best = picked("torch", "tf"), min(ways, key=lambda key: np.median([times[key] for times in rounds]))
     work = f"{name}, as tune picks {'with bf16' if allows_bf16 else 'in fp32'}"
     record(work, "tuned torch in fp32", compared(choice, "tuned torch"), 0.55 if allows_bf16 else 0.75)
     record(work, "the best of its candidates", compared(choice, best), 1.05)

@@ -16,9 +16,9 @@ class Comparison(NamedTuple):
     high: float
 
     @staticmethod
-    def of(own, theirs):
-        low, ratio, high = np.percentile(np.divide(own, theirs), [25, 50, 75]).tolist()
-        return Comparison(float(np.median(own)), float(np.median(theirs)), ratio, low, high)
+    def of(ours, theirs):
+        low, ratio, high = np.percentile(np.divide(ours, theirs), [25, 50, 75]).tolist()
+        return Comparison(float(np.median(ours)), float(np.median(theirs)), ratio, low, high)
 
 
 def timed(function, units=1):

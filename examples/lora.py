@@ -19,8 +19,12 @@ NAME = "distilbert/distilgpt2"
 def main(out="runs/lora", steps=200):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     tokenizer.pad_token = tokenizer.eos_token
-    paragraphs = dict.fromkeys(" ".join(own.split()) for text in topics.values() for own in text.split("\n\n"))
-    samples = [tokenizer(own, truncation=True, max_length=48) for own in paragraphs if len(own) > 80]
+    paragraphs = dict.fromkeys(
+        " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
+    )
+    samples = [
+        tokenizer(paragraph, truncation=True, max_length=48) for paragraph in paragraphs if len(paragraph) > 80
+    ]
     collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
     torch.manual_seed(0)

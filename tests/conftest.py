@@ -35,7 +35,7 @@ settings.load_profile("seeded")
 
 _ON_ANY_DEVICE = (
     *("hooks/*", "losses/*", "metrics/*", "native/test_lora.py", "native/test_torch_*"),
-    *("loop/test_resume.py", "loop/test_auto_accumulate.py", "loop/test_inputs_and_predictions.py"),
+    *("loop/test_resume.py", "loop/test_auto_accumulate.py", "evaluation/*", "step/test_whole_batch.py"),
     *("loop/test_async_metrics.py", "step/test_own_step.py", "step/test_own_strategies.py"),
 )
 

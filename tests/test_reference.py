@@ -32,8 +32,8 @@ RECIPE_METHODS = {"dataset", "transform", "network", "loss", "metrics", "schedul
 
 def public_names(path):
     module = import_module(path)
-    own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == path]
-    return {name: getattr(module, name) for name in getattr(module, "__all__", own) if name[0] != "_"}
+    defined = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == path]
+    return {name: getattr(module, name) for name in getattr(module, "__all__", defined) if name[0] != "_"}
 
 
 def written_docstring(value):
@@ -42,7 +42,7 @@ def written_docstring(value):
     return "" if text.startswith(f"{getattr(value, '__name__', '')}(") else text
 
 
-def own_classes(kind):
+def polytrain_bases(kind):
     return [base for base in kind.__mro__ if base.__module__.startswith("polytrain")]
 
 
@@ -50,8 +50,8 @@ def unexplained_arguments(value):
     if inspect.isclass(value):
         if getattr(value, "_is_protocol", False) or issubclass(value, (Exception, Enum, dict)):
             return []
-        text = " ".join(f"{written_docstring(base)} {base.__init__.__doc__}" for base in own_classes(value))
-        sources = "".join(map(inspect.getsource, own_classes(value)))
+        text = " ".join(f"{written_docstring(base)} {base.__init__.__doc__}" for base in polytrain_bases(value))
+        sources = "".join(map(inspect.getsource, polytrain_bases(value)))
         text += " ".join(
             f"`{field}`" for field in re.findall(r'^    (\w+): .*\n    """', sources, re.MULTILINE)
         )
@@ -65,7 +65,7 @@ def undocumented_methods(kind):
     """One that overrides a documented method, or that implements a protocol's, needs no docstring of its own."""
     members = [
         (name, member)
-        for base in own_classes(kind)
+        for base in polytrain_bases(kind)
         for name, member in vars(base).items()
         if name[0] != "_"
         and (inspect.isfunction(member) or isinstance(member, (property, staticmethod, classmethod)))

@@ -24,8 +24,10 @@ class Volume(nn.Module):
             return nn.Sequential(*(block(width if at else inputs, width, 3, 3) for at in range(depth)))
 
         self.first, self.head = stage(1, widths[0], depths[0]), nn.Conv3d(widths[0], classes, 1)
-        self.down = nn.ModuleList(block(own, 2 * own, 2, 3, **halving) for own in widths[:-1])
-        self.up = nn.ModuleList(block(2 * own, own, 2, 3, nn.ConvTranspose3d, **halving) for own in widths[:-1])
+        self.down = nn.ModuleList(block(width, 2 * width, 2, 3, **halving) for width in widths[:-1])
+        self.up = nn.ModuleList(
+            block(2 * width, width, 2, 3, nn.ConvTranspose3d, **halving) for width in widths[:-1]
+        )
         self.encode = nn.ModuleList(map(stage, widths[1:], widths[1:], depths[1:]))
         self.decode = nn.ModuleList(map(stage, widths[:-1], widths[:-1], depths))
         self.to(memory_format=torch.channels_last_3d)

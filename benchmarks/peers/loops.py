@@ -18,7 +18,7 @@ LIGHTNING = next(filter(find_spec, ["lightning", "pytorch_lightning"]), None)
 
 
 def plain(net, loss, batches, steps, **adam):
-    optimizer = torch.optim.Adam([own for own in net.parameters() if own.requires_grad], 1e-3, **adam)
+    optimizer = torch.optim.Adam([weight for weight in net.parameters() if weight.requires_grad], 1e-3, **adam)
 
     def epoch():
         for batch in batches():
@@ -63,7 +63,9 @@ def lightning(net, loss, batches, steps, device="cpu", precision="32-true", **ad
             return loss(self.net, batch)
 
         def configure_optimizers(self):
-            return torch.optim.Adam([own for own in self.parameters() if own.requires_grad], 1e-3, **adam)
+            return torch.optim.Adam(
+                [weight for weight in self.parameters() if weight.requires_grad], 1e-3, **adam
+            )
 
         def on_train_start(self):
             self.started = time.perf_counter()
