@@ -2,19 +2,19 @@
 
 import gc
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Batch
 from polytrain.data.loading.global_draws import SeededStep
 from polytrain.distributed import progress
 from polytrain.errors import PolytrainError, warn
+from polytrain.evaluation.passes import excused_to_compile
 from polytrain.step import splitting
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.whole_batch import on_host, study
 from polytrain.utils import seeding, tree
-from polytrain.utils.tree import Tree
 
 
 def take_step(
@@ -38,15 +38,8 @@ def _watched_step(
     strategy: FullStrategy, program: Program, batch: Batch, rates: Sequence[float], phase: str | None
 ) -> None:
     progress.mark()
-    with patience_to_compile(strategy, program, ("train", phase), batch.shards):
+    with excused_to_compile(strategy, program, ("train", phase), batch.shards):
         strategy.train_step(batch, rates, phase)
-
-
-def patience_to_compile(
-    strategy: FullStrategy, program: Program, kind: tuple[str, str | None], data: Tree
-) -> AbstractContextManager[None]:
-    follows_shapes = strategy.processes > 1 and (program.compile or strategy.traces_steps)
-    return progress.excused_at_first((id(program), kind, tree.signature(data) if follows_shapes else None))
 
 
 def _step_in_parts(
