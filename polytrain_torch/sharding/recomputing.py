@@ -19,7 +19,9 @@ def recompute(root: Module, blocks: list[Module]) -> None:
     )
     covered = set() if transformer is None else set(transformer.modules())
     if transformer is not None:
-        transformer.gradient_checkpointing_enable({"use_reentrant": False})
+        # Transformers has renamed it.
+        enable = getattr(transformer, "activation_checkpointing_enable", None)
+        (enable or transformer.gradient_checkpointing_enable)({"use_reentrant": False})
     for block in blocks:
         is_innermost = not any(part is not block and part in blocks for part in block.modules())
         if is_innermost and block not in covered:
