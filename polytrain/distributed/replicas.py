@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
-from polytrain.step.capabilities import FullStrategy, Sharded
+from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 
 T = TypeVar("T")
@@ -37,14 +37,6 @@ def on_all(strategy: FullStrategy, work: Callable[[], T]) -> T:
     if first := next(filter(None, strategy.gather(error)), None):
         raise first
     return cast(T, result)
-
-
-def is_sharded(strategy: FullStrategy) -> bool:
-    return strategy.is_sharded  # UNTIL portable: read the member
-
-
-def as_sharded(strategy: FullStrategy) -> Sharded:
-    return strategy  # UNTIL portable: call the strategy itself
 
 
 def require_same(strategy: FullStrategy, settings: Mapping[str, object]) -> None:

@@ -32,8 +32,8 @@ def find(root: Module, wanted: Sequence[type | str] | None) -> dict[str, Module]
         found = {path: module for path, module in _listed(root, "", False) if fault(path, module) is None}
     else:
         found = {path: module for block in wanted for path, module in _named(root, block).items()}
-        for path, own in found.items():
-            if cause := fault(path, own):
+        for path, module in found.items():
+            if cause := fault(path, module):
                 raise PolytrainError(f"{path} cannot be one of FSDP's blocks, as it {cause}. Leave it out.")
     return dict(sorted(found.items(), key=lambda item: -item[0].count(".")))
 

@@ -57,7 +57,6 @@ def test_gpu_gives_the_cpus_numbers(backend, precision, tf32, real, simulated):
     assert_alike(found, fit(backend, "cpu", precision=precision), real=real, simulated=simulated)
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo hides it, unless it is an error
 def test_compiled_run_gives_eagers_numbers(backend):
     assert_alike(fit(backend, EXACT, compile=True), fit(backend, EXACT), real=5e-3, simulated=1e-5)
 
