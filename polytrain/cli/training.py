@@ -20,7 +20,7 @@ from polytrain.cli.flags import (
     as_replica,
 )
 from polytrain.cli.messages import say
-from polytrain.data.io.files import SHEET_ENDING
+from polytrain.data.listing.folders import SHEET_ENDING
 from polytrain.distributed import cluster
 from polytrain.distributed.launcher import launch, with_restarts
 from polytrain.errors import PolytrainError, RunFailed

@@ -13,7 +13,7 @@ from polytrain.cli.flags import (
     on_replicas,
 )
 from polytrain.cli.messages import say
-from polytrain.data.io.files import is_sheet
+from polytrain.data.listing.folders import is_sheet
 from polytrain.errors import PolytrainError
 from polytrain.families.assembly import Training
 from polytrain.families.common import outputs

@@ -33,8 +33,8 @@ from polytrain.families.loading import load_recipe, open_run
 from polytrain.families.parity import TOLERANCES, compare
 from polytrain.families.report import by_class, class_rows, require_free, write_report
 from polytrain.metrics.coco import COCO, NAMES
-from polytrain.runs.record import plain
 from polytrain.step.options import Precision
+from polytrain.storage.values import plain
 from polytrain.utils.allocator import reuse_freed_memory
 
 

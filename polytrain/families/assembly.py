@@ -12,6 +12,7 @@ from polytrain import backends, hooks, nn
 from polytrain.data import Loader, Subset, Transformed
 from polytrain.data.indexed.plan import BatchPlan
 from polytrain.data.loading import fingerprints
+from polytrain.data.samples import SampleSet
 from polytrain.distributed.replicas import on_chief, require_same
 from polytrain.errors import PolytrainError, warn
 from polytrain.families import deployment, run_hooks
@@ -19,7 +20,6 @@ from polytrain.families.common import drawing, outputs
 from polytrain.families.common.data import RecipeData, evaluation_loader
 from polytrain.families.common.optimizers import make_optimizer
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet
 from polytrain.hooks.base import Hook
 from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk

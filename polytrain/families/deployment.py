@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data import Sample
-from polytrain.data.io.files import read_bands, read_image
+from polytrain.data.io.images import read_bands, read_image
 from polytrain.data.transforms.images import resize
 from polytrain.errors import PolytrainError
 from polytrain.families.common import settings

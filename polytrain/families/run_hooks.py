@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from polytrain import hooks, trackers
 from polytrain.data import Subset
 from polytrain.errors import PolytrainError, require_choice
-from polytrain.evaluation.scoring import flat_values
+from polytrain.evaluation.tally import flat_values
 from polytrain.families.common import drawing
 from polytrain.families.common.predicting import Predictor
 from polytrain.families.common.recipe import Recipe

@@ -57,6 +57,7 @@ def test_digits_reaches_096_and_its_run_opens_on_any_backend(backend, cli, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.sampled("torch")
 def test_segmentation_learns_draws_and_predicts(backend, charts, cli, voc, tmp_path):
     options = ["epochs=25", "lr=0.02", "eval.every=null", "eval.at_start=true", "checkpoint_every=null"]
     cli("train", *TINY_SEGMENTATION, *options, "--data", voc, "--backend", backend, "--out", "run")

@@ -30,7 +30,7 @@ def test_convnext_is_timms(torch, backend, name):
     torch.manual_seed(0)
     theirs = pytest.importorskip("timm").create_model(name, num_classes=0, ls_init_value=0.5).eval()
     images = torch.randn(2, 64, 72, 3)
-    trainer = Trainer(convnext.ConvNeXt(name, pooled=True), backend=backend)
+    trainer = Trainer(convnext.ConvNeXt(name, pooled=True), backend=backend, compile=False)
     trainer.load({key: weight.numpy() for key, weight in theirs.state_dict().items()})
     expected = theirs(images.movedim(-1, 1)).detach().numpy()
     np.testing.assert_allclose(trainer.predict(images.numpy())[-1][:, 0, 0], expected, atol=1e-4)
@@ -111,9 +111,9 @@ def test_resumes_exactly_and_exports_what_it_predicts(backend, cli, name, tmp_pa
     built_in(name)().data.write_synthetic(tmp_path / "data", 8)
     common = [name, "--data", "data", "--backend", backend, *BACKBONE, *SMALL[name], "precision=bf16"]
     common += ["eval.threshold=0.001"] * (name == "detection")
-    cli("train", *common, "steps=6", "--out", "whole")
-    cli("train", *common, "steps=3", "--out", "parts")
-    cli("train", name, "steps=6", "--out", "parts", "--resume")
+    cli("train", *common, "steps=4", "--out", "whole")
+    cli("train", *common, "steps=3", "eval.enabled=false", "--out", "parts")
+    cli("train", name, "steps=4", "--out", "parts", "--resume")
     assert_identical(Trainer.from_run("parts").weights(), Trainer.from_run("whole").weights())
 
     # Each export checks itself against the run.

@@ -6,7 +6,8 @@ from PIL import Image
 
 from polytrain import Trainer
 from polytrain.data import Sample, Videos
-from polytrain.data.datasets import decoding, videos
+from polytrain.data.datasets import decoding
+from polytrain.data.transforms.clips import EvenClips, RandomClip
 from polytrain.errors import DamagedFile, PolytrainWarning
 from polytrain.families.assembly import Training
 from polytrain.families.common.synthetic import write_video
@@ -29,12 +30,12 @@ def numbers(clips):
 def test_video_of_any_length_gives_exactly_the_frames_asked_for(tmp_path, length, expected):
     write_video(tmp_path / "a.avi", frames(length))
     video, rng = Sample(decoding.decode(tmp_path / "a.avi", 24)), np.random.default_rng(0)
-    assert len(video.image) == length and videos.RandomClip(4, 1, 16)(video, rng).image.shape == (4, 16, 16, 3)
-    assert numbers(videos.EvenClips(4, 1, 16, 2)(video, rng).image)[0] == expected
+    assert len(video.image) == length and RandomClip(4, 1, 16)(video, rng).image.shape == (4, 16, 16, 3)
+    assert numbers(EvenClips(4, 1, 16, 2)(video, rng).image)[0] == expected
 
 
 def test_clips_for_scoring_are_spread_evenly_at_the_interval():
-    assert numbers(videos.EvenClips(2, 3, 8, 3)(Sample(frames(12)), None).image) == [[0, 3], [4, 7], [8, 11]]
+    assert numbers(EvenClips(2, 3, 8, 3)(Sample(frames(12)), None).image) == [[0, 3], [4, 7], [8, 11]]
 
 
 def test_videos_score_is_the_mean_probability_of_its_clips(backend):

@@ -9,7 +9,7 @@ import pytest
 
 from polytrain import PolytrainError, Trainer, losses, metrics, nn
 from polytrain.data import Volumes, Windows
-from polytrain.data.datasets.volumes import Preparation
+from polytrain.data.transforms.volumes import Preparation
 from polytrain.errors import DamagedFile
 from polytrain.families.assembly import Training
 from tests.support.models import read_log

@@ -10,7 +10,8 @@ from polytrain.families.classification.config import CENTRE_SHARE, Classificatio
 from polytrain.families.common.end_to_end import ExportResults, ImagePipeline
 from polytrain.families.common.predicting import ClassPredictor, Mistake, sigmoid
 from polytrain.families.common.results import Prediction
-from polytrain.metrics.confusion import class_scores, mean_of_seen
+from polytrain.metrics.base import mean_of_seen
+from polytrain.metrics.confusion import class_scores
 from polytrain.metrics.ranking import Batches
 from polytrain.utils.tree import Tree
 

@@ -11,8 +11,8 @@ from PIL import Image
 from polytrain import losses, metrics, nn
 from polytrain.data import ClassFolders, ListedImages, Sample, transforms
 from polytrain.data.datasets.listed_images import is_folder_of_images
-from polytrain.data.io import tables
-from polytrain.data.samples import Samples, Transform
+from polytrain.data.formats.sample_tables import tables_in
+from polytrain.data.samples import Samples, SampleSet, Transform
 from polytrain.data.transforms.images import LimitAspect
 from polytrain.errors import PolytrainError, listing, require_choice
 from polytrain.families.classification.config import CENTRE_SHARE, ClassificationConfig
@@ -23,7 +23,6 @@ from polytrain.families.classification.predicting import ClassificationPredictor
 from polytrain.families.common import synthetic
 from polytrain.families.common.data import ImageData
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet
 from polytrain.metrics.base import Metric
 from polytrain.utils.tree import Tree
 
@@ -150,7 +149,7 @@ def _require_true_classes(root: Path, classes: Sequence[str]) -> None:
     stems = {re.sub(r"\d+", "", name) for name in classes}
     if are_classes and (len(stems) > 1 or not re.search(r"(?i)part|batch|images|patient|shard", stems.pop())):
         return
-    if found := tables.tables_in(root):
+    if found := tables_in(root):
         raise PolytrainError(
             f"{found[0]} has no headings that polytrain knows, and the folder {classes[0]} is no class. Name the "
             "columns, as in 'data.columns={image: id, label: breed}', or set data.format=folders."

@@ -11,10 +11,10 @@ from polytrain.data import Loader, Transformed
 from polytrain.data.io.bands import Bands
 from polytrain.data.loading.prefetch import usable_cores
 from polytrain.data.loading.windows import Windows
-from polytrain.data.samples import Sample, Samples, Transform, mask_or_label
+from polytrain.data.samples import Sample, Samples, SampleSet, Transform, mask_or_label
 from polytrain.errors import PolytrainError
 from polytrain.families.common.config import Config, ImageConfig
-from polytrain.families.common.samples import SampleSet, Shrunk, Tiled, View, undamaged
+from polytrain.families.common.samples import Shrunk, Tiled, View, undamaged
 from polytrain.families.splits.counts import LabelCounts
 from polytrain.families.splits.kept_split import KeptSplit
 from polytrain.utils.tree import Tree
@@ -103,6 +103,7 @@ class RecipeData:
 
     def open_all(self, name: str) -> View:
         """A split with its damaged samples too, none of which has been read."""
+        samples: SampleSet
         if size := self.config.data.synthetic:
             samples = self.synthetic(size, 0) if name == "train" else self.synthetic(max(size // 4, 1), 1)
         else:

@@ -8,7 +8,8 @@ from PIL.PngImagePlugin import PngInfo
 
 from polytrain.data.datasets.decoding import VIDEO_SUFFIXES
 from polytrain.data.io import nifti
-from polytrain.data.io.files import IMAGE_SUFFIXES, SHEET_MAKER, data_files, is_sheet
+from polytrain.data.io.images import IMAGE_SUFFIXES
+from polytrain.data.listing.folders import SHEET_MAKER, data_files, is_sheet
 from polytrain.errors import PolytrainError
 from polytrain.families.common.config import DataKeys
 from polytrain.migration.folders import is_unmarked_sheet

@@ -11,8 +11,9 @@ import numpy as np
 
 from polytrain.data import Loader
 from polytrain.data.datasets import decoding
-from polytrain.data.io.files import find_files, read_image
-from polytrain.data.samples import Sample
+from polytrain.data.io.images import read_image
+from polytrain.data.listing.folders import find_files
+from polytrain.data.samples import Sample, SampleSet
 from polytrain.data.transforms.images import GREY
 from polytrain.errors import PolytrainError
 from polytrain.families.common import drawing, results
@@ -20,7 +21,6 @@ from polytrain.families.common.config import Config
 from polytrain.families.common.data import RecipeData, unaugmented
 from polytrain.families.common.end_to_end import ImagePipeline
 from polytrain.families.common.results import Prediction as Prediction  # MOVED
-from polytrain.families.common.samples import SampleSet
 from polytrain.utils import tree
 from polytrain.utils.csv_rows import csv_text
 from polytrain.utils.tree import Tree

@@ -1,9 +1,10 @@
 """A recipe: a family's data set, network, loss and metrics, under a configuration."""
 
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from polytrain import losses, nn
-from polytrain.data.samples import Transform
+from polytrain.data.samples import SampleSet, Transform
 from polytrain.families.common import settings
 from polytrain.families.common.config import Config
 from polytrain.families.common.data import RecipeData
@@ -11,7 +12,6 @@ from polytrain.families.common.lifecycle import Lifecycle
 from polytrain.families.common.optimizers import make_schedule
 from polytrain.families.common.planning import Planner
 from polytrain.families.common.predicting import Predictor
-from polytrain.families.common.samples import SampleSet
 from polytrain.families.common.settings import Settings
 from polytrain.hooks.base import Hook
 from polytrain.metrics.base import Metric
@@ -111,16 +111,11 @@ class Recipe:
         """Returns hooks and trackers of your own, which are added to those that the keys ask for."""
         return []
 
-    # UNTIL readers, lead: use recipe.data, recipe.predictor and recipe.planner.open_keys for these.
-    def check_training_data(self) -> None:
-        self.data.require_labels()
-
+    # UNTIL lead, portable: use planner.open_keys, data.write_synthetic and predictor.example.
     def __getattr__(self, name: str) -> Any:
-        if name == "_planned_keys":
-            return self.planner.open_keys
-        for part in vars(self).get("data"), vars(self).get("predictor"):
-            if not name.startswith("_") and (name in dir(part) or name == "judge"):
-                return self.predictor.mistake if name == "judge" else getattr(part, name)
+        moved = {"_planned_keys": "planner.open_keys", "write_synthetic": "data.write_synthetic"}
+        if path := (moved | {"example": "predictor.example"}).get(name):
+            return attrgetter(path)(self)
         raise AttributeError(name)
 
 

@@ -3,30 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from polytrain.data.loading.prefetch import prefetch
-from polytrain.data.samples import Sample
+from polytrain.data.samples import Sample, SampleSet
 from polytrain.data.transforms.images import resize
 from polytrain.errors import DamagedFile, listing, warn
 
 T = TypeVar("T")
 
 
-class SampleSet(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Sample: ...
-
-
-def name_of(samples: Any, index: int) -> str:
+def name_of(samples: SampleSet, index: int) -> str:
     if known := getattr(samples, "names", None):
         return str(known[index])
-    # Some readers make their list of paths anew each time.
-    if hasattr(samples, "image_file"):
-        return str(samples.image_file(index))
     return str(paths[index]) if (paths := getattr(samples, "paths", None)) else f"sample {index}"
 
 

@@ -9,11 +9,10 @@ from PIL import Image
 
 from polytrain.data import Sample
 from polytrain.data.formats.annotations import AnnotatedImage, Objects, from_corners
-from polytrain.data.samples import Samples
+from polytrain.data.samples import Samples, SampleSet
 from polytrain.errors import PolytrainError
 from polytrain.families.common import synthetic
 from polytrain.families.common.data import ImageData
-from polytrain.families.common.samples import SampleSet
 from polytrain.families.detection.config import DetectionConfig
 
 

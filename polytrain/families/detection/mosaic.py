@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polytrain.data.samples import Sample
+from polytrain.data.samples import Sample, SampleSet
 from polytrain.data.transforms import images
-from polytrain.families.common.samples import SampleSet
 
 
 @dataclass(frozen=True)

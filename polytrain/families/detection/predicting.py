@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from polytrain.data.formats.annotations import Found, from_corners
+from polytrain.data.formats.annotations import Detections, from_corners
 from polytrain.data.formats.coco import write_results
 from polytrain.export.pipeline import Value, stack
 from polytrain.families.common import drawing, results
@@ -79,7 +79,7 @@ class BoxPredictor(Predictor):
                 file, frame, corners = prediction.file, prediction.frame, np.asarray(prediction.boxes)
                 keys = {"image_id": ids[file] if is_numbered else number, "file_name": str(file)}
                 keys |= {} if frame is None else {"frame": frame}
-                every.append((keys, Found(from_corners(corners), prediction.scores, prediction.labels)))
+                every.append((keys, Detections(from_corners(corners), prediction.scores, prediction.labels)))
                 boxes, scores, labels = self._shown(corners, prediction.scores, prediction.labels)
                 picture = pictures.save(
                     prediction, drawing.boxed(image, boxes, labels, self.data.classes, scores)

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from polytrain import losses, nn, trackers
 from polytrain.data import BoxedImages, transforms
 from polytrain.data.formats.coco import is_results_file
-from polytrain.data.samples import Transform
+from polytrain.data.samples import SampleSet, Transform
 from polytrain.distributed import cluster
 from polytrain.errors import PolytrainError
 from polytrain.families.common.lifecycle import Lifecycle
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet, Truth
+from polytrain.families.common.samples import Truth
 from polytrain.families.detection.aligned_loss import AlignedLoss
 from polytrain.families.detection.anchor_free import AnchorFreeDetector
 from polytrain.families.detection.anchors import Matcher

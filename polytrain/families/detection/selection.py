@@ -12,7 +12,7 @@ from polytrain.data.transforms import FitInside
 from polytrain.errors import PolytrainError
 from polytrain.families.common.predicting import batches
 from polytrain.families.common.samples import tiles
-from polytrain.metrics.coco import COCO, State
+from polytrain.metrics.coco import COCO, ScoredImages
 from polytrain.utils.tree import Tree
 
 
@@ -90,13 +90,13 @@ class DetectorCOCO(COCO):
     def reduce(self, outputs: Tree, targets: Tree) -> Tree:
         return *super().reduce(outputs, targets), targets["size"]
 
-    def update(self, state: State, reduced: Tree) -> State:
+    def update(self, state: ScoredImages, reduced: Tree) -> ScoredImages:
         for boxes, scores, labels, number, size in zip(*reduced, strict=True):
             found = self.selection({"boxes": boxes, "scores": scores, "labels": labels}, size.tolist())
             state = super().update(state, (*([part] for part in found), [number]))
         return state
 
-    def compute(self, state: State) -> dict[str, Any]:
+    def compute(self, state: ScoredImages) -> dict[str, Any]:
         if self.results is not None and state:
             found = [({"image_id": image.id, "file_name": image.name}, boxes) for image, boxes in state]
             try:

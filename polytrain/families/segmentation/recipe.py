@@ -10,12 +10,12 @@ import numpy as np
 from polytrain import metrics, nn
 from polytrain.data import MaskedImages, OutlinedImages, VOCSegmentation, transforms
 from polytrain.data.datasets.masked_images import NoMasks
-from polytrain.data.formats.finding import has_ade20k_objects
-from polytrain.data.samples import Samples, Transform
+from polytrain.data.formats.annotation_files import has_ade20k_objects
+from polytrain.data.samples import Samples, SampleSet, Transform
 from polytrain.families.common import synthetic
 from polytrain.families.common.data import ImageData
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet, Tiled, View
+from polytrain.families.common.samples import Tiled, View
 from polytrain.families.segmentation.config import SegmentationConfig
 from polytrain.families.segmentation.network import DeepLabV3
 from polytrain.families.segmentation.planning import SegmentationPlanner

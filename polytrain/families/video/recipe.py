@@ -10,16 +10,16 @@ import numpy as np
 
 from polytrain import metrics, nn
 from polytrain.data import Sample, Videos
-from polytrain.data.datasets import videos
 from polytrain.data.datasets.decoding import FrameCache, decode
-from polytrain.data.samples import Samples, Transform
+from polytrain.data.datasets.videos import find_videos
+from polytrain.data.samples import Samples, SampleSet, Transform
+from polytrain.data.transforms.clips import EvenClips, RandomClip
 from polytrain.errors import PolytrainError, warn
 from polytrain.families.common import drawing, synthetic
 from polytrain.families.common.data import RecipeData
 from polytrain.families.common.lifecycle import Lifecycle
 from polytrain.families.common.predicting import ClassPredictor, Network, Predictions
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet
 from polytrain.families.video.config import VideoConfig
 from polytrain.families.video.network import C3D
 from polytrain.families.video.planning import VideoPlanner
@@ -67,7 +67,7 @@ class _VideoPredictor(ClassPredictor):
         return self.prepare_image(np.zeros((1, self.config.data.side, self.config.data.side, 3), np.uint8))
 
     def find_inputs(self, folder: Path) -> list[Path]:
-        return videos.find_videos(folder)
+        return find_videos(folder)
 
     def predict_files(self, network: Network, paths: Sequence[Path]) -> Predictions:
         for path in paths:
@@ -121,8 +121,8 @@ class Video(Recipe):
         data, augment = self.config.data, self.config.augment
         shape = data.frames, data.interval, data.size
         if training:
-            return videos.RandomClip(*shape, augment.scale, augment.transform())
-        return videos.EvenClips(*shape, self.config.eval.clips, sum(augment.scale) / 2)
+            return RandomClip(*shape, augment.scale, augment.transform())
+        return EvenClips(*shape, self.config.eval.clips, sum(augment.scale) / 2)
 
     def network(self) -> nn.Module:
         data = self.config.data

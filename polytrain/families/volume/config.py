@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from polytrain.data.datasets.volumes import Preparation
+from polytrain.data.transforms.volumes import Preparation
 from polytrain.families.common import config
 from polytrain.families.volume.network import Norm
 

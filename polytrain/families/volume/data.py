@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data import Windows
-from polytrain.data.datasets.volumes import IGNORED, Preparation
+from polytrain.data.formats.volume_files import IGNORED
 from polytrain.data.io import nifti, tfrecords
 from polytrain.data.samples import Sample, Samples
+from polytrain.data.transforms.volumes import Preparation
 from polytrain.errors import PolytrainError
 from polytrain.families.common import synthetic
 from polytrain.families.common.data import RecipeData

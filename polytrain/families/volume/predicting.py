@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from polytrain.data import Loader
-from polytrain.data.datasets.volumes import resampled
 from polytrain.data.formats import cases
 from polytrain.data.io import nifti
-from polytrain.data.io.files import find_files
+from polytrain.data.listing.folders import find_files
+from polytrain.data.transforms.volumes import resampled
 from polytrain.families.common import drawing, results
 from polytrain.families.common.predicting import MaskPredictor, Network, Predictions
 from polytrain.families.common.results import Prediction

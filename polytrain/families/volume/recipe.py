@@ -6,11 +6,10 @@ import numpy as np
 
 from polytrain import losses, metrics, nn
 from polytrain.data import Volumes, transforms
-from polytrain.data.samples import Sample, Transform
+from polytrain.data.samples import Sample, SampleSet, Transform
 from polytrain.data.transforms import volumes
 from polytrain.errors import PolytrainError, listing
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet
 from polytrain.families.volume.config import VolumeConfig
 from polytrain.families.volume.data import VolumeData
 from polytrain.families.volume.network import VNet, middle_slice

@@ -53,15 +53,15 @@ def _append_row(file: AnyPath, values: Mapping[str, object], run: AnyPath) -> No
 
     try:
         if file.path != (run / file.name).path:
-            writing.patiently(add)
+            writing.with_retries(add)
             return
         inventory = contents.Inventory(run, contents.RUN)
         name = contents.free_name(
             file.name, lambda name: (run / name).exists() and not inventory.owns(name), run
         )
         file = run / name
-        inventory.add(name, contents.checksum_of(writing.patiently(add)))
-        writing.patiently(inventory.save)
+        inventory.add(name, contents.checksum_of(writing.with_retries(add)))
+        writing.with_retries(inventory.save)
     except OSError as error:
         warn(
             f"The scores were not added to {file}: {error.strerror}. `polytrain eval --best` gives them again."

@@ -7,12 +7,11 @@ import numpy as np
 
 from polytrain import nn
 from polytrain.data import Sample, TaggedImages, transforms
-from polytrain.data.samples import Samples, Transform
+from polytrain.data.samples import Samples, SampleSet, Transform
 from polytrain.families.common import synthetic
 from polytrain.families.common.data import ImageData
 from polytrain.families.common.lifecycle import Lifecycle
 from polytrain.families.common.recipe import Recipe
-from polytrain.families.common.samples import SampleSet
 from polytrain.families.weak.config import WeakConfig
 from polytrain.families.weak.loss import WeakLoss
 from polytrain.families.weak.network import CLASSIFY, MASKS, SingleStage
