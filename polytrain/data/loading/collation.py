@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polytrain.data.loading import device_tensors
+from polytrain.data.loading import frameworks
 from polytrain.data.loading.batch import Opaque, stack, to_array
 from polytrain.data.loading.sample_weights import Weighted
 from polytrain.data.loading.text import TextUse, WithoutText, as_array, is_text
 from polytrain.errors import PolytrainError, printable
 from polytrain.utils import tree
 from polytrain.utils.tree import Items, Part, Tree, Whole
-
-Reader = object  # UNTIL recipes: families/assembly.py calls fingerprints.of_samples
 
 
 class Parts(NamedTuple):
@@ -104,9 +102,11 @@ def _converted(part: Tree, float_type: np.dtype, text: TextUse) -> Tree:
         for key, column in columns.items():
             columns[key] = _converted(column, float_type, text)
         return columns
-    if tensors := device_tensors.on_device(part):
-        return tensors.converted(part, float_type)
-    if hasattr(part, "to") and not isinstance(part, np.ndarray) and not device_tensors.is_dense(part):
+    if (tensors := frameworks.tensors_of(type(part))) and tensors.is_dense(part):
+        if tensors.is_on_device(part):
+            return tensors.converted(part, float_type)
+        return to_array(tensors.to_numpy(part), float_type)
+    if hasattr(part, "to") and not isinstance(part, np.ndarray):
         return Opaque(part)
     if isinstance(part, (tuple, Items)) or _is_several(part):
         branches = [_converted(branch, float_type, text) for branch in part]

@@ -29,14 +29,14 @@ def is_dense(leaf: Tree) -> bool:
     return tensors is not None and tensors.is_dense(leaf)
 
 
-def on_device(leaf: Tree) -> DeviceTensors | None:
+def _on_device(leaf: Tree) -> DeviceTensors | None:
     """For a tensor on a GPU, its framework's functions."""
     tensors = tensors_of(type(leaf))
     return tensors if tensors is not None and tensors.is_on_device(leaf) else None
 
 
 def is_on_device(leaf: Tree) -> bool:
-    return type(leaf) is not np.ndarray and on_device(leaf) is not None
+    return type(leaf) is not np.ndarray and _on_device(leaf) is not None
 
 
 def has_any(batch: Tree) -> bool:
@@ -53,7 +53,7 @@ def on_host(batch: Tree) -> Tree:
 def copied(leaf: Tree) -> Tree:
     if isinstance(leaf, np.ndarray):
         return leaf.copy(order="K")
-    return tensors.copied(leaf) if (tensors := on_device(leaf)) else leaf
+    return tensors.copied(leaf) if (tensors := _on_device(leaf)) else leaf
 
 
 class Downloads:
@@ -72,7 +72,7 @@ class Downloads:
         transfers = []
 
         def start(leaf: Tree) -> Tree:
-            if (tensors := on_device(leaf)) is None:
+            if (tensors := _on_device(leaf)) is None:
                 return copied(leaf)
             array, transfer = tensors.start_download(leaf)
             transfers.append(transfer)

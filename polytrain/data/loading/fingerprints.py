@@ -88,10 +88,6 @@ def of_samples(read: Callable[[int, int], Tree], indices: Sequence[int]) -> Fing
     return {"samples": samples} if samples else None
 
 
-def of(reader: Any) -> Fingerprint | None:  # UNTIL recipes: families/assembly.py calls of_samples
-    return of_samples(reader.probe, range(reader.length))
-
-
 def differ(saved: Fingerprint | None, now: Fingerprint | None) -> bool:
     """Whether the two are sure to be of different data."""
 

@@ -9,7 +9,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from polytrain.errors import PolytrainError
@@ -40,7 +39,7 @@ def prefetch(
 
     threads = ThreadPoolExecutor(workers, "polytrain-loader")
     try:
-        yield from (future.result() for future in _ahead(partial(threads.submit, work), jobs, workers))
+        yield from (future.result() for future in _ahead(lambda job: threads.submit(work, job), jobs, workers))
     finally:
         threads.shutdown(cancel_futures=True)
 
@@ -66,15 +65,16 @@ class WorkerProcesses(Generic[Job, Output]):
         from multiprocessing import get_context
 
         # Forking a process that has started a framework's threads can deadlock.
-        self._pool: Any = ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
+        self._pool = ProcessPoolExecutor(workers, get_context("spawn"), _start_process, (work,))
         self._workers = workers
-        self._children, self._results = self._pool._processes, self._pool._result_queue
+        self._children = self._pool._processes
+        self._results: Any = self._pool._result_queue
 
     def map(self, jobs: Iterable[Job]) -> Generator[Output, None, None]:
         from concurrent.futures import BrokenExecutor, wait
 
         try:
-            for future in _ahead(partial(self._pool.submit, _work_in_process), jobs, self._workers):
+            for future in _ahead(lambda job: self._pool.submit(_work_in_process, job), jobs, self._workers):
                 # The pool itself would wait for ever for the rest of a result whose sender has died.
                 while not future.done() and not wait([future], timeout=1).done:
                     if code := self._exit_code():
