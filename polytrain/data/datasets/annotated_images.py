@@ -164,8 +164,8 @@ class BoxedImages(AnnotatedImages):
         if -1 in self.category_ids:
             self.category_ids = list(range(1, len(self.classes) + 1))
         self.paths, self.annotations, self.is_split_made = folder.select(self.classes, split)
-        empty = [image.name for image in self.annotations for box in image.objects.boxes if min(box[2:]) <= 0]
-        if empty and split == "train":
+        trained = self.annotations if split == "train" else []
+        if empty := [image.name for image in trained for box in image.objects.boxes if min(box[2:]) <= 0]:
             where = listing(dict.fromkeys(empty))
             warn(f"Boxes of zero size are left out of training: {len(empty)}, in {where}.")
 

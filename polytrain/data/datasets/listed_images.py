@@ -78,11 +78,7 @@ class ListedImages(LabelledImages):
         self.labels = labels(chosen) if self.multi_label else [int(label[0]) for label in labels(chosen)]
 
     def _list(
-        self,
-        root: Location,
-        tagged: list[_Tagged],
-        classes: Sequence[str] | None,
-        context: DataContext,
+        self, root: Location, tagged: list[_Tagged], classes: Sequence[str] | None, context: DataContext
     ) -> list[Listed[Path, set[str]]]:
         """Sets the classes, and gives the images that have no others."""
         index = FileIndex(data_folder(root), context)
@@ -233,5 +229,5 @@ def _separator(rows: Sequence[TableRow], is_certain: bool) -> str | None:
                 "data.multi_label=true or data.multi_label=false."
             )
         if are_nested:
-            warn(f"A label such as {joined[0]!r} is one class. For one a word, set data.multi_label=true.")
+            warn(f"A label such as {joined[0]!r} is one class. To part its words, set data.multi_label=true.")
     return None

@@ -34,20 +34,22 @@ class ImagesWithMasks(ImageReader):
     """What the readers of images with masks share."""
 
     coding: MaskCoding
+    masks: list[Path]
 
-    def _set_pairs(self, pairs: list[tuple[Path, Path]]) -> None:
-        self.pairs, self.paths = pairs, [image for image, _ in pairs]
+    @property
+    def pairs(self) -> tuple[tuple[Path, Path], ...]:
+        """The files of each image and its mask."""
+        return tuple(zip(self.paths, self.masks, strict=True))
 
     def __getitem__(self, index: int) -> Sample:
         return Sample(self.decode(self.paths[index]), mask=self.check(index))
 
     def check(self, index: int) -> np.ndarray:
         """Returns the mask at `index` without decoding its image. It raises if the two do not fit each other."""
-        image, mask = self.pairs[index]
-        return self.coding.read(mask, image, self.image_size(index), len(self.classes))
+        return self.coding.read(self.masks[index], self.paths[index], self.image_size(index), len(self.classes))
 
     def _label_digest(self, index: int) -> str | None:
-        return file_digest(self.pairs[index][1], self._cache)
+        return file_digest(self.masks[index], self._cache)
 
 
 class MaskedImages(ImagesWithMasks):
@@ -104,7 +106,7 @@ class MaskedImages(ImagesWithMasks):
             rarest_labels, (self.coding.labels_in(mask, context) - {ignore_index} for mask in masks)
         )
         chosen, self.is_split_made = select(listed, split, val_share, context, strata)
-        self._set_pairs([(sample.file, sample.label) for sample in chosen])
+        self.paths, self.masks = [sample.file for sample in chosen], [sample.label for sample in chosen]
 
 
 def _from_tables(given: Path, root: Path, context: DataContext) -> list[Listed[Path, Path]]:

@@ -123,7 +123,7 @@ class VOCSegmentation(ImagesWithMasks):
             extra, taken = _VOCFolder(sbd, context), {*names, *voc.names("val")}
             added = dict.fromkeys(extra.names("train") + extra.names("val"))
             pairs += context.read_all(extra.pair, [name for name in added if name not in taken])
-        self._set_pairs(pairs)
+        self.paths, self.masks = [image for image, _ in pairs], [mask for _, mask in pairs]
 
     @staticmethod
     def has_lists(root: Location, splits: Sequence[str]) -> bool:
@@ -176,7 +176,7 @@ class TaggedImages(ImageReader):
         if self._from_masks:
             masked = VOCSegmentation(root, split, classes=classes, ignore_index=ignore_index, sbd=sbd)
             self.classes, self._coding = masked.classes, masked.coding
-            self.paths, self._masks = masked.paths, [mask for _, mask in masked.pairs]
+            self.paths, self._masks = masked.paths, [*masked.masks]
             return
         lists = {class_name(path.name[: -len(ending)]): path for path in found}
         self.classes = _class_names(root / "class_names.txt", classes, ["background", *lists])
