@@ -1,7 +1,7 @@
 """What both adapters know of Keras.
 
-Importing Keras loads a framework, so only this module, `backend` and `optimizers` may be imported before the user has
-done that. The package uses Keras's private attributes, as they are in the versions of `TESTED_VERSIONS`.
+Importing Keras loads a framework, so a module that does so is imported only once the user has loaded Keras.
+The package uses Keras's private attributes, as they are in the versions of `TESTED_VERSIONS`.
 """
 
 import sys
@@ -17,17 +17,6 @@ NO_PRECISE_NORM = "PreciseBatchNorm cannot see into a Keras model. Leave that ho
 
 def is_loaded() -> bool:
     return "keras" in sys.modules
-
-
-class _Loaded:  # UNTIL losses, strategies, portable: nothing imports polytrain_keras.models before Keras is loaded
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.modules["keras"], name)
-
-
-if TYPE_CHECKING:
-    import keras as loaded
-else:
-    loaded = _Loaded()
 
 
 def is_a(thing: object, kind: str) -> bool:

@@ -1,12 +1,11 @@
 """Which of a Keras layer's weights have another form than the same layer's in torch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
+import keras
+
 from polytrain.optim.layouts import WeightLayout, kernel_layout
-from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 
 
 def of(model: keras.Layer, variables: Mapping[str, keras.Variable]) -> dict[str, WeightLayout]:

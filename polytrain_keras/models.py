@@ -1,15 +1,14 @@
 """Runs a Keras model's forward pass, and keeps what that leaves for the loss and the metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from importlib import import_module
 from typing import NamedTuple
 
+import keras
 import numpy as np
+from keras.src.backend.common import global_state
 
 from polytrain import backends
 from polytrain.errors import warn
@@ -18,8 +17,6 @@ from polytrain.ops import Tensor
 from polytrain.utils import tree
 from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
-from polytrain_keras import is_a as is_a  # MOVED
-from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 from polytrain_keras import mask_of, with_mask_of
 from polytrain_keras.weights import KerasWeights
 
@@ -41,7 +38,7 @@ class ForwardPass(NamedTuple):
 
 def set_global_seeds(generator: keras.random.SeedGenerator | None) -> keras.random.SeedGenerator | None:
     """Replaces the generator that `keras.random` uses by default, and returns it. For None, Keras makes a new one."""
-    state, key = import_module("keras.src.backend.common.global_state"), "global_seed_generator"
+    state, key = global_state, "global_seed_generator"
     before = state.get_global_attribute(key)
     state.set_global_attribute(key, generator)
     return before

@@ -1,14 +1,12 @@
 """What Keras's layers keep beside their variables, or derive from them when they are loaded."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
+import keras
 import numpy as np
 
 from polytrain.errors import PolytrainError
 from polytrain.utils.tree import Tree
-from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 
 # Keras's other layers only fill their variables, and its way would merge a LoRA into its kernel.
 _WITH_STATE = ("keras.src.layers.preprocessing.", "keras.src.utils.torch_utils")

@@ -1,13 +1,12 @@
 """A Keras model's variables by name, and what a checkpoint holds beside them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 
+import keras
 import numpy as np
 
 from polytrain.errors import PolytrainError
@@ -20,7 +19,6 @@ from polytrain.optim.layouts import WeightLayout
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX, by_first_name
 from polytrain_keras import layouts, refuse_untrained, state
-from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 
 _LAYERS = "layers"
 _RECURRENT_STATE = "state "

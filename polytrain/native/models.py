@@ -10,7 +10,7 @@ from polytrain import backends
 from polytrain.errors import PolytrainError
 from polytrain.native import loss_weights
 from polytrain.native.loss_weights import Held
-from polytrain.native.weights import Arrays, ModelStorage, WeightEntry
+from polytrain.native.weights import ModelStorage, WeightEntry
 from polytrain.nn import ModuleDict
 from polytrain.nn.graph import Capturer
 from polytrain.nn.module import Module, Parameter, weight_paths
@@ -182,11 +182,6 @@ class _Several(ModuleDict):
 
 def interface_of(model: Module | ModelInterface) -> ModelInterface:
     return model if isinstance(model, ModelInterface) else PortableModel(model)
-
-
-def saved_weights(model: Module | NativeModel, read: Callable[[list[str]], Arrays]) -> Arrays:
-    # UNTIL loop, portable: interface_of(model).saved_weights(read)
-    return interface_of(model).saved_weights(read)
 
 
 def type_name(value: object) -> str:

@@ -1,16 +1,14 @@
 """A Keras model on TensorFlow, as the model of a strategy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+import keras
 import tensorflow as tf
 
 from polytrain.step.program import Program
 from polytrain.utils.shared_scope import SharedScope
 from polytrain.utils.tree import Tree
-from polytrain_keras import loaded as keras  # UNTIL losses, strategies, portable: import keras
 from polytrain_keras.models import KerasModel, global_seeds
 from polytrain_tf import devices, variables
 from polytrain_tf.native.base import TensorFlowModel
