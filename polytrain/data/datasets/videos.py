@@ -15,8 +15,6 @@ from polytrain.data.listing.fingerprints import digest
 from polytrain.data.listing.folders import find_files, require_folder
 from polytrain.data.listing.selection import Listed, select
 from polytrain.data.samples import Sample
-from polytrain.data.transforms.clips import EvenClips as EvenClips  # MOVED
-from polytrain.data.transforms.clips import RandomClip as RandomClip  # MOVED
 from polytrain.errors import PolytrainError
 from polytrain.storage.paths import Location
 

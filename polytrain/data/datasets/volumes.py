@@ -15,7 +15,6 @@ from polytrain.data.listing.folders import data_files, require_folder
 from polytrain.data.listing.selection import select
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.volumes import Preparation
-from polytrain.data.transforms.volumes import resampled as resampled  # MOVED
 from polytrain.errors import DamagedFile, PolytrainError, listing
 from polytrain.storage.paths import AnyPath, Location
 from polytrain.utils.labels import describe_classes, find_bad_label, remapped

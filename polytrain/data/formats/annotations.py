@@ -34,9 +34,6 @@ class Detections(NamedTuple):
     labels: np.ndarray
 
 
-Found = Detections  # UNTIL recipes, losses: import Detections
-
-
 class AnnotatedImage(NamedTuple):
     id: int | str
     name: str

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -102,7 +101,3 @@ def _columns(headings: Sequence[str], meanings: Sequence[str], given: Headings) 
         if word is not None:
             columns[plain.index(word)] = meaning
     return columns
-
-
-def tables_in(given: Path) -> list[Path]:  # UNTIL recipes: import it from formats.sample_tables
-    return import_module("polytrain.data.formats.sample_tables").tables_in(given)

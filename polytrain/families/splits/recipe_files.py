@@ -78,7 +78,16 @@ class RecipeFiles:
         self._cache.save()
 
     def file_report(self) -> usage.UsageReport:
-        return usage_report(self._data, self._usage)
+        """The layout, and what became of the files. Nothing, for data that polytrain's readers did not open on a disk."""
+        if (folder := _folder(self._data)) is None or self._usage.layout is None:
+            return {}
+        elsewhere = Path(self._data.folders().get("images", folder))
+        found = (
+            (parent, sorted(name for name in names if name.lower().endswith(_REPORTED)))
+            for root in ([folder] if elsewhere.is_relative_to(folder) else [folder, elsewhere])
+            for parent, names in folders.walk(root, DataContext(keep_copies=True))
+        )
+        return self._usage.report(folder, found, _MEDIA)
 
     def file_lines(self) -> list[str]:
         return usage.as_lines(self.file_report())
@@ -125,19 +134,6 @@ def _folder(data: DataKeys) -> Path | None:
     with suppress(PolytrainError):
         return None if data.root is None or data.synthetic else folders.data_folder(data.root)
     return None
-
-
-def usage_report(data: DataKeys, files: usage.FileUsage) -> usage.UsageReport:
-    """The layout, and what became of the files. Nothing, for data that polytrain's readers did not open on a disk."""
-    if (folder := _folder(data)) is None or files.layout is None:
-        return {}
-    elsewhere = Path(data.folders().get("images", folder))
-    found = (
-        (parent, sorted(name for name in names if name.lower().endswith(_REPORTED)))
-        for root in ([folder] if elsewhere.is_relative_to(folder) else [folder, elsewhere])
-        for parent, names in folders.walk(root, DataContext(keep_copies=True))
-    )
-    return files.report(folder, found, _MEDIA)
 
 
 def _are_deep(paths: list[Path]) -> bool:

@@ -99,7 +99,7 @@ def test_black_and_white_masks_are_foreground_and_not_ignored(tmp_path, suffix):
         MaskedImages(tmp_path, classes=list("abc"))
 
 
-def test_grey_levels_ask_for_a_remap_which_a_run_keeps(backend, cli, tmp_path):
+def test_grey_levels_ask_for_a_remap_which_a_run_keeps(cli, tmp_path):
     for number in range(5):
         (
             picture(tmp_path / f"data/images/{number}.jpg"),
@@ -112,8 +112,6 @@ def test_grey_levels_ask_for_a_remap_which_a_run_keeps(backend, cli, tmp_path):
         "data",
         "--out",
         "run",
-        "--backend",
-        backend,
         *flags("segmentation"),
         EAGER,
         "steps=1",

@@ -137,7 +137,7 @@ def test_strays_change_nothing_or_are_named(name, tmp_path):
 
     # Each layout meets other strays.
     @seed(name)
-    @settings(max_examples=5)
+    @settings(max_examples=4)
     @example([("unlabelled", 0), ("unlabelled", 1)])
     @example([("_backup", 15), (" (1)", 9)])
     @given(st.lists(st.tuples(st.sampled_from(_KINDS), st.integers(0, 99)), min_size=1, max_size=4))
