@@ -26,7 +26,7 @@ from polytrain.utils.csv_rows import csv_text
 from polytrain.utils.tree import Tree
 
 T = TypeVar("T")
-Network = Callable[[Tree], Tree]
+Predict = Callable[[Tree], Tree]
 """A Trainer's `predict`."""
 Predictions = Iterator[tuple[Tree, Prediction]]
 """Each input as it was read, with its prediction."""
@@ -77,7 +77,7 @@ class Predictor:
     def mistake(self, targets: Tree, outputs: Tree) -> Mistake:
         raise NotImplementedError
 
-    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
+    def predict_images(self, predict: Predict, images: Sequence[np.ndarray]) -> list[Prediction]:
         """The final results for images of any sizes."""
         raise NotImplementedError
 
@@ -97,7 +97,7 @@ class Predictor:
         videos = find_files(folder, decoding.VIDEO_SUFFIXES, with_copies=True)
         return find_files(folder, with_copies=True) + videos
 
-    def predict_files(self, network: Network, paths: Sequence[Path]) -> Predictions:
+    def predict_files(self, predict: Predict, paths: Sequence[Path]) -> Predictions:
         if self.data.bands is not None and (video := next(filter(results.is_video, paths), None)):
             raise PolytrainError(
                 f"{video} is a video in RGB, and the run was trained on other bands. Give images like those."
@@ -105,15 +105,15 @@ class Predictor:
         self.data.kept_split.require_visible(paths)
         images = _images_in(paths, self.data.bands or read_image)
         for batch in batches(images, lambda entry: entry[0], self.config.batch_size):
-            found = self.predict_images(network, [image for image, _, _ in batch])
+            found = self.predict_images(predict, [image for image, _, _ in batch])
             for (image, path, frame), prediction in zip(batch, found, strict=True):
                 yield image, replace(prediction, file=path, frame=frame)
 
-    def outputs(self, network: Network, samples: SampleSet) -> Iterator[tuple[np.ndarray, Tree, Tree]]:
+    def outputs(self, predict: Predict, samples: SampleSet) -> Iterator[tuple[np.ndarray, Tree, Tree]]:
         """Each sample's input and targets, and what the network makes of it."""
         pairs, windows = unaugmented(self.data, samples), self.data.windows
         for batch in batches(map(pairs.__getitem__, range(len(pairs))), lambda pair: pair[0], 64):
-            outputs = network(Loader(batch, batch_size=1 if windows else 16, windows=windows, batched=False))
+            outputs = predict(Loader(batch, batch_size=1 if windows else 16, windows=windows, batched=False))
             rows = outputs if isinstance(outputs, list) else tree.split_rows(outputs)
             yield from ((*pair, row) for pair, row in zip(batch, rows, strict=True))
 
@@ -174,8 +174,8 @@ class ClassPredictor(Predictor):
         remark = f"{np.exp(-surprise):.0%} for the true class"
         return Mistake(surprise, remark, np.array([targets]), np.array([outputs.argmax()]))
 
-    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
-        return list(map(self.top_classes, network(self.prepare_batch(images))))
+    def predict_images(self, predict: Predict, images: Sequence[np.ndarray]) -> list[Prediction]:
+        return list(map(self.top_classes, predict(self.prepare_batch(images))))
 
     def write(self, found: Predictions, paths: Sequence[Path], out: Path) -> list[str]:
         """`predictions.csv`, and for a video's frames a table and a video of their own."""

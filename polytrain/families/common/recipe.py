@@ -1,6 +1,5 @@
 """A recipe: a family's data set, network, loss and metrics, under a configuration."""
 
-from operator import attrgetter
 from typing import Any, ClassVar
 
 from polytrain import losses, nn
@@ -110,13 +109,6 @@ class Recipe:
     def hooks(self) -> list[Hook | Tracker]:
         """Returns hooks and trackers of your own, which are added to those that the keys ask for."""
         return []
-
-    # UNTIL lead, portable: use planner.open_keys, data.write_synthetic and predictor.example.
-    def __getattr__(self, name: str) -> Any:
-        moved = {"_planned_keys": "planner.open_keys", "write_synthetic": "data.write_synthetic"}
-        if path := (moved | {"example": "predictor.example"}).get(name):
-            return attrgetter(path)(self)
-        raise AttributeError(name)
 
 
 def _definer(kind: type, member: str) -> type:

@@ -10,7 +10,7 @@ from polytrain.data.formats.coco import write_results
 from polytrain.export.pipeline import Value, stack
 from polytrain.families.common import drawing, results
 from polytrain.families.common.end_to_end import ExportResults, ImagePipeline
-from polytrain.families.common.predicting import Mistake, Network, Predictions, Predictor
+from polytrain.families.common.predicting import Mistake, Predict, Predictions, Predictor
 from polytrain.families.common.results import Prediction
 from polytrain.families.common.samples import Truth
 from polytrain.families.detection.config import DetectionConfig
@@ -56,9 +56,9 @@ class BoxPredictor(Predictor):
         pairs = np.concatenate([matched, true_labels[is_free]]), np.concatenate([labels, np.full(missed, -1)])
         return Mistake(missed + false, f"{missed} missed, {false} wrong", *pairs)
 
-    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
+    def predict_images(self, predict: Predict, images: Sequence[np.ndarray]) -> list[Prediction]:
         def detect(parts: Sequence[np.ndarray]) -> list[Tree]:
-            rows = tree.split_rows(network(self.prepare_batch(parts)))
+            rows = tree.split_rows(predict(self.prepare_batch(parts)))
             return [self.selection(row, part.shape[:2]) for row, part in zip(rows, parts, strict=True)]
 
         side, iou, classes = self.config.predict.tile, self.config.eval.nms_iou, self.data.classes

@@ -7,7 +7,7 @@ import numpy as np
 from polytrain.export.pipeline import Value
 from polytrain.families.common import drawing
 from polytrain.families.common.end_to_end import ImagePipeline
-from polytrain.families.common.predicting import MaskPredictor, Network
+from polytrain.families.common.predicting import MaskPredictor, Predict
 from polytrain.families.common.results import Prediction
 from polytrain.families.common.samples import tiles
 from polytrain.families.segmentation.config import SegmentationConfig
@@ -21,17 +21,17 @@ class SegmentationPredictor(MaskPredictor):
         predicted = {} if outputs is None else {"prediction": drawing.tinted(image, outputs.argmax(-1))}
         return drawing.panels({"image": image, **predicted, "truth": drawing.tinted(image, targets)})
 
-    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
-        return [Prediction(mask=self._mask_of(network, image)) for image in images]
+    def predict_images(self, predict: Predict, images: Sequence[np.ndarray]) -> list[Prediction]:
+        return [Prediction(mask=self._mask_of(predict, image)) for image in images]
 
-    def _mask_of(self, network: Network, image: np.ndarray) -> np.ndarray:
+    def _mask_of(self, predict: Predict, image: np.ndarray) -> np.ndarray:
         mask, side = (
             np.zeros(image.shape[:2], np.min_scalar_type(len(self.data.classes) - 1)),
             self.config.eval.tile,
         )
         # A tile's edge lacks context, so it is seen and not used.
         for tile in tiles(mask.shape, side, (side or 0) // 16):
-            mask[tile.inner] = network(self.prepare_batch([image[tile.outer]]))[0][tile.within].argmax(-1)
+            mask[tile.inner] = predict(self.prepare_batch([image[tile.outer]]))[0][tile.within].argmax(-1)
         return mask
 
     def pipeline(self) -> ImagePipeline:

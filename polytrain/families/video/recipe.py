@@ -18,7 +18,7 @@ from polytrain.errors import PolytrainError, warn
 from polytrain.families.common import drawing, synthetic
 from polytrain.families.common.data import RecipeData
 from polytrain.families.common.lifecycle import Lifecycle
-from polytrain.families.common.predicting import ClassPredictor, Network, Predictions
+from polytrain.families.common.predicting import ClassPredictor, Predict, Predictions
 from polytrain.families.common.recipe import Recipe
 from polytrain.families.video.config import VideoConfig
 from polytrain.families.video.network import C3D
@@ -69,9 +69,9 @@ class _VideoPredictor(ClassPredictor):
     def find_inputs(self, folder: Path) -> list[Path]:
         return find_videos(folder)
 
-    def predict_files(self, network: Network, paths: Sequence[Path]) -> Predictions:
+    def predict_files(self, predict: Predict, paths: Sequence[Path]) -> Predictions:
         for path in paths:
-            (prediction,) = self.predict_images(network, [decode(path, self.config.data.side)])
+            (prediction,) = self.predict_images(predict, [decode(path, self.config.data.side)])
             yield None, replace(prediction, file=path)
 
 

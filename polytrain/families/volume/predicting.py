@@ -11,7 +11,7 @@ from polytrain.data.io import nifti
 from polytrain.data.listing.folders import find_files
 from polytrain.data.transforms.volumes import resampled
 from polytrain.families.common import drawing, results
-from polytrain.families.common.predicting import MaskPredictor, Network, Predictions
+from polytrain.families.common.predicting import MaskPredictor, Predict, Predictions
 from polytrain.families.common.results import Prediction
 from polytrain.families.volume.config import VolumeConfig
 from polytrain.families.volume.data import VolumeData
@@ -53,12 +53,12 @@ class VolumePredictor(MaskPredictor):
         numbered = [f"{number:04d}" for number in range(self.data.channels)] if self.data.channels > 1 else []
         return cases.to_predict(paths, self.config.data.modalities or numbered)
 
-    def predict_files(self, network: Network, paths: Sequence[Path]) -> Predictions:
+    def predict_files(self, predict: Predict, paths: Sequence[Path]) -> Predictions:
         for _, numbers in self._cases(paths):
             volume = nifti.read_modalities([AnyPath.of(paths[at]) for at in numbers])
             self.data.require_channels(volume.voxels, paths[numbers[0]])
             image = self.config.data.preparation()(volume.voxels, None, volume.spacing).image
-            logits = network(Loader(image[None], windows=self.data.windows))[0]
+            logits = predict(Loader(image[None], windows=self.data.windows))[0]
             mask = resampled(logits, volume.voxels.shape[:3]).argmax(-1).astype(np.uint8)
             yield volume, Prediction(paths[numbers[0]], mask=mask)
 

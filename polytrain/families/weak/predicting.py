@@ -9,7 +9,7 @@ from polytrain.data.transforms.images import resize
 from polytrain.export.pipeline import Value
 from polytrain.families.common import drawing
 from polytrain.families.common.end_to_end import ImagePipeline, mixed
-from polytrain.families.common.predicting import MaskPredictor, Mistake, Network, mask_mistake, sigmoid
+from polytrain.families.common.predicting import MaskPredictor, Mistake, Predict, mask_mistake, sigmoid
 from polytrain.families.common.results import Prediction
 from polytrain.families.weak.config import WeakConfig
 from polytrain.families.weak.refinement import pseudo_masks
@@ -44,8 +44,8 @@ class WeakPredictor(MaskPredictor):
         found = self.masks(outputs["refined"], outputs["scores"], truth.shape)
         return mask_mistake(truth, found, self.config.data.ignore_index)
 
-    def predict_images(self, network: Network, images: Sequence[np.ndarray]) -> list[Prediction]:
-        outputs = network(self.prepare_batch(images))
+    def predict_images(self, predict: Predict, images: Sequence[np.ndarray]) -> list[Prediction]:
+        outputs = predict(self.prepare_batch(images))
         rows = zip(outputs["refined"], outputs["scores"], images, strict=True)
         return [Prediction(mask=self.masks(maps, scores, image.shape)) for maps, scores, image in rows]
 
