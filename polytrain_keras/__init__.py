@@ -7,7 +7,7 @@ The package uses Keras's private attributes, as they are in the versions of `TES
 import sys
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from polytrain.errors import PolytrainError
 

@@ -38,9 +38,8 @@ class ForwardPass(NamedTuple):
 
 def set_global_seeds(generator: keras.random.SeedGenerator | None) -> keras.random.SeedGenerator | None:
     """Replaces the generator that `keras.random` uses by default, and returns it. For None, Keras makes a new one."""
-    state, key = global_state, "global_seed_generator"
-    before = state.get_global_attribute(key)
-    state.set_global_attribute(key, generator)
+    before = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", generator)
     return before
 
 
