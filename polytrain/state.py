@@ -1,6 +1,6 @@
 """Where a run stands, which is what hooks see and act through."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +10,7 @@ from uuid import uuid4
 import numpy as np
 
 from polytrain.checkpoint.base import Checkpoint
+from polytrain.data.loading.fingerprints import Fingerprint
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.runs.folder import RunFolder
 from polytrain.step.capabilities import FullStrategy
@@ -20,6 +21,13 @@ from polytrain.utils.tree import Tree
 
 History = list[dict[str, float]]
 """Lines of the log, each with its `step` and `epoch`."""
+Fingerprints = dict[str, Fingerprint | None]
+"""Of the training data under "", and of each validation set under its name."""
+
+
+class _DataDescription(Protocol):
+    fingerprints: Fingerprints | None
+    sample_names: Callable[[], Sequence[str]] | None
 
 
 class Trainer(Protocol):
@@ -34,6 +42,10 @@ class Trainer(Protocol):
     phases: dict[str, Duration]
     progress: bool
     config: dict[str, Any]
+
+    @property
+    def description(self) -> _DataDescription:
+        """What a recipe knows of its data."""
 
     def evaluate(self, data: object, *, batch_size: int | None = None) -> dict[str, float]:
         """Compute the loss and the metrics, as `polytrain.Trainer.evaluate` does."""

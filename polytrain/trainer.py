@@ -22,12 +22,11 @@ if TYPE_CHECKING:
     from polytrain.evaluation import preflight
     from polytrain.export.pipeline import Pipeline
     from polytrain.hooks.base import Hook
-    from polytrain.loop.plan import Fingerprints
     from polytrain.losses.base import Loss
     from polytrain.lr_finder.curve import LRCurve
     from polytrain.metrics.base import Metric
     from polytrain.native.weights import LoadReport
-    from polytrain.state import Result
+    from polytrain.state import Fingerprints, Result
     from polytrain.step.options import Device, Precision
     from polytrain.step.strategy import Strategy
     from polytrain.storage.paths import Location
@@ -48,6 +47,8 @@ class DataDescription:
     """Those that rounding may reorder, which an export's check leaves out."""
     fingerprints: Fingerprints | None = None
     """Of the samples before any transform, in place of those of the data that `fit` is given."""
+    sample_names: Callable[[], Sequence[str]] | None = None
+    """Gives those of the training samples, such as their files, for an error that points to some."""
 
 
 class Trainer:
@@ -244,7 +245,7 @@ class Trainer:
         sampling = batch_size, shuffle, drop_last, class_weight
         intervals = eval_every, log_every, checkpoint_every
         options = FitOptions(epochs, steps, *sampling, *intervals, resume, overwrite, list(self.hooks))
-        return fit(self._run, data, val, options, self.trackers, self.description.fingerprints)
+        return fit(self._run, data, val, options, self.trackers)
 
     def find_lr(
         self,
@@ -448,6 +449,5 @@ def _hooks_and_trackers(given: Iterable[object]) -> tuple[list[Hook], list[Track
     for hook in listed:
         if not isinstance(hook, (Hook, Tracker)):
             raise PolytrainError(f"hooks holds {hook!r}. Give instances of polytrain.Hook or trackers.Tracker.")
-    return [hook for hook in listed if isinstance(hook, Hook)], [
-        hook for hook in listed if isinstance(hook, Tracker)
-    ]
+    hooks = [hook for hook in listed if isinstance(hook, Hook)]
+    return hooks, [tracker for tracker in listed if isinstance(tracker, Tracker)]

@@ -18,9 +18,9 @@ from polytrain.checkpoint.format import FILES, MANIFEST
 from polytrain.checkpoint.frozen import FrozenFiles, SharingSnapshot
 from polytrain.checkpoint.shards import ShardSet
 from polytrain.checkpoint.snapshot import Snapshot
-from polytrain.errors import PolytrainError, cause_of, warn
+from polytrain.errors import PolytrainError, warn
 from polytrain.storage.paths import PARTIAL, AnyPath
-from polytrain.storage.writing import with_retries
+from polytrain.storage.writing import with_retries, write_error
 
 _REPLACED = ".replaced-"
 _NAME = r"step-(\d{8}|[1-9]\d{8,})"
@@ -176,10 +176,8 @@ class FolderStore:
 
 
 def save_error(failure: str, error: Exception) -> PolytrainError:
-    return PolytrainError(
-        f"{failure}: {cause_of(error)}. The earlier checkpoints are whole. Free some space or mend the "
-        "access to it, then resume."
-    )
+    way_out = "The earlier checkpoints are whole. Free some space or mend the access to it, then resume."
+    return PolytrainError(write_error(failure, error, way_out))
 
 
 def _is_deletable(folder: AnyPath) -> bool:

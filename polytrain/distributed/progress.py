@@ -49,7 +49,3 @@ def excused_at_first(work: Hashable) -> AbstractContextManager[None]:
         return nullcontext()
     current.seen.add(work)
     return excused()
-
-
-patience = excused  # MOVED
-patience_at_first = excused_at_first  # MOVED

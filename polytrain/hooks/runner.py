@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -13,15 +14,26 @@ import numpy as np
 from polytrain.distributed.cancellation import Cancelled
 from polytrain.errors import PolytrainError
 from polytrain.hooks.base import AveragedWeights, Hook, HookState
-from polytrain.state import Report, RunState
+from polytrain.state import Report, RunState, Trainer
 from polytrain.utils.durations import Interval
 from polytrain.utils.origins import is_polytrains
 
 H = TypeVar("H", bound=Hook)
 HookStates = dict[str, HookState]
 
-# By a hook's id: its first state, and the runs that it has served. A hook may give all its attributes as its state.
-_uses: dict[int, tuple[HookState, list[weakref.ref[RunState]]]] = {}
+
+@dataclass
+class _Uses:
+    """Of one hook, which several Trainers may share."""
+
+    trainer: weakref.ref[Trainer]
+    """The one whose state the hook has now."""
+    first: HookState = field(default_factory=dict)
+    of_others: weakref.WeakKeyDictionary[Trainer, HookState] = field(default_factory=weakref.WeakKeyDictionary)
+
+
+# By a hook's id, and not on the hook, which may be pickled or give all its attributes as its state.
+_uses: dict[int, _Uses] = {}
 
 
 class HookRunner:
@@ -99,29 +111,19 @@ def find(hooks: Iterable[Hook], kind: type[H]) -> H | None:
     return found[0] if found else None
 
 
-def claim(hooks: Iterable[Hook], state: RunState) -> None:
-    """Reset each hook that comes from another Trainer to the state that it was first given in."""
+def claim(hooks: Iterable[Hook], trainer: Trainer) -> None:
+    """Give each hook the state that `trainer` left it in, or else the one that it was first given in."""
     for hook in hooks:
-        if id(hook) not in _uses:
+        if (uses := _uses.get(id(hook))) is None:
             weakref.finalize(hook, _uses.pop, id(hook), None)
-            _uses[id(hook)] = {}, [weakref.ref(state)]
+            uses = _uses[id(hook)] = _Uses(weakref.ref(trainer))
             with suppress(Exception):  # one that makes its state in on_start has none yet, and resets itself
-                _uses[id(hook)][0].update(copy.deepcopy(hook.state_dict()))
-        first, runs = _uses[id(hook)]
-        if _serves(hook, state):
-            continue
-        if any(run() is state for run in runs):
-            raise PolytrainError(
-                f"The hook {type(hook).__name__} has served another Trainer since this one's last fit, and has lost "
-                "this run's state. Give each Trainer hooks of its own."
-            )
-        hook.load_state_dict(copy.deepcopy(first))
-        runs.append(weakref.ref(state))
-
-
-def _serves(hook: Hook, state: RunState) -> bool:
-    first, runs = _uses.get(id(hook), ({}, []))
-    return not first or runs[-1]() is state
+                uses.first = copy.deepcopy(hook.state_dict())
+        elif uses.first and (last := uses.trainer()) is not trainer:
+            if last is not None:
+                uses.of_others[last] = copy.deepcopy(hook.state_dict())
+            hook.load_state_dict(copy.deepcopy(uses.of_others.pop(trainer, uses.first)))
+            uses.trainer = weakref.ref(trainer)
 
 
 def averaged_weights(states: HookStates) -> dict[str, np.ndarray]:
@@ -132,9 +134,9 @@ def averaged_weights(states: HookStates) -> dict[str, np.ndarray]:
     return {name: array for average in averages for name, array in average.items()}
 
 
-def replace_averaged(hooks: Iterable[Hook], state: RunState, weights: Mapping[str, np.ndarray]) -> None:
+def replace_averaged(hooks: Iterable[Hook], weights: Mapping[str, np.ndarray]) -> None:
     for hook in hooks:
-        saved = (hook.state_dict() or {}) if _serves(hook, state) else {}
+        saved = hook.state_dict() or {}
         replaced = {
             key: AveragedWeights({name: weights.get(name, old) for name, old in average.items()})
             for key, average in saved.items()

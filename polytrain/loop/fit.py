@@ -12,7 +12,7 @@ from polytrain.loop import interrupts, snapshots
 from polytrain.loop.assembly import assemble_hooks
 from polytrain.loop.feeding import Feed
 from polytrain.loop.interrupts import CtrlC
-from polytrain.loop.plan import Fingerprints, FitPlan, check_options
+from polytrain.loop.plan import FitPlan, check_options
 from polytrain.loop.run import Run
 from polytrain.loop.stepping import take_step
 from polytrain.loop.stored_run import StoredRun
@@ -23,16 +23,9 @@ from polytrain.trackers.base import Tracker
 from polytrain.utils import streams
 
 
-def fit(
-    run: Run,
-    data: object,
-    val: object,
-    options: FitOptions,
-    trackers: Sequence[Tracker],
-    fingerprints: Fingerprints | None,
-) -> Result:
+def fit(run: Run, data: object, val: object, options: FitOptions, trackers: Sequence[Tracker]) -> Result:
     with CtrlC(run.strategy.processes) as ctrl_c, run.watching(options.hooks):
-        claim(options.hooks, run.state)
+        claim(options.hooks, run.state.trainer)
         for hook in list(options.hooks):
             hook.before_fit(run.state, options)
         check_options(options)
@@ -46,7 +39,7 @@ def fit(
                 for name, part in _by_name(val).items()
             }
             plan = FitPlan(run.state, options, train, validation)
-            return Fit(run, plan, ctrl_c).execute(trackers, fingerprints)
+            return Fit(run, plan, ctrl_c).execute(trackers)
 
 
 def _by_name(val: object) -> Mapping[str, object]:
@@ -132,7 +125,7 @@ class Fit:
         self._hooks.after_step(epochs_only=True)
         return self._plan.triggers.after_epoch(due)
 
-    def execute(self, trackers: Sequence[Tracker], fingerprints: Fingerprints | None) -> Result:
+    def execute(self, trackers: Sequence[Tracker]) -> Result:
         """Open the run, train, and close it however that ends."""
         run, plan, state, ctrl_c = self._run, self._plan, self._state, self._ctrl_c
         ctrl_c.hold()
@@ -141,7 +134,7 @@ class Fit:
             stack.callback(self._stored.release)
             for source in plan.sources.values():
                 stack.callback(source.close)
-            self._begin(fingerprints)
+            self._begin()
             if self._takes_signals:
                 stack.enter_context(interrupts.interrupting(state, ctrl_c, can_save=plan.store is not None))
                 stack.enter_context(workers.ignoring_signals())
@@ -162,10 +155,10 @@ class Fit:
         run.end_fit(self._hooks)
         return Result(state.step, dict(state.metrics), list(state.history), state.status, any(idle))
 
-    def _begin(self, fingerprints: Fingerprints | None) -> None:
+    def _begin(self) -> None:
         """Go on from the Trainer's last `fit`, or from a checkpoint."""
         run, plan, state = self._run, self._plan, self._state
-        run.begin_fit(plan, self._hooks, fingerprints)
+        run.begin_fit(plan, self._hooks)
         if (checkpoint := self._stored.open()) is not None:
             self._evaluations.load_state_dict({})
             snapshots.restore(run, plan, self._hooks, *checkpoint)

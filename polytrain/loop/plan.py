@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.checked import CheckedStore
-from polytrain.data.loading.fingerprints import Fingerprint
 from polytrain.data.loading.source import BatchSource
 from polytrain.distributed.replicas import require_same
 from polytrain.errors import PolytrainError, require_count, warn
@@ -14,12 +13,9 @@ from polytrain.loop.triggers import Triggers
 from polytrain.native.models import interface_of
 from polytrain.runs.folder import RunFolder
 from polytrain.scheduling.schedule import StepSchedule
-from polytrain.state import RunState
+from polytrain.state import Fingerprints, RunState
 from polytrain.step.splitting import AUTO
 from polytrain.utils.origins import is_polytrains
-
-Fingerprints = dict[str, Fingerprint | None]
-"""Of the training data under "", and of each validation set under its name."""
 
 _ENDLESS_CHECKPOINT_EVERY = "10min"
 _INTERVALS = ("epochs", "steps", "eval_every", "log_every", "checkpoint_every")

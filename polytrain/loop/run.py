@@ -16,9 +16,9 @@ from polytrain.evaluation.data_sources import open_data
 from polytrain.hooks.base import FitOptions, Hook, HookState
 from polytrain.hooks.checkpoints import Checkpoints
 from polytrain.hooks.guards import HangGuard
-from polytrain.hooks.runner import HookRunner, averaged_weights, find, replace_averaged
+from polytrain.hooks.runner import HookRunner, averaged_weights, claim, find, replace_averaged
 from polytrain.loop.logger import Logger
-from polytrain.loop.plan import Fingerprints, FitPlan
+from polytrain.loop.plan import FitPlan
 from polytrain.loop.step_statistics import StepStatistics
 from polytrain.runs import record, redaction
 from polytrain.runs.folder import RunStart
@@ -77,8 +77,8 @@ class Run:
         order = {"shuffle": options.shuffle, "drop_last": drop_last, "epoch": state.epoch}
         return self.open_data(data, "The training data", options.batch_size, **order)
 
-    def begin_fit(self, plan: FitPlan, hooks: HookRunner, given: Fingerprints | None) -> None:
-        """Take up the run where the last `fit` left it. The `given` fingerprints stand for those of the data."""
+    def begin_fit(self, plan: FitPlan, hooks: HookRunner) -> None:
+        """Take up the run where the last `fit` left it."""
         state, last, train = self.state, self.last_plan, plan.train
         self.example = train.example
         self.strategy.set_weights(self._trained)
@@ -95,6 +95,7 @@ class Run:
         state.validation_names = tuple(plan.validation)
         state.config = record.recorded(state.trainer.config or plan.config())
         if plan.uses_checkpoints:
+            given = state.trainer.description.fingerprints
             plan.fingerprints = (
                 {name: source.fingerprint for name, source in plan.sources.items()} if given is None else given
             )
@@ -123,7 +124,8 @@ class Run:
         """The next `fit` starts from these, and so does a moving average."""
         self._trained = {name: array for name, array in self._trained.items() if name not in weights}
         if self.last_plan is not None:
-            replace_averaged(self.last_plan.options.hooks, self.state, weights)
+            claim(hooks := self.last_plan.options.hooks, self.state.trainer)
+            replace_averaged(hooks, weights)
 
     def recorded_error(self, error: BaseException | str) -> str:
         cause = str(error) or type(error).__name__

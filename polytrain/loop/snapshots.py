@@ -94,11 +94,10 @@ def require_storable(run: Run, hooks: HookRunner, has_stepped: bool) -> None:
     strategy, program = run.strategy, run.program
     if not run.state.is_chief and not strategy.is_sharded:
         return
+    foreign = (Scheduling, LoaderPlace) if has_stepped else Scheduling
     for hook in hooks:
         # polytrain's other hooks hold only what a checkpoint can, and a user's may have no state yet.
-        if isinstance(hook, (Scheduling, LoaderPlace) if has_stepped else Scheduling) or not is_polytrains(
-            hook
-        ):
+        if isinstance(hook, foreign) or not is_polytrains(hook):
             with suppress(AttributeError):
                 encode(hook.state_dict(), f"hooks/{type(hook).__name__}", {})
     if any(isinstance(part.optimizer, NativeOptimizer) for part in program.parts.values()):

@@ -71,11 +71,8 @@ class Evaluations(Hook):
         return None if evaluated is None else evaluated.step
 
     def preflight(self) -> None:
-        strategy, program, phase = (
-            self._run.strategy,
-            self._run.program,
-            self._plan.schedule.phase(self._state.step),
-        )
+        strategy, program = self._run.strategy, self._run.program
+        phase = self._plan.schedule.phase(self._state.step)
         for name, source in self._plan.validation.items():
             if source.runs_once and not source.is_endless and self._plan.options.eval_every is not None:
                 raise PolytrainError(

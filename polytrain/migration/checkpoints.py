@@ -90,7 +90,7 @@ def named_keras_slots(
 ) -> Mapping[str, np.ndarray]:
     """0.1.0 numbered a Keras optimizer's variables, which only the live optimizer can name.
 
-    `shapes` has today's keys, in the order of `optimizer.variables`. Json later state is returned as it is.
+    `shapes` has today's keys, in the order of `optimizer.variables`. Any later state is returned as it is.
     """
     if "keras/0" not in saved:
         return saved

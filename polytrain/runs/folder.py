@@ -33,9 +33,6 @@ class RunStart(NamedTuple):
     time: str
 
 
-Start = RunStart  # MOVED
-
-
 class RunFolder:
     """On an object store, logs are written to the local folder `path` and sent with each checkpoint."""
 

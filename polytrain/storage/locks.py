@@ -1,6 +1,5 @@
 """Keeps a second run out of a folder that a first is writing to."""
 
-import errno
 import json
 import os
 import socket
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from polytrain.errors import PolytrainError, warn
 from polytrain.storage.paths import AnyPath
+from polytrain.storage.writing import FolderLost
 
 LOCK = ".lock"
 _RENEW_SECONDS, _LEASE_SECONDS, _POLL_SECONDS = 5, 90, 1
@@ -57,14 +57,14 @@ class DiskLock:
         return self._lock.is_locked
 
     def confirm(self) -> None:
-        """Raises an OSError unless the path still leads to the locked folder. A deleted lock file is made again."""
+        """Raises FolderLost unless the path still leads to the locked folder. A deleted lock file is made again."""
         if self._descriptor is None or _is_at(self._status, self._folder / LOCK):
             return
         if _is_at(os.fstat(self._descriptor), self._folder):
             self._lock.release()
             if self._acquire(0):
                 return
-        raise OSError(errno.ESTALE, "the run's folder was moved, deleted or taken by another run")
+        raise FolderLost
 
     def release(self) -> None:
         self._lock.release()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from polytrain.errors import RunFailed, listing, warn
+from polytrain.errors import RunFailed, cause_of, listing, warn
 from polytrain.storage.paths import as_any_path
 
 T = TypeVar("T")
@@ -18,6 +18,23 @@ T = TypeVar("T")
 RETRY_SECONDS: tuple[float, ...] = (0.1, 0.4, 1.5, 3, 5, 5)
 """The waits between tries. Together they fit the 30 seconds that Slurm and Kubernetes allow after SIGTERM."""
 _MAY_PASS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.ENOENT, errno.EBUSY)
+
+
+class FolderLost(OSError):
+    """A run's path no longer leads to the folder that it locked."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.ESTALE, "the run's folder was moved, deleted or taken by another run")
+
+
+def write_error(failure: str, error: Exception, way_out: str) -> str:
+    """The message for a write that is given up. `way_out` holds only while the run has its folder."""
+    if isinstance(error, FolderLost):
+        way_out = (
+            "The Trainer still holds the trained weights. To save them, set trainer.out to a free folder and call "
+            "fit again."
+        )
+    return f"{failure}: {cause_of(error)}. {way_out}"
 
 
 def with_retries(write: Callable[[], T]) -> T:
@@ -30,9 +47,6 @@ def with_retries(write: Callable[[], T]) -> T:
                 raise
         time.sleep(seconds)
     return write()
-
-
-patiently = with_retries  # MOVED
 
 
 @dataclass
@@ -95,10 +109,9 @@ class Writer:
         try:
             with_retries(self.catch_up)
         except OSError as error:
-            raise RunFailed(
-                f"Could not write the last of {listing(map(str, self._backlogs), 6)}: {error.strerror}. The training "
-                "and its checkpoints are whole. Free some space, or mend the access."
-            ) from error
+            failure = f"Could not write the last of {listing(map(str, self._backlogs), 6)}"
+            way_out = "The training and its checkpoints are whole. Free some space, or mend the access."
+            raise RunFailed(write_error(failure, error, way_out)) from error
 
     def close(self) -> None:
         """One more try, whose failure is no news."""

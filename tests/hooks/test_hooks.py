@@ -104,11 +104,11 @@ def test_non_finite_step_changes_no_weight_buffer_or_optimizer_state(backend, op
     assert trainer.fit(poisoned([]), steps=7, batch_size=8).metrics["train/skipped_steps"] == 2
 
 
-def test_non_finite_steps_in_a_row_fail_the_run_even_between_two_logs():
+def test_non_finite_steps_in_a_row_fail_the_run_even_between_two_logs(backend):
     options = {"steps": 20, "batch_size": 8, "shuffle": False}
-    assert np.isfinite(make(None, normalised()).fit(poisoned(range(3, 9)), **options).metrics["train/loss"])
+    assert np.isfinite(make(backend, normalised()).fit(poisoned(range(3, 9)), **options).metrics["train/loss"])
     with pytest.raises(TrainingDiverged, match="10 steps in a row"):
-        make(None, normalised()).fit(poisoned(range(3, 13)), **options)
+        make(backend, normalised()).fit(poisoned(range(3, 13)), **options)
 
 
 def test_non_finite_weights_never_replace_a_finite_checkpoint(backend, tmp_path):
@@ -232,27 +232,25 @@ class Counting(Hook):
         self.steps = saved["steps"]
 
 
-def test_hooks_start_afresh_in_a_second_trainer_and_are_then_refused_in_the_first(tmp_path):
+def test_hooks_start_afresh_in_a_second_trainer_and_go_on_in_the_first(backend, tmp_path):
     def new_hooks():
         stop = hooks.EarlyStopping(patience=2, min_delta=9)
         return [Counting(), hooks.MovingAverage(0.9), stop, hooks.Checkpoints(best="val/loss")]
 
-    def second_fold(name, chosen):
-        trainer = make(None, normalised(), out=tmp_path / name, hooks=chosen)
-        history = trainer.fit(rows(), val=rows(), epochs=9).history
-        return trainer, (history, read_summary(tmp_path / name)["best_step"])
+    def folds(name, first_hooks, second_hooks):
+        first = make(backend, out=tmp_path / name / "first", hooks=first_hooks)
+        second = make(backend, normalised(), out=tmp_path / name / "second", hooks=second_hooks)
+        results = [first.fit(rows(), val=rows(), epochs=2), second.fit(rows(), val=rows(), epochs=9)]
+        first.load(tmp_path / name / "first", best=True)
+        results.append(first.fit(rows(), val=rows(), epochs=9))
+        best = [read_summary(tmp_path / name / fold)["best_step"] for fold in ("first", "second")]
+        weights = first.weights() | {f"second.{key}": array for key, array in second.weights().items()}
+        return [result.history for result in results], best, weights
 
-    first = make(None, out=tmp_path / "first", hooks=(shared := new_hooks()))
-    first.fit(rows(), val=rows(), epochs=2)
-    (second, found), (apart, expected) = second_fold("shared", shared), second_fold("apart", new_hooks())
+    *found, weights = folds("shared", shared := new_hooks(), shared)
+    *expected, expected_weights = folds("apart", new_hooks(), new_hooks())
     assert found == expected
-    first.load(tmp_path / "first", best=True)
-    assert_identical(
-        shared[1].state_dict()["averaged_weights"], apart.hooks[1].state_dict()["averaged_weights"]
-    )
-    assert_identical(second.weights(), apart.weights())
-    with pytest.raises(PolytrainError, match="Counting has served another Trainer"):
-        first.fit(rows(), val=rows(), epochs=9)
+    assert_identical(weights, expected_weights)
 
 
 def test_hook_chooses_where_a_run_goes_and_waits_for_its_checkpoints(tmp_path):

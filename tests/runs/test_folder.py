@@ -7,7 +7,7 @@ import pytest
 from polytrain import PolytrainError
 from polytrain.errors import PolytrainWarning
 from polytrain.storage import writing
-from tests.support.models import At, make, read_log, read_summary, rows, saved_steps
+from tests.support.models import At, assert_identical, make, read_log, read_summary, rows, saved_steps
 
 
 def fit(out, *chosen, steps=6):
@@ -39,6 +39,18 @@ def test_a_run_that_has_lost_its_folder_fails_and_writes_nothing_in_that_place(t
         assert (saved_steps(run), len(read_log(run)), read_summary(run)["step"]) == ([1], 1, 1)
     else:
         assert not run.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*kept in memory")
+def test_the_trainer_can_still_save_a_run_that_has_lost_its_folder(tmp_path):
+    trainer = make(None, out=tmp_path / "run", hooks=[At(3, lambda state: shutil.rmtree(state.out))])
+    with pytest.raises(PolytrainError, match="still holds the trained weights"):
+        trainer.fit(rows(), steps=6, log_every=1, checkpoint_every=None)
+    trainer.out = str(new := tmp_path / "new")
+    trainer.fit(rows(), steps=6, log_every=1)
+    assert ([line["step"] for line in read_log(new)], saved_steps(new)) == ([1, 2, 3, 4, 5, 6], [6])
+    (unbroken := make(None)).fit(rows(), steps=6)
+    assert_identical(trainer.weights(), unbroken.weights())
 
 
 def test_a_folder_that_is_moved_back_loses_no_line(tmp_path):
