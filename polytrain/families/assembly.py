@@ -125,6 +125,7 @@ class Training:
         schedule = self.recipe.schedule(max(config.epochs * self.plan.steps_per_epoch, config.steps or 0))
         optimizer = make_optimizer(config.optimizer, self.network, schedule)
         trainer = make_trainer(self.recipe, self.network, optimizer=optimizer, **options)
+        trainer.description.sample_names = self.recipe.data.split("train").names
         if load_start:
             self._load_start(trainer)
         return trainer
