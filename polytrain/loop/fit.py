@@ -145,15 +145,22 @@ class Fit:
                 run.logger.open(trackers)
                 run.last_plan = plan
                 self._train()
-            # A signal that came as the run ended is meant for the whole program, which may have more to do.
-            ending = state.due.signal or state.requests.signal, self._stored.is_provisional
-            signals, idle = zip(*run.strategy.gather(ending), strict=True) if plan.store else ((), ())
-        if number := next(filter(None, signals), None):
-            raise interrupts.announce(number, state)
+            signal, was_idle = self._agree_on_ending()
+        if signal is not None:
+            raise interrupts.announce(signal, state)
         if ctrl_c.presses and state.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
         run.end_fit(self._hooks)
-        return Result(state.step, dict(state.metrics), list(state.history), state.status, any(idle))
+        return Result(state.step, dict(state.metrics), list(state.history), state.status, was_idle)
+
+    def _agree_on_ending(self) -> tuple[int | None, bool]:
+        """The signal that any process has had, and whether the stored run was left as it was."""
+        if self._plan.store is None:
+            return None, False
+        # A signal that came as the run ended is meant for the whole program, which may have more to do.
+        signal = self._state.due.signal or self._state.requests.signal
+        signals, idle = zip(*self._run.strategy.gather((signal, self._stored.is_provisional)), strict=True)
+        return next(filter(None, signals), None), any(idle)
 
     def _begin(self) -> None:
         """Go on from the Trainer's last `fit`, or from a checkpoint."""

@@ -89,6 +89,8 @@ class Saver(Hook):
                 hook.gather()
 
     def after_step(self, state: RunState, report: Report) -> None:
+        if state.step == state.first_step + 1:
+            on_chief(self._strategy, partial(snapshots.require_storable_hooks, self._hooks))
         # Clocks differ between processes, so a time becomes a request.
         saving, seconds = self._saving, self._plan.triggers.save_seconds
         has_failed = saving is not None and saving.done() and saving.exception() is not None

@@ -89,17 +89,22 @@ def _stored_once(run: Run, averaged: Collection[str]) -> dict[str, tuple[int, ..
     }
 
 
+def require_storable_hooks(hooks: HookRunner) -> None:
+    """polytrain's hooks hold only what a checkpoint can, but for a native scheduler's state."""
+    for hook in hooks:
+        if isinstance(hook, Scheduling) or not is_polytrains(hook):
+            with suppress(AttributeError):  # it may have no state until its first evaluation
+                encode(hook.state_dict(), f"hooks/{type(hook).__name__}", {})
+
+
 def require_storable(run: Run, hooks: HookRunner, has_stepped: bool) -> None:
-    """Try the states that may hold anything: those of hooks, and of a native optimizer and model."""
+    """Try the states that may hold anything: those of hooks, of a loader, and of a native optimizer and model."""
     strategy, program = run.strategy, run.program
     if not run.state.is_chief and not strategy.is_sharded:
         return
-    foreign = (Scheduling, LoaderPlace) if has_stepped else Scheduling
-    for hook in hooks:
-        # polytrain's other hooks hold only what a checkpoint can, and a user's may have no state yet.
-        if isinstance(hook, foreign) or not is_polytrains(hook):
-            with suppress(AttributeError):
-                encode(hook.state_dict(), f"hooks/{type(hook).__name__}", {})
+    require_storable_hooks(hooks)
+    if has_stepped and (place := find(hooks, LoaderPlace)) is not None:
+        encode(place.state_dict(), "hooks/LoaderPlace", {})
     if any(isinstance(part.optimizer, NativeOptimizer) for part in program.parts.values()):
         encode(strategy.optimizer_state(), "optimizer", {})
     encode(interface_of(program.model).extra_state(), "model_state", {})

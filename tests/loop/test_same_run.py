@@ -182,7 +182,7 @@ def test_state_that_cannot_be_stored_is_refused_at_once(tmp_path, from_step):
             return {"seen": object() if self.step >= from_step else None}
 
     with pytest.raises(PolytrainError, match="hooks/Holder/seen is of type object"):
-        fit(tmp_path, holder := Holder(), epochs=50, log_every=1, checkpoint_every=None)
+        fit(tmp_path, holder := Holder(), epochs=50, checkpoint_every=None)
     assert holder.step == from_step
 
 
