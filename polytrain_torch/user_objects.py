@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from polytrain.data.loading.frameworks import FrameworkObjects, RandomSource, UnseededDraw
+from polytrain.utils import tree
 from polytrain.utils.origins import package_of
 
 _DRAWS = (
@@ -76,6 +78,7 @@ class TorchTensors:
 class TorchObjects(FrameworkObjects):
     packages = "torch", "torchdata", "keras", "datasets"
     model_packages = "torch", "keras", "transformers", "peft"
+    pass_attributes = ("_iterator",)
     plain_datasets = (TensorDataset,)
     tensors = TorchTensors()
 
@@ -104,4 +107,12 @@ class TorchObjects(FrameworkObjects):
         return hasattr(kind, "assign_add") or hasattr(kind, "trainable_variables")
 
 
+def _count_rows(batch: object) -> int | None:
+    """Of packed sequences, or of PyTorch Geometric's graphs."""
+    return (
+        int(batch.batch_sizes[0]) if isinstance(batch, PackedSequence) else getattr(batch, "num_graphs", None)
+    )
+
+
 OBJECTS = TorchObjects()
+tree.row_counters.append(_count_rows)

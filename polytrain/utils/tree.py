@@ -13,6 +13,9 @@ from polytrain.errors import PolytrainError
 Tree = Any
 Part = str | int | Callable[[Tree], Tree] | None
 
+row_counters: list[Callable[[object], int | None]] = []
+"""An adapter adds one, which gives the rows of its framework's own kinds of batch, and None for anything else."""
+
 
 class Whole(NamedTuple):
     """A shard's inputs, where the model or a function computes the loss from all of the batch."""
@@ -79,14 +82,18 @@ def count_rows(tree: Tree) -> int:
     first = first_with_rows(tree)
     if hasattr(first, "shape"):
         return int(first.shape[0])
-    if hasattr(first, "batch_sizes"):  # torch's packed sequences
-        return int(first.batch_sizes[0])
-    return getattr(first, "num_graphs", None) or (len(first) if hasattr(first, "__len__") else 1)
+    return _declared_rows(first) or (len(first) if hasattr(first, "__len__") else 1)
+
+
+def _declared_rows(batch: object) -> int | None:
+    if type(batch) in (tuple, list, dict):
+        return None
+    return next(filter(None, (count(batch) for count in row_counters)), None)
 
 
 def first_with_rows(tree: Tree) -> Tree:
     """An array, a list of `Items`, or a framework's own kind of batch."""
-    is_one = hasattr(tree, "shape") or isinstance(tree, Items) or hasattr(tree, "batch_sizes")
+    is_one = hasattr(tree, "shape") or isinstance(tree, Items) or _declared_rows(tree)
     if is_one or not (isinstance(tree, (tuple, list, dict)) or _is_record(tree)):
         return tree
     named = _attributes(tree) if not isinstance(tree, (tuple, list, dict)) else tree

@@ -79,9 +79,11 @@ class Bookmark:
         if self._must_seek:
             self._must_seek, self._first = False, None
             self._origin = self._state.completed(saved["origin"], only_samplers=False)
+            if assigned := saved.get("assigned"):
+                self._origin["attributes"] |= assigned["at_origin"]
             self._was_changed = any(passes.reading.gather(self._was_changed or passes.has_changed()))
             search = PositionSearch(passes, self._open_epoch, saved, self._was_changed)
-            search.require_assigned()
+            search.restore_assigned(is_within_epoch=position > 0)
             if not can_go_back:
                 if passes.loader.runs_once:
                     passes.drop_first()
@@ -90,6 +92,7 @@ class Bookmark:
                 return search.within_epoch(epoch, position)
             else:
                 search.after_epoch(epoch - 1)
+                self._state_after_pass = self._state.as_copied(saved["state_now"])
         elif self._rest_of_pass is not None and self.is_paused_at(epoch, position):
             return self._rest_of_pass, None
         shards = self._open_epoch(epoch, 0)
@@ -103,6 +106,7 @@ class Bookmark:
         state, latest, now = self._state, self._latest, self._passes.next_start()
         if latest is None:
             return self._loaded | {"now": packed(*state.only_moved(now))}
+        assigned = state.assigned(self._origin or now)
         now, origin = packed(state.only_moved(now, self._origin or now))
         return {
             "now": now,
@@ -113,7 +117,7 @@ class Bookmark:
             "random": packed(latest.random),
             "state_before": state.stored_state(latest.state),
             "state_now": state.stored_state(state.copied_state()),
-            "assigned": state.assigned(),
+            "assigned": assigned,
         }
 
     def load_state_dict(self, saved: LoaderPosition) -> None:
@@ -132,7 +136,8 @@ class Bookmark:
         if earlier is not self and earlier._passes.loader.data is self._passes.loader.data:
             self._state.follow(earlier._state)
             self._keeps_its_place, self._was_changed = self._passes.loader.runs_once, True
-            self._plan_search(earlier.state_dict() if position else {})
+            # What was assigned is still there, unless the user has set it back on purpose.
+            self._plan_search(earlier.state_dict() | {"assigned": None} if position else {})
 
     def _plan_search(self, saved: LoaderPosition) -> None:
         self._must_seek = "origin" in saved and not self._keeps_its_place

@@ -1,7 +1,7 @@
 """What can be read, stored and set of the state of a user's loader."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypedDict
 
@@ -18,7 +18,7 @@ Saved = dict[str, Tree]
 
 # The holders of attributes are numbered: the loader, its data set, and then its samplers.
 _FIRST_SAMPLER = 2
-_CHECKED = 1024
+_CHECKED, _LONGEST_WITH_REPEATS = 1024, 2**20
 
 
 class PassStart(TypedDict):
@@ -31,12 +31,22 @@ class PassStart(TypedDict):
     starts_workers: bool
 
 
+class Assigned(TypedDict):
+    """What other code than the loader's, such as a hook, has set in the loader or its data set."""
+
+    at_origin: dict[str, int]
+    """The whole numbers, as they were when the latest pass began."""
+    now: dict[str, int]
+    others: list[str]
+    """The attributes that are no whole numbers, which a checkpoint does not hold."""
+
+
 class LoaderState:
     """A loader's random generators, its counters and orders, and what its `state_dict` gives.
 
     Its other attributes may be its data or its settings, of which a part must not be put back without the rest. So a
-    counter is a whole number that reading has changed, and an order is what was at first a list of whole numbers without
-    repeats. All of a sampler's whole numbers and lists of them count.
+    counter is a whole number that reading has changed, and an order is what at first looked like a list of indices. All
+    of a sampler's whole numbers and lists of them count.
     """
 
     def __init__(self, loader: UserLoader, is_confirmed: bool) -> None:
@@ -47,18 +57,19 @@ class LoaderState:
             for number, holder in enumerate([loader.data, loader.dataset, *loader.samplers])
             if hasattr(holder, "__dict__") and holdings.may_be_configured(type(holder))
         }
+        self._watched = {number: held for number, held in self._attributes.items() if number < _FIRST_SAMPLER}
+        # A data set that is read by index counts nothing.
         is_stream = not hasattr(loader.dataset, "__getitem__") or hasattr(loader.dataset, "__iter__")
-        # A `state_dict` answers for all that is iterated over, and a data set that is read by index counts nothing.
-        self._counting = () if loader.has_state else ("0.", "1.") if is_stream else ("0.",)
-        self._watched = {
-            f"{number}.": self._attributes[number]
-            for number in (0, 1)
-            if number in self._attributes and (not loader.has_state or (number and not is_stream))
-        }
+        self._iterated = self._watched.keys() & ({0, 1} if is_stream else {0})
         self._changed_by_reading: set[str] = set()
         self._counters: set[str] = set()
-        self._orders = {key for key, value in self._items() if _is_order(value)}
-        self._at_first = self.attributes()
+        self._orders = {
+            f"{number}.{name}"
+            for number, held in self._watched.items()
+            for name, value in held.items()
+            if _has_distinct_numbers(value) or (number in self._iterated and _is_lone_list(value, held))
+        }
+        self._at_first, self._identities_at_first = self.attributes(), self._identities()
 
     def random(self) -> Saved:
         return {name: source.state() for name, source in self._sources.items() if source.is_storable}
@@ -67,32 +78,44 @@ class LoaderState:
         generators.set_states(self._sources, unpacked(saved or {}))
 
     def counting(self, read: Callable[..., Tree], *arguments: object) -> Tree:
-        """Calls what reads from the loader, and notes which of its whole numbers that changes."""
-        before = [(prefix, attributes, attributes.copy()) for prefix, attributes in self._watched.items()]
+        """Calls the loader's code, and notes which of its attributes that sets."""
+        before = [(number, held, held.copy()) for number, held in self._watched.items()]
         result = read(*arguments)
-        for prefix, attributes, earlier in before:
-            for name, value in attributes.copy().items():
-                if type(value) is int and earlier.get(name) is not value:
-                    (self._counters if prefix in self._counting else self._changed_by_reading).add(
-                        prefix + name
-                    )
+        for number, held, earlier in before:
+            for name, value in held.copy().items():
+                if earlier.get(name) is not value:
+                    self._changed_by_reading.add(key := f"{number}.{name}")
+                    if type(value) is int and number in self._iterated:
+                        self._counters.add(key)
         return result
 
-    def assigned(self) -> dict[str, int]:
-        """The whole numbers that other code, such as a hook, has changed."""
-        by_reading = self._counters | self._changed_by_reading
+    def _identities(self) -> dict[str, object]:
         return {
-            key: value
+            key: repr(value) if type(value) in (int, float) else id(value)
             for key, value in self._items()
-            if type(value) is int and key[:2] in self._watched and key not in by_reading
-            if not generators.are_equal(value, self._at_first.get(key))
+            if not _is_samplers(key)
         }
 
-    def unassigned(self, stored: dict[str, int]) -> list[str]:
-        """The names of those that `assigned` gave before a stop, and that nothing has set since."""
-        now = self.attributes()
-        lost = [key for key, value in stored.items() if value != now.get(key) == self._at_first.get(key)]
-        return [key.partition(".")[2] for key in lost]
+    def _set_since_start(self) -> set[str]:
+        return {key for key, _ in self._identities().items() - self._identities_at_first.items()}
+
+    def assigned(self, origin: PassStart) -> Assigned:
+        keys = self._set_since_start() - self._changed_by_reading - self._counters - self._orders
+        now = {key: value for key, value in self._items() if key in keys and type(value) is int}
+        at_origin = {
+            key: origin["attributes"].get(key, self._default(key, value)) for key, value in now.items()
+        }
+        return {"at_origin": at_origin, "now": now, "others": sorted(keys - now.keys())}
+
+    def _default(self, key: str, otherwise: int) -> int:
+        """The number that its holder's class has under that name."""
+        number, _, name = key.partition(".")
+        default = getattr(type([self._loader.data, self._loader.dataset][int(number)]), name, None)
+        return default if type(default) is int else otherwise
+
+    def unassigned(self, keys: Iterable[str]) -> set[str]:
+        """Those that nothing has set since the run began or was resumed."""
+        return set(keys) - self._set_since_start()
 
     def _items(self) -> list[tuple[str, Tree]]:
         holders = self._attributes.items()
@@ -143,6 +166,7 @@ class LoaderState:
     def follow(self, earlier: "LoaderState") -> None:
         """`earlier` has known the same loader for longer."""
         self._at_first, self._orders = earlier._at_first, earlier._orders
+        self._identities_at_first = earlier._identities_at_first
         self._counters |= earlier._counters
         self._changed_by_reading |= earlier._changed_by_reading
 
@@ -160,11 +184,21 @@ class LoaderState:
                 return {"workers": self._loader.workers, "state": packed(pickle.loads(copy))}
         return None
 
+    def as_copied(self, stored: Saved | None) -> bytes | None:
+        return pickle.dumps(unpacked(stored["state"])) if stored and self.can_load(stored) else None
+
     def can_load(self, stored: Saved | None) -> bool:
         return stored is not None and self._loader.has_state and stored["workers"] == self._loader.workers
 
     def load(self, stored: Saved) -> None:
-        self._loader.data.load_state_dict(unpacked(stored["state"]))
+        self.counting(self._loader.data.load_state_dict, unpacked(stored["state"]))
+
+    def lacks(self, stored: Saved | None) -> bool:
+        """Whether the user's own `state_dict` tells of more than the counters and orders have brought back."""
+        if not (stored and self.can_load(stored) and self._iterated) or self._loader.workers:
+            return False
+        now, wanted = tree.leaves(self.stored_state(self.copied_state())), tree.leaves(stored)
+        return len(now) != len(wanted) or not all(map(np.array_equal, now, wanted))
 
 
 def _is_samplers(key: str) -> bool:
@@ -178,7 +212,24 @@ def _is_integral(value: Tree) -> bool:
     return type(value) is int or (is_array and str(value.dtype).rpartition(".")[2].startswith("int"))
 
 
-def _is_order(value: Tree) -> bool:
+def _is_lone_list(value: Tree, held: dict[str, Tree]) -> bool:
+    """Indices may repeat, where samples are drawn several times. Labels do too, but have inputs of the same length."""
+    if isinstance(value, np.memmap) or not (
+        isinstance(value, (list, np.ndarray)) or device_tensors.is_dense(value)
+    ):
+        return False
+    length = _length(value)
+    is_flat = 1 < length <= _LONGEST_WITH_REPEATS and not _length(value[0]) and _is_integral(value)
+    return is_flat and list(map(_length, held.values())).count(length) == 1
+
+
+def _length(value: Tree) -> int:
+    with suppress(Exception):  # any object may be asked
+        return len(value)
+    return 0
+
+
+def _has_distinct_numbers(value: Tree) -> bool:
     """It may be cut into batches. Data soon repeats a number, and may be large, so only the start is checked."""
     start = value[:_CHECKED] if type(value) is list else value
     if not _is_integral(start) or isinstance(value, (int, np.memmap)):

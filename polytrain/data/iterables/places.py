@@ -12,7 +12,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from polytrain.data.iterables.loader_state import PassStart, Saved
+from polytrain.data.iterables.loader_state import Assigned, PassStart, Saved
 from polytrain.data.iterables.passes import Passes
 from polytrain.data.loading import device_tensors
 from polytrain.data.loading.batch import Shard
@@ -48,8 +48,7 @@ class LoaderPosition(TypedDict, total=False):
     """The generators before that step was read."""
     state_before: Saved | None
     state_now: Saved | None
-    assigned: dict[str, int]
-    """The whole numbers that the user's other code had set. A resume does not set them, but waits for that code to."""
+    assigned: Assigned | None
 
 
 class Excerpt:
@@ -94,15 +93,29 @@ class PositionSearch:
         )
         self._size, self._is_strict = passes.reading.layout.shards_per_step, passes.reading.repeatable
 
-    def require_assigned(self) -> None:
-        """A number that a hook has set at an epoch's end shows in no batch that a checksum was taken of."""
-        lost = self._passes.reading.gather(self._state.unassigned(self._saved.get("assigned", {})))
-        if self._is_strict and (names := next(filter(None, lost), None)):
+    def restore_assigned(self, is_within_epoch: bool) -> None:
+        """Sets the whole numbers that a hook had set before the stop, unless it has done so again at the start."""
+        assigned = self._saved.get("assigned") or Assigned(at_origin={}, now={}, others=[])
+        keys = self._state.unassigned(assigned["now"]) if self._is_strict else set()
+        # A number may describe something else that was set with it. And a first batch may not be read again.
+        lacking = self._state.unassigned(assigned["others"])
+        names = sorted(key.partition(".")[2] for key in keys | lacking)
+        is_refused = keys and (lacking or self._loader.runs_once)
+        if refused := next(filter(None, self._passes.reading.gather(names if is_refused else None)), None):
             raise PolytrainError(
-                f"Your code changed {listing(map(repr, names))} of {self._passes.reading.name.lower()} before the run "
+                f"Your code changed {listing(map(repr, refused))} of {self._passes.reading.name.lower()} before the run "
                 "stopped, and has not done so now. Set it in a hook's on_start too, or in the data's set_epoch. To go on "
                 "without that, pass data.Loader(loader, repeatable=False)."
             )
+        now, at_origin = (
+            {key: numbers[key] for key in keys} for numbers in (assigned["now"], assigned["at_origin"])
+        )
+        self._state.set_attributes(now)
+        if is_within_epoch:
+            self._was_changed |= not self._everywhere(now == at_origin)
+        else:
+            origin = self._saved["origin"]
+            self._saved = self._saved | {"origin": {**origin, "attributes": origin["attributes"] | at_origin}}
 
     def within_epoch(self, epoch: int, position: int) -> tuple[Iterator[Shard], StepShards | None]:
         """The pass, at `position`. If the step there had to be read already, that too."""
@@ -142,6 +155,10 @@ class PositionSearch:
         if self._is_strict and not is_exact:
             raise self._refusal("")
         passes.rewind(now)
+        lacks_state = not self._loader.runs_once and self._state.lacks(self._saved["state_now"])
+        if not self._everywhere(not lacks_state) and self.load_state():
+            self._loader.apply_loaded_state()
+            self._state.set_random(now["random"])
 
     def load_state(self) -> bool:
         """Gives the loader its latest state, if it can take that."""

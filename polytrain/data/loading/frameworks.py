@@ -76,6 +76,8 @@ class FrameworkObjects:
     """Those whose objects hold none either."""
     model_packages: tuple[str, ...] = ()
     """Those that pass a batch on to a model, without knowing what is in it."""
+    pass_attributes: tuple[str, ...] = ()
+    """Those in which its loaders keep their running pass, which is made anew from the rest."""
     plain_datasets: tuple[type, ...] = ()
     """Data sets that only hold their samples, and run no code of the user's."""
     tensors: DeviceTensors | None = None

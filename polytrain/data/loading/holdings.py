@@ -42,9 +42,10 @@ Variable = tuple[type | FunctionType, str, object]
 
 def walk(root: object, through_code: bool = True, but: object = None) -> Iterator[Named]:
     """Each value with its path: the attributes first, then what their classes and functions refer to."""
+    skipped = {name for framework in frameworks.loaded() for name in framework.pass_attributes}
 
     def attributes(path: str, value: object) -> list[Named]:
-        return [(f"{path}.{key}", part) for key, part in _attributes(value)]
+        return [(f"{path}.{key}", part) for key, part in _attributes(value, skipped)]
 
     def in_code(path: str, value: object) -> list[Named]:
         return [(f"{path}.{key}", part) for key, part in _references(value)]
@@ -53,7 +54,7 @@ def walk(root: object, through_code: bool = True, but: object = None) -> Iterato
     return islice(found, _MOST_VALUES)
 
 
-def _attributes(value: Any) -> Iterable[tuple[object, object]]:
+def _attributes(value: Any, skipped: set[str]) -> Iterable[tuple[object, object]]:
     """It goes by the type, as a proxy's attributes run code."""
     kind = type(value)
     if kind in (MethodType, BuiltinMethodType):
@@ -69,9 +70,8 @@ def _attributes(value: Any) -> Iterable[tuple[object, object]]:
     if not _may_hold_state(kind):  # type: ignore[arg-type]
         return found
     with suppress(AttributeError):
-        # A loader's running pass is made anew from the rest.
         attributes = list(object.__getattribute__(value, "__dict__").items())
-        found += [pair for pair in attributes if pair[0] != "_iterator"]
+        found += [pair for pair in attributes if pair[0] not in skipped]
     for name, slot in _slots(kind):  # type: ignore[arg-type]
         with suppress(AttributeError):
             found.append((name, slot.__get__(value)))

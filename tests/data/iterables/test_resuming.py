@@ -230,35 +230,106 @@ def test_resume_leaves_a_loaders_settings_and_records_alone(torch, tmp_path):
     assert second.setting == 2 and second.log is log
 
 
+class Oversampling(Counting):
+    def __init__(self):
+        super().__init__()
+        self.fold += self.fold[:4]
+
+
+def test_indices_with_repeats_are_kept(torch, tmp_path):
+    assert_resumes_exactly("torch", Oversampling, tmp_path, (6, 8))
+
+
+class Packing:
+    """Of its two numbers, its state leaves one out. It also holds what is no whole number."""
+
+    def __init__(self):
+        self.read, self.laps, self.rest = 0, 0, 0.0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        for _ in range(4):
+            self.read += 1
+            x, y = rows(4, self.read)
+            yield x + self.laps + self.rest, y
+        self.laps, self.rest = self.laps + 1, self.rest + 0.5
+
+    def state_dict(self):
+        return {"read": self.read, "rest": self.rest}
+
+    def load_state_dict(self, saved):
+        vars(self).update(saved)
+
+
+def test_state_and_counters_are_both_kept_over_an_epochs_end(torch, tmp_path):
+    assert_resumes_exactly("torch", Packing, tmp_path, (4, 5, 8))
+
+
 class Shifting:
-    shift = 0
+    shift = scale = 0
 
     def __len__(self):
         return 16
 
     def __getitem__(self, index):
-        return X[index] + self.shift, Y[index]
+        return X[index] * (1 + self.scale) + self.shift, Y[index]
 
 
-@pytest.mark.parametrize("stop", [4, 6])
-def test_number_that_only_a_hook_sets_is_refused_until_it_is_set_at_the_start_too(torch, tmp_path, stop):
-    def weights(out, steps, at_start=False):
-        class Setting(Hook):
-            def on_start(self, state):
-                if at_start:
-                    self.after_step(state, None)
+class StatefulShifting(Cursor):
+    shift = 0
 
-            def after_step(self, state, report):
-                data.shift = state.epoch
+    def __len__(self):
+        return 4
 
-        trainer, data = make("torch", out=out, hooks=[Setting()]), Shifting()
-        trainer.fit(torch.utils.data.DataLoader(data, 4), steps=steps, resume=bool(out))
-        return trainer.weights()
+    def __iter__(self):
+        return ((x + self.shift, y) for x, y in super().__iter__())
 
-    weights(tmp_path, stop)
-    with pytest.raises(PolytrainError, match=r"changed 'shift'.*on_start"):
-        weights(tmp_path, 10)
-    assert_identical(weights(tmp_path, 10, at_start=True), weights(None, 10))
+
+def fit_with_hook(data, change, out, steps, at_start=False):
+    class Setting(Hook):
+        def on_start(self, state):
+            if at_start:
+                change(data, state)
+
+        def after_step(self, state, report):
+            change(data, state)
+
+    from torch.utils.data import DataLoader
+
+    trainer = make("torch", out=out, hooks=[Setting()])
+    trainer.fit(DataLoader(data, 4) if isinstance(data, Shifting) else data, steps=steps, resume=bool(out))
+    return trainer.weights()
+
+
+@pytest.mark.parametrize(
+    ("kind", "unit"), [(Shifting, "epoch"), (Shifting, "step"), (StatefulShifting, "epoch")]
+)
+def test_number_that_only_a_hook_sets_is_kept(torch, tmp_path, kind, unit):
+    def change(data, state):
+        data.shift = getattr(state, unit)
+
+    resumed = [fit_with_hook(kind(), change, tmp_path, steps) for steps in (4, 6, 8, 10)][-1]
+    assert_identical(resumed, fit_with_hook(kind(), change, None, 10))
+
+
+def test_number_that_a_hook_sets_with_more_is_refused_until_it_does_so_at_the_start_too(torch, tmp_path):
+    def change(data, state):
+        data.shift, data.scale = state.epoch, state.epoch / 2
+
+    fit_with_hook(Shifting(), change, tmp_path, 4)
+    with pytest.raises(PolytrainError, match=r"changed 'scale'.*'shift'.*on_start"):
+        fit_with_hook(Shifting(), change, tmp_path, 6)
+    resumed = fit_with_hook(Shifting(), change, tmp_path, 6, at_start=True)
+    assert_identical(resumed, fit_with_hook(Shifting(), change, None, 6))
+
+
+def test_counter_that_only_evaluation_changes_is_no_obstacle(torch, tmp_path):
+    for steps in (2, 3):
+        loader = torch.utils.data.DataLoader(data := Augmented(0), 4, num_workers=1)
+        result = make("torch", out=tmp_path).fit(loader, val=data, eval_every=1, steps=steps, resume=True)
+        assert result.step == steps
 
 
 def test_batches_are_told_of_each_epochs_start_and_end(torch):
