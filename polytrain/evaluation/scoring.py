@@ -13,7 +13,6 @@ from polytrain.distributed.replicas import share_buffers
 from polytrain.evaluation import lockstep
 from polytrain.evaluation.passes import Round, SourcePass, T
 from polytrain.evaluation.tally import Deferred, Tally
-from polytrain.evaluation.tally import flat_values as flat_values  # MOVED
 from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.values import Scored

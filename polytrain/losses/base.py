@@ -93,8 +93,6 @@ class Loss:
         """Takes the place of `weights` if the `outputs` have masks, or there is a `sample_weight`. Either may be None."""
         return self.weights(targets)
 
-    _masked_weights = masked_weights  # UNTIL portable: TranslatedLoss defines and calls masked_weights
-
     def check(self, outputs: Tree, targets: Tree) -> None:
         """Raises `PolytrainError` for targets that the loss cannot take. By default it accepts any.
 

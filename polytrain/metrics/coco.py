@@ -16,7 +16,6 @@ from polytrain.metrics.figures import Curves
 from polytrain.utils.tree import Tree
 
 ScoredImages = list[tuple[AnnotatedImage, Detections]]
-State = ScoredImages  # UNTIL recipes: detection/selection.py imports ScoredImages
 
 NAMES = {
     "map": "AP", "map50": "AP50", "map75": "AP75", "map_small": "APs", "map_medium": "APm", "map_large": "APl",

@@ -9,7 +9,7 @@ import numpy as np
 
 from polytrain import ops
 from polytrain.errors import PolytrainError, require_choice, require_count
-from polytrain.metrics.base import mean_of_seen as mean_of_seen  # MOVED
+from polytrain.metrics.base import mean_of_seen
 from polytrain.metrics.classes import OverClasses
 from polytrain.metrics.figures import Matrix
 from polytrain.ops import Tensor

@@ -153,7 +153,7 @@ def test_a_strategy_that_cannot_split_calls_is_given_the_whole_batch(torch):
     from polytrain_torch.strategies import SingleDevice
 
     class Plain(SingleDevice):
-        rehearse = None
+        splits_calls = False
 
     samples, loss = coupled.samples(8), coupled.of_outputs(["by_rank"])
     before, after = coupled.trained("torch", loss, samples, 8, accumulate=3, strategy=Plain())
