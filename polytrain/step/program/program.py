@@ -169,11 +169,13 @@ class Program:
 
     @cached_property
     def parameters(self) -> ParameterGroups:
+        """Which parameters each optimizer trains."""
         parts = {name: self.parts[name].parameters for name in self.optimizers}
         return ParameterGroups(interface_of(self.model), self.optimizer, self.prefix, parts)
 
     @cached_property
     def objective(self) -> Objective:
+        """The arithmetic of the loss and the metrics."""
         model, has_step = interface_of(self.model), self.step is not None
         return Objective(model, self.conventions, self.loss, self.metrics, self.whole_batch, has_step)
 
