@@ -1,23 +1,23 @@
-"""What an adapter package provides, how one is found by name, and how the core asks those that are loaded."""
+"""Finds the backends by name, and asks those that are loaded. `backend_base.py` declares what each provides."""
 
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from polytrain.backend_base import Backend as Backend  # MOVED
 from polytrain.errors import PolytrainError, require_choice
 from polytrain.utils.tree import Tree
 
 T = TypeVar("T")
-Interface = Any
-"""A class of a higher layer, which imports this module. Each docstring names it."""
+Adapter = Any
+"""A `Backend`. That class names the types of the layers that import this module, so it cannot be named here."""
 ExportRunner = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 _DEFAULT = "torch"
@@ -51,121 +51,8 @@ class CallStyle(NamedTuple):
     """Keywords that it is given unless the batch has them."""
 
 
-class _Adopting:
-    """The members of a backend that recognise its framework's objects. They are asked once it has been loaded."""
-
-    def adopt_model(self, model: object) -> Interface | None:
-        """A `NativeModel` for a model of this framework, or for a dict of them. None for anything else."""
-
-    def adopt_loss(self, loss: object) -> Interface | None:
-        """A `Loss` for one of the framework's own losses. None for anything else."""
-
-    def adopt_metric(self, metric: object) -> Interface | None:
-        """A `Metric` for a metric of the framework's libraries. None for anything else."""
-
-    def adopt_optimizer(self, optimizer: object, scheduler: object) -> Interface | None:
-        """`OptimizerControls` for one of the framework's optimizers, with its scheduler. None for anything else."""
-
-    def adopt_loader(self, loader: object) -> Interface | None:
-        """A `UserLoader` for one of the framework's loaders or pipelines. None for anything else."""
-
-    def conventions(self, model: Interface) -> Interface | None:
-        """The `Conventions` that losses and metrics follow beside one of this backend's `NativeModel`s."""
-
-    def watched_calls(self) -> Interface | None:
-        """The framework's functions whose use in a loss means that it must see the whole batch."""
-
-    def call_style(self, module: object) -> CallStyle | None:
-        """How to call a module that is wrapped, or that follows a library's conventions. None for any other."""
-
-    def is_module(self, value: object) -> bool:
-        """Whether this is one of the framework's modules or layers, which list their weights themselves."""
-        return False
-
-    def has_trainable_weights(self, value: object) -> bool:
-        """Whether this is a module with weights that look meant to be trained."""
-        return False
-
-
-class _Translating:
-    """The members of a backend by which a model of one framework runs on another."""
-
-    INTERPRETS = False
-    """Whether it runs the graphs that another backend has captured."""
-
-    def operators(self) -> Collection[str]:
-        """The operators that such a graph may hold."""
-        return ()
-
-    def original(self, model: object, example: Tree) -> Interface | None:
-        """What `nn.from_torch` wraps, for a model of this framework. None for anything else."""
-
-    def loss_capturer(self, parts: Sequence[object], always: bool) -> Interface | None:
-        """A `Capturer` for a loss that holds these `parts`, if any is this framework's, or if `always` holds."""
-
-    def timm_backbone(self, name: str, seed: int, *options: object) -> Interface | None:
-        """The feature maps of one of timm's models, from the backend whose framework runs those."""
-
-
-class Backend(_Adopting, _Translating):
-    """The base class of backends. An adapter package has one as `BACKEND`.
-
-    The package is named in the entry point group `polytrain.backends`, and importing it must not import its framework.
-    A backend must give `FRAMEWORK`, `tensor_functions`, `framework_objects` and `strategy`. All else has a default.
-    """
-
-    FRAMEWORK: str
-    """The framework's top-level module."""
-    EXPORTS: tuple[str, ...] = ()
-    """The formats that `export` writes."""
-    END_TO_END: tuple[str, ...] = ()
-    """Those of them that can hold a recipe's preprocessing too."""
-
-    def tensor_functions(self) -> ModuleType:
-        """The module that implements `polytrain.ops` for its `TENSOR_TYPES`."""
-        raise NotImplementedError
-
-    def framework_objects(self) -> Interface:
-        """Its `FrameworkObjects`, which know the random generators, tensors and models in the user's data and code."""
-        raise NotImplementedError
-
-    def strategy(self, name: str) -> Interface:
-        """A new `Strategy`. "auto" is the one that fits how the process was started."""
-        raise NotImplementedError
-
-    def bf16_pays(self, device: Interface, model: Interface) -> bool:
-        """Whether `precision="auto"` stands for bfloat16, for a large model on this `Device`."""
-        return False
-
-    def ways_to_run(self, program: Interface) -> list[dict[str, object]]:
-        """The options that `tune` tries for a `Program`."""
-        return []
-
-    def export(
-        self, format: str, model: Interface, example: Tree, path: Path, facts: Tree, pipeline: Interface = None
-    ) -> None:
-        """Write a strategy's `Built` model in one of `EXPORTS`, with a free batch size, and inside its `Pipeline`."""
-        raise NotImplementedError
-
-    def open_export(self, format: str, path: Path) -> ExportRunner:
-        """A function that runs what `export` wrote, on arrays by their names."""
-        raise NotImplementedError
-
-    def read_weights(self, stream: IO[bytes], name: str) -> dict[str, Tree] | None:
-        """The arrays and other values in a file of the framework's own format. None for any other file."""
-
-    def diagnose(self) -> list[Finding]:
-        """What works on this machine, and how to get what does not. It changes no setting and takes no device."""
-        return []
-
-
-def deferred(load: Callable[[str], ModuleType], module: str, function: str) -> Callable[..., Interface]:
-    """A backend's method that calls a function of its package, whose module is loaded only then."""
-    return lambda backend, *arguments: getattr(load(module), function)(*arguments)
-
-
 @cache
-def adapters() -> dict[str, Backend]:
+def adapters() -> dict[str, Adapter]:
     from importlib.metadata import entry_points
 
     found = {entry.name: entry.module for entry in entry_points(group="polytrain.backends")}
@@ -180,7 +67,7 @@ def installed() -> list[str]:
     return [name for name, adapter in adapters().items() if find_spec(adapter.FRAMEWORK)]
 
 
-def imported() -> list[Backend]:
+def imported() -> list[Adapter]:
     """The backends whose framework this process has loaded."""
     return [adapter for adapter in adapters().values() if adapter.FRAMEWORK in sys.modules]
 
@@ -199,26 +86,19 @@ def choose(name: str | None) -> str:
     return name
 
 
-def ask(question: Callable[[Backend], T | None]) -> T | None:
+def ask(question: Callable[[Adapter], T | None]) -> T | None:
     """The first answer other than None from a backend whose framework is loaded."""
     return next((answer for answer in map(question, imported()) if answer is not None), None)
 
 
-def adopt_model(model: object) -> Interface | None:
-    return ask(lambda backend: backend.adopt_model(model))
-
-
-def adopt_loss(loss: object) -> Interface | None:
+# UNTIL losses, loaders: call `ask` in place of these three.
+def adopt_loss(loss: object) -> Any:
     return ask(lambda backend: backend.adopt_loss(loss))
 
 
-def adopt_metric(metric: object) -> Interface | None:
+def adopt_metric(metric: object) -> Any:
     return ask(lambda backend: backend.adopt_metric(metric))
 
 
-def adopt_optimizer(optimizer: object, scheduler: object = None) -> Interface | None:
-    return ask(lambda backend: backend.adopt_optimizer(optimizer, scheduler))
-
-
-def adopt_loader(loader: object) -> Interface | None:
+def adopt_loader(loader: object) -> Any:
     return ask(lambda backend: backend.adopt_loader(loader))

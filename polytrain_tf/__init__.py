@@ -1,68 +1,128 @@
-"""polytrain's TensorFlow adapter, which imports TensorFlow only when it is used."""
+"""polytrain's TensorFlow adapter. Each method imports what it needs, so TensorFlow is loaded only when it is used."""
 
-from collections.abc import Collection
-from functools import cache, partial
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
+from __future__ import annotations
 
-from polytrain.backends import ExportRunner, Interface, deferred
-from polytrain.utils.tree import Tree
+from typing import TYPE_CHECKING
+
 from polytrain_keras import runs_on
 from polytrain_keras.backend import BackendWithKeras
 from polytrain_tf.quiet import import_tensorflow
 
-_WRITERS = {"savedmodel": "exporting.saved_model", "tflite": "exporting.litert"}
+if TYPE_CHECKING:
+    from collections.abc import Collection
+    from pathlib import Path
+    from types import ModuleType
 
-
-@cache
-def _part(name: str) -> ModuleType:
-    """A module of this package, with TensorFlow imported before it."""
-    import_tensorflow()
-    return import_module(f"{__name__}.{name}")
-
-
-_calling = partial(deferred, _part)
+    from polytrain.backends import ExportRunner, Finding
+    from polytrain.data.iterables.user_loader import UserLoader
+    from polytrain.data.loading.frameworks import FrameworkObjects
+    from polytrain.export.pipeline import Pipeline
+    from polytrain.losses.conventions import Conventions
+    from polytrain.native.models import NativeModel
+    from polytrain.nn.twins import Built
+    from polytrain.step.options import Device
+    from polytrain.step.program import Program
+    from polytrain.step.strategy import Strategy
+    from polytrain.step.whole_batch.users_calls import WatchedCalls
+    from polytrain.utils.tree import Tree
 
 
 class TensorFlowBackend(BackendWithKeras):
     FRAMEWORK, INTERPRETS = "tensorflow", True
-    EXPORTS, END_TO_END = tuple(_WRITERS), ("savedmodel",)
-
-    strategy = _calling("strategies", "by_name")
-    adopt_loader = _calling("loading", "adopt_loader")
-    conventions = _calling("conventions", "of")
-    bf16_pays = _calling("speed", "bf16_pays")
-    ways_to_run = _calling("speed", "ways_to_run")
-    diagnose = _calling("diagnosis", "diagnose")
+    EXPORTS, END_TO_END = ("savedmodel", "tflite"), ("savedmodel",)
 
     def tensor_functions(self) -> ModuleType:
-        return _part("ops")
+        from polytrain_tf import ops
 
-    def framework_objects(self) -> Interface:
-        return _part("loading").OBJECTS
+        return ops
 
-    def watched_calls(self) -> Interface:
-        return _part("conventions").WATCHED_CALLS
+    def framework_objects(self) -> FrameworkObjects:
+        from polytrain_tf.loading import OBJECTS
 
-    def adopt_model(self, model: object) -> Interface | None:
+        return OBJECTS
+
+    def strategy(self, name: str) -> Strategy:
+        import_tensorflow()
+        from polytrain_tf.strategies import by_name
+
+        return by_name(name)
+
+    def adopt_model(self, model: object) -> NativeModel | None:
         if runs_on(model, self.FRAMEWORK):
-            return _part("native.keras").KerasOnTensorFlow(model)
-        return _part("native.modules").adopt(model)
+            from polytrain_tf.native.keras import KerasOnTensorFlow
+
+            return KerasOnTensorFlow(model)
+        from polytrain_tf.native.modules import adopt
+
+        return adopt(model)
+
+    def adopt_loader(self, loader: object) -> UserLoader | None:
+        from polytrain_tf.loading import adopt_loader
+
+        return adopt_loader(loader)
+
+    def conventions(self, model: NativeModel) -> Conventions:
+        from polytrain_tf import conventions
+
+        return conventions.of(model)
+
+    def watched_calls(self) -> WatchedCalls:
+        from polytrain_tf.conventions import WATCHED_CALLS
+
+        return WATCHED_CALLS
 
     def interpreter(self) -> ModuleType:
-        return _part("translation.interpreter")
+        import_tensorflow()
+        from polytrain_tf.translation import interpreter
+
+        return interpreter
 
     def operators(self) -> Collection[str]:
         return self.interpreter().OPERATORS
 
+    def bf16_pays(self, device: Device, model: object) -> bool:
+        import_tensorflow()
+        from polytrain_tf.speed import bf16_pays
+
+        return bf16_pays(device, model)
+
+    def ways_to_run(self, program: Program) -> list[dict[str, object]]:
+        from polytrain_tf.speed import ways_to_run
+
+        return ways_to_run(program)
+
     def export(
-        self, format: str, model: Interface, example: Tree, path: Path, facts: Tree, pipeline: Interface = None
+        self,
+        format: str,
+        model: Built,
+        example: Tree,
+        path: Path,
+        facts: Tree,
+        pipeline: Pipeline | None = None,
     ) -> None:
-        _part(_WRITERS[format]).write(model, example, path, facts, *([pipeline] if pipeline else []))
+        if format == "tflite":
+            from polytrain_tf.exporting import litert
+
+            return litert.write(model, example, path, facts)
+        from polytrain_tf.exporting import saved_model
+
+        saved_model.write(model, example, path, facts, pipeline)
 
     def open_export(self, format: str, path: Path) -> ExportRunner:
-        return _part(_WRITERS[format]).opened(path)
+        import_tensorflow()
+        if format == "tflite":
+            from polytrain_tf.exporting import litert
+
+            return litert.opened(path)
+        from polytrain_tf.exporting import saved_model
+
+        return saved_model.opened(path)
+
+    def diagnose(self) -> list[Finding]:
+        import_tensorflow()
+        from polytrain_tf.diagnosis import diagnose
+
+        return diagnose()
 
 
 BACKEND = TensorFlowBackend()

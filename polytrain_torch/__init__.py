@@ -1,23 +1,40 @@
-"""polytrain's PyTorch adapter, which imports torch only when it is used."""
+"""polytrain's PyTorch adapter. Each method imports what it needs, so torch is loaded only when it is used."""
+
+from __future__ import annotations
 
 import sys
-from functools import cache, partial
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from polytrain.backends import ExportRunner, Interface, deferred
 from polytrain.errors import PolytrainError
 from polytrain.utils.lazy import import_framework
-from polytrain.utils.tree import Tree
 from polytrain_keras import is_a, runs_on
 from polytrain_keras.backend import BackendWithKeras
 
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from pathlib import Path
+    from types import ModuleType
 
-@cache
-def _part(name: str) -> ModuleType:
-    """A module of this package, with torch imported before it."""
+    from polytrain.backends import CallStyle, ExportRunner, Finding
+    from polytrain.data.iterables.user_loader import UserLoader
+    from polytrain.data.loading.frameworks import FrameworkObjects
+    from polytrain.export.pipeline import Pipeline
+    from polytrain.losses.base import Loss
+    from polytrain.losses.conventions import Conventions
+    from polytrain.metrics.base import Metric
+    from polytrain.native.models import NativeModel
+    from polytrain.native.optimizers import OptimizerControls
+    from polytrain.nn.graph import Capturer, Original
+    from polytrain.nn.twins import Built
+    from polytrain.step.options import Device
+    from polytrain.step.program import Program
+    from polytrain.step.strategy import Strategy
+    from polytrain.step.whole_batch.users_calls import WatchedCalls
+    from polytrain.utils.tree import Tree
+
+
+def _import_torch() -> None:
+    """For the methods that may be the first to need it."""
     try:
         import_framework("torch")
     except RuntimeError as error:
@@ -27,53 +44,82 @@ def _part(name: str) -> ModuleType:
             "torch cannot be imported, because torch-npu is installed without Ascend's CANN toolkit. Source CANN's "
             "set_env.sh, uninstall torch-npu, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         ) from None
-    return import_module(f"{__name__}.{name}")
-
-
-_calling = partial(deferred, _part)
 
 
 class TorchBackend(BackendWithKeras):
     FRAMEWORK = "torch"
     EXPORTS = END_TO_END = ("onnx",)
 
-    strategy = _calling("strategies", "by_name")
-    adopt_loader = _calling("loading", "adopt_loader")
-    conventions = _calling("conventions", "of")
-    call_style = _calling("native.libraries", "call_style")
-    loss_capturer = _calling("translation.originals", "loss_capturer")
-    timm_backbone = _calling("translation.backbones", "features")
-    ways_to_run = _calling("speed", "ways_to_run")
-    diagnose = _calling("diagnosis", "diagnose")
-
     def tensor_functions(self) -> ModuleType:
-        return _part("ops")
+        from polytrain_torch import ops
 
-    def framework_objects(self) -> Interface:
-        return _part("user_objects").OBJECTS
+        return ops
 
-    def watched_calls(self) -> Interface:
-        return _part("conventions").WATCHED_CALLS
+    def framework_objects(self) -> FrameworkObjects:
+        from polytrain_torch.user_objects import OBJECTS
 
-    def adopt_model(self, model: object) -> Interface | None:
+        return OBJECTS
+
+    def strategy(self, name: str) -> Strategy:
+        _import_torch()
+        from polytrain_torch.strategies import by_name
+
+        return by_name(name)
+
+    def adopt_model(self, model: object) -> NativeModel | None:
         if runs_on(model, self.FRAMEWORK):
-            return _part("native.keras").KerasOnTorch(model)
-        return _part("native.models").adopt(model)
+            from polytrain_torch.native.keras import KerasOnTorch
 
-    def adopt_loss(self, loss: object) -> Interface | None:
-        return _part("losses").adopt(loss) or super().adopt_loss(loss)
+            return KerasOnTorch(model)
+        from polytrain_torch.native.models import adopt
 
-    def adopt_metric(self, metric: object) -> Interface | None:
+        return adopt(model)
+
+    def adopt_loss(self, loss: object) -> Loss | None:
+        from polytrain_torch.losses import adopt
+
+        return adopt(loss) or super().adopt_loss(loss)
+
+    def adopt_metric(self, metric: object) -> Metric | None:
         library = sys.modules.get("torchmetrics")
         if library and isinstance(metric, (library.Metric, library.MetricCollection, library.MetricTracker)):
-            return _part("metrics.adapter").TorchMetric(metric)
+            from polytrain_torch.metrics.adapter import TorchMetric
+
+            return TorchMetric(metric)
         return super().adopt_metric(metric)
 
-    def adopt_optimizer(self, optimizer: object, scheduler: object) -> Interface | None:
+    def adopt_optimizer(self, optimizer: object, scheduler: object) -> OptimizerControls | None:
         # Other libraries' optimizers need not derive from torch's.
         if hasattr(optimizer, "param_groups"):
-            return _part("native.optimizers").TorchControls(optimizer, scheduler)
+            from polytrain_torch.native.optimizers import TorchControls
+
+            return TorchControls(optimizer, scheduler)
         return super().adopt_optimizer(optimizer, scheduler)
+
+    def adopt_loader(self, loader: object) -> UserLoader | None:
+        from polytrain_torch.loading import adopt_loader
+
+        return adopt_loader(loader)
+
+    def conventions(self, model: NativeModel) -> Conventions | None:
+        from polytrain_torch import conventions
+
+        return conventions.of(model)
+
+    def watched_calls(self) -> WatchedCalls:
+        from polytrain_torch.conventions import WATCHED_CALLS
+
+        return WATCHED_CALLS
+
+    def call_style(self, module: object) -> CallStyle | None:
+        from polytrain_torch.native.libraries import call_style
+
+        return call_style(module)
+
+    def state_dict_notes(self, state: Mapping[str, object]) -> Mapping[str, Tree] | None:
+        from polytrain_torch.state_dicts import notes_of
+
+        return notes_of(state) or None
 
     def is_module(self, value: object) -> bool:
         return hasattr(value, "named_parameters")
@@ -84,24 +130,64 @@ class TorchBackend(BackendWithKeras):
         training = (module for module in value.modules() if module.training)
         return any(parameter.requires_grad for module in training for parameter in module.parameters(False))
 
-    def original(self, model: object, example: Tree) -> Interface | None:
-        is_torchs = isinstance(model, sys.modules["torch"].nn.Module)
-        return _part("translation.originals").Original(model, example) if is_torchs else None
+    def original(self, model: object, example: Tree) -> Original | None:
+        if not isinstance(model, sys.modules["torch"].nn.Module):
+            return None
+        from polytrain_torch.translation import originals
 
-    def bf16_pays(self, device: Interface, model: Interface) -> bool:
-        return _part("speed").bf16_pays(device)
+        return originals.Original(model, example)
+
+    def loss_capturer(self, parts: Sequence[object], always: bool) -> Capturer | None:
+        from polytrain_torch.translation.originals import loss_capturer
+
+        return loss_capturer(parts, always)
+
+    def timm_backbone(self, name: str, seed: int, *options: object) -> object:
+        _import_torch()
+        from polytrain_torch.translation.backbones import features
+
+        return features(name, seed, *options)
+
+    def bf16_pays(self, device: Device, model: object) -> bool:
+        _import_torch()
+        from polytrain_torch.speed import bf16_pays
+
+        return bf16_pays(device)
+
+    def ways_to_run(self, program: Program) -> list[dict[str, object]]:
+        from polytrain_torch.speed import ways_to_run
+
+        return ways_to_run(program)
 
     def export(
-        self, format: str, model: Interface, example: Tree, path: Path, facts: Tree, pipeline: Interface = None
+        self,
+        format: str,
+        model: Built,
+        example: Tree,
+        path: Path,
+        facts: Tree,
+        pipeline: Pipeline | None = None,
     ) -> None:
-        _part("exporting.writing").write(model, example, path, facts, pipeline)
+        from polytrain_torch.exporting.writing import write
+
+        write(model, example, path, facts, pipeline)
 
     def open_export(self, format: str, path: Path) -> ExportRunner:
-        return _part("exporting.writing").opened(path)
+        _import_torch()
+        from polytrain_torch.exporting.writing import opened
+
+        return opened(path)
 
     def read_weights(self, stream: IO[bytes], name: str) -> dict[str, Tree] | None:
-        # torch is imported only for a file of its own.
-        return import_module("polytrain_torch.state_dicts").read(stream, name)
+        from polytrain_torch.state_dicts import read
+
+        return read(stream, name)
+
+    def diagnose(self) -> list[Finding]:
+        _import_torch()
+        from polytrain_torch.diagnosis import diagnose
+
+        return diagnose()
 
 
 BACKEND = TorchBackend()

@@ -10,6 +10,8 @@ from polytrain.errors import PolytrainError
 from polytrain.native.weights import plain_values
 from polytrain.utils.tree import Tree
 
+METADATA = "_metadata"
+"""The attribute in which a state dict has the versions of its modules, and their key among plain values."""
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 # Where training scripts keep the model beside the optimizer.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
@@ -36,7 +38,14 @@ def read(stream: IO[bytes], name: str) -> dict[str, Tree] | None:
     if not isinstance(saved, Mapping):
         raise PolytrainError(f"{name} holds a {type(saved).__name__}, not named weights. {advice}")
     saved = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), saved)
-    return plain_values(saved, lambda value: _to_array(value) if isinstance(value, torch.Tensor) else value)
+    return plain_values(
+        {**saved, **notes_of(saved)},
+        lambda value: _to_array(value) if isinstance(value, torch.Tensor) else value,
+    )
+
+
+def notes_of(state: Mapping[str, object]) -> dict[str, Tree]:
+    return {METADATA: getattr(state, METADATA)} if hasattr(state, METADATA) else {}
 
 
 def _to_array(tensor: Any) -> np.ndarray:

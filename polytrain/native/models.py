@@ -167,7 +167,8 @@ def adopt(model: object) -> Module | NativeModel:
             raise PolytrainError("The dict mixes kinds of model. Write all of them for one framework.")
     elif isinstance(model, Module):
         return model
-    if (adopted := backends.adopt_model(model)) is None:
+    adopted: NativeModel | None = backends.ask(lambda backend: backend.adopt_model(model))
+    if adopted is None:
         raise PolytrainError(
             f"The model is a {type_name(model)}. Give a polytrain.nn.Module, a torch.nn.Module, a tf.Module, or a Keras "
             "model with KERAS_BACKEND set to torch or tensorflow."

@@ -82,6 +82,10 @@ class OptimizerControls:
         raise NotImplementedError
 
 
+def _controls_for(optimizer: object, scheduler: object = None) -> OptimizerControls | None:
+    return backends.ask(lambda backend: backend.adopt_optimizer(optimizer, scheduler))
+
+
 @dataclass(frozen=True)
 class NativeOptimizer:
     """A torch or Keras optimizer, with a torch scheduler and the rule for advancing it.
@@ -112,7 +116,7 @@ class NativeOptimizer:
     @cached_property
     def controls(self) -> OptimizerControls:
         """What polytrain reads and sets the optimizer and the scheduler through."""
-        if (controls := backends.adopt_optimizer(self.optimizer, self.scheduler)) is None:
+        if (controls := _controls_for(self.optimizer, self.scheduler)) is None:
             raise PolytrainError(
                 f"The optimizer is a {type_name(self.optimizer)}. Give one of polytrain's, such as optim.Adam(), or one "
                 "of torch or Keras."
@@ -135,5 +139,5 @@ def as_optimizer(given: Any) -> Optimizer | NativeOptimizer | None:
         return given
     if isinstance(given, Sequence) and len(given) == 2:
         return NativeOptimizer(*given)
-    is_scheduler = hasattr(given, "optimizer") and backends.adopt_optimizer(given) is None
+    is_scheduler = hasattr(given, "optimizer") and _controls_for(given) is None
     return NativeOptimizer(given.optimizer, given) if is_scheduler else NativeOptimizer(given)

@@ -17,9 +17,6 @@ ExtraState = Mapping[str, Tree]
 """What a checkpoint holds of a model beside its weights, in a form that only the model's adapter knows."""
 Rename = Callable[[str], str]
 
-METADATA = "_metadata"
-"""The key of what a state dict notes beside its values."""
-
 
 class WeightEntry(NamedTuple):
     """A weight that checkpoints hold."""
@@ -139,15 +136,14 @@ class ModelStorage(ModelWeights):
 
 
 def plain_values(state: Mapping[str, Tree], convert: Callable[[Tree], Tree]) -> dict[str, Tree]:
-    """A state dict with each of its leaves converted, and with its metadata among its values."""
+    """A state dict with each of its leaves converted."""
 
     def plain(value: Tree) -> Tree:
         if isinstance(value, Mapping):
             return {key: plain(part) for key, part in value.items()}
         return type(value)(map(plain, value)) if type(value) in (list, tuple) else convert(value)
 
-    metadata = {METADATA: getattr(state, METADATA)} if hasattr(state, METADATA) else {}
-    return {str(key): plain(value) for key, value in {**state, **metadata}.items()}
+    return {str(key): plain(value) for key, value in state.items()}
 
 
 def moved_paths(by_path: Mapping[str, object], rename: Rename) -> dict[str, object]:

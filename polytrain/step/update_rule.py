@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from polytrain import ops
-from polytrain.errors import PolytrainError, listing
+from polytrain.errors import PolytrainError, listing, suggest
 from polytrain.native.models import interface_of
 from polytrain.nn.twins import Built
 from polytrain.ops import Tensor
@@ -20,6 +20,21 @@ from polytrain.utils import tree
 def rule_of(program: Program) -> Optimizer:
     """A Trainer without an optimizer trains no parameter, so any rule will do."""
     return program.optimizer if isinstance(program.optimizer, Optimizer) else SGD()
+
+
+class _GivenSlots(dict[str, Tensor]):
+    """A copy for a rule, which explains a slot that is missing."""
+
+    def __init__(self, rule_name: str, slots: Slots) -> None:
+        super().__init__(slots)
+        self._rule_name = rule_name
+
+    def __missing__(self, slot: str) -> Tensor:
+        advice = suggest(slot, self) if self else "Name it in `slots`."
+        raise PolytrainError(
+            f"{self._rule_name}.update reads the slot {slot!r}, which it does not have. "
+            f"{'The count of updates is context.step.' if slot == STEP else advice}"
+        )
 
 
 class RuleUpdate(Update):
@@ -97,7 +112,8 @@ class RuleUpdate(Update):
         gradient = ops.reshape(gradient, weight.shape)
         if layout:
             weight, gradient = layout.to_torch(weight), layout.to_torch(gradient)
-        match self.rule.update(*self.rule.decay(weight, gradient, context), dict(slots), context):
+        given = _GivenSlots(self._rule_name, slots)
+        match self.rule.update(*self.rule.decay(weight, gradient, context), given, context):
             case tuple((new_weight, Mapping() as new_slots)) if new_slots.keys() == slots.keys():
                 after = [new_weight, *(new_slots[slot] for slot in slots)]
             case _:

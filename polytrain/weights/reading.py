@@ -84,7 +84,10 @@ def _last_or_best(
 def read(source: WeightSource, best: bool = False) -> FoundWeights:
     # A store may derive from dict.
     if isinstance(source, Mapping) and not hasattr(source, "set_aside"):
-        values = plain_values(source, lambda value: as_numpy(value) if hasattr(value, "shape") else value)
+        notes = backends.ask(lambda backend: backend.state_dict_notes(source)) or {}
+        values = plain_values(
+            {**source, **notes}, lambda value: as_numpy(value) if hasattr(value, "shape") else value
+        )
         return FoundWeights("the dict", {name: _as_weight(name, value) for name, value in values.items()})
     if not isinstance(source, (str, os.PathLike)):
         if not hasattr(source, "steps"):

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from polytrain.errors import PolytrainError, listing
 from polytrain.native.loss_weights import Held
-from polytrain.native.weights import METADATA, Arrays, ExtraState, LoadReport, Rename, ReportCheck, moved_paths
+from polytrain.native.weights import Arrays, ExtraState, LoadReport, Rename, ReportCheck, moved_paths
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch import arrays, stored_values
@@ -18,6 +18,7 @@ from polytrain_torch.native import adapters, buffers, extra_state, state_dict
 from polytrain_torch.native.base import ModelOnTorch
 from polytrain_torch.native.loss_parts import LossParts
 from polytrain_torch.native.state_dict import StateDict
+from polytrain_torch.state_dicts import METADATA
 
 _STATE_DICT = "state_dict"
 """In a run's extra state, what the model's `state_dict` does beside listing tensors."""

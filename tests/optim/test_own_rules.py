@@ -193,6 +193,8 @@ def _rule(update, slots=("m",), **members):
         (_rule(lambda w, g, s, c: w - g), "the new weight and a dict"),
         (_rule(lambda w, g, s, c: (w, {})), r"just the slots \['m'\]"),
         (_rule(lambda w, g, s, c: (w, {"m": g, "v": g})), r"just the slots \['m'\]"),
+        (_rule(lambda w, g, s, c: (w, {"mean": s["maen"]}), ["mean"]), "Did you mean 'mean'"),
+        (_rule(lambda w, g, s, c: (w, {"step": s["step"]}), ["step"]), "context.step"),
         (_rule(None, init=lambda self, name, shape: {"step": 0}), "context.step"),
         (_rule(lambda w, g, s, c: (w, {"m": ops.sum(g)})), r"float32\[\] for the slot 'm' of 2.weight"),
         (_rule(lambda w, g, s, c: (w, {"m": 0.0})), "gave float for the slot 'm'"),
