@@ -1,5 +1,6 @@
 """What can be read, stored and set of the state of a user's loader."""
 
+import math
 import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -34,11 +35,12 @@ class PassStart(TypedDict):
 class Assigned(TypedDict):
     """What other code than the loader's, such as a hook, has set in the loader or its data set."""
 
+    now: dict[str, float]
+    """The numbers."""
     at_origin: dict[str, int]
-    """The whole numbers, as they were when the latest pass began."""
-    now: dict[str, int]
+    """Those of them that are known from when the latest pass began."""
     others: list[str]
-    """The attributes that are no whole numbers, which a checkpoint does not hold."""
+    """The other attributes, which a checkpoint does not hold."""
 
 
 class LoaderState:
@@ -101,17 +103,9 @@ class LoaderState:
 
     def assigned(self, origin: PassStart) -> Assigned:
         keys = self._set_since_start() - self._changed_by_reading - self._counters - self._orders
-        now = {key: value for key, value in self._items() if key in keys and type(value) is int}
-        at_origin = {
-            key: origin["attributes"].get(key, self._default(key, value)) for key, value in now.items()
-        }
+        now = {key: value for key, value in self._items() if key in keys and _is_number(value)}
+        at_origin = {key: value for key, value in origin["attributes"].items() if key in now}
         return {"at_origin": at_origin, "now": now, "others": sorted(keys - now.keys())}
-
-    def _default(self, key: str, otherwise: int) -> int:
-        """The number that its holder's class has under that name."""
-        number, _, name = key.partition(".")
-        default = getattr(type([self._loader.data, self._loader.dataset][int(number)]), name, None)
-        return default if type(default) is int else otherwise
 
     def unassigned(self, keys: Iterable[str]) -> set[str]:
         """Those that nothing has set since the run began or was resumed."""
@@ -203,6 +197,10 @@ class LoaderState:
 
 def _is_samplers(key: str) -> bool:
     return int(key.partition(".")[0]) >= _FIRST_SAMPLER
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
 def _is_integral(value: Tree) -> bool:

@@ -94,7 +94,7 @@ class PositionSearch:
         self._size, self._is_strict = passes.reading.layout.shards_per_step, passes.reading.repeatable
 
     def restore_assigned(self, is_within_epoch: bool) -> None:
-        """Sets the whole numbers that a hook had set before the stop, unless it has done so again at the start."""
+        """Sets the numbers that a hook had set before the stop, unless it has done so again at the start."""
         assigned = self._saved.get("assigned") or Assigned(at_origin={}, now={}, others=[])
         keys = self._state.unassigned(assigned["now"]) if self._is_strict else set()
         # A number may describe something else that was set with it. And a first batch may not be read again.
@@ -107,13 +107,13 @@ class PositionSearch:
                 "stopped, and has not done so now. Set it in a hook's on_start too, or in the data's set_epoch. To go on "
                 "without that, pass data.Loader(loader, repeatable=False)."
             )
-        now, at_origin = (
-            {key: numbers[key] for key in keys} for numbers in (assigned["now"], assigned["at_origin"])
-        )
+        now = {key: assigned["now"][key] for key in keys}
+        at_origin = {key: value for key, value in assigned["at_origin"].items() if key in keys}
         self._state.set_attributes(now)
-        if is_within_epoch:
-            self._was_changed |= not self._everywhere(now == at_origin)
-        else:
+        # A pass that is to go on keeps the latest numbers. One that has ended is begun again with those it had.
+        can_repeat = now == at_origin if is_within_epoch else now.keys() == at_origin.keys()
+        self._was_changed |= not self._everywhere(can_repeat)
+        if not is_within_epoch:
             origin = self._saved["origin"]
             self._saved = self._saved | {"origin": {**origin, "attributes": origin["attributes"] | at_origin}}
 

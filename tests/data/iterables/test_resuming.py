@@ -308,7 +308,7 @@ def fit_with_hook(data, change, out, steps, at_start=False):
 )
 def test_number_that_only_a_hook_sets_is_kept(torch, tmp_path, kind, unit):
     def change(data, state):
-        data.shift = getattr(state, unit)
+        data.shift = state.epoch if unit == "epoch" else state.step / 8
 
     resumed = [fit_with_hook(kind(), change, tmp_path, steps) for steps in (4, 6, 8, 10)][-1]
     assert_identical(resumed, fit_with_hook(kind(), change, None, 10))
@@ -316,7 +316,7 @@ def test_number_that_only_a_hook_sets_is_kept(torch, tmp_path, kind, unit):
 
 def test_number_that_a_hook_sets_with_more_is_refused_until_it_does_so_at_the_start_too(torch, tmp_path):
     def change(data, state):
-        data.shift, data.scale = state.epoch, state.epoch / 2
+        data.shift, data.scale = state.epoch, np.full(1, state.epoch)
 
     fit_with_hook(Shifting(), change, tmp_path, 4)
     with pytest.raises(PolytrainError, match=r"changed 'scale'.*'shift'.*on_start"):
