@@ -2,35 +2,74 @@
 
 import hashlib
 import os
-import sqlite3
-import threading
 import time
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
 
 from polytrain.utils.caches import cache_folder
 
 # A smaller data set is read again in no time, and leaves no file behind.
 _FEWEST_SAVED = 2000
+_MOST_UNSORTED, _MOST_KEPT = 2**17, 2**23
 # A file system's clock may be this coarse, so a file that is younger could change unseen.
 _CLOCK_NANOSECONDS = 2 * 10**9
-_TABLE = "CREATE TABLE IF NOT EXISTS facts (kind, path, stamp, value, PRIMARY KEY (kind, path)) WITHOUT ROWID"
+# NumPy drops the zeros at the end of a string of bytes.
+_END = b"\1"
+
+
+class _Table:
+    """Values by 64-bit keys, read and written whole. Sorted arrays take a sixth of the memory of a dict.
+
+    It needs no lock: threads that race lose an entry at worst, which is then read again.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._is_saved = file, True
+        self._sorted = np.zeros(0, np.uint64), np.zeros(0, "S1")
+        self._unsorted: dict[int, bytes] = {}
+        with suppress(OSError, ValueError, EOFError):
+            rows = np.load(file)
+            if rows.dtype.names == ("key", "bytes") and len(rows) < _MOST_KEPT:
+                self._sorted = rows["key"].copy(), rows["bytes"].copy()
+
+    def get(self, key: int, read: Callable[[], bytes]) -> bytes:
+        keys, values = self._sorted
+        if (at := keys.searchsorted(np.uint64(key))) < len(keys) and keys.item(at) == key:
+            return values.item(at)[:-1]
+        if (value := self._unsorted.get(key)) is None:
+            self._unsorted[key], self._is_saved = (value := read() + _END), False
+            if len(self._unsorted) > _MOST_UNSORTED:
+                self._sort()
+        return value[:-1]
+
+    def _sort(self) -> None:
+        new, self._unsorted, (keys, values) = self._unsorted.copy(), {}, self._sorted
+        keys, firsts = np.unique(np.append(keys, np.fromiter(new, np.uint64)), return_index=True)
+        self._sorted = keys, np.append(values, np.array(list(new.values()), "S"))[firsts]
+
+    def save(self) -> None:
+        if self._is_saved or len(self._sorted[0]) + len(self._unsorted) < _FEWEST_SAVED:
+            return
+        self._is_saved = True
+        self._sort()
+        with suppress(OSError):  # a cache that cannot be written is done without
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=self._file.parent) as scratch:
+                rows = np.rec.fromarrays(self._sorted, names="key,bytes")
+                np.save(partial := Path(scratch, self._file.name), rows)
+                partial.replace(self._file)
 
 
 class FileCache:
-    """The cache of the data set in `root`. Without one, and in a loader's worker process, it remembers nothing."""
+    """The cache of the data set in `root`. Without one, and once it is pickled, it remembers nothing."""
 
     def __init__(self, root: Path | None = None) -> None:
-        name = root and hashlib.sha256(os.fsencode(root.absolute())).hexdigest()[:24]
-        self._file = cache_folder("index") / f"{name}.sqlite" if name else None
-        self._process, self._lock = os.getpid(), threading.RLock()
-        self._unsaved: dict[str, dict[bytes, tuple[str, bytes]]] = defaultdict(dict)
-        self._database: sqlite3.Connection | None = None
-        if self._file and os.access(self._file, os.F_OK):
-            self.save(create=True)
+        self._name = root and hashlib.sha256(os.fsencode(root.absolute())).hexdigest()[:24]
+        self._tables: dict[str, _Table] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return FileCache, ()
@@ -38,37 +77,16 @@ class FileCache:
     def get(self, kind: str, path: Path, read: Callable[[], bytes]) -> bytes:
         """What `read` gives for the file. What raises is not remembered."""
         try:
-            status = path.stat() if self._file and os.getpid() == self._process else None
+            status = path.stat() if self._name else None
         except OSError:
             status = None
         if status is None or time.time_ns() - status.st_ctime_ns < _CLOCK_NANOSECONDS:
             return read()
-        key, stamp = os.fsencode(path), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        with self._lock, suppress(sqlite3.Error):
-            row = self._unsaved[kind].get(key)
-            if row is None and self._database:
-                query = "SELECT stamp, value FROM facts WHERE kind = ? AND path = ?"
-                row = self._database.execute(query, (kind, key)).fetchone()
-            if row and row[0] == stamp:
-                return row[1]
-        value = read()
-        with self._lock:
-            self._unsaved[kind][key] = stamp, value
-            if len(self._unsaved[kind]) >= _FEWEST_SAVED:
-                self.save(create=True)
-        return value
+        if kind not in self._tables:
+            self._tables.setdefault(kind, _Table(cache_folder("index") / f"{self._name}-{kind}.npy"))
+        stamp = b"%d %d %d %b" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.fsencode(path))
+        return self._tables[kind].get(int.from_bytes(hashlib.blake2b(stamp, digest_size=8).digest()), read)
 
-    def save(self, create: bool = False) -> None:
-        """A cache that cannot be written, or that another process is writing, is done without."""
-        if self._file is None or not (create or self._database):
-            return
-        with self._lock, suppress(OSError, sqlite3.Error):
-            unsaved, self._unsaved = self._unsaved, defaultdict(dict)
-            if self._database is None:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._database = sqlite3.connect(self._file, timeout=0, check_same_thread=False)
-                weakref.finalize(self, self._database.close)
-            rows = ((kind, key, *row) for kind, facts in unsaved.items() for key, row in facts.items())
-            with self._database:
-                self._database.execute(_TABLE)
-                self._database.executemany("REPLACE INTO facts VALUES (?, ?, ?, ?)", rows)
+    def save(self) -> None:
+        for table in list(self._tables.values()):
+            table.save()

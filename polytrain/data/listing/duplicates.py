@@ -83,6 +83,7 @@ def thumbnails(count: int, path_of: Callable[[int], DataFile], cache: FileCache)
     chunks = (range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         list(pool.map(lambda numbers: list(map(read, numbers)), chunks))
+    cache.save()
     return rows
 
 
