@@ -1,5 +1,6 @@
 """Decodes videos and folders of frames at a small size, and keeps the result on disk."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +14,6 @@ import numpy as np
 from polytrain.data.io.documents import by_numbers
 from polytrain.data.io.images import MOST_PIXELS, read_image
 from polytrain.data.io.libraries import library
-from polytrain.data.listing.fingerprints import digest
 from polytrain.data.listing.folders import find_files
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.images import resize
@@ -153,7 +153,12 @@ class FrameCache:
         except OSError as error:
             raise DamagedFile(path, error.strerror) from None
         stamps = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in states]
-        return self.folder / digest(str(path.resolve()), str(side)) / f"{digest(str(stamps))}.npy"
+        return self.folder / _key((str(path.resolve()), side)) / f"{_key(stamps)}.npy"
+
+
+def _key(value: object) -> str:
+    """Any change to it orphans the videos that users' caches hold."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
 def _save(entry: Path, frames: np.ndarray) -> None:
