@@ -25,6 +25,7 @@ from polytrain.storage.contents import is_output
 from polytrain.storage.paths import AnyPath
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_ALL_FILES = ("",)
 _SPLIT_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}
 
 
@@ -70,6 +71,11 @@ def _subfolders(folder: Path) -> dict[str, Path]:
     return dict(sorted((same_spelling(path.name), path) for path in found))
 
 
+def _split_named_in(path: Path) -> str | None:
+    """The word `testing` named no split."""
+    return splits.split_named_in(str(path).lower().replace("testing", ""))
+
+
 def _first_format(stored: _StoredSplit) -> str | None:
     """The first that was found won, where today a folder that can be read in two ways is refused."""
     if not stored.now["root"] or not (root := stored.root).is_dir() or stored.then.get("labels"):
@@ -96,8 +102,7 @@ def _class_folders(root: Path) -> dict[str, list[Path]]:
 def _yolo(root: Path, folder: Path) -> dict[str, list[Path]]:
     """All images counted, whatever `data.yaml` said."""
     images = _find(folder)
-    inner = (str(path.parent.relative_to(folder)).lower().replace("testing", "") for path in images)
-    parts = dict(zip(images, map(splits.split_named_in, inner), strict=True))
+    parts = {path: _split_named_in(path.parent.relative_to(folder)) for path in images}
     if {"train", "val"} <= (lists := splits.lists_in(root)).keys() and not any(parts.values()):
         known = {same_spelling(path.stem): number for number, path in enumerate(images)}
         lines = splits.look_up_lines(lists, known, splits.stem_of_line, DataContext().lenient())
@@ -119,11 +124,16 @@ def _list_samples(stored: _StoredSplit) -> None:
 
 
 def _note_testing_folders(stored: _StoredSplit) -> None:
-    """A folder called `testing` named no split, and so was trained on. It must not give a final score."""
-    if stored.now["root"] and not stored.document["train"]:
-        inner = (path.relative_to(stored.root) for path in _find(stored.root))
-        trained = [path.as_posix() for path in inner if "testing" in str(path.parent).lower()]
-        stored.document["absent"] = [[name, "train", file_digest(stored.root / name)] for name in trained]
+    """What is called `testing` was trained on. A resumed run goes on with it, and it gives no final score."""
+    if not stored.now["root"] or stored.document["train"]:
+        return
+    root, absent = Path(base_folders(stored.now)[0]), []
+    for path in _find(root, _ALL_FILES):
+        inner = path.relative_to(root)
+        named = inner if path.suffix.lower() in (".json", ".csv") else inner.parent
+        if splits.split_named_in(named) == "test" and _split_named_in(named) in (None, "train"):
+            absent.append([inner.as_posix(), "train", file_digest(path)])
+    stored.document["absent"] = absent
 
 
 def _add_digests(stored: _StoredSplit) -> None:
@@ -134,10 +144,22 @@ def _add_digests(stored: _StoredSplit) -> None:
     document["digests"] = [[name, file_digest(Path(folders[0], name)), None] for name in names]
 
 
+def _is_runs_data(stored: _StoredSplit) -> bool:
+    """Digests tell later. Without them, data elsewhere is the run's if that is gone, or has the same names and sizes."""
+
+    def contents(keys: Mapping[str, Any]) -> set[tuple[Path, int]]:
+        folders = map(Path, base_folders(keys))
+        found = ((top, path) for top in folders for path in _find(top, _ALL_FILES) if path.is_file())
+        return {(path.relative_to(top), path.stat().st_size) for top, path in found}
+
+    if stored.document["digests"] or stored.then.get("root") == stored.now["root"]:
+        return True
+    return contents(stored.then) <= contents(stored.now)
+
+
 def _keep_validation(stored: _StoredSplit) -> None:
     """A test split stood in for a missing validation split, and copies of training samples were scored."""
-    is_its_data = bool(stored.document["digests"]) or stored.then.get("root") == stored.now["root"]
-    stored.document |= {"test_is_apart": False, "scores_copies": is_its_data}
+    stored.document |= {"test_is_apart": False, "scores_copies": _is_runs_data(stored)}
     stored.document.setdefault("epoch_length", len(stored.document["train"]))
 
 

@@ -1,6 +1,7 @@
 """Folders that release 0.1.0 read by other rules than today's."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,16 +22,20 @@ def root(tmp_path):
     return tmp_path / "set"
 
 
-def opened(family, root, record=None, sides=("train", "val"), **keys):
-    """The names in each split, as `eval` opens them for a run of 0.1.0."""
+def opened(family, root, record=None, sides=("train", "val"), use="score", old_root=None, **keys):
+    """The names in each split, as they are opened for a run of 0.1.0."""
     run = root.with_name("run")
     put(run / "config.yaml", f"recipe: {family}")
     put(run / "environment.json", [{"polytrain": "0.1.0", "started": "", "step": 0}])
     if record:
         put(run / "split.json", json.dumps(record))
     recipe = load_recipe(family, {"data": {"root": str(root), "repeats": "keep", **keys}})
-    recipe.data.kept_split.earlier = EarlierRun(AnyPath.of(run), recipe.config.data.model_dump(), "score")
-    return [[Path(name).stem for name in recipe.data.split(side).names()] for side in sides]
+    then = recipe.config.data.model_dump() | {"root": str(old_root or root)}
+    recipe.data.kept_split.earlier = EarlierRun(AnyPath.of(run), then, use)
+    names = [[Path(name).stem for name in recipe.data.split(side).names()] for side in sides]
+    if use == "resume":
+        (run / "split.json").write_bytes(recipe.data.kept_split.record(len(names[0])).to_bytes())
+    return names
 
 
 def test_images_that_it_passed_over_are_not_scored(root):
@@ -73,3 +78,29 @@ def test_a_folder_that_it_trained_on_gives_no_final_score(root):
     layouts.ade20k_masks(root)
     with pytest.raises(PolytrainError, match="was trained on all 2 test samples"):
         opened("segmentation", root, sides=["test"])
+
+
+@pytest.mark.filterwarnings("error:The data has changed since")
+def test_it_goes_on_training_on_a_folder_called_testing(root):
+    layouts.ade20k_masks(root)
+    expected = [["c0", "c1", *layouts.SPLITS["train"]], layouts.SPLITS["val"]]
+    for use in "resume", "resume", "score":
+        assert opened("segmentation", root, use=use) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "write"), [("classification", layouts.class_folders), ("segmentation", layouts.mask_folders)]
+)
+def test_its_data_is_scored_with_its_copies_wherever_that_is_now(root, family, write):
+    write(root)
+    images = (path for path in root.rglob("b0.png") if path.parent.name != "masks")
+    put(next(images), layouts.pixels("a0"))
+    old_root = root.with_name("old")
+    with pytest.warns(match="recorded scores include 1 copies"):
+        assert opened(family, root, old_root=old_root)[1] == ["b0", "b1"]
+    shutil.copytree(root, old_root)
+    with pytest.warns(match="recorded scores include 1 copies"):
+        assert opened(family, root, old_root=old_root)[1] == ["b0", "b1"]
+    put(next(old_root.rglob("a1.png")).with_name("z1.png"), layouts.pixels("z1"))
+    with pytest.warns(match="1 samples of the val split are left out"):
+        assert opened(family, root, old_root=old_root)[1] == ["b1"]

@@ -1,6 +1,6 @@
 """What a reader is told beside its own arguments."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -46,6 +46,8 @@ class DataContext:
     columns: Headings = field(default_factory=dict)
     test_validates: bool | None = None
     """Whether the test split stands in for a missing validation split. By default, only if nothing may be held out."""
+    trained_on: Collection[str] = ()
+    """The files, of samples or of their labels, that a run goes on training on although they are named for the test."""
     report: FaultHandler = raise_fault
     """Is given the fault of each sample. Unless it raises, the sample is left out."""
     usage: FileUsage = field(default_factory=FileUsage)

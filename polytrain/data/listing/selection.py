@@ -47,6 +47,8 @@ def select(
     Only then is `strata` asked for the stratum of each sample. Two mentions of a file must agree in `label_key`.
     """
     require_choice("split", split, NAMES)
+    if context.trained_on:
+        samples = [_as_trained(sample, context) for sample in samples]
     counted = range(len(samples)) if context.keep_copies else _once_each(samples, label_key, context)
     train, val, test = ([at for at in counted if (samples[at].split or "train") == name] for name in NAMES)
     if train and (val or (test and does_test_validate(share, context))):
@@ -60,6 +62,11 @@ def select(
         groups = duplicates.joined(groups, pool_strata, [samples[at].file for at in pool], context.cache)
     is_held = hold_out(groups, pool_strata, share)
     return [samples[at] for at, held in zip(pool, is_held, strict=True) if held == (split == "val")], True
+
+
+def _as_trained(sample: Listed[File, Label], context: DataContext) -> Listed[File, Label]:
+    is_trained_on = any(str(path) in context.trained_on for path in (sample.file, sample.source))
+    return sample._replace(split="train") if is_trained_on and sample.split == "test" else sample
 
 
 def does_test_validate(share: float, context: DataContext) -> bool:

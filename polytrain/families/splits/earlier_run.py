@@ -41,6 +41,8 @@ class EarlierRun:
             return SplitRecord([], test_is_apart=bool(self.summary and self.summary.get("test_is_apart")))
         try:
             saved = json.loads(file.read()) if (file := self.path / SPLIT).is_file() else None
+            if saved and self.use == "score" and self.data.get("root") != now["root"]:
+                saved.pop("format", None)  # other data may be in another
             if saved is not None or self.use != "start":
                 saved = migrated_split(saved, self.path, self.data, now)
             return None if saved is None else SplitRecord.of(saved)

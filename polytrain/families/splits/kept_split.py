@@ -5,8 +5,10 @@ from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from polytrain.data.listing.context import DataContext, FaultHandler
+from polytrain.data.listing.folders import base_folders
 from polytrain.data.samples import SampleSet
 from polytrain.errors import PolytrainError, listing, warn
 from polytrain.families.splits.copies import CopyFinder
@@ -88,9 +90,12 @@ class KeptSplit(RecipeFiles):
 
     def _context(self) -> DataContext:
         context, rules = super()._context(), self._rules
-        is_its_data = self.earlier and self.earlier.data.get("root") == self._data.root
-        file_format = context.format or (rules.format if is_its_data else None)
-        return replace(context, format=file_format, test_validates=None if rules.test_is_apart else True)
+        if self._use == "resume" and rules.absent and not rules.entries:
+            # The record knows only the files that were trained on besides the training split.
+            paths = [Path(base_folders(self._data.folders())[0], entry.name) for entry in rules.absent]
+            context = replace(context, trained_on={str(name) for path in paths for name in (path, path.parent)})
+        test_validates = None if rules.test_is_apart else True
+        return replace(context, format=context.format or rules.format, test_validates=test_validates)
 
     def _pool(self, datasets: Mapping[str, SampleSet]) -> SamplePool:
         return SamplePool(datasets, self._data, 2 * self._owner.workers, self._cache)
@@ -152,11 +157,13 @@ class KeptSplit(RecipeFiles):
     ) -> tuple[SamplePool, list[SplitEntry]]:
         """Where the test split is not apart, some of the recorded samples may be listed for that."""
         every = list(pool := self._pool(datasets))
-        lost = {entry.name for entry in record.entries} - {entry.name for entry in every}
-        if self._rules.test_is_apart or not lost:
+        if self._rules.test_is_apart:
+            return pool, every
+        listed = {entry.name for entry in every}
+        if not (lost := {entry.name: entry.side for entry in record.entries if entry.name not in listed}):
             return pool, every
         pool = self._pool(datasets | {"test": self._open_if_possible("test")})
-        return pool, [entry._replace(side="val") if entry.name in lost else entry for entry in pool]
+        return pool, [entry._replace(side=lost.get(entry.name, entry.side)) for entry in pool]
 
     def _without_copies(
         self, finder: CopyFinder, numbers: Sequence[int], others: Sequence[int], side: str, other: str
