@@ -62,12 +62,12 @@ def _explain(train: BatchSource, state: RunState, steps: Sequence[int]) -> str:
     if isinstance(train, PlannedSource) and steps:
         draws = [rows for step in steps[-_MOST_STEPS:] for rows in _draws(train.plan, state, step)]
         if bad := _not_finite(draws, lambda rows: tuple(train.reader.train_shard(rows)[:2])):
-            return _holding("samples", _names(train, state, sorted({int(rows.indices[0]) for rows in bad})))
+            return _holding("samples", _names(state, sorted({int(rows.indices[0]) for rows in bad})))
         counts = Counter(int(rows.indices[0]) for rows in draws)
         most = [index for index, count in counts.most_common() if 2 * count > max(counts.values())]
         return (
             "No NaN or inf was found in the data. The samples that were most often in those steps are "
-            f"{listing(_names(train, state, most), _NAMED)}. {_OTHER_CAUSES}"
+            f"{listing(_names(state, most), _NAMED)}. {_OTHER_CAUSES}"
         )
     if (items := train.dataset) is not None and (indices := _not_finite(range(len(items)), items.__getitem__)):
         return _holding("batches" if items is train.loader else "samples", map(str, indices))
@@ -101,15 +101,12 @@ def _not_finite(keys: Iterable[K], read: Callable[[K], object]) -> list[K]:
     return found
 
 
-def _names(train: PlannedSource, state: RunState, indices: Sequence[int]) -> list[str]:
-    if (sample_names := state.trainer.description.sample_names) is not None:
-        known = sample_names()
-        return [known[index % len(known)].removeprefix("sample ") for index in indices]
-    # UNTIL recipes: set description.sample_names
-    with suppress(AttributeError, TypeError):
-        known = train.loader.data.samples.names()
-        return [known[index % len(known)].removeprefix("sample ") for index in indices]
-    return list(map(str, indices))
+def _names(state: RunState, indices: Sequence[int]) -> list[str]:
+    if (sample_names := state.trainer.description.sample_names) is None:
+        return list(map(str, indices))
+    names = sample_names()
+    # An epoch may be longer than the data, which is then drawn again.
+    return [names[index % len(names)].removeprefix("sample ") for index in indices]
 
 
 def _holding(kind: str, names: Iterable[str]) -> str:

@@ -27,6 +27,13 @@ def test_data_that_keeps_giving_skipped_steps_is_named(torch, tmp_path, form):
     assert read_summary(tmp_path)["status"] == "failed" and read_summary(tmp_path)["step"] < 100
 
 
+def test_samples_are_named_as_a_recipe_describes_them():
+    trainer = make(None)
+    trainer.description.sample_names = lambda: [f"{index}.png" for index in range(8)]
+    with pytest.raises(TrainingDiverged, match=r"hold NaN or inf: 5\.png\."):
+        trainer.fit(spoilt(8, 5), epochs=2)
+
+
 def test_skips_are_counted_across_a_resume_and_forgotten_once_the_data_is_mended(tmp_path):
     options = {"batch_size": 4, "resume": True}
     make(None, out=tmp_path).fit(spoilt(20, 3), epochs=9, **options)
