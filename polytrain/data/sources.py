@@ -79,9 +79,8 @@ def unstarted(data: object) -> object:
 
 
 def _adopted(data: object) -> UserLoader:
-    return backends.adopt_loader(data) or (IndexedBatches if hasattr(data, "on_epoch_end") else UserLoader)(
-        data
-    )
+    adopted: UserLoader | None = backends.ask(lambda backend: backend.adopt_loader(data))
+    return adopted or (IndexedBatches if hasattr(data, "on_epoch_end") else UserLoader)(data)
 
 
 def _array_reader(data: Tree, reading: Reading) -> ArrayReader:
