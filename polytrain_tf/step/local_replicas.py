@@ -31,13 +31,13 @@ class LocalReplicas:
         return nullcontext() if self.only_device is None else tf.device(self.only_device)
 
     def traced(self, function: Function) -> Traced:
-        compile = self._program.compile
+        compile, model = self._program.compile, self._program.model
         return Traced(
             function,
             eager=compile is False,
             xla=bool(compile),
             device=self.only_device,
-            may_run_eagerly=compile is None and isinstance(self._program.model, NativeModel),
+            may_run_eagerly=compile is None and isinstance(model, NativeModel) and model.backend == "tf",
             relaxes=not compile,
         )
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from polytrain.errors import PolytrainError
+from polytrain.metrics.base import WrappedMetric
 from polytrain.native.loss_weights import reachable
 from polytrain.step.program import Program
 from polytrain.utils.origins import is_polytrains
@@ -118,7 +119,7 @@ def move(tensors: list[Tensor], device: torch.device) -> None:
 
 def _is_users(part: object) -> bool:
     """A picked metric may hold one of theirs."""
-    return not is_polytrains(part) or hasattr(part, "picked")
+    return not is_polytrains(part) or (isinstance(part, WrappedMetric) and part.picked is not None)
 
 
 def _tensors_of(module: Module) -> list[Tensor]:

@@ -84,6 +84,9 @@ class _HorovodStep(ReplicatedStep):
             stack.callback(hook.remove)
 
     def _hook_gradients(self) -> list[RemovableHandle]:
+        # A graph's gradients are summed after it, and its guard would follow a hook to this step's changing state.
+        if self._forward.is_graphed:
+            return []
         return [
             parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, name))
             for name, parameter in self._update.parameters.items()

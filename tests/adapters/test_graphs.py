@@ -1,6 +1,8 @@
 """Captured steps against eager ones: on a real or simulated GPU."""
 
 import gc
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -218,3 +220,19 @@ def test_two_replicas_reduce_outside_their_graphs(gpu, torch, tmp_path):
     for (eager, graphed), replays in run_on("ddp", 2, _masked_run, tmp_path):
         assert_close(graphed, eager, 1e-4)
         assert replays > 10 and eager["train/skipped_steps"] == 3
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_horovods_step_is_replayed(graph_device, torch, monkeypatch, is_native):
+    """The guard follows a weight's hooks, so one of the strategy's would lead it to state that each step changes."""
+    alone = SimpleNamespace(
+        init=bool, rank=int, local_rank=int, size=lambda: 1, Sum=None, allreduce_=lambda tensor, op: tensor
+    )
+    alone.allgather = alone.broadcast_ = lambda tensor, *_, name: tensor
+    monkeypatch.setitem(sys.modules, "horovod", SimpleNamespace(torch=alone))
+    monkeypatch.setitem(sys.modules, "horovod.torch", alone)
+    device, replays = graph_device
+    model = torch.nn.Linear(6, 3) if is_native else nn.Linear(6, 3)
+    trainer = make("torch", model, strategy="horovod", device=device, compile="cuda-graphs")
+    trainer.fit(rows(48), steps=6, batch_size=8)
+    assert len(replays) == 3

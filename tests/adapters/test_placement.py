@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from polytrain import Device, PolytrainError, Trainer, losses, nn, optim, pick
+from polytrain import Device, PolytrainError, Trainer, losses, metrics, nn, optim, pick
 from tests.support.models import At, assert_close, make, rows
 from tests.support.processes import in_fresh_interpreter
 
@@ -303,3 +303,12 @@ def test_process_that_trains_alone_takes_the_gpu_of_its_local_rank(gpu, monkeypa
         monkeypatch.setenv(name, str(value))
     numbers("auto", model := net(), strategy="single", steps=1)
     assert model[0].weight.device == torch.device("cuda:1")
+
+
+def test_only_a_wrapper_that_picks_may_hold_code_of_the_users():
+    """Watching that code's operations slows each step on a GPU."""
+    from polytrain.metrics.base import WrappedMetric
+    from polytrain_torch.step.placement import _is_users
+
+    assert not _is_users(WrappedMetric())
+    assert _is_users(pick(metrics.Accuracy(), output=0))
