@@ -1,6 +1,7 @@
 """The interfaces that you can implement, and the values that cross them. Each is defined beside the code that uses it."""
 
-from polytrain.backends import Backend, Finding
+from polytrain.backend_base import Backend
+from polytrain.backends import Finding
 from polytrain.checkpoint.base import Checkpoint
 from polytrain.checkpoint.format import DamagedCheckpoint
 from polytrain.checkpoint.snapshot import Snapshot
