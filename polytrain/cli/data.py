@@ -1,9 +1,10 @@
 """`polytrain data check` and `polytrain data download`."""
 
-import json
 from functools import partial
+from json import dumps
 from pathlib import Path
 
+from polytrain.cli.flags import DataFlag, JsonFlag, Keys, RecipeSource, overrides
 from polytrain.cli.messages import say, table
 from polytrain.data.io import downloads
 from polytrain.data.listing.folders import SHEET_ENDING
@@ -16,6 +17,24 @@ from polytrain.families.common.settings import Settings
 from polytrain.families.loading import load_recipe
 
 _MOST_LISTED_CLASSES = 40
+
+
+def check_data(
+    recipe: RecipeSource,
+    /,
+    *settings: Keys,
+    data: DataFlag = None,
+    sheet: str | None = None,
+    json: JsonFlag = False,
+) -> int:
+    """Read every sample, and report the splits, the balance of classes and each problem.
+
+    The exit status is 2 if a problem would stop a run.
+
+    Args:
+        sheet: The picture of samples with their labels. By default RECIPE-samples.png.
+    """
+    return check(recipe, overrides(settings, data), sheet, json)
 
 
 def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> int:
@@ -35,7 +54,7 @@ def check(recipe: str, values: Settings, sheet: str | None, as_json: bool) -> in
     files = chosen.data.kept_split.file_report()
     if as_json:
         facts = {key: getattr(found, key) for key in ("splits", "classes", "problems", "notes")}
-        say(json.dumps({**facts, **files, "sheet": drawn}))
+        say(dumps({**facts, **files, "sheet": drawn}))
     else:
         say(*as_lines(files), *_counts(found), *(f"note: {note}" for note in found.notes))
         say(*(f"problem: {problem}" for problem in found.problems))
@@ -54,7 +73,20 @@ def _counts(found: DataCheck) -> list[str]:
     return [*lines, f"  and {more} more classes, which --json lists"] if more > 0 else lines
 
 
+# UNTIL recipes: name `download_data` in commands.py.
 def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
+    download_data(name, folder, url=url, md5=md5)
+
+
+def download_data(name: str, folder: str, /, *, url: str | None = None, md5: str | None = None) -> None:
+    """Download and unpack a data set. Run it again to go on after a break.
+
+    Args:
+        name: voc2012 or sbd.
+        folder: Where it goes.
+        url: A mirror's address for the archive.
+        md5: The archive's checksum, if the mirror packed it anew.
+    """
     from rich.progress import DownloadColumn, Progress
 
     require_choice("data set", name, downloads.ARCHIVES)

@@ -33,17 +33,16 @@ class DataCheck:
         self.pictures: list[np.ndarray] = []
         self.stopping: list[str] = []
         """The problems that would stop a run. Samples in two splits, and the faults of the test split, do not."""
-        self._others: list[str] = []
-        self._notes: list[str] = []
+        self._harmless: list[str] = []
+        self.notes: list[str] = []
         self._seen: dict[bytes, tuple[str, str]] = {}
         self._data.kept_split.shows_copies = True
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PolytrainWarning)
             self._check_all()
-        self._notes += [str(warning.message) for warning in caught if warning.category is PolytrainWarning]
-
-        self.problems = list(dict.fromkeys(self.stopping + self._others))
-        self.notes = list(dict.fromkeys(self._notes))
+        warned = (str(warning.message) for warning in caught if warning.category is PolytrainWarning)
+        self.notes += dict.fromkeys(warned)
+        self.problems = list(dict.fromkeys(self.stopping + self._harmless))
 
     @contextmanager
     def _collecting(self, problems: list[str]) -> Iterator[list[str]]:
@@ -56,7 +55,7 @@ class DataCheck:
     def _check_all(self) -> None:
         for split in ("train", "val", "test"):
             if split != "test" or (self._data.has_test_split and "val" in self.splits):
-                with self._collecting(self._others if split == "test" else self.stopping) as problems:
+                with self._collecting(self._harmless if split == "test" else self.stopping) as problems:
                     self._check_split(split, problems)
         if not self.stopping:
             with self._collecting(self.stopping):
@@ -67,7 +66,7 @@ class DataCheck:
             return
         if split == "test" and samples.names() == self._data.open_all("val").names():
             self.splits[split] = self.splits["val"]
-            self._notes.append("The test split serves as the validation split, so it gives no final score.")
+            self.notes.append("The test split serves as the validation split, so it gives no final score.")
             return
         self.classes = self.classes or list(getattr(samples, "classes", None) or self._data.classes)
         self._data.config.data.classes = self.classes
@@ -79,7 +78,9 @@ class DataCheck:
                 continue
             other_split, other = self._seen.setdefault(found[0], (split, name))
             if other_split != split:
-                self._others.append(f"{name} in {split} is the same as {other} in {other_split}. Take one out.")
+                self._harmless.append(
+                    f"{name} in {split} is the same as {other} in {other_split}. Take one out."
+                )
             for label, count in found[1]:
                 counts[self.classes[label]] += count
             good.append(index)
@@ -87,7 +88,7 @@ class DataCheck:
         if not len(samples):
             problems.append(f"The {split} split is empty. Add samples, or change data.val_share.")
         elif absent := [name for name, count in counts.items() if not count]:
-            self._notes.append(f"{len(absent)} of the classes have no label in {split}, such as {absent[0]}.")
+            self.notes.append(f"{len(absent)} of the classes have no label in {split}, such as {absent[0]}.")
         as_validation = replace(samples, is_training=False)
         for index in good[:: max(1, len(good) // _SHEET_SAMPLES)][: _SHEET_SAMPLES * (split != "test")]:
             shown = self._recipe.transform(training=False)(as_validation[index], np.random.default_rng(0))

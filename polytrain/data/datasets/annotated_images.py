@@ -74,8 +74,9 @@ class _AnnotatedFolder:
         context.usage.use("images", (sample.file for sample in listed))
         strata = partial(rarest_labels, (sample.label.objects.labels for sample in listed))
         chosen, is_made = select(listed, split, self._share, context, strata, _objects_digest)
-        for sample in (sample for sample in chosen if sample.file in faults):
-            context.report(faults[sample.file])
+        for sample in chosen:
+            if sample.file in faults:
+                context.report(faults[sample.file])
         chosen = [sample for sample in chosen if sample.file not in faults]
         return [sample.file for sample in chosen], [sample.label for sample in chosen], is_made
 

@@ -68,10 +68,11 @@ class _VOCFolder:
         (images, masks), key = self._files.values(), name.replace("\\", "/")
         if key not in images and key.lower().endswith(IMAGE_SUFFIXES):
             key = key.rpartition(".")[0]
-        for folder in (folder for folder, found in self._files.items() if key not in found):
-            raise MissingFile(
-                f"A list in {self.lists} names {name!r}, but {folder} has no such file. Add the file, or take the line out."
-            )
+        for folder, found in self._files.items():
+            if key not in found:
+                raise MissingFile(
+                    f"A list in {self.lists} names {name!r}, but {folder} has no such file. Add it, or take the line out."
+                )
         return images[key], masks[key]
 
 

@@ -20,8 +20,9 @@ from polytrain.errors import PolytrainError, warn
 from polytrain.storage.paths import AnyPath
 from polytrain.utils.labels import remapped
 
-IGNORED = MOST_CLASSES = 255
+IGNORED = 255
 """The label of voxels that count neither in the loss nor in the scores."""
+MOST_CLASSES = 255
 _FOLDS = "splits_final.json"
 _RECORDS = re.compile(r"^(train|valid)_3d/|(?i:\.tfrec)")
 
@@ -146,8 +147,10 @@ def _fold(
 def class_names(root: AnyPath, paths: Sequence[str], context: DataContext) -> list[str] | None:
     name = "class_names.txt" if "class_names.txt" in paths else "dataset.json"
     context.usage.use("classes", [file := root / name])
-    if name != "dataset.json" or name not in paths:
-        return read_class_names(file) if name in paths else None
+    if name not in paths:
+        return None
+    if name == "class_names.txt":
+        return read_class_names(file)
     try:
         labels = read_json(file)["labels"]
         names = _by_label(labels, file) if isinstance(labels.get("background"), int) else labels

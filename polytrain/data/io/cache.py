@@ -59,13 +59,13 @@ class _Table:
         with suppress(OSError):  # a cache that cannot be written is done without
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(dir=self._file.parent) as scratch:
-                rows = np.rec.fromarrays(self._sorted, names="key,bytes")
+                rows = np.rec.fromarrays(self._sorted, [("key", "<u8"), ("bytes", self._sorted[1].dtype)])
                 np.save(partial := Path(scratch, self._file.name), rows)
                 partial.replace(self._file)
 
 
 class FileCache:
-    """The cache of the data set in `root`. Without one, and once it is pickled, it remembers nothing."""
+    """The cache of the data set in `root`. Without one, and in a process that it is sent to, it remembers nothing."""
 
     def __init__(self, root: Path | None = None) -> None:
         self._name = root and hashlib.sha256(os.fsencode(root.absolute())).hexdigest()[:24]

@@ -51,8 +51,15 @@ class RecipeFiles:
         places = [((_folder(self._data) or Path()) / Path(name).expanduser()).absolute() for name in labels]
         if lost := next((path for path in places if not path.exists()), None):
             raise PolytrainError(f"data.labels names {lost}, which does not exist. Give paths within the data.")
-        keys = data.repeats == "keep", data.format, places, cast(Headings, data.columns or {})
-        return DataContext(*keys, report=self.on_fault, usage=self._usage, cache=self._cache)
+        return DataContext(
+            keep_copies=data.repeats == "keep",
+            format=data.format,
+            labels=places,
+            columns=cast(Headings, data.columns or {}),
+            report=self.on_fault,
+            usage=self._usage,
+            cache=self._cache,
+        )
 
     def _open(self, split: str, on_fault: FaultHandler | None = None) -> SampleSet:
         if split not in self._opened:
