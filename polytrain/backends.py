@@ -91,14 +91,10 @@ def ask(question: Callable[[Adapter], T | None]) -> T | None:
     return next((answer for answer in map(question, imported()) if answer is not None), None)
 
 
-# UNTIL losses, loaders: call `ask` in place of these three.
+# UNTIL losses: call `ask` in place of these two.
 def adopt_loss(loss: object) -> Any:
     return ask(lambda backend: backend.adopt_loss(loss))
 
 
 def adopt_metric(metric: object) -> Any:
     return ask(lambda backend: backend.adopt_metric(metric))
-
-
-def adopt_loader(loader: object) -> Any:
-    return ask(lambda backend: backend.adopt_loader(loader))

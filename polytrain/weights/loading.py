@@ -61,11 +61,8 @@ def _require_same_adapter(
     """A saved PEFT adapter must mean in the model what it meant when it was trained."""
     if adapter is None and not config:
         return
-    if (
-        cause := adapter.difference(config, names)
-        if adapter
-        else "holds a PEFT adapter, and the model has none"
-    ):
+    cause = adapter.difference(config, names) if adapter else "holds a PEFT adapter, and the model has none"
+    if cause is not None:
         raise PolytrainError(
             f"{source} {cause}. Load it with peft.PeftModel.from_pretrained, and give the Trainer that model."
         )

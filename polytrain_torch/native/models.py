@@ -82,9 +82,8 @@ class TorchModel(StoredModule):
 
     def _parameters(self) -> dict[str, Tensor]:
         tensors = self._saved_tensors().items()
-        return {
-            name: tensor for name, tensor in tensors if isinstance(tensor, Parameter)
-        } | self._loss.parameters
+        of_model = {name: tensor for name, tensor in tensors if isinstance(tensor, Parameter)}
+        return of_model | self._loss.parameters
 
     def identities(self) -> dict[str, int]:
         # Loading may give a parameter another shape.

@@ -30,9 +30,8 @@ class TorchControls(OptimizerControls):
     def __init__(self, optimizer: Optimizer, scheduler: LRScheduler) -> None:
         self._optimizer, self.is_standard = optimizer, package_of(type(optimizer)) == "torch"
         if getattr(scheduler, "optimizer", None) is optimizer:
-            self.scheduler = (_TimmScheduler if hasattr(scheduler, "step_update") else _TorchScheduler)(
-                scheduler
-            )
+            kind = _TimmScheduler if hasattr(scheduler, "step_update") else _TorchScheduler
+            self.scheduler = kind(scheduler)
 
     def settings(self) -> GroupSettings:
         return [

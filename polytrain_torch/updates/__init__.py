@@ -17,10 +17,8 @@ from polytrain_torch.updates.several import SeveralUpdates
 
 
 def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> Update:
-    is_native, is_npu = (
-        isinstance(program.optimizer, NativeOptimizer),
-        isinstance(accelerator, accelerators.NPU),
-    )
+    is_native = isinstance(program.optimizer, NativeOptimizer)
+    is_npu = isinstance(accelerator, accelerators.NPU)
     if program.precision.engine is not None:
         require_choice("engine of precision", program.precision.engine, ENGINES)
         if is_native or program.step is not None:
