@@ -28,7 +28,7 @@ def as_loss(loss: GivenLoss) -> Loss:
         mean_over, loss = loss.mean_over or sizes.rows, loss.function
     if argument_names(loss)[:1] in _MODEL_NAMES:
         return OwnLoss(loss, mean_over=mean_over)
-    known = backends.adopt_loss(loss)
+    known: Loss | None = backends.ask(lambda backend: backend.adopt_loss(loss))
     if known is None or mean_over is not None:
         return FunctionLoss(loss, mean_over, known and known.single_score_is_logit)
     return known

@@ -11,7 +11,7 @@ from polytrain.metrics.classes import OverClasses
 
 def adopted(metric: object) -> Any:
     """A `WrappedMetric` for another library's metric, and None for anything else."""
-    return backends.adopt_metric(metric)
+    return backends.ask(lambda backend: backend.adopt_metric(metric))
 
 
 def as_metrics(given: object, from_logits: bool | None) -> Any:

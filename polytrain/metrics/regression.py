@@ -17,6 +17,11 @@ def _paired(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The errors, the targets and their weights, in float64 and of one shape."""
     check_same_shape(outputs, targets, user)
+    if list(outputs.shape)[:1] != list(targets.shape)[:1]:
+        raise PolytrainError(
+            f"{user} got outputs of shape {tuple(outputs.shape)} and targets of shape {tuple(targets.shape)}. Give "
+            "both their rows on the first axis."
+        )
     targets = ops.astype(targets, "float64")
     errors = ops.reshape(ops.astype(outputs, "float64"), list(targets.shape)) - targets
     return errors, targets, weights_like(targets, sample_weight, user)

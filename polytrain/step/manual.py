@@ -1,11 +1,9 @@
 """Manual optimization: the user's step is a generator, and each `yield name, loss` makes that optimizer update."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
 from typing import NamedTuple
-
-import numpy as np
 
 from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError, require_choice
@@ -89,13 +87,8 @@ def _next_loss(run: object, program: Program, may_end: bool) -> tuple[str | None
     return yielded
 
 
-def merged_state(states: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Joins the `states` of several optimizers into one, whose keys start with each optimizer's name."""
-    return {f"{name}|{key}": array for name, state in states.items() for key, array in state.items()}
-
-
-def state_of(optimizer: str, merged: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {key.partition("|")[2]: array for key, array in merged.items() if key.startswith(f"{optimizer}|")}
+# UNTIL strategies, models: call these on the program.
+merged_state, state_of = Program.merged_state, Program.state_of
 
 
 def no_gradient(name: str) -> PolytrainError:

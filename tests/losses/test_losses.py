@@ -2,7 +2,7 @@
 
 import pytest
 
-from polytrain import PolytrainError, losses
+from polytrain import PolytrainError, Trainer, losses, optim
 from tests.metrics.test_metrics import IGNORED, SCORES, score
 
 
@@ -29,3 +29,11 @@ def test_elementwise_loss_equals_torchs(backend, torch, ours, theirs):
     )
     with pytest.raises(PolytrainError, match="Reshape the targets"):
         score(backend, outputs, targets[..., :1], getattr(losses, ours)())
+
+
+def test_a_strategy_may_take_the_sums_and_the_weights_from_its_program(torch):
+    program = Trainer(torch.nn.Linear(2, 2), loss=losses.MSE(), optimizer=optim.SGD(0.1)).program
+    outputs, targets = torch.ones(3, 2), torch.zeros(3, 2)
+    assert (program.loss_sums(outputs, targets), program.loss_weights(targets)) == ({"": 6}, 6)
+    assert (program.rates_of(""), program.constraints(), program.follows_masks) == (slice(0, 1), {}, False)
+    assert program.state_of("a", program.merged_state({"a": {"step": 1}, "b": {"step": 2}})) == {"step": 1}

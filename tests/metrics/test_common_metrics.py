@@ -153,3 +153,8 @@ def test_average_precision_ignores_a_label_by_request(backend):
     found = Trainer(nn.Identity(), metrics=chosen, backend=backend).evaluate((LOGITS, flags))
     counted = flags[:, 2] != -100
     assert found["ap/2"] == pytest.approx(sk.average_precision_score(flags[counted, 2], LOGITS[counted, 2]))
+
+
+def test_regression_refuses_rows_on_another_axis(torch):
+    with pytest.raises(PolytrainError, match="rows on the first axis"):
+        metrics.R2().reduce(torch.ones(5, 1), torch.ones(1, 5))

@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polytrain import PolytrainError, Trainer, data, losses, nn, ops, optim
+from polytrain.step.options import Precision
+from polytrain.step.whole_batch.rows import depends_on_other_rows
 from tests.support import coupled
 from tests.support.models import Batches, assert_close, make, rows
 
@@ -514,3 +516,11 @@ def test_trials_leave_no_trace_in_closures_globals_or_generators(torch, batch, a
     oracle = random.Random(0)
     assert (seen, total, COUNTS["calls"]) == ([oracle.random(), oracle.random()], 2, 2)
     torch.testing.assert_close(teacher.bias.detach().cpu(), start + 2)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16])
+def test_outputs_of_a_narrow_type_show_that_rows_are_mixed(dtype):
+    def outputs_for(some):
+        return np.full(len(some), 60000 if dtype is np.float16 else 1, dtype) * (3 in some)
+
+    assert depends_on_other_rows(outputs_for, 4, Precision("fp32"))

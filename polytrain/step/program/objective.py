@@ -64,13 +64,16 @@ class Objective:
     def sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
         return sums_of(self._loss, outputs, *split(targets))
 
+    def weights(self, targets: Tree, masked_outputs: Tree) -> Weights:
+        """In training."""
+        return weights_of(self._training_loss, masked_outputs, *split(targets))
+
     def total_weights(
         self, shards: Sequence[Shard], rows: int | None, all_reduce: weighing.SumOverReplicas | None
     ) -> Weights:
         model = self._model if self.follows_masks else None
         weights = [
-            weights_of(self._training_loss, model and model.outputs_for_masks(inputs), *split(targets))
-            for inputs, targets, _ in shards
+            self.weights(targets, model and model.outputs_for_masks(inputs)) for inputs, targets, _ in shards
         ]
         return weighing.total(weights, [shard.valid for shard in shards], rows, all_reduce)
 

@@ -199,6 +199,41 @@ class Program:
         """The names of the parameters that are not trained."""
         return self.parameters.frozen
 
+    def constraints(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """By a trained weight's name, what the step must apply to it after each update, as Keras's layers may ask."""
+        return self.parameters.constraints()
+
+    def rates_of(self, optimizer: str) -> slice:
+        """Where one optimizer's groups stand among all."""
+        names = list(self.parts)
+        start = sum(len(self.parts[name].groups) for name in names[: names.index(optimizer)])
+        return slice(start, start + len(self.parts[optimizer].groups))
+
+    @staticmethod
+    def merged_state(states: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Joins the `states` of several optimizers into one, whose keys start with each optimizer's name."""
+        return {f"{name}|{key}": array for name, state in states.items() for key, array in state.items()}
+
+    @staticmethod
+    def state_of(optimizer: str, merged: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the part of a `merged` state that belongs to the named `optimizer`."""
+        return {
+            key.partition("|")[2]: array for key, array in merged.items() if key.startswith(f"{optimizer}|")
+        }
+
+    @property
+    def follows_masks(self) -> bool:
+        """Whether the loss's weights may depend on masks that the model makes from its inputs."""
+        return self.objective.follows_masks
+
+    def loss_weights(self, targets: Tree, masked_outputs: Tree = None) -> Weights:
+        """What one shard adds to `total_weights`. A step of the user's own gives means over rows."""
+        return self.objective.weights(targets, masked_outputs)
+
+    def loss_sums(self, outputs: Tree, targets: Tree) -> dict[str, Tensor]:
+        """The loss's sums for a shard's targets, which may come with sample weights."""
+        return self.objective.sums(outputs, targets)
+
     def total_weights(
         self,
         shards: Sequence[Shard],

@@ -74,7 +74,7 @@ class _Samples:
 class Joiner:
     """One replica's view of one step. With `is_alone`, it joins only its own micro-batches.
 
-    Where the batch's parts differ in length, only those of the lengths `samples` are joined. Tree other may hold indices
+    Where the batch's parts differ in length, only those of the lengths `samples` are joined. Any other may hold indices
     into its micro-batch, as the nodes of graphs and a flat table of boxes do.
     """
 

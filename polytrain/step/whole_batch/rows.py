@@ -77,6 +77,9 @@ def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _on_host(x: Tensor) -> np.ndarray:
-    if isinstance(x, np.ndarray) or "complex" in str(x.dtype):
+    """In float64, as flags cannot be subtracted, bytes wrap round and halves overflow."""
+    if "complex" in str(x.dtype):
         return as_numpy(x)
+    if isinstance(x, np.ndarray):
+        return x.astype(np.float64)
     return as_numpy(ops.astype(ops.stop_gradient(x), "float64"))

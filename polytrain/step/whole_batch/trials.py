@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -89,8 +88,7 @@ class CallTrial:
 
         pairs = zip(leaves, self.is_cut, strict=True)
         given = [self.replica.with_mask(taken, leaf) if is_cut else leaf for leaf, is_cut in pairs]
-        # The step has other rows than these, and would not give their warnings.
-        with self._trying(False if evaluating else None), warnings.catch_warnings(action="ignore"):
+        with self._trying(False if evaluating else None):
             return self.call(given, evaluating)
 
     def _rollback(self) -> Rollback:
