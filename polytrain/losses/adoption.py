@@ -30,5 +30,5 @@ def as_loss(loss: GivenLoss) -> Loss:
         return OwnLoss(loss, mean_over=mean_over)
     known: Loss | None = backends.ask(lambda backend: backend.adopt_loss(loss))
     if known is None or mean_over is not None:
-        return FunctionLoss(loss, mean_over, known and known.single_score_is_logit)
+        return FunctionLoss(loss, mean_over, None if known is None else known.single_score_is_logit)
     return known
