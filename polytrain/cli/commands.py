@@ -12,9 +12,15 @@ app = App(
 )
 app.command(_data := App(name="data", help="Check a data set, or download one."))
 _data.command(
-    "polytrain.cli.planning:check", help="Report each problem. The status is 2 if one would stop a run."
+    "polytrain.cli.data:check_data",
+    name="check",
+    help="Report each problem. The status is 2 if one would stop a run.",
 )
-_data.command("polytrain.cli.planning:download", help="Download and unpack a data set, or go on doing so.")
+_data.command(
+    "polytrain.cli.data:download_data",
+    name="download",
+    help="Download and unpack a data set, or go on doing so.",
+)
 
 for _name, _function, _summary in [
     ("train", "training:train", "Train a recipe."),

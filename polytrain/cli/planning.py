@@ -1,4 +1,4 @@
-"""`polytrain plan`, `recipes` and `data`, and what `polytrain train` says of its plan."""
+"""`polytrain plan` and `polytrain recipes`, and what `polytrain train` says of its plan."""
 
 import textwrap
 from collections.abc import Collection, Iterator
@@ -6,15 +6,12 @@ from json import dumps
 
 from pydantic import BaseModel
 
-from polytrain.cli import data as data_commands
 from polytrain.cli.flags import (
     NO_FLAGS,
-    DataFlag,
     JsonFlag,
     Keys,
     RecipeFlags,
     RecipeSource,
-    overrides,
 )
 from polytrain.cli.messages import say, table
 from polytrain.families.assembly import Training
@@ -88,34 +85,3 @@ def _described(config: BaseModel, open_keys: Collection[str], prefix: str = "") 
         else:
             yield from (f"# {line}" for line in textwrap.wrap(description(field), 96, break_on_hyphens=False))
             yield from config_text({name: AUTO if prefix + name in open_keys else values[name]}).splitlines()
-
-
-# UNTIL readers: take these two signatures into cli/data.py, and name that in commands.py.
-def check(
-    recipe: RecipeSource,
-    /,
-    *settings: Keys,
-    data: DataFlag = None,
-    sheet: str | None = None,
-    json: JsonFlag = False,
-) -> int:
-    """Read every sample, and report the splits, the balance of classes and each problem.
-
-    The exit status is 2 if a problem would stop a run.
-
-    Args:
-        sheet: The picture of samples with their labels. By default RECIPE-samples.png.
-    """
-    return data_commands.check(recipe, overrides(settings, data), sheet, json)
-
-
-def download(name: str, folder: str, /, *, url: str | None = None, md5: str | None = None) -> None:
-    """Download and unpack a data set. Run it again to go on after a break.
-
-    Args:
-        name: voc2012 or sbd.
-        folder: Where it goes.
-        url: A mirror's address for the archive.
-        md5: The archive's checksum, if the mirror packed it anew.
-    """
-    data_commands.download(name, folder, url, md5)
