@@ -85,7 +85,8 @@ def load_recipe(
     if recipe.config.weights is not None and recipe.config.effort is not None and not under:
         assumed = _network_of(recipe.config.weights, kind)
     if assumed:
-        recipe = kind(settings.nested(assumed | recipe.planner.given))
+        known = {key: assumed[key] for key in settings.all_keys(kind.Config) if key in assumed}
+        recipe = kind(settings.nested(known | recipe.planner.given))
     recipe.script = str(Path(source).resolve()) if is_script else None
     for key, folder in recipe.config.data.folders().items():
         if folder and (path := Path(folder).expanduser()).exists():
@@ -99,11 +100,8 @@ def _network_of(weights: str, kind: type[Recipe]) -> Settings:
         saved = settings.flat(read_settings(run / CONFIG))
     else:
         facts = _exported_facts(weights)
-        saved = {
-            **migration.assumed_by_export(facts),
-            **facts.get("settings", {}),
-            "recipe": facts.get("recipe"),
-        }
+        saved = migration.assumed_by_export(facts, _weight_names(weights)) | facts.get("settings", {})
+        saved["recipe"] = facts.get("recipe", kind.name)
     name, known = saved.get("recipe"), settings.all_keys(kind.Config)
     if name == kind.name or (name in list(RECIPES) and issubclass(kind.Config, built_in(name).Config)):
         keys = [
@@ -196,16 +194,17 @@ def open_run(
 def _recipe_for_weights(source: str, name: str, overrides: Settings) -> Recipe:
     facts = _exported_facts(source)
     saved = settings.nested(facts.get("settings", {}))
-    recipe = load_recipe(name, overrides, under=saved, assumed=migration.assumed_by_export(facts))
+    assumed = migration.assumed_by_export(facts, _weight_names(source))
+    recipe = load_recipe(name, overrides, under=saved, assumed=assumed)
     if not source.startswith("hf://"):
         data = {"classes": facts.get("classes")}
         _follow(recipe, EarlierRun(AnyPath.of(source), data, "score", summary=facts.get("split")))
     config = recipe.config
     if "recipe" not in facts and config.effort is not None and (config.data.root or config.data.synthetic):
-        warn(
-            f"{source} holds no settings, so those that you left out are planned for this data, as in training."
-        )
-        recipe.planner.plan()
+        how = "keep their defaults" if assumed else "are planned for this data, as in training"
+        warn(f"{source} holds no settings, so those that you left out {how}.")
+        if not assumed:
+            recipe.planner.plan()
     return recipe
 
 
@@ -235,6 +234,15 @@ def _exported_facts(source: str) -> Settings:
             facts = json.loads(tensors.read_metadata(stream, file.size())[FACTS_KEY])
             return facts | {"settings": network_settings(facts.get("settings", {}))}
     return {}
+
+
+def _weight_names(source: str) -> list[str]:
+    """Of a safetensors file. Anything else gives none."""
+    if not source.startswith("hf://"):
+        file = AnyPath.of(source)
+        with suppress(OSError, ValueError), file.reading() as stream:
+            return list(tensors.read_layout(stream, file.size()))
+    return []
 
 
 def _follow(recipe: Recipe, run: EarlierRun) -> None:

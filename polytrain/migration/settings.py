@@ -3,7 +3,7 @@
 0.2.0 wrote every key that matters into a run's `config.yaml`, also where it resumed a run of 0.1.0.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from polytrain.migration import Steps, migrate
@@ -59,9 +59,29 @@ def to_open(values: StoredKeys, run: AnyPath) -> StoredKeys:
     return migrate(values, run_versions(run)[-1], _TO_OPEN)
 
 
-def assumed_by_export(facts: Mapping[str, Any]) -> StoredKeys:
+def assumed_by_export(facts: Mapping[str, Any], names: Collection[str] = ()) -> StoredKeys:
     """The defaults, by dotted key, that an export without settings relied on: any of 0.1.0, or of 0.2.0 without a plan.
 
-    An export records no version.
+    An export records no version. The `names` of the weights tell the network of a file that was copied out of a
+    checkpoint, and that of a Python recipe with another name than its family's.
     """
-    return {} if facts.get("settings") else _UNPLANNED_NETWORKS.get(str(facts.get("recipe")), {})
+    if facts.get("settings"):
+        return {}
+    if (recipe := str(facts.get("recipe"))) in _UNPLANNED_NETWORKS:
+        return _UNPLANNED_NETWORKS[recipe]
+    assumed = _UNPLANNED_NETWORKS.get(_unplanned_family(names), {})
+    if "model.stages" in assumed and "backbone.layer4.0.conv1.weight" in names:
+        return assumed | {"model.stages": 4}
+    return assumed
+
+
+def _unplanned_family(names: Collection[str]) -> str | None:
+    """The family whose network on a ResNet has weights of these names."""
+    if "backbone.conv1.weight" not in names:
+        return None
+    parts = {name.partition(".")[0] for name in names}
+    if "aspp" in parts:
+        return "segmentation"
+    if "classify.0.weight" in names:
+        return "detection"
+    return "classification" if parts <= {"backbone", "head"} else None

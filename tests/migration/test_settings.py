@@ -3,8 +3,11 @@
 import json
 
 import pytest
+from safetensors.numpy import save_file
 
-from polytrain.families.loading import load_recipe, read_settings, resumed_settings, run_settings
+from polytrain.errors import PolytrainWarning
+from polytrain.families.assembly import make_trainer
+from polytrain.families.loading import load_recipe, open_run, read_settings, resumed_settings, run_settings
 from polytrain.migration.settings import assumed_by_export
 from polytrain.storage.paths import AnyPath
 
@@ -48,3 +51,26 @@ def test_absent_keys_say_nothing_of_a_runs_age(tmp_path):
 def test_an_export_without_settings_has_the_network_of_its_time(keys, stages):
     model = load_recipe("detection", keys, assumed=assumed_by_export({"recipe": "detection"})).config.model
     assert (model.detector, model.backbone, model.stages) == ("retinanet", "resnet18", stages)
+
+
+@pytest.mark.parametrize(
+    ("family", "network"),
+    [
+        ("classification", {}),
+        ("segmentation", {"decoder": "aspp", "stages": 3}),
+        ("detection", {"detector": "retinanet", "stages": 3}),
+    ],
+)
+def test_a_file_that_names_no_family_is_known_by_its_weights(tmp_path, family, network):
+    keys, file = {"data": {"synthetic": 4}, "model": {"width": 4}}, str(tmp_path / "bare.safetensors")
+    made = load_recipe(family, keys, {"model": network})
+    save_file(make_trainer(made, made.network()).weights(), file)
+    with pytest.warns(PolytrainWarning, match="keep their defaults"):
+        opened, _ = open_run(file, recipe=family, overrides=keys)
+    assert opened.config.model == made.config.model
+    started = load_recipe(family, {"weights": file})
+    assert {"model.backbone", *(f"model.{key}" for key in network)} <= started.planner.given.keys()
+    assert started.config.model.model_dump(include={"backbone", *network}) == {
+        "backbone": "resnet18",
+        **network,
+    }
