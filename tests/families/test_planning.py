@@ -13,7 +13,7 @@ from polytrain import Trainer, nn
 from polytrain.data import Sample
 from polytrain.data.io import nifti
 from polytrain.data.samples import Samples
-from polytrain.errors import PolytrainWarning
+from polytrain.errors import PolytrainError, PolytrainWarning
 from polytrain.families.advice import advice
 from polytrain.families.assembly import Training
 from polytrain.families.catalogue import RECIPES
@@ -327,3 +327,15 @@ def test_a_bare_weights_file_is_planned_as_its_run_was(cli, tmp_path):
     Path("bare.safetensors").write_bytes(next(Path("run").rglob("weights.safetensors")).read_bytes())
     bare = cli("eval", "bare.safetensors", "--recipe", "detection", *keys)
     assert "holds no settings" in bare.err and bare.out == cli("eval", "run").out
+
+
+def test_a_python_recipe_that_builds_a_retinanet_is_told_to_name_it():
+    class Mine(Detection):
+        def network(self):
+            return RetinaNet(
+                self.config.model.build(), len(self.classes), self.config.data.size, pyramid_width=4
+            )
+
+    keys = {"data.synthetic": 4, "data.size": [64, 64], "model.width": 4, "pretrained": False}
+    with pytest.raises(PolytrainError, match=r'Add "model\.detector": "retinanet"'):
+        Training(Mine(keys)).run("run")

@@ -25,13 +25,21 @@ from polytrain.families.detection.predicting import BoxPredictor
 from polytrain.families.detection.selection import DetectorCOCO
 from polytrain.hooks.base import Hook
 from polytrain.metrics.base import Metric
+from polytrain.trainer import Trainer
 from polytrain.utils import durations
 
 _HEADLINE, _MLPERF_TARGET = "val/map", 0.34
 
 
-class _MLPerfLifecycle(Lifecycle):
+class _DetectionLifecycle(Lifecycle):
     config: DetectionConfig
+
+    def start(self, trainer: Trainer) -> None:
+        if self.config.is_anchor_free and isinstance(trainer.program.model, RetinaNet):
+            raise PolytrainError(
+                "network() gives a RetinaNet, and the loss and the augmentation are those of the anchor-free detector. "
+                'Add "model.detector": "retinanet" to the defaults of the recipe.'
+            )
 
     def hooks(self, steps_per_epoch: int) -> list[Hook]:
         config, options = self.config, self.config.trackers
@@ -67,7 +75,7 @@ class Detection(Recipe):
     Data = BoxData
     Planner = DetectionPlanner
     Predictor = BoxPredictor
-    Lifecycle = _MLPerfLifecycle
+    Lifecycle = _DetectionLifecycle
     defaults: ClassVar[dict[str, Any]] = {"effort": "default", "epochs": 8, "batch_size": 4, "clip_norm": 10.0}
 
     def dataset(self, split: str) -> SampleSet:
