@@ -41,6 +41,3 @@ def difference(
         if not (is_close := np.isclose(found[name], wanted, 0, limit, equal_nan=True)).all():
             return f"its {name} differs from the model's by up to {np.abs(found[name] - wanted)[~is_close].max():.2g}"
     return None
-
-
-telling = with_noise  # MOVED

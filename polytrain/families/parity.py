@@ -31,7 +31,7 @@ def compare(recipe: Recipe, steps: int, tolerance: float) -> Iterator[StageDiffe
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
         elif isinstance(layer, Translated):
-            layer._original.remove_dropout()
+            layer.remove_dropout()
     names = [backends.choose(name) for name in backends.adapters()]
     trainers = [training.trainer(backend=name, progress=False) for name in names]
     for results in zip(*(_stages(training, trainer, steps) for trainer in trainers), strict=True):

@@ -38,6 +38,9 @@ class Translated(Layer):
                 holder = vars(holder).setdefault(key, Part())
             setattr(holder, last, made[id(stored)])
 
+    def remove_dropout(self) -> None:
+        self._original.remove_dropout()
+
     def _synchronised(self) -> list[str]:
         """The paths of the norm layers that take their statistics over all replicas."""
         if not self._syncs:

@@ -27,8 +27,8 @@ from polytrain_torch import arrays
 from polytrain_torch.native import buffers
 from polytrain_torch.step.broadcasting import BroadcastCheck
 from polytrain_torch.translation import conversion, observing
+from polytrain_torch.translation.constants import CapturedConstants
 from polytrain_torch.translation.rewriting import Rewriting, assignments_in_place
-from polytrain_torch.translation.settings import Settings
 from polytrain_torch.translation.shapes import Conditions, Shape
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -72,10 +72,10 @@ class Capturer:
         self._captured: dict[Hashable, list[_Captured]] = {}
         self._examples: dict[str, list[list[int]]] = {}
         self._fixed: set[Hashable] = set()
-        self._settings = Settings([*list(self._holder.modules())[1:], *filter(callable, others)])
+        self._constants = CapturedConstants([*list(self._holder.modules())[1:], *filter(callable, others)])
 
     def settings(self) -> Hashable:
-        return self._settings.read()
+        return self._constants.read()
 
     def _read_weights(self) -> dict[str, Tensor]:
         """A shared one comes once, by its first name."""
@@ -250,13 +250,13 @@ class Capturer:
         if inputs is not None:
             observing.refuse_gradient_hooks(self._holder)
         with self._containers_kept(), buffers.preserved(self._holder), torch.random.fork_rng([]):
-            before = self._settings.read()
+            before = self._constants.read()
             # Only the saved tensors are put back here, so that a second pass shows any other state.
             with observing.kept(self._holder, self._read_weights()):
                 observed = observing.observe(
                     function, self._tensors(arguments), inputs, self._read_weights, traced
                 )
-            if changed := self._settings.changed(before, numbers_only=False):
+            if changed := self._constants.changed(before, numbers_only=False):
                 self._refuse_other_state(function, arguments, observed, changed)
         return observed
 
@@ -276,11 +276,11 @@ class Capturer:
         self, function: Callable[..., Tree], arguments: Tree, first: Observed, changed: list[str]
     ) -> None:
         """An attribute that only notes a size or a result neither moves on in a second pass, nor changes that."""
-        before = self._settings.read()
+        before = self._constants.read()
         second = observing.observe(function, self._tensors(arguments), None, self._read_weights, None)
         pairs = zip(first.outputs, second.outputs, strict=True)
         is_same = all(a.shape == b.shape and np.allclose(a, b, 1e-6, 1e-9, equal_nan=True) for a, b in pairs)
-        if odd := self._settings.changed(before, numbers_only=True) or ([] if is_same else changed):
+        if odd := self._constants.changed(before, numbers_only=True) or ([] if is_same else changed):
             raise Untranslatable(
                 f"Each forward pass changes the attribute {odd[0]}, which a graph would not repeat. Keep it in a "
                 f"persistent buffer, or {_ON_TORCH}."

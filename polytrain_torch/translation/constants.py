@@ -19,7 +19,7 @@ _OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 _MOST_ITEMS, _MOST_VALUES, _DEEPEST = 256, 4096, 2
 
 
-class Settings:
+class CapturedConstants:
     """Among the attributes of `roots`, what those hold, and the variables that their functions name."""
 
     def __init__(self, roots: Iterable[Any]) -> None:

@@ -273,7 +273,7 @@ def test_an_export_that_differs_from_the_run_is_not_written(cli, run_of, torch, 
 
 
 def test_a_blank_example_is_not_what_an_export_is_checked_on():
-    assert checking.telling(np.zeros((1, 8, 8, 3), np.uint8)).std() > 50
+    assert checking.with_noise(np.zeros((1, 8, 8, 3), np.uint8)).std() > 50
 
 
 def test_the_recorded_facts_are_enough_to_prepare_an_image(cli, run_of):
