@@ -89,12 +89,3 @@ def choose(name: str | None) -> str:
 def ask(question: Callable[[Adapter], T | None]) -> T | None:
     """The first answer other than None from a backend whose framework is loaded."""
     return next((answer for answer in map(question, imported()) if answer is not None), None)
-
-
-# UNTIL losses: call `ask` in place of these two.
-def adopt_loss(loss: object) -> Any:
-    return ask(lambda backend: backend.adopt_loss(loss))
-
-
-def adopt_metric(metric: object) -> Any:
-    return ask(lambda backend: backend.adopt_metric(metric))

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from polytrain.nn.twins import Built
-from polytrain.step.manual import Share, merged_state, no_gradient, state_of
+from polytrain.step.manual import Share, no_gradient
 from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain_torch import accelerators, arrays
@@ -39,7 +39,7 @@ class SeveralUpdates(Update):
                 if all(parameter.grad is None for parameter in part.parameters.values()):
                     raise no_gradient(name)
                 add_up(list(part.parameters.values()))
-                outcomes.append(part.step(rates[self.program.parameters.rates_of(name)]))
+                outcomes.append(part.step(rates[self.program.rates_of(name)]))
         return terms, Outcome.of_all(outcomes)
 
     def start(self) -> None:
@@ -59,15 +59,15 @@ class SeveralUpdates(Update):
             part.forget(names)
 
     def carried_state(self) -> dict[str, np.ndarray]:
-        return merged_state({name: part.carried_state() for name, part in self.parts.items()})
+        return self.program.merged_state({name: part.carried_state() for name, part in self.parts.items()})
 
     def set_carried_state(self, saved: Mapping[str, np.ndarray]) -> None:
         for name, part in self.parts.items():
-            part.set_carried_state(state_of(name, saved))
+            part.set_carried_state(self.program.state_of(name, saved))
 
     def state(self) -> dict[str, np.ndarray]:
-        return merged_state({name: part.state() for name, part in self.parts.items()})
+        return self.program.merged_state({name: part.state() for name, part in self.parts.items()})
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
         for name, part in self.parts.items():
-            part.set_state(state_of(name, saved))
+            part.set_state(self.program.state_of(name, saved))
