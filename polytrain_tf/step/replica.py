@@ -192,7 +192,7 @@ class ReplicaStep:
                     if is_last:
                         if not gradients:
                             raise manual.no_gradient(name)
-                        part_rates = tf.unstack(rates[self._program.parameters.rates_of(name)])
+                        part_rates = tf.unstack(rates[self._program.rates_of(name)])
                         outcomes.append(self.updates[name].apply(self._reduced(name, gradients), part_rates))
                         gradients = {}
         return self._after_update(carry._replace(terms=terms), Outcome.of_all(outcomes))
@@ -243,11 +243,11 @@ class ReplicaStep:
         states = {
             name: part.carried_state() if carried else part.state() for name, part in self.updates.items()
         }
-        return states[""] if "" in states else manual.merged_state(states)
+        return states[""] if "" in states else Program.merged_state(states)
 
     def set_optimizer_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, update in self.updates.items():
-            update.set_state(manual.state_of(name, arrays) if name else arrays)
+            update.set_state(Program.state_of(name, arrays) if name else arrays)
 
     def _summed(self, x: tf.Tensor) -> tf.Tensor:
         all_reduce = self._all_reduce
