@@ -87,10 +87,6 @@ def _next_loss(run: object, program: Program, may_end: bool) -> tuple[str | None
     return yielded
 
 
-# UNTIL strategies, models: call these on the program.
-merged_state, state_of = Program.merged_state, Program.state_of
-
-
 def no_gradient(name: str) -> PolytrainError:
     return PolytrainError(
         f"The loss for {name!r} depends on none of its parameters. Check what the step yields."

@@ -113,10 +113,3 @@ class ParameterGroups:
             return {}
         constraints = self._model.constraints()
         return {name: constraints[name] for name in self.trained if name in constraints}
-
-    # UNTIL strategies, models: call `Program.rates_of`.
-    def rates_of(self, optimizer: str) -> slice:
-        """Where one optimizer's groups stand among all."""
-        counts = {name: len(part.groups) for name, part in (self._parts or {"": self}).items()}
-        start = sum(list(counts.values())[: list(counts).index(optimizer)])
-        return slice(start, start + counts[optimizer])
