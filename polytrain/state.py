@@ -203,7 +203,7 @@ class RunState:
     """For the loop's own use: an iterator that `find_lr` has taken batches from."""
     logger: _Logger = field(init=False, repr=False)
     """For the loop's own use. Hooks call `log` and `log_image`."""
-    wait_for_save: Callable[[], bool] = field(default=bool, repr=False)
+    wait_for_save: Callable[[], bool] = field(default=lambda: False, repr=False)
     """Tells whether this step has a checkpoint, and waits until that is whole. All processes must call it."""
 
     @property

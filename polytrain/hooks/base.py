@@ -33,7 +33,7 @@ class AveragedWeights(dict[str, np.ndarray]):
     """
 
 
-@dataclass
+@dataclass(slots=True)
 class FitOptions:
     """The arguments of one call of `Trainer.fit`, under the same names. A hook's `before_fit` may change them."""
 

@@ -32,7 +32,7 @@ class Scheduling(Hook):
             return
         if self._watch not in metrics:
             raise PolytrainError(f"The scheduler watches {self._watch!r}. Choose from {', '.join(metrics)}.")
-        self._scheduler.observe(metrics[self._watch])
+        self._scheduler.observe(metrics[self._watch], state.step, state.epoch)
 
     def state_dict(self) -> dict[str, Tree]:
         return self._scheduler.state_dict()

@@ -59,7 +59,7 @@ class Saver(Hook):
         self._saved_step: int | None = None
 
     def on_start(self, state: RunState) -> None:
-        self._saved_at, self._is_proven, state.wait_for_save = time.monotonic(), False, self._wait
+        self._saved_at, self._is_known_storable, state.wait_for_save = time.monotonic(), False, self._wait
         if self._strategy.is_sharded and isinstance(self._store, FolderStore):
             sharded_runs.require_shared_folder(self._strategy, self._store)
         steps = [step for step in on_chief(self._strategy, self._store.steps) if step <= state.step]
@@ -113,11 +113,11 @@ class Saver(Hook):
         has_stepped, self._is_outdated = state.step > state.first_step, False
         if is_due and not state.should_stop:
             self._save()
-        elif has_stepped and not self._is_proven and not state.should_stop:
+        elif has_stepped and not self._is_known_storable and not state.should_stop:
             # An optimizer makes its state in its first step. Reading that waits for the device, as a sync point does.
             self._gather_states()
             on_all(self._strategy, partial(snapshots.require_storable, self._run, self._hooks, has_stepped))
-        self._is_proven = has_stepped
+        self._is_known_storable = has_stepped
         if has_stepped and state.evaluated_step == state.step and not state.due.signal:
             self._require_metric()
 
@@ -140,7 +140,7 @@ class Saver(Hook):
         self._wait()
 
     def close(self) -> None:
-        self._state.wait_for_save = bool
+        self._state.wait_for_save = lambda: False
         if self._sharded is not None:
             # The run has failed, and the others may be gone.
             self._sharded.wait_at_most(GRACE_SECONDS / 2)

@@ -41,7 +41,7 @@ class SchedulerControls(Protocol):
     def advance(self, step: int, epoch: int) -> None:
         """After an interval, when the run has taken so many steps and epochs."""
 
-    def observe(self, value: float) -> None:
+    def observe(self, value: float, step: int, epoch: int) -> None:
         """After an evaluation, for one that watches a metric."""
 
     def state_dict(self) -> SchedulerState: ...

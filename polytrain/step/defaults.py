@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError
+from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.models import NativeModel
 from polytrain.step import capabilities
 from polytrain.step.capabilities import FullStrategy, T
 from polytrain.step.program import Program
 from polytrain.step.strategy import Strategy
 from polytrain.step.values import Scored, StepValues
-from polytrain.utils import tree
+from polytrain.utils import seeding, tree
 from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
@@ -74,6 +76,15 @@ class _UserStrategy(FullStrategy):
 
     def setup(self, program: Program) -> None:
         self._given.setup(program)
+        if (
+            isinstance(program.loss, ModelLoss)
+            and program.loss.has_function
+            and not hasattr(self._given, "built")
+        ):
+            raise PolytrainError(
+                f"The strategy {self._name} cannot call a loss of (model, batch). Give a loss of (outputs, targets), or "
+                "derive the strategy from a built-in one."
+            )
         has_rank = hasattr(self._given, "rank") and hasattr(self._given, "processes")
         if not has_rank and (processes := len(self.gather(None))) > 1:
             raise PolytrainError(
@@ -82,7 +93,11 @@ class _UserStrategy(FullStrategy):
             )
 
     def train_step(self, batch: Batch, rates: Sequence[float], phase: str | None) -> None:
-        values = self._given.train_step(batch, rates, phase)
+        # The loop has seeded Python and NumPy. Unless the framework follows the step too, dropout does not resume.
+        sources = {name: source for name, source in generators.of_frameworks().items() if source.is_storable}
+        with generators.preserved(sources):
+            generators.seed_all(sources, seeding.model_seed(self._program.seed, batch.step, 0, self.rank))
+            values = self._given.train_step(batch, rates, phase)
         if hasattr(self._given, "read_steps"):
             return
         if not isinstance(values, StepValues):

@@ -42,9 +42,9 @@ class TrainingStep:
     ) -> None:
         self._program, self.replica, self._replicas, self._strategy = program, replica, replicas, strategy
         self.unread, self._is_random = unread, replica.forward.built.is_random()
-        self.begin, self.advance = replicas.traced(self._begin), replicas.traced(self._advance)
-        self.end = replicas.traced(self._end)
-        self.queue = StepQueue(self._advance, replicas.traced, program.dtype, unread.append)
+        self.begin, self.advance = replicas.traced(self._trace_begin), replicas.traced(self._trace_micro_batch)
+        self.end = replicas.traced(self._trace_end)
+        self.queue = StepQueue(self._trace_micro_batch, replicas.traced, program.dtype, unread.append)
         self._repeated = DeviceCache(self._on_devices)
         shapes = [entry.shape for entry in program.entries.values()]
         is_small = sum(map(math.prod, shapes)) <= _SMALL_MODEL
@@ -156,7 +156,9 @@ class TrainingStep:
 
     # What the graphs hold.
 
-    def _begin(self, static: tuple[int | None, Sequence[Sequence[bool]]], pairs: Sequence[Tree]) -> list[Carry]:
+    def _trace_begin(
+        self, static: tuple[int | None, Sequence[Sequence[bool]]], pairs: Sequence[Tree]
+    ) -> list[Carry]:
         rows, valid = static
 
         def begin(flags: Sequence[bool], given: Tree) -> Carry:
@@ -166,13 +168,14 @@ class TrainingStep:
 
         return self._replicas.run(begin, valid, pairs)
 
-    def _advance(
+    def _trace_micro_batch(
         self, static: tuple[str | None, int | None, Sequence[bool]], arrays: Sequence[Tree]
     ) -> list[Tree]:
+        """Adds one micro-batch's gradient to the carry. The last is given the rates, and makes the update too."""
         (phase, rows, valid), step = static, self.replica
         step.forward.built.set_mode(True, phase)
 
-        def advance(is_valid: Tree, given: Tree) -> Tree:
+        def on_replica(is_valid: Tree, given: Tree) -> Tree:
             carry, inputs, targets, seed, rates = given
             if self._program.step is not None:
                 shards = list(map(Shard, inputs, targets, is_valid))
@@ -182,9 +185,9 @@ class TrainingStep:
             result = carry._replace(scores=None) if rates is None else step.finish(carry, rates)
             return result if self._program.objective.training_metric is None else (result, carry.scores)
 
-        return self.updating(advance, valid, arrays)
+        return self.updating(on_replica, valid, arrays)
 
-    def _end(self, static: None, arrays: Sequence[Tree]) -> list[Tree]:
+    def _trace_end(self, static: None, arrays: Sequence[Tree]) -> list[Tree]:
         """Make the update or, without rates, undo the step. Without a carry, give one that a step can be undone by."""
 
         def end(_: None, given: Tree) -> Tree:

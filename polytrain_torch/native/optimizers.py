@@ -97,7 +97,7 @@ class _TorchScheduler:
     def advance(self, step: int, epoch: int) -> None:
         self._scheduler.step()
 
-    def observe(self, value: float) -> None:
+    def observe(self, value: float, step: int, epoch: int) -> None:
         self._scheduler.step(value)
 
     def state_dict(self) -> SchedulerState:
@@ -161,6 +161,10 @@ class _TimmScheduler(_TorchScheduler):
     def advance(self, step: int, epoch: int) -> None:
         self._scheduler.step_update(step)
         self._scheduler.step(epoch)
+
+    def observe(self, value: float, step: int, epoch: int) -> None:
+        self._scheduler.step_update(step, value)
+        self._scheduler.step(epoch, value)
 
     def _replay(self, advances: int, step: int, epoch: int) -> None:
         self.advance(step, epoch)

@@ -141,3 +141,15 @@ def test_a_counter_that_state_dict_leaves_out_is_resumed(tmp_path):
 
     weights(2, tmp_path)
     assert_identical(weights(4, tmp_path), weights(4, None))
+
+
+@pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
+def test_timms_plateau_scheduler_is_given_the_metric_as_its_metric():
+    plateau = pytest.importorskip("timm.scheduler").PlateauLRScheduler
+    model = torch.nn.Linear(6, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    # The loss falls, which for this scheduler is never a gain.
+    scheduler = plateau(optimizer, decay_rate=0.5, patience_t=0, mode="max")
+    trainer = make(model, optimizer=NativeOptimizer(optimizer, scheduler, watch="val/loss"))
+    trainer.fit(rows(), val=rows(), epochs=3)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.5**2)

@@ -206,6 +206,26 @@ def test_the_example_equals_sharpness_aware_minimisation_by_hand(torch, tmp_path
     assert result.metrics["val/accuracy"] == pytest.approx((start(x).argmax(1) == y).double().mean().item())
 
 
+def test_dropout_resumes_exactly_under_a_strategy_that_seeds_nothing(torch, tmp_path):
+    from examples.strategy import SharpnessAware
+
+    def weights(*stops, out=None):
+        for steps in stops:
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(6, 3))
+            optimizer = torch.optim.Adam(model.parameters(), 0.1)
+            trainer = make("torch", model, optimizer=optimizer, strategy=SharpnessAware(), out=out)
+            trainer.fit(rows(), steps=steps, resume=bool(out))
+        return trainer.weights()
+
+    assert_identical(weights(2, 4, out=tmp_path), weights(4))
+
+
+def test_a_loss_of_the_model_and_the_batch_is_refused_by_a_strategy_that_cannot_call_it():
+    with pytest.raises(PolytrainError, match="derive the strategy from a built-in one"):
+        regression(LeastSquares(), loss=lambda model, batch: model(batch[0]))
+
+
 def test_the_example_runs_as_a_script(torch, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "strategy.py"), run_name="__main__")
     assert "loss" in "".join(capsys.readouterr())

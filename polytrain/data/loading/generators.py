@@ -24,10 +24,14 @@ _NUMPY = RandomSource(
 
 def in_use(loader: object = None) -> Sources:
     """The global ones, and those that `loader` holds."""
-    found = {"python": _PYTHON, "numpy": _NUMPY}
-    for framework in frameworks.loaded():
-        found |= framework.global_generators()
+    found = {"python": _PYTHON, "numpy": _NUMPY} | of_frameworks()
     return found if loader is None else found | held_by(loader)
+
+
+def of_frameworks() -> dict[str, RandomSource]:
+    return {
+        name: source for objects in frameworks.loaded() for name, source in objects.global_generators().items()
+    }
 
 
 def held_by(loader: object, but: object = None) -> dict[str, RandomSource]:
