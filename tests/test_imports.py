@@ -1,7 +1,11 @@
+import configparser
+import re
+from importlib import metadata
+
 import pytest
 
 from polytrain import PolytrainError, backends
-from tests.support.places import python
+from tests.support.places import REPOSITORY, python
 
 STEP = """
 import sys
@@ -10,6 +14,60 @@ for backend in sys.argv[2:]:
     make(backend, out=f"{sys.argv[1]}/{backend}").fit(rows(), steps=1)
     print(sorted({"torch", "tensorflow"} & set(sys.modules)))
 """
+
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[3:]))  # importing one of these now fails, as if it were not installed
+import numpy as np
+from polytrain import Trainer, hooks, losses, metrics, nn, optim
+
+x = np.random.default_rng(0).normal(size=(64, 4))
+data = x, x.argmax(1)
+for epochs in (1, 2):
+    trainer = Trainer(
+        nn.Linear(4, 4), loss=losses.CrossEntropy(), optimizer=optim.Adam(), backend=sys.argv[2], out=sys.argv[1],
+        metrics={"accuracy": metrics.Accuracy(), "": metrics.ConfusionMatrix(4)}, hooks=[hooks.MovingAverage(0.9)],
+    )
+    result = trainer.fit(data, val=data, epochs=epochs, resume=True)
+trainer.export("safetensors", f"{sys.argv[1]}.safetensors")
+print(result.step, trainer.predict(x).shape)
+
+from polytrain.cli import main
+sys.exit(main(["recipes"]))
+"""
+
+
+def package_names(requirements):
+    return {re.match(r"[\w.-]+", line)[0].lower().replace("_", "-") for line in requirements}
+
+
+def declared(section, key):
+    settings = configparser.ConfigParser()
+    settings.read(REPOSITORY / "setup.cfg")
+    return package_names(settings[section][key].split())
+
+
+def with_dependencies(names):
+    needed = package_names(line for name in names for line in metadata.requires(name) or () if ";" not in line)
+    return names | (with_dependencies(needed) if needed else set())
+
+
+def test_plain_install_brings_at_most_eight_packages():
+    assert len({"polytrain"} | with_dependencies(declared("options", "install_requires"))) <= 8
+
+
+def test_trainer_works_without_the_extras_and_the_command_names_them(torch, tmp_path):
+    extras = declared("options.extras_require", "recipes")
+    absent = [
+        module
+        for module, packages in metadata.packages_distributions().items()
+        if package_names(packages) <= extras
+    ]
+    assert {"PIL", "matplotlib", "rich", "tensorboard"} <= set(absent)
+    done = python("-c", WITHOUT_EXTRAS, tmp_path / "run", "torch", *absent, status=2)
+    assert "4 (64, 4)" in done.stdout
+    assert "Warning" not in done.stderr
+    assert 'pip install ".[recipes]"' in done.stderr
 
 
 def test_importing_polytrain_loads_no_framework():
