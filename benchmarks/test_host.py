@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks.timing import interleave, timed
 from polytrain import data, metrics
 from polytrain.data import transforms
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 
 IMAGES, BATCH, SIDE = 512, 32, 224
 
@@ -37,7 +37,7 @@ def test_jpeg_batches(record, tmp_path):
         samples = data.Transformed(data.ClassFolders(tmp_path, val_share=0), transforms.Compose(*augmentation))
         # Each side reads one epoch and then stops, so that neither works in the other's time.
         source = open_source(
-            data.Loader(samples, workers=2), Reading("data", Layout(), 0, np.dtype("f4"), BATCH)
+            data.Loader(samples, workers=2), Reading("data", ReplicaLayout(), 0, np.dtype("f4"), BATCH)
         )
         ours = timed(lambda source=source: list(source.dealt_shards(IMAGES // BATCH, 0, 1)), IMAGES)
         record(

@@ -5,8 +5,8 @@ from itertools import islice
 import numpy as np
 
 from polytrain import Trainer, losses, nn, optim
-from polytrain.data.loading.plan import Layout
-from polytrain.data.loading.sources import Reading, open_source
+from polytrain.data.loading.source import Reading, ReplicaLayout
+from polytrain.data.sources import open_source
 from polytrain.families.backbones import ResNet
 from tests.support.models import Batches
 
@@ -46,6 +46,6 @@ def family(name, steps, **settings):
     fixed |= {"batch_size": load_recipe(name).config.batch_size}
     training = Training(load_recipe(name, fixed, {"masks": {"start": 0}} if "weak" in name else {}, settings))
     source = open_source(
-        training.data, Reading("data", Layout(), 0, np.dtype(np.float32), training.plan.batch_size)
+        training.data, Reading("data", ReplicaLayout(), 0, np.dtype(np.float32), training.plan.batch_size)
     )
     return training, Batches(batch.shards[0][0][:2] for batch in islice(source.batches(0, 0, 0), steps))

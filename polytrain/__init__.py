@@ -10,7 +10,7 @@ from polytrain.version import __version__ as __version__
 if TYPE_CHECKING:
     from polytrain import data, hooks, losses, metrics, nn, ops, optim, schedules, trackers
     from polytrain.distributed.launcher import launch
-    from polytrain.families.common.predicting import Prediction
+    from polytrain.families.common.results import Prediction
     from polytrain.families.prediction import predict
     from polytrain.hooks.base import Hook
     from polytrain.integrations.slurm import submit
@@ -50,7 +50,7 @@ _DEFINED_IN = {
     "Hook": "hooks.base",
     "NativeOptimizer": "native.optimizers",
     "predict": "families.prediction",
-    "Prediction": "families.common.predicting",
+    "Prediction": "families.common.results",
     "pick": "selectors",
     "Trainer": "trainer",
     "launch": "distributed.launcher",

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from polytrain.nn.twins import Built
     from polytrain.step.options import Device
     from polytrain.step.program import Program
-    from polytrain.step.strategy import Strategy
+    from polytrain.step.strategies.protocol import Strategy
     from polytrain.step.whole_batch.users_calls import WatchedCalls
     from polytrain.utils.tree import Tree
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from polytrain.backend_base import Backend as Backend  # MOVED
 from polytrain.errors import PolytrainError, require_choice
 from polytrain.utils.tree import Tree
 

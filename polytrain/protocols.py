@@ -10,7 +10,8 @@ from polytrain.hooks.base import FitOptions, Hook
 from polytrain.metrics.base import Metric
 from polytrain.schedules import LRSchedule
 from polytrain.state import Report, Result, RunState, Status, Trainer
-from polytrain.step.capabilities import (
+from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import (
     Average,
     Averaging,
     BatchMoments,
@@ -25,8 +26,7 @@ from polytrain.step.capabilities import (
     Profiling,
     Sharded,
 )
-from polytrain.step.program import Program
-from polytrain.step.strategy import Strategy
+from polytrain.step.strategies.protocol import Strategy
 from polytrain.step.values import Moments, Scored, StepValues
 from polytrain.trackers.base import Tracker
 from polytrain.utils.sharding import ArrayShard

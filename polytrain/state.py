@@ -13,8 +13,8 @@ from polytrain.checkpoint.base import Checkpoint
 from polytrain.data.loading.fingerprints import Fingerprint
 from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.runs.folder import RunFolder
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.storage.writing import Writer
 from polytrain.utils.durations import Duration
 from polytrain.utils.tree import Tree

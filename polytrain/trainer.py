@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from polytrain.native.weights import LoadReport
     from polytrain.state import Fingerprints, Result
     from polytrain.step.options import Device, Precision
-    from polytrain.step.strategy import Strategy
+    from polytrain.step.strategies.protocol import Strategy
     from polytrain.storage.paths import Location
     from polytrain.trackers.base import Tracker
     from polytrain.utils.durations import Duration
@@ -126,8 +126,8 @@ class Trainer:
     ) -> None:
         from polytrain.checkpoint.checked import CheckedStore
         from polytrain.loop.run import Run
-        from polytrain.step.defaults import set_up
         from polytrain.step.program.assembly import assemble
+        from polytrain.step.strategies.defaults import set_up
 
         self.program, self.strategy = assemble(
             model,
@@ -334,7 +334,7 @@ class Trainer:
             shape, this is a list with one item for each.
         """
         from polytrain.evaluation import predictions, preflight
-        from polytrain.step.defaults import require
+        from polytrain.step.strategies.defaults import require
 
         run, strategy, phase = self._run, self._strategy, self.state.phase
         with run.watching(self.hooks), run.model_scope.call():

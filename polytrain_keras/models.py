@@ -26,7 +26,7 @@ MetricUpdates = dict[str, list[tuple[tuple[Tensor, ...], dict[str, Tensor]]]]
 _updates: ContextVar[MetricUpdates] = ContextVar("updates")
 
 
-class ForwardPass(NamedTuple):
+class PassRecord(NamedTuple):
     """What a forward pass leaves for the loss and the metrics."""
 
     inputs: Tree
@@ -58,7 +58,7 @@ class KerasModel(KerasWeights):
 
     def __init__(self, model: keras.Layer | Mapping[str, keras.Layer]) -> None:
         super().__init__(_joined(model) if isinstance(model, Mapping) else model)
-        self.last_pass = ForwardPass(None, None, [], {})
+        self.last_pass = PassRecord(None, None, [], {})
         self._held_metrics: dict[str, keras.Metric] | None = None
         self._recorders = SharedScope()
 
@@ -78,7 +78,7 @@ class KerasModel(KerasWeights):
         """The outputs in the type of the weights, with their masks."""
         with self.recording({}) as updates:
             outputs = self.root(inputs := self._as_declared(inputs), training=self.training)
-        self.last_pass = ForwardPass(inputs, outputs, list(self.root.losses), updates)
+        self.last_pass = PassRecord(inputs, outputs, list(self.root.losses), updates)
         self.gives_masks |= any(mask_of(leaf) is not None for leaf in tree.leaves(outputs))
         return tree.map_leaves(self._widened, outputs)
 
@@ -89,7 +89,7 @@ class KerasModel(KerasWeights):
         outer.built = True
         self.root._clear_losses()
         outer(training=self.training)
-        self.last_pass = ForwardPass(None, None, list(self.root.losses), {})
+        self.last_pass = PassRecord(None, None, list(self.root.losses), {})
         return results[-1]
 
     def _widened(self, output: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from polytrain.utils.caches import cache_folder
+from polytrain.storage.caches import cache_folder
 
 _FLAGS = "TF_XLA_FLAGS"
 

@@ -16,7 +16,6 @@ from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import devices, kernels, precision, variables
 from polytrain_tf.step.forward_pass import ForwardPass
-from polytrain_tf.step.forward_pass import ForwardPass as Pass  # MOVED  # noqa: F401
 
 
 class Twin(tf.Module):

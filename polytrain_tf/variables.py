@@ -91,7 +91,7 @@ def _write_in_pieces(variable: tf.Variable, array: np.ndarray) -> None:
             tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
 
 
-class Average:
+class DeviceAverage:
     """A moving average of the first replica's floating-point variables. `followed` may change between two fits."""
 
     def __init__(

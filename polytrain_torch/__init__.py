@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from polytrain.nn.twins import Built
     from polytrain.step.options import Device
     from polytrain.step.program import Program
-    from polytrain.step.strategy import Strategy
+    from polytrain.step.strategies.protocol import Strategy
     from polytrain.step.whole_batch.users_calls import WatchedCalls
     from polytrain.utils.tree import Tree
 
@@ -135,7 +135,7 @@ class TorchBackend(BackendWithKeras):
             return None
         from polytrain_torch.translation import originals
 
-        return originals.Original(model, example)
+        return originals.TorchOriginal(model, example)
 
     def loss_capturer(self, parts: Sequence[object], always: bool) -> Capturer | None:
         from polytrain_torch.translation.originals import loss_capturer

@@ -36,7 +36,7 @@ class Backup:
         """The host has just waited for the device, so this may read from it what need not be copied."""
 
 
-class Average:
+class DeviceAverage:
     """`tensors` is looked into at each update, as a model may assign to its buffers."""
 
     def __init__(self, root: torch.nn.Module, tensors: Mapping[str, Tensor]) -> None:

@@ -9,8 +9,7 @@ import pytest
 import yaml
 
 from polytrain.families.catalogue import RECIPES
-from polytrain.families.common.descriptions import description
-from polytrain.families.common.settings import all_keys, flat
+from polytrain.families.common.settings import all_keys, description, flat
 from polytrain.families.loading import built_in
 from tests.support.places import REPOSITORY, python
 from tests.support.processes import output_of_script

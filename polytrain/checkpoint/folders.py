@@ -16,7 +16,7 @@ FROZEN = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
 _SHARD = re.compile(r"(weights|training)-\d{5,}-of-\d{5,}\.safetensors")
 _RECEIPT = re.compile(r"\.receipt-\d{5,}\.json")
 
-Reader = Callable[[AnyPath, bool], Snapshot]
+CheckpointReader = Callable[[AnyPath, bool], Snapshot]
 """Reads the checkpoint in a folder, with or without the arrays that only training needs."""
 
 

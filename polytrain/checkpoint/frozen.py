@@ -21,7 +21,7 @@ from polytrain.utils.sharding import ArrayShard, local_values
 _MARK = {"polytrain": "frozen weights"}
 _VALUES_AT_ONCE = 2**26
 
-Shapes = dict[str, tuple[int, ...]]
+WeightShapes = dict[str, tuple[int, ...]]
 
 
 @dataclass
@@ -31,7 +31,7 @@ class SharingSnapshot(Snapshot):
     file: str
     frozen: Arrays | None
     """None if the folder has that file already."""
-    shapes: Shapes
+    shapes: WeightShapes
     """Those of the whole weights, of which `frozen` may hold one process's rows."""
 
 
@@ -42,7 +42,7 @@ class FrozenFiles:
         self.root = root
 
     def sharing(
-        self, snapshot: Snapshot, shapes: Shapes, read: Callable[[list[str]], Arrays], shard: int
+        self, snapshot: Snapshot, shapes: WeightShapes, read: Callable[[list[str]], Arrays], shard: int
     ) -> Snapshot:
         """Anything may have changed a frozen weight, so each save reads them all, a few at a time."""
 

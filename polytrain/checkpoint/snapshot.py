@@ -8,8 +8,6 @@ import numpy as np
 
 from polytrain.checkpoint import format
 from polytrain.storage.values import Json
-from polytrain.storage.values import decode as decode  # MOVED
-from polytrain.storage.values import encode as encode  # MOVED
 
 
 @dataclass

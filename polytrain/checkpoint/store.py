@@ -10,10 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from polytrain.checkpoint import folders, format
-from polytrain.checkpoint.folders import Reader as Reader  # MOVED
-from polytrain.checkpoint.folders import files_needed as files_needed  # MOVED
-from polytrain.checkpoint.folders import is_checkpoint as is_checkpoint  # MOVED
-from polytrain.checkpoint.folders import read_checkpoint as read_checkpoint  # MOVED
+from polytrain.checkpoint.folders import is_checkpoint, read_checkpoint
 from polytrain.checkpoint.format import FILES, MANIFEST
 from polytrain.checkpoint.frozen import FrozenFiles, SharingSnapshot
 from polytrain.checkpoint.shards import ShardSet

@@ -26,7 +26,6 @@ _MOST_HEADER_BYTES, _PIECE_BYTES, _ALIGNMENT = 10**8, 2**20, 64
 
 RowChoice = Callable[[str, tuple[int, ...]], range | None]
 """From an array's name and shape, the rows of it to read. None stands for the whole array."""
-Selection = RowChoice  # MOVED
 
 
 class Mismatch(ValueError):

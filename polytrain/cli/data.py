@@ -73,11 +73,6 @@ def _counts(found: DataCheck) -> list[str]:
     return [*lines, f"  and {more} more classes, which --json lists"] if more > 0 else lines
 
 
-# UNTIL recipes: name `download_data` in commands.py.
-def download(name: str, folder: str, url: str | None, md5: str | None) -> None:
-    download_data(name, folder, url=url, md5=md5)
-
-
 def download_data(name: str, folder: str, /, *, url: str | None = None, md5: str | None = None) -> None:
     """Download and unpack a data set. Run it again to go on after a break.
 

@@ -6,8 +6,8 @@ from importlib.metadata import PackageNotFoundError, distributions, version
 
 from polytrain import backends
 from polytrain.backends import GPU_GUIDE, Finding
+from polytrain.cli.collisions import library_collisions
 from polytrain.cli.messages import say, table
-from polytrain.utils.collisions import library_collisions
 from polytrain.version import __version__
 
 # Each with its extra, and the packages of which one is enough.

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 from cyclopts import Parameter
 
 from polytrain.cli import planning
+from polytrain.cli.allocator import reuse_freed_memory
 from polytrain.cli.flags import (
     NO_FLAGS,
     Keys,
@@ -35,7 +36,6 @@ from polytrain.runs.folder import CONFIG
 from polytrain.runs.redaction import redacted
 from polytrain.storage import contents
 from polytrain.storage.paths import AnyPath
-from polytrain.utils.allocator import reuse_freed_memory
 
 _DRY_RUN: Settings = {
     "steps": 3,

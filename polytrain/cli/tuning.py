@@ -4,6 +4,7 @@ import shlex
 from functools import partial
 from pathlib import Path
 
+from polytrain.cli.allocator import reuse_freed_memory
 from polytrain.cli.flags import (
     NO_FLAGS,
     Keys,
@@ -22,9 +23,8 @@ from polytrain.families.loading import follow_earlier_run, load_recipe
 from polytrain.runs.record import config_text
 from polytrain.storage.paths import starts_with
 from polytrain.tuning.search import TIME_LIMIT, search
-from polytrain.tuning.trial import Job, Options
+from polytrain.tuning.trial import Options, TrialJob
 from polytrain.utils import durations
-from polytrain.utils.allocator import reuse_freed_memory
 
 _HEADING = "# polytrain tune found these keys fastest on one machine.\n"
 _TUNED = ("backend", "precision", "compile", "threads", "data.workers")
@@ -76,7 +76,7 @@ def tune(
     say(f"The flags to use: {shlex.join(['--backend', found.options['backend'], *keys])}")
 
 
-def _job(name: str, values: Settings, options: Options) -> Job:
+def _job(name: str, values: Settings, options: Options) -> TrialJob:
     recipe = load_recipe(name, values, nested({"eval.enabled": False, **options}))
     follow_earlier_run(recipe)
     training, config, usual = Training(recipe), recipe.config, recipe.data.workers
@@ -84,7 +84,7 @@ def _job(name: str, values: Settings, options: Options) -> Job:
     trainer = training.trainer(phases=dict.fromkeys([*recipe.lifecycle.phases()][-1:], 0))
     steps = config.epochs * training.plan.steps_per_epoch if config.steps is None else config.steps
     workers = [{"data.workers": count} for count in (0, 2 * usual) if count != usual]
-    return Job(trainer, training.data, training.batching, steps, tuple(workers))
+    return TrialJob(trainer, training.data, training.batching, steps, tuple(workers))
 
 
 @on_replicas

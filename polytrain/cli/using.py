@@ -9,6 +9,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from polytrain import backends
+from polytrain.cli.allocator import reuse_freed_memory
 from polytrain.cli.flags import (
     BackendFlag,
     BestFlag,
@@ -35,7 +36,6 @@ from polytrain.families.report import by_class, class_rows, require_free, write_
 from polytrain.metrics.coco import COCO, NAMES
 from polytrain.step.options import Precision
 from polytrain.storage.values import plain
-from polytrain.utils.allocator import reuse_freed_memory
 
 
 @on_replicas

@@ -6,7 +6,7 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.strategies.capabilities import FullStrategy
 
 # An evaluation that ends within this time is finished, and a longer one looks for a signal this often.
 _VOTE_SECONDS = 1.0

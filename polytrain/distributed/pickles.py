@@ -11,7 +11,7 @@ import tempfile
 from contextlib import suppress
 
 from polytrain.errors import PolytrainError, listing
-from polytrain.utils.caches import cache_folder
+from polytrain.storage.caches import cache_folder
 
 KEY_VARIABLE = "POLYTRAIN_JOB_KEY"
 _ADVICE = "numbers, text, NumPy arrays, and lists, tuples, sets, dicts and dataclasses of them"

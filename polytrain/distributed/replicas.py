@@ -5,8 +5,8 @@ from typing import TypeVar, cast
 
 from polytrain.errors import PolytrainError
 from polytrain.native.models import NativeModel
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from polytrain.checkpoint import format, shards, tensors
-from polytrain.checkpoint.folders import Reader, read_checkpoint, receipt_name, shard_name
+from polytrain.checkpoint.folders import CheckpointReader, read_checkpoint, receipt_name, shard_name
 from polytrain.checkpoint.format import DamagedCheckpoint
 from polytrain.checkpoint.frozen import SharingSnapshot
 from polytrain.checkpoint.shards import Listing, ShardSet
@@ -21,7 +21,7 @@ from polytrain.checkpoint.store import FolderStore, ShardedSnapshot, save_error
 from polytrain.distributed import progress
 from polytrain.distributed.replicas import on_all, on_chief
 from polytrain.errors import PolytrainError
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.storage.paths import AnyPath, read_json
 from polytrain.storage.writing import with_retries
 from polytrain.utils.sharding import ArrayShard, local_values
@@ -162,7 +162,7 @@ def require_shared_folder(strategy: FullStrategy, store: FolderStore) -> None:
 
 
 def read_together(
-    strategy: FullStrategy, select: format.PartRows, find: Callable[[Reader], T]
+    strategy: FullStrategy, select: format.PartRows, find: Callable[[CheckpointReader], T]
 ) -> tuple[T, Snapshot | None]:
     """Run `find` on the chief, which decides what to read. Each process reads its own rows of each such checkpoint.
 

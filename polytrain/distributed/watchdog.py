@@ -23,7 +23,7 @@ from typing import NamedTuple, TextIO
 from polytrain.distributed import progress, stalls
 from polytrain.distributed.network import star
 from polytrain.errors import TRACEBACK, PolytrainError, ReplicaFailed, warn
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils.signals import Interrupted
 
 # Time for a process to raise by itself, as all do when they share an error.

@@ -19,10 +19,10 @@ from polytrain.losses.conventions import AttachedLoss
 from polytrain.losses.model_loss import ModelLoss, is_pair
 from polytrain.native.calling import Caller
 from polytrain.native.models import interface_of
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils import tree
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 
 
 def open_data(
@@ -114,7 +114,7 @@ def _targets(sample: Tree) -> Tree:
 
 def model_inputs(shard: Shard) -> Tree:
     """What the model predicts from. Of a whole batch, that is a pair's first part, or all but the labels."""
-    if not isinstance(shard.inputs, Whole):
+    if not isinstance(shard.inputs, WholeBatch):
         return shard.inputs
     batch = shard.inputs.batch
     if isinstance(batch, dict):

@@ -13,8 +13,8 @@ from polytrain.data.loading.batch import Shard
 from polytrain.data.loading.source import BatchSource
 from polytrain.distributed import progress
 from polytrain.distributed.cancellation import NEVER, Cancellation
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree

@@ -9,8 +9,8 @@ from polytrain.data.loading.collation import empty_error
 from polytrain.data.loading.source import BatchSource, ModelProbe
 from polytrain.distributed.replicas import share_buffers
 from polytrain.evaluation.passes import SourcePass
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 

@@ -20,14 +20,14 @@ from polytrain.native.loss_weights import reachable
 from polytrain.native.models import NativeModel
 from polytrain.selectors import PickedMetric
 from polytrain.step import rollback
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.whole_batch import study
 from polytrain.step.whole_batch.plan import Split
 from polytrain.step.whole_batch.probing import Prober
 from polytrain.utils import tree
 from polytrain.utils.labels import LAST_AXIS, EarlierScores, fitting_axes
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 
 Passed = set[tuple[str | None, str]]
 """The phases, and the types and shapes of inputs, that the model has been tried on."""
@@ -92,7 +92,7 @@ class _Preflight:
             return _no_check
         # A native model may have a fixed batch size, or take a list of images.
         is_native = isinstance(program.model, NativeModel)
-        keeps_rows = is_native or type(shard.inputs) is Whole
+        keeps_rows = is_native or type(shard.inputs) is WholeBatch
         tried = shard if keeps_rows else Shard(*tree.map_leaves(_first_rows, shard[:2]))
         tried = tried if self._in_windows else probeable(strategy, program, tried, self._prober.phase)
         inputs = source.windows.first(tried.inputs) if self._in_windows and source.windows else tried.inputs

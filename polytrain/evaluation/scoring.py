@@ -12,9 +12,9 @@ from polytrain.distributed.cancellation import NEVER, Cancellation
 from polytrain.distributed.replicas import share_buffers
 from polytrain.evaluation import lockstep
 from polytrain.evaluation.passes import Round, SourcePass, T
-from polytrain.evaluation.tally import Deferred, Tally
-from polytrain.step.capabilities import FullStrategy
+from polytrain.evaluation.tally import DeferredMetrics, Tally
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -29,7 +29,7 @@ def evaluate(
     source: BatchSource,
     phase: str | None,
     check: TargetCheck,
-    deferred: Deferred | None = None,
+    deferred: DeferredMetrics | None = None,
     cancellation: Cancellation = NEVER,
 ) -> dict[str, Tree]:
     """Given `deferred`, metrics that ask for the background are left in it."""

@@ -11,13 +11,13 @@ from polytrain.losses.base import divided, loss_values, weight_of
 from polytrain.losses.conventions import AttachedLoss
 from polytrain.metrics.base import packed
 from polytrain.metrics.figures import Curves, Matrix
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
-Deferred = dict[str, Callable[[], Tree]]
+DeferredMetrics = dict[str, Callable[[], Tree]]
 """By a metric's name, what computes it."""
 Totals = dict[str, np.ndarray]
 """By a term of the loss, its sum, and what that is divided by."""
@@ -45,7 +45,9 @@ class Tally:
             return self._states
         return {name: packed(metric, self._states[name]) for name, metric in self._metrics.items()}
 
-    def result(self, strategy: FullStrategy, processes: int, deferred: Deferred | None) -> dict[str, Tree]:
+    def result(
+        self, strategy: FullStrategy, processes: int, deferred: DeferredMetrics | None
+    ) -> dict[str, Tree]:
         """Over the first `processes`."""
         parts = strategy.gather((self._terms, self.packed_states(strategy), self._batches))[:processes]
         terms: Totals = reduce(_added, (terms for terms, _, _ in parts), {})
@@ -115,5 +117,5 @@ def flat_values(name: str, value: Tree) -> dict[str, Tree]:
     return {name: float(value)}
 
 
-def computed(jobs: Deferred) -> dict[str, Tree]:
+def computed(jobs: DeferredMetrics) -> dict[str, Tree]:
     return flat_values("", {key: job() for key, job in jobs.items()})

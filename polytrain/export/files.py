@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from polytrain.checkpoint import format, tensors
-from polytrain.checkpoint.store import is_checkpoint
+from polytrain.checkpoint.folders import is_checkpoint
 from polytrain.errors import PolytrainError
 from polytrain.storage.contents import EXPORT, Inventory, checksum_of
 from polytrain.storage.paths import AnyPath, starts_with

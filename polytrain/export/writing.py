@@ -21,9 +21,9 @@ from polytrain.export.files import FACTS_KEY as FACTS_KEY
 from polytrain.export.pipeline import Pipeline
 from polytrain.native.models import NativeModel, adopt, interface_of
 from polytrain.nn.twins import Built
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
@@ -90,7 +90,7 @@ class Export:
 
         return write
 
-    def _check(self, adapter: backends.Backend, path: Path, runner: FullStrategy, example: Tree) -> None:
+    def _check(self, adapter: backends.Adapter, path: Path, runner: FullStrategy, example: Tree) -> None:
         """`runner` is the strategy that holds the model which was written."""
         try:
             cause = self._difference(adapter.open_export(self.format, path), runner, example)

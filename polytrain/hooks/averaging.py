@@ -10,8 +10,8 @@ from polytrain.data.sources import open_source
 from polytrain.errors import require_count, require_number
 from polytrain.hooks.base import AveragedWeights, Hook, HookState
 from polytrain.state import Report, RunState
-from polytrain.step.capabilities import Average
-from polytrain.step.defaults import require
+from polytrain.step.strategies.capabilities import Average
+from polytrain.step.strategies.defaults import require
 from polytrain.step.values import Moments
 
 

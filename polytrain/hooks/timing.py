@@ -10,7 +10,7 @@ from polytrain.errors import PolytrainError, require_count
 from polytrain.hooks.base import Hook
 from polytrain.runs import record
 from polytrain.state import Report, RunState
-from polytrain.step.defaults import require
+from polytrain.step.strategies.defaults import require
 
 
 class Throughput(Hook):

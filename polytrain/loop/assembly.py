@@ -14,7 +14,7 @@ from polytrain.loop.stored_run import StoredRun
 from polytrain.loop.validation import Evaluations
 from polytrain.native.models import interface_of
 from polytrain.native.optimizers import NativeOptimizer
-from polytrain.scheduling.schedule_check import Length, ScheduleCheck
+from polytrain.scheduling.schedule_check import RunLength, ScheduleCheck
 
 
 def assemble_hooks(
@@ -38,7 +38,7 @@ def assemble_hooks(
         if (steps := plan.triggers.last_step()) is None:
             hooks.append(check)
         else:
-            check.run(Length(steps, train.steps_per_epoch))
+            check.run(RunLength(steps, train.steps_per_epoch))
     if (place := LoaderPlace.of(train)) is not None:
         hooks.append(place)
     if plan.uses_checkpoints and (generators := train.reading.step_generators()):

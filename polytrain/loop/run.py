@@ -24,8 +24,9 @@ from polytrain.runs import record, redaction
 from polytrain.runs.folder import RunStart
 from polytrain.scheduling.optimizer_settings import GivenSettings
 from polytrain.state import Due, RunState, Status, Trainer
-from polytrain.step.capabilities import FullStrategy
-from polytrain.step.model_scope import ModelScope
+from polytrain.step.strategies.capabilities import FullStrategy
+from polytrain.step.strategies.model_scope import ModelScope
+from polytrain.storage import values
 from polytrain.utils.tree import Tree
 
 
@@ -129,7 +130,7 @@ class Run:
 
     def recorded_error(self, error: BaseException | str) -> str:
         cause = str(error) or type(error).__name__
-        return redaction.redacted_error(cause, record.plain(self.state.trainer.config))
+        return redaction.redacted_error(cause, values.plain(self.state.trainer.config))
 
     def record_failure(self, error: BaseException | str) -> None:
         self.write_summary(Status.FAILED, error=self.recorded_error(error))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polytrain.checkpoint import format
-from polytrain.checkpoint.snapshot import Snapshot, decode, encode
+from polytrain.checkpoint.snapshot import Snapshot
 from polytrain.data.loading import fingerprints
 from polytrain.errors import PolytrainError, listing
 from polytrain.hooks.internal import LoaderPlace, Scheduling
@@ -19,8 +19,8 @@ from polytrain.loop.run import Run
 from polytrain.native.models import interface_of, type_name
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.optim.rules import stored_name
-from polytrain.runs.record import plain
 from polytrain.state import History
+from polytrain.storage.values import decode, encode, plain
 from polytrain.utils.origins import is_polytrains
 from polytrain.utils.weight_names import LOSS_PREFIX, of_model, plain_name
 from polytrain.version import __version__

@@ -8,9 +8,9 @@ from polytrain.evaluation.tally import RowMeans, flat_values
 from polytrain.losses.base import loss_values
 from polytrain.losses.conventions import AttachedLoss
 from polytrain.state import Report, RunState
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import LOWEST_SCALE
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import ScoredStep
 from polytrain.utils.tree import Tree
 

@@ -11,8 +11,8 @@ from polytrain.distributed import progress
 from polytrain.errors import PolytrainError, warn
 from polytrain.evaluation.passes import excused_to_compile
 from polytrain.step import splitting
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.whole_batch import on_host, study
 from polytrain.utils import seeding, tree
 

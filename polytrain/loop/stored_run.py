@@ -7,8 +7,9 @@ from functools import partial
 
 from polytrain.checkpoint.base import latest
 from polytrain.checkpoint.checked import CheckedStore
-from polytrain.checkpoint.snapshot import Snapshot, decode
-from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
+from polytrain.checkpoint.folders import CheckpointReader, read_checkpoint
+from polytrain.checkpoint.snapshot import Snapshot
+from polytrain.checkpoint.store import FolderStore
 from polytrain.distributed import cluster, sharded_runs
 from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, warn
@@ -19,6 +20,7 @@ from polytrain.runs import record
 from polytrain.runs.folder import METRICS, SCRIPT, RunFolder
 from polytrain.state import History, Status
 from polytrain.storage.paths import AnyPath
+from polytrain.storage.values import decode
 from polytrain.storage.writing import with_retries
 from polytrain.trackers.files import read_history
 from polytrain.utils.background import in_thread
@@ -52,7 +54,7 @@ class StoredRun:
             run.checkpoints.retention.forget_scores()
         return None if snapshot is None else (snapshot, history)
 
-    def _open_on_chief(self, read: Reader) -> tuple[Snapshot | None, History]:
+    def _open_on_chief(self, read: CheckpointReader) -> tuple[Snapshot | None, History]:
         """Refusals come before deletions."""
         run, plan, resume, snapshot = self._run, self._plan, self._options.resume, None
         folder, store, user_store = plan.folder, plan.store, plan.user_store

@@ -127,12 +127,12 @@ class Evaluations(Hook):
             Cancellation(state.strategy, lambda: bool(state.requests.signal)) if self._may_cancel else NEVER
         )
 
-    def _score(self, phase: str | None) -> tuple[Scores, tally.Deferred]:
+    def _score(self, phase: str | None) -> tuple[Scores, tally.DeferredMetrics]:
         run = self._run
         values: Scores = {}
-        jobs: tally.Deferred = {}
+        jobs: tally.DeferredMetrics = {}
         for name, source in self._plan.validation.items():
-            deferred: tally.Deferred = {}
+            deferred: tally.DeferredMetrics = {}
             scores = scoring.evaluate(
                 run.strategy, run.program, source, phase, self._checks[name], deferred, run.state.cancellation
             )
@@ -140,11 +140,11 @@ class Evaluations(Hook):
             jobs |= {f"{name}/{key}".removesuffix("/"): job for key, job in deferred.items()}
         return values, jobs
 
-    def _computed(self, jobs: tally.Deferred) -> Scores:
+    def _computed(self, jobs: tally.DeferredMetrics) -> Scores:
         self._state.cancellation.wait_for(future := in_thread(lambda: tally.computed(jobs)))
         return future.result()
 
-    def _report(self, values: Scores, jobs: tally.Deferred) -> None:
+    def _report(self, values: Scores, jobs: tally.DeferredMetrics) -> None:
         state = self._state
         weights = state.strategy.weight_shards() if jobs and self._may_cancel else {}
         state.evaluated_step = state.step

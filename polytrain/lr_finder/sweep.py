@@ -21,8 +21,8 @@ from polytrain.native.models import interface_of
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.scheduling.schedule import batch_factor
 from polytrain.state import RunState
-from polytrain.step.model_scope import ModelScope
 from polytrain.step.program import Program
+from polytrain.step.strategies.model_scope import ModelScope
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from polytrain.metrics.classes import as_indices
 from polytrain.ops import Tensor
 from polytrain.utils.labels import LAST_AXIS, check_labels, same_but_unit_axes
 
-Batches = list[tuple[np.ndarray, ...]]
+ScoreTables = list[tuple[np.ndarray, ...]]
 """A table of scores, the labels and any sample weights: one for each row, or one for each score. -1 is ignored."""
 
 # Columns are ranked in this many blocks, so that no step holds a second copy of all scores.
@@ -69,10 +69,10 @@ class AUROC:
     def _table(self, x: Tensor) -> Tensor:
         return ops.reshape(ops.moveaxis(x, self.class_axis, -1), [-1, x.shape[self.class_axis]])
 
-    def empty(self) -> Batches:
+    def empty(self) -> ScoreTables:
         return []
 
-    def update(self, state: Batches, reduced: tuple[np.ndarray, ...]) -> Batches:
+    def update(self, state: ScoreTables, reduced: tuple[np.ndarray, ...]) -> ScoreTables:
         scores, labels, *weights = reduced
         check_labels(labels, scores.shape[1] if labels.ndim == 1 else 2, self.ignore_index, "AUROC")
         if state and state[0][0].shape[1] != scores.shape[1]:
@@ -86,10 +86,10 @@ class AUROC:
         state.append(tuple(part[rows] for part in (scores, labels, *weights)))
         return state
 
-    def merge(self, a: Batches, b: Batches) -> Batches:
+    def merge(self, a: ScoreTables, b: ScoreTables) -> ScoreTables:
         return a + b
 
-    def compute(self, state: Batches) -> float:
+    def compute(self, state: ScoreTables) -> float:
         state = [batch for batch in state if len(batch[0])]
         tables = [batch[0] for batch in state]
         if not tables or any(np.isnan(table).any() for table in tables):

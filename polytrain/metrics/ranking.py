@@ -8,7 +8,7 @@ from polytrain.errors import PolytrainError
 from polytrain.metrics.base import mean_of_seen
 from polytrain.utils.tree import Tree
 
-Batches = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
+RankedBatches = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
 """Scores, flags and their weights."""
 
 
@@ -30,13 +30,13 @@ class AveragePrecision:
         self.ignore_index = ignore_index
         self.classes = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
 
-    def empty(self) -> Batches:
+    def empty(self) -> RankedBatches:
         return []
 
     def reduce(self, outputs: Tree, targets: Tree, sample_weight: Tree = None) -> tuple[Tree, ...]:
         return (outputs, targets) if sample_weight is None else (outputs, targets, sample_weight)
 
-    def update(self, state: Batches, reduced: tuple[np.ndarray, ...]) -> Batches:
+    def update(self, state: RankedBatches, reduced: tuple[np.ndarray, ...]) -> RankedBatches:
         scores, flags, *given = reduced
         rows, counted = len(flags), flags != self.ignore_index
         if len(self.classes) <= 2 and scores.size == flags.size and (scores.ndim == 1 or 1 in scores.shape[1:]):
@@ -55,10 +55,10 @@ class AveragePrecision:
         state.append((scores, flags > 0, weights[:, None] * counted.reshape(len(flags), -1)))
         return state
 
-    def merge(self, a: Batches, b: Batches) -> Batches:
+    def merge(self, a: RankedBatches, b: RankedBatches) -> RankedBatches:
         return a + b
 
-    def compute(self, state: Batches) -> dict[str, Tree]:
+    def compute(self, state: RankedBatches) -> dict[str, Tree]:
         by_class = np.full(len(self.classes), np.nan)
         if state:
             scores, flags, weights = map(np.concatenate, zip(*state, strict=True))

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-Shape = tuple[int, ...]
-Initialiser = Callable[[np.random.Generator, Shape], np.ndarray]
+WeightShape = tuple[int, ...]
+Initialiser = Callable[[np.random.Generator, WeightShape], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Constant:
 
     value: Any
 
-    def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    def __call__(self, rng: np.random.Generator, shape: WeightShape) -> np.ndarray:
         return np.full(shape, self.value)
 
 
@@ -43,7 +43,7 @@ class Uniform:
 
     bound: float
 
-    def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    def __call__(self, rng: np.random.Generator, shape: WeightShape) -> np.ndarray:
         return rng.uniform(-self.bound, self.bound, shape)
 
 
@@ -57,7 +57,7 @@ class Normal:
 
     std: float = 1.0
 
-    def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    def __call__(self, rng: np.random.Generator, shape: WeightShape) -> np.ndarray:
         return rng.normal(0.0, self.std, shape)
 
 
@@ -69,5 +69,5 @@ class KaimingNormal:
     that a ReLU follows.
     """
 
-    def __call__(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    def __call__(self, rng: np.random.Generator, shape: WeightShape) -> np.ndarray:
         return rng.normal(0.0, math.sqrt(2 / (shape[0] * math.prod(shape[2:]))), shape)

@@ -12,7 +12,7 @@ from polytrain.nn.module import Buffer, Module, Parameter, Weight
 from polytrain.utils.tree import Tree
 
 
-class Part(Module):
+class WeightHolder(Module):
     """Holds weights under the names that they have in the original."""
 
 
@@ -35,7 +35,7 @@ class Translated(Layer):
             *path, last = name.split(".")
             holder: Any = self
             for key in path:
-                holder = vars(holder).setdefault(key, Part())
+                holder = vars(holder).setdefault(key, WeightHolder())
             setattr(holder, last, made[id(stored)])
 
     def remove_dropout(self) -> None:

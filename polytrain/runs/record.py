@@ -16,8 +16,7 @@ from polytrain.runs import redaction
 from polytrain.runs.folder import CONFIG, ENVIRONMENT, SUMMARY, RunFolder
 from polytrain.storage.contents import checksum_of
 from polytrain.storage.paths import AnyPath, as_any_path, read_json
-from polytrain.storage.values import Json
-from polytrain.storage.values import plain as plain  # MOVED
+from polytrain.storage.values import Json, plain
 from polytrain.storage.writing import with_retries
 from polytrain.version import __version__
 

@@ -7,8 +7,8 @@ from functools import partial
 from polytrain import schedules
 from polytrain.errors import PolytrainError
 from polytrain.optim.base import Optimizer
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils import durations
 from polytrain.utils.durations import Duration
 

@@ -29,7 +29,7 @@ _FEWEST_STEPS = 20
 _USUAL_EPOCHS, _MOST_EPOCHS = 300, 1000
 
 
-class Length(NamedTuple):
+class RunLength(NamedTuple):
     steps: int
     steps_per_epoch: int | None
 
@@ -38,7 +38,7 @@ class Length(NamedTuple):
         return math.ceil(self.steps / (self.steps_per_epoch or self.steps))
 
 
-_LengthCheck = Callable[[Length], None]
+_LengthCheck = Callable[[RunLength], None]
 
 
 class ScheduleCheck(Hook):
@@ -49,14 +49,14 @@ class ScheduleCheck(Hook):
     def __init__(self, optimizers: Iterable[Optimizer | NativeOptimizer | None], epochs: int | None) -> None:
         self._checks, self._epochs = [check for optimizer in optimizers for check in _checks(optimizer)], epochs
 
-    def run(self, length: Length) -> None:
+    def run(self, length: RunLength) -> None:
         checks, self._checks = self._checks, []
         for check in checks if length.steps_per_epoch != 1 and length.steps > 1 else ():
             check(length)
 
     def after_step(self, state: RunState, report: Report) -> None:
         if self._epochs is not None:
-            self.run(Length(self._epochs * state.step // state.epoch, state.step // state.epoch))
+            self.run(RunLength(self._epochs * state.step // state.epoch, state.step // state.epoch))
 
 
 def _checks(optimizer: Optimizer | NativeOptimizer | None) -> list[_LengthCheck]:
@@ -73,7 +73,7 @@ def _checks(optimizer: Optimizer | NativeOptimizer | None) -> list[_LengthCheck]
     return [partial(_check_function, lr, way_out) for lr in optimizer.controls.schedules()]
 
 
-def _check_scheduler(preview: SchedulePreview, length: Length) -> None:
+def _check_scheduler(preview: SchedulePreview, length: RunLength) -> None:
     ahead, rates, fault = min(length.steps, max(_MOST_STEPS_AHEAD // preview.groups, 2000)), list[float](), None
     # torch warns of a scheduler that steps before its optimizer, and a copy may lack what its scheduler needs.
     with warnings.catch_warnings(action="ignore"), suppress(Exception):
@@ -93,7 +93,7 @@ def _check_scheduler(preview: SchedulePreview, length: Length) -> None:
     _refuse(preview.name, fault, length, way_out)
 
 
-def _check_function(schedule: LRSchedule, way_out: str, length: Length) -> None:
+def _check_function(schedule: LRSchedule, way_out: str, length: RunLength) -> None:
     """These are known to count steps, so only a schedule that is spent within the count of epochs is refused."""
     if length.epochs > _MOST_EPOCHS or length.steps < _FEWEST_STEPS:
         return
@@ -114,7 +114,7 @@ def _stalls(steps: np.ndarray, rates: np.ndarray, by_step: int) -> str | None:
     return f"bring the rate from {rates.max():.3g} to {rates[last_useful[0] + 1]:.1e} by step {steps[last_useful[0] + 1]}"
 
 
-def _ends(steps: np.ndarray, rates: np.ndarray, by_step: int, length: Length) -> str | None:
+def _ends(steps: np.ndarray, rates: np.ndarray, by_step: int, length: RunLength) -> str | None:
     """A warm-up may end early, but a decay does not."""
     if length.steps < _FEWEST_STEPS or np.ptp(rates[steps >= by_step]) or rates[-1] >= 0.5 * rates.max():
         return None
@@ -123,7 +123,7 @@ def _ends(steps: np.ndarray, rates: np.ndarray, by_step: int, length: Length) ->
     )
 
 
-def _swings(preview: SchedulePreview, rates: np.ndarray, length: Length) -> str | None:
+def _swings(preview: SchedulePreview, rates: np.ndarray, length: RunLength) -> str | None:
     """Whether the rate rises again after as many steps as the run has epochs, or sooner than any cycle in steps."""
     slopes, epochs, per_epoch = np.diff(rates), length.epochs, length.steps_per_epoch
     turns = np.flatnonzero((slopes > 0) & (np.cumsum(slopes < 0) > 0))
@@ -137,7 +137,7 @@ def _swings(preview: SchedulePreview, rates: np.ndarray, length: Length) -> str 
     return f"reach its lowest rate at step {turn} and start to rise again" if is_plain else None
 
 
-def _refuse(name: str, fault: str | None, length: Length, way_out: str) -> None:
+def _refuse(name: str, fault: str | None, length: RunLength, way_out: str) -> None:
     if fault is not None:
         epoch = f", of which an epoch has {length.steps_per_epoch}" if length.steps_per_epoch else ""
         raise PolytrainError(

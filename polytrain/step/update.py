@@ -19,7 +19,7 @@ from polytrain.step.program import Program
 
 Gradients = Mapping[str, Tensor]
 """By name, of the parameters that have one, and already summed over the replicas."""
-Assignment = tuple[Sequence[Tensor], Sequence[Tensor]]
+VariableUpdate = tuple[Sequence[Tensor], Sequence[Tensor]]
 """Variables, and their new values."""
 
 
@@ -44,7 +44,7 @@ class Kernels(Protocol):
     def assign(self, variables: Sequence[Tensor], values: Sequence[Tensor], /) -> None:
         """Write this replica's copies."""
 
-    def assign_if(self, condition: Tensor, assignments: Iterable[Assignment]) -> None:
+    def assign_if(self, condition: Tensor, assignments: Iterable[VariableUpdate]) -> None:
         """The assignments are computed as they are drawn, which a framework may do inside a branch."""
 
     def read(self, variables: Mapping[str, Tensor]) -> dict[str, np.ndarray]: ...

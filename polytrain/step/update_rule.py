@@ -13,7 +13,7 @@ from polytrain.optim.base import STEP, Context, Optimizer, ResolvedGroup, Slots
 from polytrain.optim.layouts import WeightLayout
 from polytrain.optim.rules import SGD, ignores_layout, is_fusable
 from polytrain.step.program import Program
-from polytrain.step.update import Assignment, Gradients, Kernels, Update
+from polytrain.step.update import Gradients, Kernels, Update, VariableUpdate
 from polytrain.utils import tree
 
 
@@ -92,7 +92,7 @@ class RuleUpdate(Update):
     def _apply(self, gradients: Gradients, rates: Sequence[Tensor], finite: Tensor) -> None:
         self._kernels.assign_if(finite, self._assignments(gradients, rates))
 
-    def _assignments(self, gradients: Gradients, rates: Sequence[Tensor]) -> Iterator[Assignment]:
+    def _assignments(self, gradients: Gradients, rates: Sequence[Tensor]) -> Iterator[VariableUpdate]:
         """One for each parameter, so that only one parameter's new values are held at a time."""
         steps = self._advance_steps(gradients)
         counts, places = ops.astype(steps, self.program.dtype), {n: i for i, n in enumerate(self.parameters)}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from polytrain.errors import PolytrainError, printable
 from polytrain.runs.folder import METRICS
-from polytrain.runs.record import plain
 from polytrain.state import History, RunState
 from polytrain.storage.paths import starts_with
+from polytrain.storage.values import plain
 from polytrain.trackers.base import Tracker
 from polytrain.utils.csv_rows import csv_text
 

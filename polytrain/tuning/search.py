@@ -19,7 +19,7 @@ from polytrain.errors import PolytrainError, require_count, require_number
 from polytrain.step.options import Device
 from polytrain.trainer import Trainer
 from polytrain.tuning import trial
-from polytrain.tuning.trial import DEVICE_OPTIONS, Job, Options, Trial
+from polytrain.tuning.trial import DEVICE_OPTIONS, Options, Trial, TrialJob
 
 TIME_LIMIT = 280.0
 # A smaller gain is within the noise of a short timing.
@@ -105,10 +105,10 @@ def tune(
     if isinstance(device := fixed.get("device"), Device):
         fixed = {key: getattr(device, key) for key in DEVICE_OPTIONS if getattr(device, key)} | fixed
 
-    def job(options: Options) -> Job:
+    def job(options: Options) -> TrialJob:
         trainer = make_trainer(**_arguments(fixed, options))
         batches = data() if isinstance(data, (FunctionType, MethodType, partial)) else data
-        return Job(trainer, batches, {"batch_size": batch_size, "drop_last": drop_last})
+        return TrialJob(trainer, batches, {"batch_size": batch_size, "drop_last": drop_last})
 
     found = search(job, fixed, require_count("steps", steps), time_limit, progress)
     return replace(found, options=_arguments(fixed, found.options))
@@ -123,7 +123,7 @@ def _arguments(fixed: Options, options: Options) -> dict[str, Any]:
 
 
 def search(
-    make: Callable[[Options], Job], fixed: Options, steps: int | None, time_limit: float, progress: bool
+    make: Callable[[Options], TrialJob], fixed: Options, steps: int | None, time_limit: float, progress: bool
 ) -> Tuning:
     """`make` gives the job for some options. None of the keys in `fixed` is varied."""
     import cloudpickle

@@ -32,7 +32,7 @@ COPY_ADVICE = (
 _CHECKED_STEPS, _ROUNDS, _ROUND_SECONDS = 4, 3, 0.6
 
 
-class Job(NamedTuple):
+class TrialJob(NamedTuple):
     trainer: Trainer
     data: Any
     fit: Options
@@ -80,7 +80,7 @@ class Stopwatch(Hook):
 class TrialProcess:
     """The process of one trial. It stays until `close`, so that it can be timed again beside another.
 
-    `folder` holds the pickled function that makes a `Job` of options.
+    `folder` holds the pickled function that makes a `TrialJob` of options.
     """
 
     def __init__(self, folder: Path, options: Options, timeout: float) -> None:
@@ -157,7 +157,7 @@ def main() -> None:
     return None
 
 
-def _read_job(file: Path) -> Callable[[Options], Job]:
+def _read_job(file: Path) -> Callable[[Options], TrialJob]:
     try:
         return pickle.loads(file.read_bytes())
     except Exception as error:
@@ -167,7 +167,7 @@ def _read_job(file: Path) -> Callable[[Options], Job]:
 
 
 def _measure(
-    make: Callable[[Options], Job], options: dict[str, Any], weights: Path
+    make: Callable[[Options], TrialJob], options: dict[str, Any], weights: Path
 ) -> tuple[Trial, Callable[[], float]]:
     """The trial, and a function that times one more round."""
     trainer, data, arguments, steps, changes = make(options)

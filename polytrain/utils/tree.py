@@ -17,7 +17,7 @@ row_counters: list[Callable[[object], int | None]] = []
 """An adapter adds one, which gives the rows of its framework's own kinds of batch, and None for anything else."""
 
 
-class Whole(NamedTuple):
+class WholeBatch(NamedTuple):
     """A shard's inputs, where the model or a function computes the loss from all of the batch."""
 
     batch: Tree
@@ -123,7 +123,7 @@ def describe(tree: Tree) -> str:
             return type(leaf).__name__
         return f"{getattr(leaf.dtype, 'name', str(leaf.dtype).split('.')[-1])}{list(leaf.shape)}"
 
-    return str(map_leaves(leaf_text, tree.batch if type(tree) is Whole else tree)).replace("'", "")
+    return str(map_leaves(leaf_text, tree.batch if type(tree) is WholeBatch else tree)).replace("'", "")
 
 
 def part(tree: Tree, which: Part, option: str) -> Tree:

@@ -9,8 +9,8 @@ from polytrain.distributed.replicas import on_chief
 from polytrain.errors import PolytrainError, listing
 from polytrain.native.models import NativeModel, interface_of
 from polytrain.native.weights import Arrays, ExtraState, LoadReport, PeftAdapter, ReportCheck, WeightEntry
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils.weight_names import of_model
 from polytrain.weights import matching, reading
 

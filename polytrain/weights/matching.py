@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from polytrain.checkpoint.tensors import Selection
+from polytrain.checkpoint.tensors import RowChoice
 from polytrain.errors import PolytrainError
 from polytrain.native.weights import LoadReport, WeightEntry
 from polytrain.utils.sharding import local_values
@@ -42,7 +42,7 @@ def renamed(name: str, entries: Mapping[str, WeightEntry], of_adapter: Mapping[s
 
 def selection(
     entries: Mapping[str, WeightEntry], rows: Callable[[str], range | None], rename: Callable[[str], str]
-) -> Selection:
+) -> RowChoice:
     """What a sharded strategy reads of each stored weight: its `rows`, or none at all if the weight does not fit."""
     firsts = {alias: name for name, entry in entries.items() for alias in (*entry.aliases, name)}
 

@@ -14,14 +14,16 @@ from polytrain import backends
 from polytrain.checkpoint import tensors
 from polytrain.checkpoint.base import Checkpoint, latest
 from polytrain.checkpoint.checked import CheckedStore
+from polytrain.checkpoint.folders import CheckpointReader, read_checkpoint
 from polytrain.checkpoint.format import MANIFEST, TRAINING
-from polytrain.checkpoint.snapshot import Snapshot, decode
-from polytrain.checkpoint.store import FolderStore, Reader, read_checkpoint
+from polytrain.checkpoint.snapshot import Snapshot
+from polytrain.checkpoint.store import FolderStore
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.errors import PolytrainError, require_package
 from polytrain.native.weights import ExtraState, plain_values
 from polytrain.runs.folder import CHECKPOINTS
 from polytrain.storage.paths import AnyPath, Location
-from polytrain.utils.arrays import as_numpy
+from polytrain.storage.values import decode
 from polytrain.utils.tree import Tree
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*")
@@ -43,7 +45,7 @@ class FoundWeights(NamedTuple):
 
 
 def find_checkpoint(
-    path: AnyPath, *, with_training: bool = True, best: bool = False, read: Reader = read_checkpoint
+    path: AnyPath, *, with_training: bool = True, best: bool = False, read: CheckpointReader = read_checkpoint
 ) -> Snapshot:
     """The checkpoint at `path`, or the last or best one of the run there."""
     if (path / MANIFEST).exists() or (path.name.startswith("step-") and path.exists()):
@@ -168,7 +170,7 @@ def _indexed(index: AnyPath) -> list[str]:
     raise PolytrainError(f"{index} has no weight_map of the files beside it. Save or download the model again.")
 
 
-def read_files(files: list[AnyPath], select: tensors.Selection | None) -> dict[str, np.ndarray]:
+def read_files(files: list[AnyPath], select: tensors.RowChoice | None) -> dict[str, np.ndarray]:
     return {name: array for file in files for name, array in _read_file(file, select).items()}
 
 
@@ -213,7 +215,7 @@ def _download(name: str) -> list[AnyPath]:
         ) from error
 
 
-def _read_file(file: AnyPath, select: tensors.Selection | None = None) -> dict[str, np.ndarray]:
+def _read_file(file: AnyPath, select: tensors.RowChoice | None = None) -> dict[str, np.ndarray]:
     try:
         try:
             with file.streaming() as stream:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from polytrain.export.pipeline import Pipeline, Value
+from polytrain.export.pipeline import GraphValue, Pipeline
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 
@@ -42,8 +42,10 @@ class _Graph:
 
 
 def run(pipeline: Pipeline, network: Callable[[tf.Tensor], Tree], given: tf.Tensor) -> dict[str, tf.Tensor]:
-    image = Value(graph := _Graph(), given, pipeline.dtype)
+    image = GraphValue(graph := _Graph(), given, pipeline.dtype)
     outputs = network(pipeline.before(image).raw)
     named = zip(tree.names(outputs, "output"), tree.leaves(outputs), strict=True)
-    results = pipeline.after({name: Value(graph, output, output.dtype.name) for name, output in named}, image)
+    results = pipeline.after(
+        {name: GraphValue(graph, output, output.dtype.name) for name, output in named}, image
+    )
     return {name: result.raw for name, result in results.items()}

@@ -15,19 +15,19 @@ from polytrain.step.program import Program
 from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils import tree
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 from polytrain_tf import precision, variables
-from polytrain_tf.layers import Pass
 from polytrain_tf.native.base import TensorFlowModel
 from polytrain_tf.step import whole_batch
-from polytrain_tf.translation.model import Translated
+from polytrain_tf.step.forward_pass import ForwardPass
+from polytrain_tf.translation.model import TranslatedModel
 
 
 class Forward:
     """What training and evaluation share. `loss` is the translation of one that is written for torch."""
 
     def __init__(
-        self, program: Program, built: Built, current_pass: Pass, loss: Loss | None, device: str
+        self, program: Program, built: Built, current_pass: ForwardPass, loss: Loss | None, device: str
     ) -> None:
         self._given, self.program = program, program if loss is None else replace(program, loss=loss)
         self.built, self.current_pass, self._device = built, current_pass, device
@@ -38,7 +38,7 @@ class Forward:
     def run(self, inputs: Tree) -> Tree:
         with self.scope():
             loss: Any = self.program.loss
-            computes_loss = type(inputs) is Whole and not isinstance(self.built, Translated)
+            computes_loss = type(inputs) is WholeBatch and not isinstance(self.built, TranslatedModel)
             outputs = loss.compute(self.built, inputs.batch) if computes_loss else self.built.network(inputs)
         self.built.require_buffers_in_place()
         return tree.map_leaves(precision.widened, outputs)

@@ -7,8 +7,8 @@ import numpy as np
 
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.errors import PolytrainError
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.splitting import OutOfMemory, rows_of
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.whole_batch.plan import Split
 from polytrain.utils.tree import Tree
 from polytrain_tf.step.local_replicas import LocalReplicas

@@ -27,14 +27,14 @@ from polytrain_tf.step.broadcasting import BroadcastCheck
 from polytrain_tf.step.forward import Forward
 from polytrain_tf.step.local_replicas import LocalReplicas
 from polytrain_tf.step.shared_buffers import SharedBuffers
-from polytrain_tf.step.whole_batch import Links, TensorFlowReplica
+from polytrain_tf.step.whole_batch import ReplicaCallbacks, TensorFlowReplica
 from polytrain_tf.translation.losses import TranslatedLoss
-from polytrain_tf.translation.model import Translated
-from polytrain_tf.updates.base import KerasUpdate, Update
-from polytrain_tf.updates.rule import FusedUpdate, RuleUpdate
+from polytrain_tf.translation.model import TranslatedModel
+from polytrain_tf.updates.base import TFKerasUpdate, TFUpdate
+from polytrain_tf.updates.rule import FusedUpdate, TFRuleUpdate
 from polytrain_tf.updates.translated import TranslatedUpdate
 
-Unread = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor | None]
+DeviceResults = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor | None]
 """A replica's part of each term, the gradient's norm and the loss scale."""
 
 
@@ -71,12 +71,12 @@ class ReplicaStep:
             else BroadcastCheck(program.objective.sums)
         )
 
-    def _update_for(self, program: Program) -> Update:
+    def _update_for(self, program: Program) -> TFUpdate:
         if not isinstance(program.optimizer, NativeOptimizer):
-            return (FusedUpdate if is_fusable(rule_of(program)) else RuleUpdate)(program, self._built)
-        if isinstance(self._built, Translated):
+            return (FusedUpdate if is_fusable(rule_of(program)) else TFRuleUpdate)(program, self._built)
+        if isinstance(self._built, TranslatedModel):
             return TranslatedUpdate(program, self._built)
-        return KerasUpdate(program, self._built, self._all_reduce is not None)
+        return TFKerasUpdate(program, self._built, self._all_reduce is not None)
 
     @contextmanager
     def _training(
@@ -141,10 +141,10 @@ class ReplicaStep:
 
     def joined_step(
         self, shards: Sequence[Shard], split: Split, seed: tf.Tensor | None, rates: tf.Tensor | None
-    ) -> tuple[Carry | Unread, Tree]:
+    ) -> tuple[Carry | DeviceResults, Tree]:
         """A step whose loss sees the whole batch, with its training scores. Without `rates`, `finish` is left to do."""
         index = int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
-        links = Links(self._summed, self._pool_moments, self._parameters())
+        links = ReplicaCallbacks(self._summed, self._pool_moments, self._parameters())
         replica = TensorFlowReplica(self._program, self._built, self._pass, index, links)
         calls = SplitCalls(self._program, replica, self.forward.verdicts, split, 0)
         with calls.active():
@@ -156,7 +156,7 @@ class ReplicaStep:
         scores, carry = carry.scores if whole.valid else None, carry._replace(scores=None)
         return carry if rates is None else self.finish(carry, rates), scores
 
-    def finish(self, carry: Carry, rates: tf.Tensor) -> Unread:
+    def finish(self, carry: Carry, rates: tf.Tensor) -> DeviceResults:
         """Reduce, clip and update."""
         outcome = self.updates[""].apply(self._reduced("", carry.gradients), tf.unstack(rates))
         return self._after_update(carry, outcome)
@@ -169,7 +169,7 @@ class ReplicaStep:
         rates: tf.Tensor,
         replica: TensorFlowReplica | None = None,
         note_update: Callable[[str], None] | None = None,
-    ) -> Unread:
+    ) -> DeviceResults:
         """A step of the user's own, in place of `accumulate` and `finish`."""
         terms, outcomes = carry.terms, []
         gradients: dict[str, tf.Tensor] = {}
@@ -207,7 +207,7 @@ class ReplicaStep:
         # A Keras optimizer updates otherwise from an embedding's slices than from their sum, so it gets them as they are.
         is_fixed = self._has_static_shapes or (self._all_reduce is not None and tf.executing_eagerly())
         if (
-            isinstance(self.updates[optimizer], KerasUpdate)
+            isinstance(self.updates[optimizer], TFKerasUpdate)
             and self._program.micro_batches == 1
             and not is_fixed
         ):
@@ -228,7 +228,7 @@ class ReplicaStep:
             }
         return dict(zip(gradients, self._all_reduce(list(gradients.values())), strict=True))
 
-    def _after_update(self, carry: Carry, outcome: Outcome) -> Unread:
+    def _after_update(self, carry: Carry, outcome: Outcome) -> DeviceResults:
         for name, constrain in self._constraints.items():
             weight = self._built.tensors[name]
             variables.assign_here(weight, constrain(tf.identity(weight)))

@@ -9,16 +9,16 @@ import tensorflow as tf
 
 from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.native.models import NativeModel
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
 from polytrain.step.splitting import OutOfMemory
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import StepValues
 from polytrain.utils import seeding, tree
 from polytrain.utils.tree import Tree
 from polytrain_tf import devices
 from polytrain_tf.step.local_replicas import LocalReplicas
 from polytrain_tf.step.queue import QueueResults, StepQueue
-from polytrain_tf.step.replica import Carry, ReplicaStep, Unread
+from polytrain_tf.step.replica import Carry, DeviceResults, ReplicaStep
 from polytrain_tf.step.tracing import Function
 
 OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
@@ -38,7 +38,7 @@ class TrainingStep:
         replica: ReplicaStep,
         replicas: LocalReplicas,
         strategy: FullStrategy,
-        unread: list[list[Unread] | QueueResults],
+        unread: list[list[DeviceResults] | QueueResults],
     ) -> None:
         self._program, self.replica, self._replicas, self._strategy = program, replica, replicas, strategy
         self.unread, self._is_random = unread, replica.forward.built.is_random()
@@ -115,7 +115,7 @@ class TrainingStep:
 
     def run_or_undo(
         self, run: Callable[[None], list[Carry]], before: list[Carry], rates: np.ndarray
-    ) -> list[Unread]:
+    ) -> list[DeviceResults]:
         """The update is a graph of its own, which runs only if no replica has run out of memory."""
         try:
             carries = run(None)

@@ -15,18 +15,18 @@ from polytrain.step.program import Program
 from polytrain.step.rollback import weights_of
 from polytrain.step.whole_batch.intercepting import Interception
 from polytrain.step.whole_batch.pieces import DIFFERENTIATES
-from polytrain.step.whole_batch.replica import Form, Layer, PartCall, Replay
+from polytrain.step.whole_batch.replica import AnyLayer, Form, PartCall, Replay
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_keras import with_mask_of
 from polytrain_keras.replica import ReplicaWithMasks, layer_calls
 from polytrain_tf import precision, variables
-from polytrain_tf.layers import Pass
 from polytrain_tf.native.modules import ModuleModel
-from polytrain_tf.translation.model import Translated
+from polytrain_tf.step.forward_pass import ForwardPass
+from polytrain_tf.translation.model import TranslatedModel
 
 
-class Links(NamedTuple):
+class ReplicaCallbacks(NamedTuple):
     """What the step does for its replica."""
 
     summed: Callable[[tf.Tensor], tf.Tensor]
@@ -36,7 +36,7 @@ class Links(NamedTuple):
 
 
 def interception(program: Program, built: Built) -> Interception:
-    if isinstance(built, Translated):
+    if isinstance(built, TranslatedModel):
         # With its loss, the model is one graph.
         return Interception({} if isinstance(program.loss, ModelLoss) else {"": built}, "forward")
     if calls := layer_calls(built):
@@ -69,21 +69,26 @@ class TensorFlowReplica(ReplicaWithMasks):
     keeps_first = False
 
     def __init__(
-        self, program: Program, built: Built, current_pass: Pass, index: int, links: Links | None
+        self,
+        program: Program,
+        built: Built,
+        current_pass: ForwardPass,
+        index: int,
+        links: ReplicaCallbacks | None,
     ) -> None:
         self._program, self._built, self._pass, self._links = program, built, current_pass, links
         self.index, self._keras = index, layer_calls(built)
         self.takes_pieces = self._keras is None
         self.tape: tf.GradientTape | None = None
         self._graph = tf.compat.v1.get_default_graph()
-        names = built.changing_buffers() if isinstance(built, Translated) else built.running_statistics()
+        names = built.changing_buffers() if isinstance(built, TranslatedModel) else built.running_statistics()
         self._statistics = [built.tensors[name] for name in names]
         self._calls: dict[object, _Parts] = {}
 
-    def mode_of(self, module: Layer) -> object:
+    def mode_of(self, module: AnyLayer) -> object:
         return self._built.phase, self._keras and self._keras.mode()
 
-    def ignored(self, module: Layer) -> set[int]:
+    def ignored(self, module: AnyLayer) -> set[int]:
         return weights_of(module) | set(map(id, self._statistics))
 
     def summed(self, x: tf.Tensor) -> tf.Tensor:
@@ -129,7 +134,7 @@ class TensorFlowReplica(ReplicaWithMasks):
     def is_fatal(self, error: Exception) -> bool:
         return isinstance(error, (tf.errors.ResourceExhaustedError, MemoryError))
 
-    def replay(self, module: Layer) -> Callable[..., AbstractContextManager[Callable[[], bool]]]:
+    def replay(self, module: AnyLayer) -> Callable[..., AbstractContextManager[Callable[[], bool]]]:
         current, half_type = self._pass, self._program.precision.half_type
         seed, draws, on_keras = current.seed, current.draws, self._keras and self._keras.replay(module)
         model: Any = self._built
@@ -157,7 +162,7 @@ class TensorFlowReplica(ReplicaWithMasks):
             variables.assign_here(variable, value)
 
     @contextmanager
-    def trying(self, module: Layer, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
+    def trying(self, module: AnyLayer, training: bool | None, gradients: bool) -> Iterator[Callable[[], bool]]:
         built, mode = self._built, self._built.training
         try:
             built.set_mode(mode if training is None else training, built.phase)
@@ -167,7 +172,13 @@ class TensorFlowReplica(ReplicaWithMasks):
             built.set_mode(mode, built.phase)
 
     def run(
-        self, module: Layer, call: PartCall, leaves: list[Tree], key: object, valid: bool, replay: Replay | None
+        self,
+        module: AnyLayer,
+        call: PartCall,
+        leaves: list[Tree],
+        key: object,
+        valid: bool,
+        replay: Replay | None,
     ) -> Tree:
         parts = self._calls.setdefault(key, _Parts())
         is_again = replay is not None and self.tape is not None

@@ -9,7 +9,7 @@ from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError
 from polytrain.nn import statistics, twins
 from polytrain.nn.graph import Capturer
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import Moments, Scored
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -17,12 +17,12 @@ from polytrain_keras import NO_PRECISE_NORM, is_a, mask_of
 from polytrain_tf.step import whole_batch
 from polytrain_tf.step.forward import Forward
 from polytrain_tf.step.local_replicas import LocalReplicas
-from polytrain_tf.translation.model import Translated
+from polytrain_tf.translation.model import TranslatedModel
 
 
 class Inference(FullStrategy):
     _replicas: LocalReplicas
-    _translated: Translated | None = None
+    _translated: TranslatedModel | None = None
     _capturer: Capturer | None = None
     """Of a loss or metrics that are written for torch, which evaluation runs in torch."""
 
@@ -44,7 +44,7 @@ class Inference(FullStrategy):
         if self._translated is None:
             return None
         self._translated.follow(always=False)
-        self._translated.lend()
+        self._translated.update_source()
         return self._translated.host
 
     def eval_step(self, shards: Sequence[Shard], phase: str | None) -> list[Scored]:

@@ -22,17 +22,18 @@ from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import of_model
 from polytrain_tf import compile_cache, devices, layers, variables
 from polytrain_tf.native.base import TensorFlowModel
+from polytrain_tf.step import forward_pass
 from polytrain_tf.step.forward import Forward
 from polytrain_tf.step.joined import JoinedStep
 from polytrain_tf.step.local_replicas import LocalReplicas
 from polytrain_tf.step.queue import QueueResults
-from polytrain_tf.step.replica import ReplicaStep, Unread
+from polytrain_tf.step.replica import DeviceResults, ReplicaStep
 from polytrain_tf.step.tracing import Traced
 from polytrain_tf.step.training import OUT_OF_MEMORY, TrainingStep
 from polytrain_tf.strategies.inference import Inference, to_host
 from polytrain_tf.translation import losses
-from polytrain_tf.translation.interpreter import Runner
-from polytrain_tf.translation.model import Translated
+from polytrain_tf.translation.interpreter import GraphRunner
+from polytrain_tf.translation.model import TranslatedModel
 
 
 class SingleDevice(Inference):
@@ -52,11 +53,11 @@ class SingleDevice(Inference):
         devices.configure(program.device)
         self._replicas = self._join(program.device)
         self.devices, self.local_replicas = self._replicas.devices, len(self._replicas.devices)
-        self._unread: list[list[Unread] | QueueResults] = []
+        self._unread: list[list[DeviceResults] | QueueResults] = []
         self._scores: list[ScoredStep] = []
         self._native = program.model if isinstance(program.model, NativeModel) else None
         if self._native and self._native.backend != self.backend:
-            self._translated = Translated(self._native)
+            self._translated = TranslatedModel(self._native)
         if program.is_built:
             self._build()
 
@@ -99,7 +100,7 @@ class SingleDevice(Inference):
             built.wrapper = partial(caller, built.root)
         return built
 
-    def _translate_loss(self, current_pass: layers.Pass) -> losses.TranslatedLoss | None:
+    def _translate_loss(self, current_pass: forward_pass.ForwardPass) -> losses.TranslatedLoss | None:
         """Evaluation runs torch's losses and metrics in torch, so only a training step needs the translation."""
         program, translated = self.program, self._translated
         if translated is not None:
@@ -110,7 +111,9 @@ class SingleDevice(Inference):
             return None
         is_accelerator = devices.is_accelerator(self.devices[0])
         run = (
-            translated.run_function if translated else Runner(self._capturer, {}, current_pass, is_accelerator)
+            translated.run_function
+            if translated
+            else GraphRunner(self._capturer, {}, current_pass, is_accelerator)
         )
         return losses.TranslatedLoss(program.loss, self._capturer, run)
 
@@ -264,9 +267,9 @@ class SingleDevice(Inference):
         for graph, history in zip(self._graphs(), saved, strict=False):
             graph.set_history(history)
 
-    def new_average(self) -> variables.Average:
+    def new_average(self) -> variables.DeviceAverage:
         self._flush()
-        return variables.Average(self.built.tensors, self.devices[0], self.program.dtype, self._flush)
+        return variables.DeviceAverage(self.built.tensors, self.devices[0], self.program.dtype, self._flush)
 
     @contextmanager
     def profile(self, folder: Path) -> Iterator[None]:

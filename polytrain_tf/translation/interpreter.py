@@ -155,6 +155,3 @@ def observe(
             {name: np.asarray(tf.convert_to_tensor(gradient)) for name, gradient in gradients.items()},
             [(node.module, np.asarray(values[node.name].plain)) for node in traced],
         )
-
-
-Runner = GraphRunner  # MOVED

@@ -16,7 +16,7 @@ from polytrain.nn.twins import Built
 from polytrain.nn.verifying import Comparison
 from polytrain.step.options import Device, Precision
 from polytrain.step.program import Program
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 from polytrain_tf import devices, variables
 from polytrain_tf.step.forward_pass import ForwardPass
 from polytrain_tf.translation import interpreter
@@ -25,7 +25,7 @@ from polytrain_tf.translation.observer import Observer
 _MANY_CAPTURES = 5
 
 
-class Translated(Built):
+class TranslatedModel(Built):
     def __init__(self, source: NativeModel) -> None:
         super().__init__({"": source.root})
         self.source = source
@@ -42,7 +42,7 @@ class Translated(Built):
                 'A step of your own cannot be translated. Train its torch models with backend="torch", or wrap each in '
                 "nn.from_torch and write the step in polytrain.ops."
             )
-        self.lend()
+        self.update_source()
         self._program, source = program, self.source
         self.host: Any = backends.adapters()[source.backend].strategy("single")
         """A strategy of the model's own backend, for the passes that are not steps."""
@@ -75,7 +75,7 @@ class Translated(Built):
         self._verified: set[Hashable] = set()
         self.follow()
 
-    def lend(self) -> None:
+    def update_source(self) -> None:
         """Bring the user's object up to date."""
         if not self._source_is_current:
             self.host.set_weights(variables.read(self.tensors))
@@ -130,10 +130,14 @@ class Translated(Built):
 
     def _in_torch(self, inputs: Tree) -> Tree:
         loss: Any = self._program.loss
-        return loss.compute(self.source, inputs.batch) if type(inputs) is Whole else self.source.network(inputs)
+        return (
+            loss.compute(self.source, inputs.batch)
+            if type(inputs) is WholeBatch
+            else self.source.network(inputs)
+        )
 
     def verify(self, inputs: Tree, training: bool, phase: str | None) -> None:
-        self.lend()
+        self.update_source()
         self.set_mode(training, phase)
         if (key := (self.mode, self.capturer.settings())) not in self._verified:
             compare = partial(Comparison, self.capturer, self._observer, "forward", self._in_torch, (inputs,))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from polytrain_tf.translation.table import current, laid_out
-from polytrain_tf.translation.values import Size, Value, along, as_shape, known, sizes_of, typed
+from polytrain_tf.translation.values import DynamicSize, Value, along, as_shape, known, sizes_of, typed
 
 
 @laid_out("permute")
@@ -18,7 +18,7 @@ def _permute(x: Value, dims: Sequence[int]) -> Value:
 
 
 @laid_out("view _unsafe_view")
-def _view(x: Value, sizes: Sequence[Size]) -> Value:
+def _view(x: Value, sizes: Sequence[DynamicSize]) -> Value:
     if None not in x.shape and not any(map(tf.is_tensor, sizes)) and x.elements:
         sizes = [x.elements // -math.prod(sizes) if size == -1 else size for size in sizes]
         if (order := _order_after_view(x, sizes)) is not None:
@@ -61,7 +61,7 @@ def _squeeze(x: Value, dims: Any) -> Value:
 
 
 @laid_out("expand")
-def _expand(x: Value, sizes: Sequence[Size], implicit: bool = False) -> Value:
+def _expand(x: Value, sizes: Sequence[DynamicSize], implicit: bool = False) -> Value:
     x = x.with_rank(len(sizes))
     grows = [
         x.shape[dim] == 1 and (tf.is_tensor(size) or size not in (-1, 1)) for dim, size in enumerate(sizes)
@@ -71,17 +71,17 @@ def _expand(x: Value, sizes: Sequence[Size], implicit: bool = False) -> Value:
 
 
 @laid_out("repeat")
-def _repeat(x: Value, counts: Sequence[Size]) -> Value:
+def _repeat(x: Value, counts: Sequence[DynamicSize]) -> Value:
     x = x.with_rank(len(counts))
     return x.like(tf.tile(x.stored, as_shape([counts[dim] for dim in x.order])))
 
 
-def _span(start: Size, end: Size, step: Size) -> slice:
+def _span(start: DynamicSize, end: DynamicSize, step: DynamicSize) -> slice:
     return slice(start, None if isinstance(end, int) and end >= 2**31 else end, step)
 
 
 @laid_out("slice")
-def _slice(x: Value, dim: int, start: Size, end: Size, step: Size) -> Value:
+def _slice(x: Value, dim: int, start: DynamicSize, end: DynamicSize, step: DynamicSize) -> Value:
     return x.like(along(x.stored, x.axis(dim), _span(start, end, step)))
 
 
@@ -90,7 +90,7 @@ laid_out("flip")(lambda x, dims: x.like(tf.reverse(x.stored, list(map(x.axis, di
 
 
 @laid_out("roll")
-def _roll(x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
+def _roll(x: Value, shifts: Sequence[DynamicSize], dims: Sequence[int]) -> Value:
     if not dims:
         return _view(_roll(_view(x, [-1]), shifts, [0]), list(map(x.size, range(x.rank))))
     for shift, dim in zip(shifts, dims, strict=True):
@@ -100,7 +100,7 @@ def _roll(x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
 
 
 @laid_out("split_with_sizes")
-def _split(x: Value, sizes: Sequence[Size], dim: int) -> list[Value]:
+def _split(x: Value, sizes: Sequence[DynamicSize], dim: int) -> list[Value]:
     sizes = as_shape(sizes) if any(map(tf.is_tensor, sizes)) else list(sizes)
     return list(map(x.like, tf.split(x.stored, sizes, x.axis(dim))))
 
@@ -120,9 +120,9 @@ def _cat(parts: Sequence[Value], dim: int) -> Value:
 
 
 @laid_out("constant_pad_nd")
-def _pad(x: Value, widths: Sequence[Size], value: Any) -> Value:
+def _pad(x: Value, widths: Sequence[DynamicSize], value: Any) -> Value:
     """The widths come in pairs, from the last axis backwards, and a negative one cuts."""
-    pairs: list[list[Size]] = [[0, 0] for _ in range(x.rank)]
+    pairs: list[list[DynamicSize]] = [[0, 0] for _ in range(x.rank)]
     for at in range(len(widths) // 2):
         before, after = widths[2 * at : 2 * at + 2]
         is_open = tf.is_tensor(before) or tf.is_tensor(after)
@@ -142,7 +142,9 @@ def _pad(x: Value, widths: Sequence[Size], value: Any) -> Value:
 
 
 @laid_out("slice_scatter")
-def _slice_scatter(x: Value, source: Value, dim: int, start: Size, end: Size, step: Size) -> Value:
+def _slice_scatter(
+    x: Value, source: Value, dim: int, start: DynamicSize, end: DynamicSize, step: DynamicSize
+) -> Value:
     span = _span(start, end, step)
     if tf.is_tensor(step) or step != 1:
         places = tf.range(x.size(dim))[span]
@@ -154,7 +156,7 @@ def _slice_scatter(x: Value, source: Value, dim: int, start: Size, end: Size, st
 
 
 @laid_out("select_scatter")
-def _select_scatter(x: Value, source: Value, dim: int, index: Size) -> Value:
+def _select_scatter(x: Value, source: Value, dim: int, index: DynamicSize) -> Value:
     return _slice_scatter(x, _unsqueeze(source, dim), dim, index % x.size(dim), None, 1)
 
 
@@ -179,9 +181,9 @@ def _diagonal(x: Value, offset: int, first: int, second: int) -> tf.Tensor:
 @laid_out("as_strided")
 def _as_strided(
     x: Value,
-    sizes: Sequence[Size],
-    strides: Sequence[Size],
-    offset: Size,
+    sizes: Sequence[DynamicSize],
+    strides: Sequence[DynamicSize],
+    offset: DynamicSize,
     order: Sequence[int] | None,
     start: int,
 ) -> tf.Tensor:

@@ -11,7 +11,7 @@ from polytrain_tf import precision
 from polytrain_tf.step.forward_pass import ForwardPass
 from polytrain_tf.translation.values import Value, as_shape, plain, typed
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
 """By ATen's name, with or without an overload. What is listed here is not decomposed."""
@@ -34,20 +34,20 @@ class _Current(threading.local):
 current = _Current()
 
 
-def laid_out(names: str) -> Callable[[Function], Function]:
+def laid_out(names: str) -> Callable[[Rule], Rule]:
     """Lists a function that takes and gives `Value`s."""
 
-    def listed(function: Function) -> Function:
+    def listed(function: Rule) -> Rule:
         OPERATORS.update(dict.fromkeys(names.split(), function))
         return function
 
     return listed
 
 
-def operator(names: str) -> Callable[[Function], Function]:
+def operator(names: str) -> Callable[[Rule], Rule]:
     """Lists a function that takes and gives tensors in torch's order of axes."""
 
-    def listed(function: Function) -> Function:
+    def listed(function: Rule) -> Rule:
         laid_out(names)(lambda *arguments: function(*plain(arguments)))
         return function
 
@@ -56,10 +56,10 @@ def operator(names: str) -> Callable[[Function], Function]:
 
 def pointwise(
     names: str, operands: int = 1, dtype: Callable[..., tf.DType] | None = None
-) -> Callable[[Function], Function]:
+) -> Callable[[Rule], Rule]:
     """Lists a function whose first `operands` arguments come in one layout and one type, by default the result's."""
 
-    def listed(function: Function) -> Function:
+    def listed(function: Rule) -> Rule:
         def call(*arguments: Any) -> Value:
             given = arguments[:operands]
             wanted = current.dtype if dtype is None else dtype(*given)

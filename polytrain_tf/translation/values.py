@@ -10,7 +10,7 @@ import tensorflow as tf
 from polytrain.utils import tree
 
 Order = tuple[int, ...]
-Size = Any
+DynamicSize = Any
 """A number, or a scalar tensor in a graph that serves several shapes."""
 
 
@@ -30,7 +30,7 @@ class Value:
     def shape(self) -> tuple[int | None, ...]:
         return tuple(self.stored.shape[self.axis(dim)] for dim in range(self.rank))
 
-    def size(self, dim: int) -> Size:
+    def size(self, dim: int) -> DynamicSize:
         return size_of(self.stored, self.axis(dim))
 
     def laid_out(self, order: Sequence[int]) -> tf.Tensor:
@@ -67,21 +67,21 @@ def channels_last(rank: int) -> Order:
     return 0, *range(2, rank), 1
 
 
-def size_of(x: tf.Tensor, axis: int) -> Size:
+def size_of(x: tf.Tensor, axis: int) -> DynamicSize:
     return tf.shape(x, tf.int64)[axis] if x.shape[axis] is None else x.shape[axis]
 
 
-def sizes_of(x: tf.Tensor) -> list[Size]:
+def sizes_of(x: tf.Tensor) -> list[DynamicSize]:
     return [size_of(x, axis) for axis in range(len(x.shape))]
 
 
-def as_shape(sizes: Sequence[Size]) -> Any:
+def as_shape(sizes: Sequence[DynamicSize]) -> Any:
     if any(map(tf.is_tensor, sizes)):
         return tf.stack([tf.cast(size, tf.int64) for size in sizes])
     return np.array(sizes, np.int64)
 
 
-def known(*sizes: Size) -> list[int]:
+def known(*sizes: DynamicSize) -> list[int]:
     """For an operator that cannot serve open sizes. The caller then traces each shape by itself."""
     if any(size is None or tf.is_tensor(size) for size in sizes):
         raise ValueError("it needs sizes that are known as it is traced")

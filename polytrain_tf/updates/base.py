@@ -10,16 +10,16 @@ from polytrain.errors import PolytrainError
 from polytrain.nn.twins import Built
 from polytrain.step import update
 from polytrain.step.program import Program
-from polytrain.step.update import Assignment, Gradients
+from polytrain.step.update import Gradients, VariableUpdate
 from polytrain_keras import is_a, optimizers
 from polytrain_tf import variables
 from polytrain_tf.native.base import TensorFlowModel
 
-Deferred = tuple[tf.Tensor, Gradients] | None
+DeferredUpdate = tuple[tf.Tensor, Gradients] | None
 """An update that is made after the replicas have run: whether the gradient is finite, and the gradient."""
 
 
-class Kernels:
+class TFKernels:
     """Each replica writes its own copies."""
 
     infinity = np.inf
@@ -41,7 +41,7 @@ class Kernels:
         for variable, value in zip(targets, values, strict=True):
             variables.assign_here(variable, value)
 
-    def assign_if(self, condition: tf.Tensor, assignments: Iterable[Assignment]) -> None:
+    def assign_if(self, condition: tf.Tensor, assignments: Iterable[VariableUpdate]) -> None:
         def assign_all() -> None:
             for assignment in assignments:
                 self.assign(*assignment)
@@ -49,9 +49,9 @@ class Kernels:
         tf.cond(condition, assign_all, lambda: None)
 
 
-class Update(update.Update):
+class TFUpdate(update.Update):
     def __init__(self, program: Program, built: Built) -> None:
-        super().__init__(program, built, Kernels())
+        super().__init__(program, built, TFKernels())
 
     def build(self, device: str | None) -> None:
         """In the scope of `device`, or with replicas, where that is None, outside the strategy's."""
@@ -64,14 +64,14 @@ class Update(update.Update):
         """The numbers that the next step takes as its rates."""
         return rates
 
-    def take_deferred(self) -> Deferred:
+    def take_deferred(self) -> DeferredUpdate:
         """On a replica, which must return it: nothing else leaves a TPU's computation."""
 
-    def after_replicas(self, deferred: Deferred) -> None:
+    def after_replicas(self, deferred: DeferredUpdate) -> None:
         """In the same graph, outside the strategy's scope."""
 
 
-class KerasUpdate(Update, optimizers.KerasUpdate):
+class TFKerasUpdate(TFUpdate, optimizers.KerasUpdate):
     """With replicas, the optimizer runs once, after them: inside, it would sum the gradient a second time."""
 
     def __init__(self, program: Program, model: Built, is_replicated: bool) -> None:
@@ -87,7 +87,7 @@ class KerasUpdate(Update, optimizers.KerasUpdate):
             )
         assert isinstance(model, TensorFlowModel)
         self._variables = model.optimizer_variables()
-        self._deferred: Deferred = None
+        self._deferred: DeferredUpdate = None
 
     def build(self, device: str | None) -> None:
         with self._on_first_copies() as first:
@@ -114,11 +114,11 @@ class KerasUpdate(Update, optimizers.KerasUpdate):
         else:
             self.after_replicas((finite, gradients))
 
-    def take_deferred(self) -> Deferred:
+    def take_deferred(self) -> DeferredUpdate:
         deferred, self._deferred = self._deferred, None
         return deferred
 
-    def after_replicas(self, deferred: Deferred) -> None:
+    def after_replicas(self, deferred: DeferredUpdate) -> None:
         if deferred is None:
             return
         finite, gradients = deferred

@@ -14,10 +14,10 @@ from polytrain.step import update_rule
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients
 from polytrain_tf import variables
-from polytrain_tf.updates.base import Update
+from polytrain_tf.updates.base import TFUpdate
 
 
-class RuleUpdate(Update, update_rule.RuleUpdate):
+class TFRuleUpdate(TFUpdate, update_rule.RuleUpdate):
     def __init__(self, program: Program, built: Built) -> None:
         super().__init__(program, built)
         self._check()
@@ -61,7 +61,7 @@ class KernelSettings(NamedTuple):
     nesterov: bool
 
 
-class FusedUpdate(RuleUpdate):
+class FusedUpdate(TFRuleUpdate):
     """Each replica updates its own copies through their handles."""
 
     def _check(self) -> None:

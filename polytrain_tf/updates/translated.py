@@ -12,7 +12,7 @@ from polytrain.native.models import type_name
 from polytrain.native.optimizers import NativeOptimizer
 from polytrain.optim.base import STEP, ResolvedGroup
 from polytrain.step.program import Program
-from polytrain_tf.translation.model import Translated
+from polytrain_tf.translation.model import TranslatedModel
 from polytrain_tf.updates.rule import FusedUpdate, KernelSettings
 
 _KNOWN = ("torch.optim.sgd.SGD", "torch.optim.adam.Adam", "torch.optim.adamw.AdamW")
@@ -23,7 +23,7 @@ _NUMBERS = 5
 class TranslatedUpdate(FusedUpdate):
     """Its state is in the user's optimizer between two calls of `fit`, and in checkpoints as torch's backend has it."""
 
-    def __init__(self, program: Program, built: Translated) -> None:
+    def __init__(self, program: Program, built: TranslatedModel) -> None:
         assert isinstance(program.optimizer, NativeOptimizer)
         self._optimizer, self._host, self._source = program.optimizer.optimizer, built.host, built.source
         groups = self._optimizer.param_groups

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from polytrain.export.pipeline import Pipeline, Value
+from polytrain.export.pipeline import GraphValue, Pipeline
 
 _SAME = {
     "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "matmul": "MatMul", "abs": "Abs",
@@ -73,11 +73,11 @@ def wrap(model: onnx.ModelProto, pipeline: Pipeline) -> None:
     from onnx import compose
 
     network, graph = compose.add_prefix_graph(model.graph, "network/"), _Graph()
-    image = Value(graph, "image", pipeline.dtype)
+    image = GraphValue(graph, "image", pipeline.dtype)
     graph.node("Identity", pipeline.before(image).raw, output=network.input[0].name)
     graph.nodes += network.node
     outputs = {
-        output.name.removeprefix("network/"): Value(
+        output.name.removeprefix("network/"): GraphValue(
             graph, output.name, helper.tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type).name
         )
         for output in network.output

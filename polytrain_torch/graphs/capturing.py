@@ -114,9 +114,9 @@ class Graphed:
             self._guards = self._with_graphs() | {key: Guard(function, self._roots)}
         return self._guards[key](tensors)
 
-    def doubt(self) -> None:
+    def trace_again(self) -> None:
         for guard in self._guards.values():
-            guard.doubt()
+            guard.trace_again()
 
     def drop_oldest(self) -> None:
         for key in list(self._with_graphs())[: 1 - self._keep or None]:

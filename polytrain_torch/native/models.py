@@ -180,7 +180,7 @@ class TorchModel(StoredModule):
     def capturer(self) -> Any:
         from polytrain_torch.translation import capturing
 
-        return capturing.Capturer(list(self._with_loss()), self.current_tensors, self._loss.values)
+        return capturing.ExportCapturer(list(self._with_loss()), self.current_tensors, self._loss.values)
 
     def kernels(self) -> Collection[str]:
         held = {

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from polytrain.checkpoint.snapshot import encode
 from polytrain.errors import PolytrainError
 from polytrain.native.optimizers import (
     GroupSettings,
@@ -20,6 +19,7 @@ from polytrain.native.optimizers import (
     SchedulePreview,
     SchedulerState,
 )
+from polytrain.storage.values import encode
 from polytrain.utils.origins import package_of
 
 # What a scheduler that follows a metric has seen so far. All else in its state is a setting.

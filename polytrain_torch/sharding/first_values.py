@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from polytrain.errors import PolytrainError, listing, warn
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils import seeding
 from polytrain_torch import arrays
 from polytrain_torch.sharding import placing

@@ -18,7 +18,7 @@ from polytrain_torch.sharding.weights import ShardedWeights
 from polytrain_torch.step.forward import Forward, Network
 from polytrain_torch.step.replicated import ReplicatedStep
 from polytrain_torch.step.training import Backward, Terms
-from polytrain_torch.step.whole_batch import Links
+from polytrain_torch.step.whole_batch import ReplicaCallbacks
 
 
 @dataclass(eq=False, repr=False)
@@ -72,7 +72,7 @@ class ShardedStep(ReplicatedStep):
         with super()._part_scope(key, valid), self._same_order(key) if is_checked else nullcontext():
             yield
 
-    def _links(self) -> Links:
+    def _links(self) -> ReplicaCallbacks:
         return super()._links()._replace(is_sharded=True)
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:

@@ -14,9 +14,9 @@ from polytrain.optim.base import has_rule_of
 from polytrain.step.update import Gradients
 from polytrain.utils.sharding import ArrayShard, take_rows
 from polytrain.utils.weight_names import plain_name
-from polytrain_torch.copies import Average
+from polytrain_torch.copies import DeviceAverage
 from polytrain_torch.updates import optimizer_state
-from polytrain_torch.updates.kernels import Kernels
+from polytrain_torch.updates.kernels import TorchKernels
 
 _ELEMENTWISE = (
     "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD", "Rprop",
@@ -43,7 +43,7 @@ def require_elementwise(given: optim.Optimizer | NativeOptimizer | None) -> None
         )
 
 
-class ShardedKernels(Kernels):
+class ShardedKernels(TorchKernels):
     def __init__(self, device: torch.device, sharded: Collection[str], group: distributed.ProcessGroup) -> None:
         super().__init__(device)
         self._sharded, self._group = sharded, group
@@ -95,7 +95,7 @@ class ShardLayout:
         return local
 
 
-class ShardedAverage(Average):
+class ShardedAverage(DeviceAverage):
     def __init__(self, tensors: Mapping[str, Tensor], layout: ShardLayout) -> None:
         super().__init__(torch.nn.Module(), tensors)
         self._layout = layout

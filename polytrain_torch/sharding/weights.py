@@ -16,8 +16,8 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.models import NativeModel
 from polytrain.nn.twins import Built
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils.sharding import rows_of
 from polytrain.utils.weight_names import LOSS_PREFIX
 from polytrain_torch import arrays

@@ -9,7 +9,7 @@ from polytrain.native.calling import Caller
 from polytrain.nn import Module, twins
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 from polytrain_torch.native import vocabulary_loss
 
 
@@ -51,7 +51,7 @@ class _WithModelLoss(torch.nn.Module):
         self._scope = vocabulary_loss.scope_for(built.root, device) if is_plain else nullcontext
 
     def forward(self, inputs: Tree) -> Tree:
-        if type(inputs) is not Whole:
+        if type(inputs) is not WholeBatch:
             return self.network(inputs)
         with self._scope() if self._built.training else nullcontext():
             return self._loss.compute(self._built, inputs.batch)

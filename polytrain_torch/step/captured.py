@@ -13,7 +13,7 @@ from polytrain.step.program import CUDA_GRAPHS
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch.step.forward import Forward
-from polytrain_torch.step.training import Terms, TrainingStep, Unread
+from polytrain_torch.step.training import DeviceResults, Terms, TrainingStep
 
 
 class CapturedStep:
@@ -34,7 +34,7 @@ class CapturedStep:
         function = self._whole_step if self._holds_update else self._gradients
         self.graph = forward.graphed(function, keep=1, step=program.step, optimizer=rules)
 
-    def __call__(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> Unread:
+    def __call__(self, shards: list[Shard], batch: Batch, rates: Sequence[float]) -> DeviceResults:
         step = self._step
         if not self._holds_update:
             gradient = partial(self._replay_gradients, shards, step.totals(shards, batch))
@@ -43,7 +43,7 @@ class CapturedStep:
         arguments = [shard[:2] for shard in shards], self._accelerator.put(np.array(rates, np.float32))
         return tree.map_leaves(torch.clone, self.graph(step.phase, arguments))
 
-    def _whole_step(self, phase: str | None, arguments: Tree) -> Unread:
+    def _whole_step(self, phase: str | None, arguments: Tree) -> DeviceResults:
         pairs, rates = arguments
         shards = [Shard(*pair) for pair in pairs]
         return self._step.step_on(shards, self._step.totals(shards, None), rates)

@@ -13,7 +13,7 @@ from polytrain.nn.twins import Built
 from polytrain.step.graphs.python_state import Roots
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.utils import tree
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 from polytrain_keras import is_a
 from polytrain_torch import accelerators, arrays, updates
 from polytrain_torch.copies import Backup
@@ -34,7 +34,7 @@ class Forward:
 
     program: Program
     built: Built
-    update: updates.Update
+    update: updates.TorchUpdate
     accelerator: accelerators.CPU
     placement: Placement
     eager_model: Network
@@ -61,12 +61,12 @@ class Forward:
     def put(self, inputs: Tree, targets: Tree) -> tuple[Tree, Tree]:
         """Both on the device. A model that computes its own loss takes the whole batch as its inputs."""
         targets = tree.map_leaves(self.accelerator.put, targets)
-        is_shared = type(inputs) is Whole and targets is not None
-        return Whole(targets) if is_shared else tree.map_leaves(self.accelerator.put, inputs), targets
+        is_shared = type(inputs) is WholeBatch and targets is not None
+        return WholeBatch(targets) if is_shared else tree.map_leaves(self.accelerator.put, inputs), targets
 
     def run(self, model: Network, inputs: Tree) -> Tree:
         """The outputs, in the type of the weights."""
-        if type(inputs) is Whole and self.program.compile is not True:
+        if type(inputs) is WholeBatch and self.program.compile is not True:
             with self.placement.on_use():
                 return self._in_precision(model, inputs)
         return self._in_precision(model, inputs)

@@ -12,13 +12,13 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.nn import statistics
-from polytrain.step.capabilities import FullStrategy, Peers
+from polytrain.step.strategies.capabilities import FullStrategy, Peers
 from polytrain.step.whole_batch.pieces import DIFFERENTIATES
 from polytrain_torch import arrays
 from polytrain_torch.step.forward import Forward
 from polytrain_torch.step.randomness import Randomness
 from polytrain_torch.step.training import Backward, Terms, TrainingStep
-from polytrain_torch.step.whole_batch import Links
+from polytrain_torch.step.whole_batch import ReplicaCallbacks
 
 _BUCKET_VALUES = 2**23
 
@@ -168,7 +168,7 @@ class ReplicatedStep(TrainingStep):
     def _whole_loss(self, terms: Terms) -> Tensor:
         return self._all_reduce(super()._whole_loss(terms))
 
-    def _links(self) -> Links:
+    def _links(self) -> ReplicaCallbacks:
         return super()._links()._replace(summed=self._joined)
 
     def _joined(self, x: Tensor) -> Tensor:

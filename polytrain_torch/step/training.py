@@ -11,9 +11,9 @@ from torch import Tensor
 from polytrain.data.loading.batch import Batch, DeviceCache, Shard
 from polytrain.errors import PolytrainError
 from polytrain.losses.base import Weights
-from polytrain.step.capabilities import FullStrategy, T
 from polytrain.step.manual import manual_losses
 from polytrain.step.splitting import OutOfMemory
+from polytrain.step.strategies.capabilities import FullStrategy, T
 from polytrain.step.weighing import NO_GRADIENT, normalise
 from polytrain.step.whole_batch.calls import SplitCalls, Verdicts
 from polytrain.step.whole_batch.plan import Split
@@ -24,13 +24,13 @@ from polytrain_torch.step.broadcasting import BroadcastCheck
 from polytrain_torch.step.forward import Forward
 from polytrain_torch.step.placement import NO_SCOPE
 from polytrain_torch.step.randomness import Randomness
-from polytrain_torch.step.whole_batch import Links, TorchReplica
+from polytrain_torch.step.whole_batch import ReplicaCallbacks, TorchReplica
 
 Terms = dict[str, Tensor]
-Unread = tuple[Terms, Tensor, Tensor | None]
+DeviceResults = tuple[Terms, Tensor, Tensor | None]
 """A step's terms, gradient norm and loss scale, still on the device."""
 Backward = Callable[[Tensor, bool], None]
-Replay = Callable[[list[Shard], Batch, Sequence[float]], Unread]
+GraphReplay = Callable[[list[Shard], Batch, Sequence[float]], DeviceResults]
 
 _ONE_ROW = (
     "A micro-batch has one row, as an epoch's short last batch may. Pass drop_last=True, or a batch size that gives each "
@@ -78,8 +78,8 @@ class TrainingStep:
         return self._forward.is_graphed and not self._program.whole_batch.is_opaque
 
     def run(
-        self, batch: Batch, rates: Sequence[float], phase: str | None, replay: Replay | None = None
-    ) -> Unread:
+        self, batch: Batch, rates: Sequence[float], phase: str | None, replay: GraphReplay | None = None
+    ) -> DeviceResults:
         shards = self._repeated(batch) if batch.repeats else self._on_device(batch)
         self._forward.set_mode(True, phase)
         self.phase, plan = phase, self._program.whole_batch
@@ -111,7 +111,7 @@ class TrainingStep:
         with self._forward.placement.on_use():
             return self._program.total_weights(shards)
 
-    def step_on(self, shards: list[Shard], totals: Weights, rates: Sequence[float]) -> Unread:
+    def step_on(self, shards: list[Shard], totals: Weights, rates: Sequence[float]) -> DeviceResults:
         if not isinstance(self._update, updates.SeveralUpdates):
             return self.finish(self.accumulate(shards, totals), rates, partial(self.accumulate, shards, totals))
         self.buffers.take()
@@ -172,7 +172,7 @@ class TrainingStep:
     def _backward(self, loss: Tensor, is_last: bool) -> None:
         self._update.backward(loss, is_last)
 
-    def finish(self, terms: Terms, rates: Sequence[float], again: Callable[[], Terms]) -> Unread:
+    def finish(self, terms: Terms, rates: Sequence[float], again: Callable[[], Terms]) -> DeviceResults:
         """`again` computes the gradient anew, for an optimizer's closure."""
         self._update.loss_of_step = lambda is_stale: self._whole_loss(again() if is_stale else terms)
         try:
@@ -197,8 +197,8 @@ class TrainingStep:
 
     # A loss that sees the whole batch.
 
-    def _links(self) -> Links:
-        return Links(
+    def _links(self) -> ReplicaCallbacks:
+        return ReplicaCallbacks(
             self._gather, lambda x: x, self._part_scope, self._strategy.is_out_of_memory, is_sharded=False
         )
 
@@ -224,7 +224,7 @@ class TrainingStep:
 
     # A step that may run out of memory.
 
-    def run_or_undo(self, batch: Batch, rates: Sequence[float], phase: str | None) -> Unread:
+    def run_or_undo(self, batch: Batch, rates: Sequence[float], phase: str | None) -> DeviceResults:
         self.buffers.take()
         self._can_undo = True
         try:

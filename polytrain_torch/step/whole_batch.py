@@ -32,7 +32,7 @@ from polytrain_torch.user_objects import OBJECTS
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
-class Links(NamedTuple):
+class ReplicaCallbacks(NamedTuple):
     """What the strategy does for its replica."""
 
     gather: Callable[[Tree], list[Tree]]
@@ -46,7 +46,9 @@ class Links(NamedTuple):
 class TorchReplica(ReplicaWithMasks):
     keeps_first = True
 
-    def __init__(self, program: Program, built: Built, device: torch.device, index: int, links: Links) -> None:
+    def __init__(
+        self, program: Program, built: Built, device: torch.device, index: int, links: ReplicaCallbacks
+    ) -> None:
         self.index, self._program, self._built, self._device, self._links = index, program, built, device, links
         self._keras = layer_calls(built)
         self._compiled: dict[object, Callable[..., Tree]] = {}

@@ -9,14 +9,14 @@ from torch.nn import Module
 from polytrain.data.loading.batch import Batch
 from polytrain.errors import PolytrainError, require_choice, require_count
 from polytrain.nn import twins
-from polytrain.step.capabilities import T
 from polytrain.step.options import Device
 from polytrain.step.program import CUDA_GRAPHS
+from polytrain.step.strategies.capabilities import T
 from polytrain.utils.sharding import ArrayShard
 from polytrain.utils.weight_names import of_model
 from polytrain_keras import is_a
 from polytrain_torch import accelerators, arrays, updates
-from polytrain_torch.copies import Average
+from polytrain_torch.copies import DeviceAverage
 from polytrain_torch.native import spectral
 from polytrain_torch.sharding import updating
 from polytrain_torch.sharding.lockstep import Lockstep
@@ -162,7 +162,7 @@ class FSDP(InProcessGroup):
     def set_optimizer_state(self, values: Mapping[str, np.ndarray]) -> None:
         super().set_optimizer_state(self._weights.layout.local_rows(values))
 
-    def new_average(self) -> Average:
+    def new_average(self) -> DeviceAverage:
         if spectral.is_used(self.built.root):
             raise PolytrainError('An average under spectral norm needs whole weights. Use strategy="ddp".')
         return updating.ShardedAverage(self._update.tensors, self._weights.layout)

@@ -14,8 +14,8 @@ from polytrain.distributed import cluster
 from polytrain.distributed.channel import Channel
 from polytrain.distributed.network import loopback
 from polytrain.errors import PolytrainError
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.options import Device
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain_torch import accelerators
 from polytrain_torch.arrays import flat_view
 from polytrain_torch.step.forward import Forward

@@ -13,7 +13,7 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.nn import statistics, twins
 from polytrain.step import manual
-from polytrain.step.capabilities import FullStrategy
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.values import Moments, Scored
 from polytrain.step.whole_batch.calls import SplitCalls
 from polytrain.utils import tree

@@ -19,13 +19,13 @@ from polytrain.step.values import ScoredStep, StepValues
 from polytrain.utils.tree import Tree
 from polytrain.utils.weight_names import of_model
 from polytrain_torch import accelerators, arrays, layers, updates
-from polytrain_torch.copies import Average
+from polytrain_torch.copies import DeviceAverage
 from polytrain_torch.native.base import ModelOnTorch
 from polytrain_torch.native.freezing import Freezing
 from polytrain_torch.step import calling, placement, randomness
 from polytrain_torch.step.captured import CapturedStep
 from polytrain_torch.step.forward import Forward
-from polytrain_torch.step.training import TrainingStep, Unread
+from polytrain_torch.step.training import DeviceResults, TrainingStep
 from polytrain_torch.strategies.inference import Inference
 
 _NO_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED")
@@ -40,7 +40,7 @@ class SingleDevice(Inference):
 
     def setup(self, program: Program) -> None:
         super().setup(program)
-        self._unread: list[Unread] = []
+        self._unread: list[DeviceResults] = []
         self._scores: list[ScoredStep] = []
         self._fit_stack = ExitStack()
         self._native = program.model if isinstance(program.model, ModelOnTorch) else None
@@ -168,7 +168,7 @@ class SingleDevice(Inference):
         # Seeding Python's and NumPy's generators costs a tenth of a small step.
         self.runs_python = randomness.runs_users_code(self.program, self.built.root, self)
         if self._captured is not None:
-            self._captured.graph.doubt()
+            self._captured.graph.trace_again()
         if self._native:
             self._native.require_buffers_in_place()
             self._freezing = stack.enter_context(Freezing(self.program, self.built.tensors))
@@ -235,8 +235,8 @@ class SingleDevice(Inference):
         self._update.set_state(values)
         self._randomness.set_state(values)
 
-    def new_average(self) -> Average:
-        return Average(self.built.root, self.built.tensors)
+    def new_average(self) -> DeviceAverage:
+        return DeviceAverage(self.built.root, self.built.tensors)
 
     def profile(self, folder: Path) -> AbstractContextManager[None]:
         return self._accelerator.profile(folder)

@@ -56,7 +56,7 @@ class _Captured(NamedTuple):
     shapes: list[list[int]]
 
 
-class Capturer:
+class ExportCapturer:
     """`modules` are the model and the modules of its loss, and `others` the loss's other parts.
 
     `read_weights` gives the saved tensors by name.

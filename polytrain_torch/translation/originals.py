@@ -17,17 +17,17 @@ from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 from polytrain_torch import arrays
 from polytrain_torch.native.models import TorchModel
-from polytrain_torch.translation.capturing import Capturer
+from polytrain_torch.translation.capturing import ExportCapturer
 
 
-class Original:
+class TorchOriginal:
     """Keeps a copy of the model, as `polytrain.nn.graph.Original` describes."""
 
     def __init__(self, model: torch.nn.Module, example: Tree) -> None:
         self._model = TorchModel(copy.deepcopy(getattr(model, "_orig_mod", model)).cpu())
         self._defaults = Caller(model).defaults
         self._copies: dict[Any, TorchModel] = {}
-        self._capturers: dict[np.dtype, Capturer] = {}
+        self._capturers: dict[np.dtype, ExportCapturer] = {}
         floats = (parameter.dtype for parameter in model.parameters() if parameter.dtype == torch.float64)
         dtype = np.dtype(np.float32 if next(floats, None) is None else np.float64)
         example = tree.map_leaves(lambda leaf: to_array(leaf, dtype), example)
@@ -83,7 +83,7 @@ class Original:
             model.set_mode(training, None)
         return model
 
-    def capturer(self, dtype: np.dtype, training: bool) -> Capturer:
+    def capturer(self, dtype: np.dtype, training: bool) -> ExportCapturer:
         model = self._copy(getattr(torch, dtype.name), torch.device("cpu"), training)
         if dtype not in self._capturers:
             self._capturers[dtype] = model.capturer()
@@ -114,10 +114,10 @@ class Original:
         return outputs
 
 
-def loss_capturer(parts: Sequence[Any], always: bool) -> Capturer | None:
+def loss_capturer(parts: Sequence[Any], always: bool) -> ExportCapturer | None:
     functions = [part.func if isinstance(part, partial) else part for part in parts if callable(part)]
     modules = [part for part in parts if isinstance(part, torch.nn.Module)]
     is_torchs = modules or any(
         (getattr(function, "__module__", None) or "").startswith("torch.") for function in functions
     )
-    return Capturer(modules, dict, parts) if always or is_torchs else None
+    return ExportCapturer(modules, dict, parts) if always or is_torchs else None

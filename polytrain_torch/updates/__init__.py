@@ -9,14 +9,14 @@ from polytrain.step.update_rule import rule_of
 from polytrain_keras import is_a
 from polytrain_torch import accelerators
 from polytrain_torch.updates.apex import ENGINES, ApexUpdate
-from polytrain_torch.updates.base import Update
-from polytrain_torch.updates.native import KerasUpdate, TorchUpdate
+from polytrain_torch.updates.base import TorchUpdate
+from polytrain_torch.updates.native import TorchKerasUpdate, TorchUpdate
 from polytrain_torch.updates.npu import NPUUpdate
-from polytrain_torch.updates.rule import FusedUpdate, RuleUpdate
+from polytrain_torch.updates.rule import FusedUpdate, TorchRuleUpdate
 from polytrain_torch.updates.several import SeveralUpdates
 
 
-def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> Update:
+def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> TorchUpdate:
     is_native = isinstance(program.optimizer, NativeOptimizer)
     is_npu = isinstance(accelerator, accelerators.NPU)
     if program.precision.engine is not None:
@@ -30,13 +30,13 @@ def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> Upd
     if program.step is None:
         return (NPUUpdate if is_npu and not is_native else _for_optimizer)(program, built, accelerator)
     parts = {name: _for_optimizer(part, built, accelerator) for name, part in program.parts.items()}
-    if is_npu and any(isinstance(part, RuleUpdate) for part in parts.values()):
+    if is_npu and any(isinstance(part, TorchRuleUpdate) for part in parts.values()):
         raise PolytrainError("On an NPU, a step of your own needs torch's models and optimizers. Give those.")
     return SeveralUpdates(program, built, accelerator, parts)
 
 
-def _for_optimizer(program: Program, built: Built, accelerator: accelerators.CPU) -> Update:
+def _for_optimizer(program: Program, built: Built, accelerator: accelerators.CPU) -> TorchUpdate:
     if not isinstance(program.optimizer, NativeOptimizer):
-        return (FusedUpdate if is_fusable(rule_of(program)) else RuleUpdate)(program, built, accelerator)
-    kind = KerasUpdate if is_a(program.optimizer.optimizer, "Optimizer") else TorchUpdate
+        return (FusedUpdate if is_fusable(rule_of(program)) else TorchRuleUpdate)(program, built, accelerator)
+    kind = TorchKerasUpdate if is_a(program.optimizer.optimizer, "Optimizer") else TorchUpdate
     return kind(program, built, accelerator)

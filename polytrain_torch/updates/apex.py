@@ -16,7 +16,7 @@ from polytrain.step.options import HIGHEST_SCALE, LOWEST_SCALE
 from polytrain.step.program import Program
 from polytrain_torch import accelerators, arrays
 from polytrain_torch.updates.base import Rate
-from polytrain_torch.updates.packaged import PackagedUpdate, ParameterGroups, kind_of, optimizer_options
+from polytrain_torch.updates.packaged import PackagedUpdate, TorchGroups, kind_of, optimizer_options
 
 ENGINES = ("apex", "apex-O1", "apex-O2")
 
@@ -85,7 +85,7 @@ class ApexUpdate(PackagedUpdate):
         if precision.is_dynamic:
             self._set_scaler_state(precision.initial_scale, 0)
 
-    def _optimizer_for(self, groups: ParameterGroups) -> torch.optim.Optimizer:
+    def _optimizer_for(self, groups: TorchGroups) -> torch.optim.Optimizer:
         kind, options = kind_of(self.program.optimizer), optimizer_options(self.program.optimizer)
         if hasattr(self._optimizers, f"NpuFused{kind}"):
             return getattr(self._optimizers, f"NpuFused{kind}")(groups, **options)

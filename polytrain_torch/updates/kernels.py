@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polytrain.step.update import Assignment, Gradients
+from polytrain.step.update import Gradients, VariableUpdate
 from polytrain_torch import arrays
 
 
-class Kernels:
+class TorchKernels:
     read, write = staticmethod(arrays.copy_to_host), staticmethod(arrays.copy_into)
     copy, assign = staticmethod(torch.clone), staticmethod(torch._foreach_copy_)
 
@@ -29,7 +29,7 @@ class Kernels:
         torch._foreach_mul_(list(gradients.values()), factor)
         return gradients
 
-    def assign_if(self, condition: Tensor, assignments: Iterable[Assignment]) -> None:
+    def assign_if(self, condition: Tensor, assignments: Iterable[VariableUpdate]) -> None:
         for variables, values in assignments:
             # All are chosen before any is written, as one's new value may be another's old one.
             chosen = [torch.where(condition, new, old) for old, new in zip(variables, values, strict=True)]

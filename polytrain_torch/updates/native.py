@@ -17,12 +17,12 @@ from polytrain_torch import accelerators, arrays
 from polytrain_torch.native.base import ModelOnTorch
 from polytrain_torch.step import placement
 from polytrain_torch.updates import optimizer_state, skipping
-from polytrain_torch.updates.base import Rate, Update
+from polytrain_torch.updates.base import Rate, TorchUpdate
 
 _TRAINING_WEIGHTS, _COUNTERS = "training weights", "counters"
 
 
-class TorchUpdate(Update, NativeUpdate):
+class TorchUpdate(TorchUpdate, NativeUpdate):
     takes_sparse = True
 
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
@@ -166,7 +166,7 @@ class TorchUpdate(Update, NativeUpdate):
         self._training_weights = {name: weight for name, weight in exact.items() if name in self.parameters}
 
 
-class KerasUpdate(Update, optimizers.KerasUpdate):
+class TorchKerasUpdate(TorchUpdate, optimizers.KerasUpdate):
     def __init__(self, program: Program, built: Any, accelerator: accelerators.CPU) -> None:
         super().__init__(program, built, accelerator)
         if not is_a(built.root, "Layer"):

@@ -10,7 +10,7 @@ from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain_torch import accelerators
 from polytrain_torch.updates.base import Rate
-from polytrain_torch.updates.packaged import PackagedUpdate, ParameterGroups, kind_of, optimizer_options
+from polytrain_torch.updates.packaged import PackagedUpdate, TorchGroups, kind_of, optimizer_options
 
 
 class NPUUpdate(PackagedUpdate):
@@ -28,7 +28,7 @@ class NPUUpdate(PackagedUpdate):
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self._scaler.scale(loss).backward()
 
-    def _optimizer_for(self, groups: ParameterGroups) -> torch.optim.Optimizer:
+    def _optimizer_for(self, groups: TorchGroups) -> torch.optim.Optimizer:
         kind = getattr(accelerators.import_torch_npu().optim, f"NpuFused{kind_of(self.program.optimizer)}")
         return kind(groups, **optimizer_options(self.program.optimizer))
 

@@ -15,12 +15,12 @@ from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain.step.update_rule import rule_of
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Rate, Update
+from polytrain_torch.updates.base import Rate, TorchUpdate
 
-ParameterGroups = list[dict[str, object]]
+TorchGroups = list[dict[str, object]]
 
 
-class PackagedUpdate(Update):
+class PackagedUpdate(TorchUpdate):
     """Such optimizers pack parameters, gradients and state once, and then move all that they packed, with one count
     of steps. So they are given every parameter, and each step's gradients are copied into their buffers. A step that
     they would get wrong is taken by `torch.optim`, on the same tensors.
@@ -49,7 +49,7 @@ class PackagedUpdate(Update):
         """The optimizer's own count, which cannot be set after its first step."""
         self._saved: dict[str, np.ndarray] = {}
 
-    def _param_groups(self, tensors: Mapping[str, Tensor]) -> ParameterGroups:
+    def _param_groups(self, tensors: Mapping[str, Tensor]) -> TorchGroups:
         return [
             {
                 "params": [tensors[name] for name in group.parameters if name in tensors],
@@ -175,7 +175,7 @@ class PackagedUpdate(Update):
         # The optimizer owns their memory, and the model may outlive it.
         super().zero_grad()
 
-    def _optimizer_for(self, groups: ParameterGroups) -> torch.optim.Optimizer:
+    def _optimizer_for(self, groups: TorchGroups) -> torch.optim.Optimizer:
         raise NotImplementedError
 
     def _unscale(self) -> float | None:

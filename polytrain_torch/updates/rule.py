@@ -15,10 +15,10 @@ from polytrain.step import update_rule
 from polytrain.step.program import Program
 from polytrain.step.update import Gradients
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Rate, Update
+from polytrain_torch.updates.base import Rate, TorchUpdate
 
 
-class RuleUpdate(Update, update_rule.RuleUpdate):
+class TorchRuleUpdate(TorchUpdate, update_rule.RuleUpdate):
     on_device = True
 
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:
@@ -57,7 +57,7 @@ class _UsedParameters(NamedTuple):
     """For each group: where its gradients stand among all, its parameters, and its kernel's other tensors."""
 
 
-class FusedUpdate(RuleUpdate):
+class FusedUpdate(TorchRuleUpdate):
     """Calls the kernels behind `torch.optim`'s `fused=True`, whose Python would add a fifth to a small step."""
 
     _step_type = np.float32

@@ -10,12 +10,12 @@ from polytrain.step.manual import Share, no_gradient
 from polytrain.step.program import Program
 from polytrain.step.update import Outcome
 from polytrain_torch import accelerators, arrays
-from polytrain_torch.updates.base import Rate, Update
+from polytrain_torch.updates.base import Rate, TorchUpdate
 
 
-class SeveralUpdates(Update):
+class SeveralUpdates(TorchUpdate):
     def __init__(
-        self, program: Program, built: Built, accelerator: accelerators.CPU, parts: Mapping[str, Update]
+        self, program: Program, built: Built, accelerator: accelerators.CPU, parts: Mapping[str, TorchUpdate]
     ) -> None:
         super().__init__(program, built, accelerator)
         self.parts, self.on_device = parts, all(part.on_device for part in parts.values())

@@ -4,7 +4,7 @@ import pytest
 
 from polytrain import backends, errors
 from polytrain.cli import doctor
-from polytrain.utils.collisions import library_collisions
+from polytrain.cli.collisions import library_collisions
 
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
 

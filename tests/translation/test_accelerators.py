@@ -14,13 +14,13 @@ from torch import nn  # noqa: E402
 from polytrain_tf import devices, kernels  # noqa: E402
 from polytrain_tf.translation import interpreter  # noqa: E402
 from polytrain_tf.translation.observer import Observer  # noqa: E402
-from polytrain_torch.translation.capturing import Capturer  # noqa: E402
+from polytrain_torch.translation.capturing import ExportCapturer  # noqa: E402
 from tests.translation.models import trainer_of  # noqa: E402
 
 
 def comparison(layer, shape, device):
     x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    capturer = Capturer([layer], lambda: dict(layer.named_parameters()))
+    capturer = ExportCapturer([layer], lambda: dict(layer.named_parameters()))
     return Comparison(capturer, Observer(device), "layer", layer, (x,), 1)
 
 

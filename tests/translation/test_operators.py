@@ -13,7 +13,7 @@ from polytrain.nn.verifying import Comparison
 torch, tf = pytest.importorskip("torch"), pytest.importorskip("tensorflow")
 from polytrain_tf.step.forward_pass import ForwardPass  # noqa: E402
 from polytrain_torch.translation import conversion  # noqa: E402
-from polytrain_torch.translation.capturing import Capturer  # noqa: E402
+from polytrain_torch.translation.capturing import ExportCapturer  # noqa: E402
 from tests.translation.expressions import GROUPS  # noqa: E402
 
 interpreter = backends.adapters()["tf"].interpreter()
@@ -25,7 +25,7 @@ def comparison(group, is_last, dtype):
     """With `is_last`, TensorFlow holds the input channels-last."""
     x = np.random.default_rng(0).normal(size=(2, 6, 5, 4) if is_last else (2, 4, 6, 5)).astype(dtype)
     function = (lambda x: group(x.permute(0, 3, 1, 2).contiguous())) if is_last else group
-    capturer = Capturer([], dict)
+    capturer = ExportCapturer([], dict)
     if is_last:
         # The rows are left open, so that the graph computes with sizes too.
         with suppress(Untranslatable):
@@ -91,7 +91,7 @@ def test_one_graph_serves_any_rows_and_length_and_a_convolutional_network_has_on
         y = model(x)
         return torch.cat([y * y.mean((2, 3), True).sigmoid(), y], 1).mean((2, 3)) * x.shape[0]
 
-    run = interpreter.GraphRunner(Capturer([model], dict), {}, ForwardPass(), False)
+    run = interpreter.GraphRunner(ExportCapturer([model], dict), {}, ForwardPass(), False)
     run("function", function, tf.zeros((2, 3, 8, 8)))
     traced = tf.function(
         lambda x: run("function", function, x), [tf.TensorSpec((None, 3, 8, 8))], autograph=False

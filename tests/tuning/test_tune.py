@@ -148,7 +148,7 @@ def test_what_a_partial_holds_is_not_varied(monkeypatch):
 def test_a_function_that_drops_its_keywords_is_noticed(tmp_path):
     with pytest.raises(PolytrainError, match="The Trainer has precision=fp32"):
         trial._measure(
-            lambda options: trial.Job(small(), DATA, {}), {"precision": "bf16"}, tmp_path / "weights"
+            lambda options: trial.TrialJob(small(), DATA, {}), {"precision": "bf16"}, tmp_path / "weights"
         )
 
 

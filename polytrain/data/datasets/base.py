@@ -7,7 +7,7 @@ import numpy as np
 
 from polytrain.data.io.images import image_size, read_image
 from polytrain.data.listing.context import DataContext
-from polytrain.data.listing.fingerprints import Fingerprint, file_digest
+from polytrain.data.listing.fingerprints import SampleDigests, file_digest
 from polytrain.data.samples import SampleSet
 
 
@@ -26,10 +26,10 @@ class FileReader(SampleSet):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def fingerprint(self, index: int) -> Fingerprint:
+    def fingerprint(self, index: int) -> SampleDigests:
         """Returns digests of the sample at `index`, by which a run knows it after its files were renamed."""
         path = self.paths[index]
-        return Fingerprint(file_digest(path, self._cache), self._label_digest(index), self._groups.get(path))
+        return SampleDigests(file_digest(path, self._cache), self._label_digest(index), self._groups.get(path))
 
     def _label_digest(self, index: int) -> str | None:
         raise NotImplementedError

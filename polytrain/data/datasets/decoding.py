@@ -18,8 +18,8 @@ from polytrain.data.listing.folders import find_files
 from polytrain.data.samples import Sample
 from polytrain.data.transforms.images import resize
 from polytrain.errors import DamagedFile, PolytrainError
+from polytrain.storage.caches import cache_folder
 from polytrain.storage.paths import Location
-from polytrain.utils.caches import cache_folder
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream

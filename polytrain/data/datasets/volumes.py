@@ -10,7 +10,7 @@ from polytrain.data.formats import volume_files
 from polytrain.data.formats.pairing import is_decathlon_test
 from polytrain.data.formats.volume_files import IGNORED, MOST_CLASSES, ListedVolume, RawVolume, RecordCase
 from polytrain.data.listing.context import SAME_CLASSES, recipe_context
-from polytrain.data.listing.fingerprints import Fingerprint
+from polytrain.data.listing.fingerprints import SampleDigests
 from polytrain.data.listing.folders import data_files, require_folder
 from polytrain.data.listing.selection import select
 from polytrain.data.samples import Sample
@@ -120,7 +120,7 @@ class Volumes:
             self._cache[index], self._room = sample, self._room - size
         return sample
 
-    def fingerprint(self, index: int) -> Fingerprint:
+    def fingerprint(self, index: int) -> SampleDigests:
         """Returns digests of the sample at `index`, by which a run knows it after its files were renamed."""
         return self.entries[index].fingerprint()
 

@@ -13,7 +13,7 @@ from polytrain.data.io import nifti, tfrecords
 from polytrain.data.io.documents import DataFile, read_class_names, read_json
 from polytrain.data.listing import splits
 from polytrain.data.listing.context import DataContext
-from polytrain.data.listing.fingerprints import Fingerprint, digest, file_digest, range_digest
+from polytrain.data.listing.fingerprints import SampleDigests, digest, file_digest, range_digest
 from polytrain.data.listing.folders import find_names
 from polytrain.data.listing.selection import Listed
 from polytrain.errors import PolytrainError, warn
@@ -48,8 +48,8 @@ class NiftiCase(NamedTuple):
         labels = remapped(nifti.read_volume(self.file).voxels.round(), remap)
         return int(labels.max(initial=0, where=(labels != IGNORED) | (IGNORED not in remap.values()))) + 1
 
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(digest(*map(file_digest, self.images)), file_digest(self.file))
+    def fingerprint(self) -> SampleDigests:
+        return SampleDigests(digest(*map(file_digest, self.images)), file_digest(self.file))
 
     def preview(self) -> bytes:
         return nifti.first_slice(self.images[0])
@@ -78,9 +78,9 @@ class RecordCase(NamedTuple):
     def count_classes(self, remap: Mapping[int, int]) -> int:
         return int(remapped(np.arange(max(self._arrays()[1].shape[-1], 2)), remap).max()) + 1
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> SampleDigests:
         found = tfrecords.record_range(self.file, self.start)
-        return Fingerprint(range_digest(self.file, *found) if found else None)
+        return SampleDigests(range_digest(self.file, *found) if found else None)
 
     def preview(self) -> bytes:
         return self._arrays()[0].tobytes()

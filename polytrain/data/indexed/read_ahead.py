@@ -7,7 +7,7 @@ from itertools import tee
 from typing import Generic
 
 from polytrain.data.indexed.draws import HeldDraw
-from polytrain.data.indexed.readers import Reader
+from polytrain.data.indexed.readers import RowReader
 from polytrain.data.loading import global_draws, holdings
 from polytrain.data.loading.frameworks import UnseededDraw
 from polytrain.data.loading.loader import Loader
@@ -21,7 +21,7 @@ _MOST_ALARMS = 3
 class ReadAhead(Generic[Job, Output]):
     """Runs `work`, a method of `reader`. Each call of `read` sees the data as it is then."""
 
-    def __init__(self, reader: Reader, work: Callable[[Job], Output], loader: Loader, name: str) -> None:
+    def __init__(self, reader: RowReader, work: Callable[[Job], Output], loader: Loader, name: str) -> None:
         self._reader, self._work, self._loader, self._name = reader, work, loader, name
         self._processes: WorkerProcesses[Job, Output] | None = None
         self._copied: list[Hashable] | None = None

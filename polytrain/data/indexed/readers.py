@@ -20,12 +20,12 @@ from polytrain.data.loading.source import Reading
 from polytrain.data.loading.text import TextUse, as_array, is_text
 from polytrain.errors import PolytrainError, listing
 from polytrain.utils import seeding, tree
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 
 _COMPARED_ROWS = 64
 
 
-class Reader:
+class RowReader:
     length: int
     draws: DataDraws
     targets: Tree = None
@@ -54,7 +54,7 @@ class Reader:
         return [[self.train_shard(rows) for rows in micro] for micro in step.rows], step.size, step.ends_epoch
 
 
-class ArrayReader(Reader):
+class ArrayReader(RowReader):
     """With `is_whole`, `inputs` are all of the batch, for a model that computes its own loss."""
 
     def __init__(self, inputs: Tree, targets: Tree, reading: Reading, is_whole: bool = False) -> None:
@@ -80,7 +80,7 @@ class ArrayReader(Reader):
 
         inputs = tree.map_leaves(take, self._inputs)
         if self._is_whole:
-            return Shard(Whole(inputs), inputs, rows.valid)
+            return Shard(WholeBatch(inputs), inputs, rows.valid)
         return Shard(inputs, tree.map_leaves(take, self.targets), rows.valid)
 
     def eval_shards(self, indices: np.ndarray) -> list[Shard]:
@@ -113,7 +113,7 @@ def _as_arrays(part: Tree, name: str, text: TextUse) -> Tree:
         ) from None
 
 
-class SampleReader(Reader):
+class SampleReader(RowReader):
     def __init__(self, data: Any, reading: Reading) -> None:
         self._data, self._reading, self._collate = data, reading, reading.collate
         self.draws = DataDraws(reading.step_generators)

@@ -10,7 +10,7 @@ import numpy as np
 
 from polytrain.data.indexed.plan import BatchPlan
 from polytrain.data.indexed.read_ahead import ReadAhead
-from polytrain.data.indexed.readers import ArrayReader, Reader
+from polytrain.data.indexed.readers import ArrayReader, RowReader
 from polytrain.data.loading import device_tensors, fingerprints, holdings
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.data.loading.collation import empty_error
@@ -27,7 +27,7 @@ class PlannedSource(BatchSource):
     loader: Loader
     batch_size: int
 
-    def __init__(self, reader: Reader, loader: Loader, reading: Reading) -> None:
+    def __init__(self, reader: RowReader, loader: Loader, reading: Reading) -> None:
         self.reader, self.loader, self.reading = reader, loader, reading
         if not reader.length:
             raise empty_error(reading.name)

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from polytrain.utils.caches import cache_folder
+from polytrain.storage.caches import cache_folder
 
 # A smaller data set is read again in no time, and leaves no file behind.
 _FEWEST_SAVED = 2000

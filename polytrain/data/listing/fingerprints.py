@@ -12,7 +12,7 @@ from polytrain.storage.paths import as_any_path
 _PIECES, _PIECE_BYTES = 4, 2**13
 
 
-class Fingerprint(NamedTuple):
+class SampleDigests(NamedTuple):
     content: str | None = None
     label: str | None = None
     group: str | None = None

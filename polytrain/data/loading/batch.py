@@ -31,8 +31,8 @@ class Shard(NamedTuple):
 
 def copy_of(shard: Shard) -> Shard:
     targets = tree.map_leaves(device_tensors.copied, shard.targets)
-    if isinstance(shard.inputs, tree.Whole):
-        return Shard(tree.Whole(targets), targets, shard.valid)
+    if isinstance(shard.inputs, tree.WholeBatch):
+        return Shard(tree.WholeBatch(targets), targets, shard.valid)
     return Shard(tree.map_leaves(device_tensors.copied, shard.inputs), targets, shard.valid)
 
 

@@ -12,7 +12,7 @@ from polytrain.data.loading.sample_weights import Weighted
 from polytrain.data.loading.text import TextUse, WithoutText, as_array, is_text
 from polytrain.errors import PolytrainError, printable
 from polytrain.utils import tree
-from polytrain.utils.tree import Items, Part, Tree, Whole
+from polytrain.utils.tree import Items, Part, Tree, WholeBatch
 
 
 class Parts(NamedTuple):
@@ -52,7 +52,7 @@ def as_pair(
         if type(item) in (tuple, list) and any(map(is_text, item)) and not parts.text.is_given:
             item = tuple(None if is_text(column) else column for column in item)
         batch = _converted(_with_items(item), float_type, parts.text)
-        return Whole(batch), batch
+        return WholeBatch(batch), batch
     length = len(item) if isinstance(item, (tuple, list)) else None
     if parts.are_selected or isinstance(item, Mapping):
         inputs = tree.part(item, parts.inputs, "inputs")

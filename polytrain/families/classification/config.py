@@ -11,7 +11,7 @@ CENTRE_SHARE = 0.875
 
 
 class _Data(config.ImageKeys):
-    size: config.Count = 160
+    size: config.AtLeastOne = 160
     """The side of the square image that the network sees, in pixels."""
     stretch: bool = False
     """Whether a whole image is stretched to the square, in place of having its centre cut out, which scored 0.02

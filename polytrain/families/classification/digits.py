@@ -25,7 +25,7 @@ _CLASSES = [str(digit) for digit in range(10)]
 
 
 class _Model(config.Section):
-    width: config.Count = 16
+    width: config.AtLeastOne = 16
     """The number of channels of the first convolution. The second has twice as many."""
     dropout: config.Fraction = 0.0
     """The probability with which dropout zeroes a value before the last layer."""

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from polytrain import metrics
-from polytrain.export.pipeline import Value
+from polytrain.export.pipeline import GraphValue
 from polytrain.families.classification.config import CENTRE_SHARE, ClassificationConfig
 from polytrain.families.common.end_to_end import ExportResults, ImagePipeline
 from polytrain.families.common.predicting import ClassPredictor, Mistake, sigmoid
 from polytrain.families.common.results import Prediction
 from polytrain.metrics.base import mean_of_seen
 from polytrain.metrics.confusion import class_scores
-from polytrain.metrics.ranking import Batches
+from polytrain.metrics.ranking import RankedBatches
 from polytrain.utils.tree import Tree
 
 
@@ -42,7 +42,7 @@ class ClassificationPredictor(ClassPredictor):
 class _ClassPipeline(ImagePipeline):
     config: ClassificationConfig
 
-    def prepared(self, image: Value) -> Value:
+    def prepared(self, image: GraphValue) -> GraphValue:
         (height, width), size = image.sides(), self.config.data.size
         if self.config.data.stretch:
             return self.framed(image, [height.like(size)] * 2, [size] * 2)
@@ -50,7 +50,7 @@ class _ClassPipeline(ImagePipeline):
         resized = [(side * factor).round().maximum(1) for side in (height, width)]
         return self.framed(image, resized, [size] * 2, [((side - size) / 2).apply("floor") for side in resized])
 
-    def after(self, outputs: Mapping[str, Value], image: Value) -> dict[str, Value]:
+    def after(self, outputs: Mapping[str, GraphValue], image: GraphValue) -> dict[str, GraphValue]:
         logits = outputs["output"].take(0)
         if self.config.data.multi_label:
             return {"probabilities": logits.apply("sigmoid")}
@@ -68,7 +68,7 @@ class TagScores(metrics.AveragePrecision):
         super().__init__(classes)
         self.threshold = threshold
 
-    def compute(self, state: Batches) -> dict[str, object]:
+    def compute(self, state: RankedBatches) -> dict[str, object]:
         empty = np.zeros((0, len(self.classes)))
         logits, flags = (np.concatenate([empty, *(batch[at] for batch in state)]) for at in range(2))
         found, flags = sigmoid(logits) > self.threshold, flags > 0

@@ -39,7 +39,7 @@ def ascending(pair: tuple[float, float]) -> tuple[float, float]:
 
 
 _Number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, _Number, Field(ge=1)]
+AtLeastOne = Annotated[int, _Number, Field(ge=1)]
 Natural = Annotated[int, _Number, Field(ge=0)]
 Amount = Annotated[float, _Number, Field(ge=0)]
 Positive = Annotated[float, _Number, Field(gt=0)]
@@ -83,7 +83,7 @@ class DataKeys(Section):
     """Whether to repeat one batch that stays on the device, which times the step alone. It needs
     `data.synthetic`.
     """
-    epoch_parts: Count = 1
+    epoch_parts: AtLeastOne = 1
     """The number of epochs that one pass over the training data is cut into."""
     damaged: Literal["stop", "skip"] = "stop"
     """What a file that cannot be decoded does: `stop` ends the run with its name, and `skip` leaves it out and
@@ -138,7 +138,7 @@ class BackboneKeys(Section):
     """The network that extracts features: `convnext_atto`, `convnext_tiny`, `resnet18`, `resnet34`, `resnet50`,
     `resnet101`, `resnext50_32x4d`, or any model of timm, such as `timm/convnext_atto.d2_in1k`.
     """
-    width: Annotated[Count, _RESNET] = 64
+    width: Annotated[AtLeastOne, _RESNET] = 64
     """The number of channels in a ResNet's stem. Each later stage is twice as wide as the one before.
     Pretrained weights need 64. Other backbones have their own.
     """
@@ -156,7 +156,7 @@ class BackboneKeys(Section):
     """Whether the backbone's batch norms keep their statistics and weights as they were loaded."""
     dropout: Fraction = 0.0
     """The probability with which dropout zeroes a value before the network's head."""
-    bands: Count | None = None
+    bands: AtLeastOne | None = None
     """The number of standardised bands that the network takes, or `null` for RGB. It follows from `data.pixels`."""
 
     def build(self, seed: int = 0, *, side: int | None = None, pooled: bool = False) -> backbones.Backbone:
@@ -240,7 +240,7 @@ class OptimizerKeys(Section):
     """
     freeze: list[str] = Field(default_factory=list)
     """Shell patterns for the names of parameters that are not trained, such as `backbone.*`."""
-    base_batch_size: Count | None = None
+    base_batch_size: AtLeastOne | None = None
     """The batch size that `lr` was tuned for. When it is given, the learning rate is multiplied by `batch_size
     / base_batch_size`.
     """
@@ -270,9 +270,9 @@ class EvaluationKeys(Section):
     """The interval between evaluations, in steps or epochs. With `null`, only the end is evaluated."""
     at_start: bool = False
     """Whether to evaluate before the first step too."""
-    batch_size: Count | None = None
+    batch_size: AtLeastOne | None = None
     """The batch size in evaluation. With `null`, it is `batch_size`."""
-    max_batches: Count | None = None
+    max_batches: AtLeastOne | None = None
     """The most batches in one evaluation, whose samples are spread evenly over the validation data. With
     `null`, all samples are scored.
     """
@@ -291,14 +291,14 @@ class EvaluationKeys(Section):
 
 
 class PictureKeys(Section):
-    every: Count = 1
+    every: AtLeastOne = 1
     """The number of evaluations from one sheet of predictions to the next. The last one is always drawn."""
     count: Natural = 4
     """The number of validation samples on a sheet of predictions. With 0, none is drawn."""
 
 
 class CheckpointKeys(Section):
-    keep: Count | None = 2
+    keep: AtLeastOne | None = 2
     """How many of the latest checkpoints are kept. With `null`, all are."""
     best: str | None = None
     """The metric that picks the best checkpoint, such as `val/loss`. With `null`, it is the recipe's headline
@@ -306,14 +306,14 @@ class CheckpointKeys(Section):
     """
     keep_best: Natural = 1
     """How many of the best checkpoints are kept, besides the latest ones."""
-    keep_every: Count | None = None
+    keep_every: AtLeastOne | None = None
     """With a number N, every Nth of the checkpoints that `checkpoint_every` schedules by steps or epochs is
     kept for good.
     """
 
 
 class StopKeys(Section):
-    patience: Count | None = None
+    patience: AtLeastOne | None = None
     """The run stops after this many evaluations in a row in which the headline metric has not improved."""
     target: float | None = None
     """The run stops once the headline metric reaches this value."""
@@ -337,7 +337,7 @@ class ShardingKeys(Section):
     """With `strategy=fsdp`, the modules whose weights are gathered one at a time, by class name or by a path such as
     `backbone.layer1.*`. With `null`, they are the items of the network's lists of modules.
     """
-    shard_over: Count | Literal["all", "host"] = "all"
+    shard_over: AtLeastOne | Literal["all", "host"] = "all"
     """The processes that share one copy of the weights: `all`, those of one `host`, or a number of them."""
     activation_checkpointing: bool = False
     """Whether each block keeps only its inputs, and runs again in the backward pass, to save memory."""
@@ -352,13 +352,13 @@ class Config(Section):
     """How much work a run is planned for: `quick`, `default` (about ten minutes on a laptop) or `thorough` (for a GPU).
     The plan fits the keys that you leave out to the data. With `null`, as in the full-size recipes, nothing is fitted.
     """
-    epochs: Count = 10
+    epochs: AtLeastOne = 10
     """The number of epochs to train, which is also the length of the learning-rate schedule."""
     steps: Natural | None = None
     """The step at which to stop, in place of `epochs`. Stopping early does not shorten the schedule, and
     stopping later lengthens it.
     """
-    batch_size: Count = 32
+    batch_size: AtLeastOne = 32
     """The number of samples in one update, over all replicas and micro-batches."""
     lr: Amount = 1e-3
     """The learning rate, before the warm-up and the schedule scale it."""
@@ -368,7 +368,7 @@ class Config(Section):
     """The floating-point type: `fp32`, `fp16`, `bf16` or `fp64`. `auto` is `bf16` where that is faster, and else `fp32`.
     A form such as `fp16:apex-O1` hands the update to apex.
     """
-    accumulate: Count | Literal["auto"] = 1
+    accumulate: AtLeastOne | Literal["auto"] = 1
     """The number of micro-batches that each batch is split into, to save memory. `auto` splits it only once memory
     runs out.
     """
@@ -391,7 +391,7 @@ class Config(Section):
     """The device to train on: `auto`, `cpu`, `cuda`, `cuda:N`, `npu`, `npu:N` or `mps`. `auto` is a CUDA GPU if
     there is one, and else the CPU.
     """
-    threads: Count | None = None
+    threads: AtLeastOne | None = None
     """The number of CPU threads that one kernel may use. With `null`, the framework chooses."""
     strategy: str = "auto"
     """How replicas share the work: `single`, `ddp`, `fsdp` or `horovod` on torch, and `single`, `mirrored`,

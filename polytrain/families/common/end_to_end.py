@@ -6,7 +6,7 @@ import numpy as np
 
 from polytrain.data.io.bands import NO_DATA, Bands
 from polytrain.data.transforms.images import GREY
-from polytrain.export.pipeline import Value
+from polytrain.export.pipeline import GraphValue
 from polytrain.families.common.config import Config
 from polytrain.families.common.results import Prediction
 
@@ -25,7 +25,7 @@ class ImagePipeline:
         self.trials: list[tuple[np.ndarray, Prediction]] = []
         """Images as the export takes them, with what the run finds in them."""
 
-    def before(self, image: Value) -> Value:
+    def before(self, image: GraphValue) -> GraphValue:
         if self._bands is None:
             prepared = self.prepared(image.astype("float32")).round().astype("uint8")
         else:
@@ -33,10 +33,10 @@ class ImagePipeline:
             prepared = self.prepared(((image - self._bands.mean) / self._bands.std).apply("where", is_known, 0))
         return prepared.apply("batch")
 
-    def prepared(self, image: Value) -> Value:
+    def prepared(self, image: GraphValue) -> GraphValue:
         raise NotImplementedError
 
-    def after(self, outputs: Mapping[str, Value], image: Value) -> dict[str, Value]:
+    def after(self, outputs: Mapping[str, GraphValue], image: GraphValue) -> dict[str, GraphValue]:
         raise NotImplementedError
 
     def differ(self, found: ExportResults, expected: Prediction) -> str | None:
@@ -52,11 +52,11 @@ class ImagePipeline:
 
     def framed(
         self,
-        image: Value,
-        resized: Sequence[Value],
+        image: GraphValue,
+        resized: Sequence[GraphValue],
         frame: Sequence[int],
-        corner: Sequence[Value | int] = (0, 0),
-    ) -> Value:
+        corner: Sequence[GraphValue | int] = (0, 0),
+    ) -> GraphValue:
         """A window of the resized image, as OpenCV resizes it. What lies outside the image is filled."""
         sides = image.sides()
         shrinks = [(new * 2).below(old) for new, old in zip(resized, sides, strict=True)]
@@ -72,11 +72,11 @@ class ImagePipeline:
             matrices.append((linear + (area - linear) * by_area) * is_inside)
         return mixed(image - self._fill, *matrices) + self._fill
 
-    def padded(self, image: Value, multiple: int) -> Value:
+    def padded(self, image: GraphValue, multiple: int) -> GraphValue:
         spare = [(side / multiple).apply("ceil") * multiple - side for side in image.sides()]
         return (image - self._fill).apply("pad", *(cells.astype("int64") for cells in spare)) + self._fill
 
 
-def mixed(image: Value, rows: Value, columns: Value) -> Value:
+def mixed(image: GraphValue, rows: GraphValue, columns: GraphValue) -> GraphValue:
     """Each new row and column is a weighted sum of the old ones."""
     return (rows @ image.transpose(2, 0, 1) @ columns.transpose(1, 0)).transpose(1, 2, 0)

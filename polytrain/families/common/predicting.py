@@ -20,7 +20,7 @@ from polytrain.families.common import drawing, results
 from polytrain.families.common.config import Config
 from polytrain.families.common.data import RecipeData, unaugmented
 from polytrain.families.common.end_to_end import ImagePipeline
-from polytrain.families.common.results import Prediction as Prediction  # MOVED
+from polytrain.families.common.results import Prediction
 from polytrain.utils import tree
 from polytrain.utils.csv_rows import csv_text
 from polytrain.utils.tree import Tree

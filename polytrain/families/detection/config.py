@@ -11,7 +11,7 @@ from polytrain.families.common.settings import Implies
 from polytrain.families.detection.anchors import make_anchors
 
 _RETINANET = Implies("model.detector", "retinanet")
-_Side = Annotated[config.Count, Field(ge=4)]
+_Side = Annotated[config.AtLeastOne, Field(ge=4)]
 
 
 class _Data(config.ImageKeys):
@@ -21,13 +21,13 @@ class _Data(config.ImageKeys):
     """The COCO category id of each class, which results files use. With `null`, the ids are taken from the
     data, or count from 1.
     """
-    size: tuple[config.Count, config.Count] = (240, 320)
+    size: tuple[config.AtLeastOne, config.AtLeastOne] = (240, 320)
     """The height and width of the network's input. Images are resized to fit it, and padded."""
     remap: dict[str, str | None] | None = None
     """Classes to rename as boxes are read, such as `{truck: car, bird: null}`, where `null` drops a class."""
     stretch: bool = False
     """Whether images are stretched to `data.size`, in place of keeping their proportions."""
-    max_boxes: config.Count | None = None
+    max_boxes: config.AtLeastOne | None = None
     """The number of boxes that each image's targets are padded to. A training image with more is an error. With
     `null`, it fits the data.
     """
@@ -41,7 +41,7 @@ class _Data(config.ImageKeys):
 class _Model(config.BackboneKeys):
     detector: Literal["anchor-free", "retinanet"] = "anchor-free"
     """The network and its loss: `anchor-free` or `retinanet`."""
-    strides: list[config.Count] = Field(default_factory=lambda: [8, 16, 32], min_length=1)
+    strides: list[config.AtLeastOne] = Field(default_factory=lambda: [8, 16, 32], min_length=1)
     """The stride of each level of the anchor-free detector's feature pyramid. Each is twice the one before."""
     output_stride: Literal[32] = 32
     """The largest factor by which the backbone shrinks an image. The feature pyramid needs `32`."""
@@ -51,7 +51,7 @@ class _Model(config.BackboneKeys):
     """
     anchor_ratios: Annotated[list[config.Positive], _RETINANET] = Field(default=[0.5, 1.0, 2.0], min_length=1)
     """RetinaNet's anchors' ratios of height to width."""
-    pyramid_width: config.Count = 48
+    pyramid_width: config.AtLeastOne = 48
     """The number of channels in the feature pyramid and in both heads."""
     head_depth: config.Natural = 2
     """The number of hidden convolutions in each head."""
@@ -62,7 +62,7 @@ class _Model(config.BackboneKeys):
 class _Augment(config.AugmentKeys):
     scale: config.Range = (0.85, 1.15)
     """The smallest and the largest factor by which an image is resized, after it was fitted to `data.size`."""
-    crop: Annotated[config.Count, Field(ge=32)] | None = None
+    crop: Annotated[config.AtLeastOne, Field(ge=32)] | None = None
     """The side of the square window that the anchor-free detector is trained on. With `null`, the window is `data.size`."""
     mosaic: config.Chance = 0.0
     """The probability that the anchor-free detector's window is put together from parts of four images."""
@@ -98,7 +98,7 @@ class _Evaluation(config.EvaluationKeys):
     """
     results: str | None = None
     """A file to write the validation detections to, in COCO's results format."""
-    candidates: config.Count = 1000
+    candidates: config.AtLeastOne = 1000
     """The number of best detections that are kept before non-maximum suppression, by RetinaNet at each level. Unless you
     set it, it is raised with `eval.max_detections`.
     """
@@ -106,12 +106,12 @@ class _Evaluation(config.EvaluationKeys):
     """The score that a detection must exceed to be kept."""
     nms_iou: config.Chance = 0.6
     """Non-maximum suppression drops a box whose IoU with a better box of its class is above this."""
-    max_detections: config.Count = 100
+    max_detections: config.AtLeastOne = 100
     """The most detections that are kept for one image. Unless you set it, it is raised for data with more objects."""
 
 
 class _Predict(config.Section):
-    tile: Annotated[config.Count, Field(ge=32)] | None = None
+    tile: Annotated[config.AtLeastOne, Field(ge=32)] | None = None
     """The side of the overlapping tiles in which `predict` searches a large image, in its own pixels. Set it to about
     the size of the training images. With `null`, each image is shrunk to fit `data.size`.
     """

@@ -7,7 +7,7 @@ import numpy as np
 
 from polytrain.data.formats.annotations import Detections, from_corners
 from polytrain.data.formats.coco import write_results
-from polytrain.export.pipeline import Value, stack
+from polytrain.export.pipeline import GraphValue, stack
 from polytrain.families.common import drawing, results
 from polytrain.families.common.end_to_end import ExportResults, ImagePipeline
 from polytrain.families.common.predicting import Mistake, Predict, Predictions, Predictor
@@ -107,17 +107,17 @@ class BoxPredictor(Predictor):
 class _BoxPipeline(ImagePipeline):
     config: DetectionConfig
 
-    def _filled(self, image: Value) -> list[Value]:
+    def _filled(self, image: GraphValue) -> list[GraphValue]:
         """As `FitInside.filled`."""
         sides = image.sides()
         ratios = [side.like(most) / side for side, most in zip(sides, self.config.data.size, strict=True)]
         ratios = ratios if self.config.data.stretch else [ratios[0].minimum(ratios[1])] * 2
         return [(side * ratio).round().maximum(1) for side, ratio in zip(sides, ratios, strict=True)]
 
-    def prepared(self, image: Value) -> Value:
+    def prepared(self, image: GraphValue) -> GraphValue:
         return self.framed(image, self._filled(image), self.config.data.size)
 
-    def after(self, outputs: Mapping[str, Value], image: Value) -> dict[str, Value]:
+    def after(self, outputs: Mapping[str, GraphValue], image: GraphValue) -> dict[str, GraphValue]:
         """As `BoxSelection`."""
         filled, sides = (
             stack(pair[::-1] * 2).astype("float32") for pair in (self._filled(image), image.sides())

@@ -32,7 +32,7 @@ class _Data(config.ImageKeys):
     """Labels to change as masks are read, such as `{100: 1, 200: 2}`."""
     val_share: config.Fraction = 0.2
     """The share of the images that is held out for validation when the files make no split."""
-    pad_to_multiple: config.Count = 16
+    pad_to_multiple: config.AtLeastOne = 16
     """Evaluation pads each side of an image to a multiple of this, so that there are few distinct sizes. The
     padding is not scored.
     """
@@ -41,9 +41,9 @@ class _Data(config.ImageKeys):
 class _Model(config.BackboneKeys):
     decoder: Literal["pyramid", "aspp"] = "pyramid"
     """What follows the backbone: a feature `pyramid`, or DeepLabV3's `aspp`."""
-    aspp_width: Annotated[config.Count, _DEEPLAB] = 64
+    aspp_width: Annotated[config.AtLeastOne, _DEEPLAB] = 64
     """The number of channels in each branch of the atrous spatial pyramid pooling (ASPP)."""
-    rates: Annotated[list[config.Count], _DEEPLAB] = Field(default_factory=lambda: [2, 4, 6])
+    rates: Annotated[list[config.AtLeastOne], _DEEPLAB] = Field(default_factory=lambda: [2, 4, 6])
     """The dilation rates of the ASPP, which has a 3x3 branch for each."""
     pool_norm: Annotated[bool, _DEEPLAB] = False
     """Whether the ASPP's pooled branch has batch norm. It sees one value for each sample, so small batches do
@@ -53,7 +53,7 @@ class _Model(config.BackboneKeys):
     """The number of channels that the decoder takes from the backbone's first stage, as in DeepLabV3+. With 0,
     the network is plain DeepLabV3.
     """
-    head_width: config.Count = 48
+    head_width: config.AtLeastOne = 48
     """The number of channels in the last convolution before the classifier."""
     input_scale: config.Positive = 1.0
     """The factor by which the network resizes its input, which makes large images cheaper. Its output has the
@@ -62,7 +62,7 @@ class _Model(config.BackboneKeys):
 
 
 class _Augment(config.AugmentKeys):
-    crop: config.Count = 160
+    crop: config.AtLeastOne = 160
     """The side of the square crop that is trained on, in pixels. With the `pyramid` decoder, these are the pixels after
     `model.input_scale`.
     """
@@ -75,7 +75,7 @@ class _Augment(config.AugmentKeys):
 
 
 class _Evaluation(config.EvaluationKeys):
-    tile: Annotated[config.Count, Field(ge=64)] | None = 2048
+    tile: Annotated[config.AtLeastOne, Field(ge=64)] | None = 2048
     """An image with more pixels than a square of this side is scored and predicted in tiles, which bounds the memory.
     With `null`, each is taken whole.
     """

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from polytrain.export.pipeline import Value
+from polytrain.export.pipeline import GraphValue
 from polytrain.families.common import drawing
 from polytrain.families.common.end_to_end import ImagePipeline
 from polytrain.families.common.predicting import MaskPredictor, Predict
@@ -42,9 +42,9 @@ class _MaskPipeline(ImagePipeline):
     config: SegmentationConfig
     has_free_sides = True
 
-    def prepared(self, image: Value) -> Value:
+    def prepared(self, image: GraphValue) -> GraphValue:
         return self.padded(image, self.config.data.pad_to_multiple)
 
-    def after(self, outputs: Mapping[str, Value], image: Value) -> dict[str, Value]:
+    def after(self, outputs: Mapping[str, GraphValue], image: GraphValue) -> dict[str, GraphValue]:
         mask = outputs["output"].take(0).apply("argmax", dtype="int64")
         return {"mask": mask.apply("crop", *(side.astype("int64") for side in image.sides())).astype("int32")}

@@ -6,15 +6,15 @@ from polytrain.families.common import config
 
 
 class _Data(config.DataKeys):
-    frames: config.Count = 8
+    frames: config.AtLeastOne = 8
     """The number of frames in a clip."""
-    interval: config.Count = 4
+    interval: config.AtLeastOne = 4
     """The distance between a clip's frames: 1 takes every frame of the video, and 4 every fourth."""
-    size: config.Count = 32
+    size: config.AtLeastOne = 32
     """The side of the square frames that the network sees, in pixels."""
-    side: config.Count = 40
+    side: config.AtLeastOne = 40
     """The length of the shorter side at which videos are decoded, in pixels."""
-    fold: config.Count = 1
+    fold: config.AtLeastOne = 1
     """Which of UCF101's pairs of training and test lists is used."""
     val_share: config.Chance = 0.2
     """The share of the videos that is held out for validation when the files make no split."""
@@ -25,9 +25,9 @@ class _Data(config.DataKeys):
 
 
 class _Model(config.Section):
-    width: config.Count = 16
+    width: config.AtLeastOne = 16
     """The number of channels in the first stage. The later ones have 2, 4, 8 and 8 times as many."""
-    depths: list[config.Count] = Field(default_factory=lambda: [1, 1, 1, 1])
+    depths: list[config.AtLeastOne] = Field(default_factory=lambda: [1, 1, 1, 1])
     """The number of convolutions in each stage. There may be up to five stages."""
     batch_norm: bool = True
     """Whether each convolution is followed by batch norm."""
@@ -51,7 +51,7 @@ class _Augment(config.AugmentKeys):
 
 
 class _Evaluation(config.EvaluationKeys):
-    clips: config.Count = 5
+    clips: config.AtLeastOne = 5
     """The number of clips that are scored for each video, spread evenly over its length."""
 
 

@@ -8,12 +8,12 @@ from polytrain.data.transforms.volumes import Preparation
 from polytrain.families.common import config
 from polytrain.families.volume.network import Norm
 
-_Sides = tuple[config.Count, config.Count, config.Count]
+_Sides = tuple[config.AtLeastOne, config.AtLeastOne, config.AtLeastOne]
 _Axis = Annotated[config.Natural, Field(le=2)]
 
 
 class _Data(config.DataKeys):
-    channels: config.Count | None = None
+    channels: config.AtLeastOne | None = None
     """The number of modalities in each volume. With `null`, it is taken from the data."""
     modalities: list[str] | None = None
     """The endings of the files that one case's modalities are in, in order, such as `[flair, t1]`. They are taken from the
@@ -45,9 +45,9 @@ class _Data(config.DataKeys):
 
 
 class _Model(config.Section):
-    width: config.Count = 8
+    width: config.AtLeastOne = 8
     """The number of channels at the first level. Each further level has twice as many."""
-    depths: list[config.Count] = Field(default_factory=lambda: [1, 2, 2], min_length=1)
+    depths: list[config.AtLeastOne] = Field(default_factory=lambda: [1, 2, 2], min_length=1)
     """The number of convolutions at each level, in the encoder and again in the decoder."""
     kernel: Literal[1, 3, 5, 7] = 3
     """The side of the convolutions' kernels: `1`, `3`, `5` or `7`."""

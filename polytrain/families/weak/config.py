@@ -8,7 +8,7 @@ from polytrain.families.common import config
 
 
 class _Data(config.ImageKeys):
-    size: config.Count = 128
+    size: config.AtLeastOne = 128
     """The side of the square image that the network sees, in pixels."""
     from_masks: bool = False
     """Whether to take each image's classes from its mask, even where `ImageSets/Main/` lists them."""
@@ -25,11 +25,11 @@ class _Data(config.ImageKeys):
 
 
 class _Model(config.BackboneKeys):
-    decoder_width: config.Count = 32
+    decoder_width: config.AtLeastOne = 32
     """The number of channels in the decoder."""
-    skip_width: config.Count = 16
+    skip_width: config.AtLeastOne = 16
     """The number of channels that the decoder takes from the backbone's first stage."""
-    rates: list[config.Count] = Field(default_factory=lambda: [2])
+    rates: list[config.AtLeastOne] = Field(default_factory=lambda: [2])
     """The dilation rates of the atrous spatial pyramid pooling, which has a 3x3 branch for each."""
     gate: config.Fraction = 0.3
     """The probability with which the stochastic gate swaps a deep feature for a shallow one in training."""
@@ -45,7 +45,7 @@ class _Masks(config.Section):
     start: config.Length = "1ep"
     """The step or epoch from which refined masks teach the network too. Until then it only learns to classify.
     """
-    dilations: list[config.Count] = Field(default_factory=lambda: [1, 2, 4, 8], min_length=1)
+    dilations: list[config.AtLeastOne] = Field(default_factory=lambda: [1, 2, 4, 8], min_length=1)
     """The distances, in pixels of the mask, at which the refinement looks at a pixel's eight neighbours."""
     iterations: config.Natural = 10
     """How many times the refinement replaces a pixel's scores by a weighted mean of its neighbours'."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from polytrain import nn, ops
 from polytrain.families.backbones import Backbone, ImageNetInput, conv, conv_block
 from polytrain.families.segmentation.network import ASPP
-from polytrain.families.weak.refinement import Confidence, Refinement
+from polytrain.families.weak.refinement import Refinement, Thresholds
 from polytrain.ops import Tensor
 
 CLASSIFY, MASKS = "classify", "masks"
@@ -70,7 +70,7 @@ class SingleStage(nn.Module):
         focal_power: float = 3.0,
         focal_offset: float = 0.01,
         refinement: Refinement | None = None,
-        confidence: Confidence | None = None,
+        confidence: Thresholds | None = None,
     ) -> None:
         self.input, self.backbone, shallow = ImageNetInput(backbone), backbone, backbone.channels[0]
         self.aspp = ASPP(backbone.channels[-1], decoder_width, rates, pool_norm=False)
@@ -83,7 +83,7 @@ class SingleStage(nn.Module):
             nn.Conv2d(decoder_width, classes - 1, 1),
         )
         self.focal_power, self.focal_offset = focal_power, focal_offset
-        self.refinement, self.confidence = refinement or Refinement(), confidence or Confidence()
+        self.refinement, self.confidence = refinement or Refinement(), confidence or Thresholds()
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         x = self.input(images)

@@ -6,7 +6,7 @@ import numpy as np
 
 from polytrain.data import Sample
 from polytrain.data.transforms.images import resize
-from polytrain.export.pipeline import Value
+from polytrain.export.pipeline import GraphValue
 from polytrain.families.common import drawing
 from polytrain.families.common.end_to_end import ImagePipeline, mixed
 from polytrain.families.common.predicting import MaskPredictor, Mistake, Predict, mask_mistake, sigmoid
@@ -63,11 +63,11 @@ class WeakPredictor(MaskPredictor):
 class _WeakPipeline(ImagePipeline):
     config: WeakConfig
 
-    def prepared(self, image: Value) -> Value:
+    def prepared(self, image: GraphValue) -> GraphValue:
         size = self.config.data.size
         return self.framed(image, [image.sides()[0].like(size)] * 2, [size] * 2)
 
-    def after(self, outputs: Mapping[str, Value], image: Value) -> dict[str, Value]:
+    def after(self, outputs: Mapping[str, GraphValue], image: GraphValue) -> dict[str, GraphValue]:
         """As `MaskMaker`."""
         maps, chances = outputs["refined"].take(0), outputs["scores"].take(0).apply("sigmoid")
         large = mixed(maps, *map(_as_pillow_resizes, maps.sides(), image.sides()))
@@ -77,7 +77,7 @@ class _WeakPipeline(ImagePipeline):
         return {"mask": merits.apply("argmax", dtype="int64").astype("int32")}
 
 
-def _as_pillow_resizes(old: Value, new: Value) -> Value:
+def _as_pillow_resizes(old: GraphValue, new: GraphValue) -> GraphValue:
     """Its triangle widens as it shrinks."""
     scale = (old / new).astype("float32")
     cells, rows = old.arange().astype("float32") + 0.5, new.arange().astype("float32").reshape(-1, 1) + 0.5

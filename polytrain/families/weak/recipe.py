@@ -17,7 +17,7 @@ from polytrain.families.weak.loss import WeakLoss
 from polytrain.families.weak.network import CLASSIFY, MASKS, SingleStage
 from polytrain.families.weak.planning import WeakPlanner
 from polytrain.families.weak.predicting import WeakPredictor
-from polytrain.families.weak.refinement import Confidence, Refinement
+from polytrain.families.weak.refinement import Refinement, Thresholds
 from polytrain.families.weak.scoring import MaskScores, TagPrecision
 from polytrain.metrics.base import Metric
 from polytrain.utils.durations import Duration
@@ -105,7 +105,7 @@ class WeakSegmentation(Recipe):
             len(self.classes),
             **model.model_dump(include=keys),
             refinement=Refinement(tuple(masks.dilations), masks.iterations),
-            confidence=Confidence(masks.foreground, masks.background, masks.floor),
+            confidence=Thresholds(masks.foreground, masks.background, masks.floor),
         )
 
     def loss(self) -> WeakLoss:

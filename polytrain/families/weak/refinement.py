@@ -59,7 +59,7 @@ def _neighbours(height: int, width: int, dilations: Sequence[int]) -> np.ndarray
 
 
 @dataclass(frozen=True)
-class Confidence:
+class Thresholds:
     """A pixel is sure of a class where its score is over a share of that class's highest, and over `floor`."""
 
     foreground: float = 0.6

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from polytrain.checkpoint.store import files_needed
+from polytrain.checkpoint.folders import files_needed
 from polytrain.storage import filesystems
 from polytrain.storage.paths import AnyPath
 

@@ -11,8 +11,8 @@ import numpy as np
 from polytrain.errors import printable, without_credentials
 from polytrain.integrations.trackers.relay import ServiceTracker
 from polytrain.metrics.figures import Matrix
-from polytrain.runs.record import plain
 from polytrain.state import RunState
+from polytrain.storage.values import plain
 
 if TYPE_CHECKING:
     from clearml import Task

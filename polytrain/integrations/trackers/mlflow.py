@@ -12,8 +12,9 @@ import numpy as np
 
 from polytrain.errors import printable, warn
 from polytrain.integrations.trackers.relay import ServiceTracker
-from polytrain.runs.record import config_text, plain
+from polytrain.runs.record import config_text
 from polytrain.state import RunState, Status
+from polytrain.storage.values import plain
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment, Run

@@ -10,8 +10,8 @@ import numpy as np
 
 from polytrain.errors import printable
 from polytrain.integrations.trackers.relay import ServiceTracker
-from polytrain.runs.record import plain
 from polytrain.state import RunState, Status
+from polytrain.storage.values import plain
 
 _RECEIPT = "wandb.json"
 # W&B shows 255 as "killed".

@@ -79,7 +79,7 @@ class Guard:
         self._attempts = 0
         return self.graph.replay(inputs)
 
-    def doubt(self) -> None:
+    def trace_again(self) -> None:
         """Trace the next call, whatever seems to have changed."""
         self._verified, self._pause = None, 0
 

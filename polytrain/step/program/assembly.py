@@ -18,7 +18,7 @@ from polytrain.step.options import Device, Precision
 from polytrain.step.program.program import Program
 from polytrain.step.splitting import AUTO, AutoAccumulate
 from polytrain.step.strategies.choosing import choose_precision, choose_strategy
-from polytrain.step.strategy import Strategy
+from polytrain.step.strategies.protocol import Strategy
 
 
 def assemble(

@@ -8,7 +8,7 @@ from polytrain.errors import PolytrainError, listing, require_choice
 from polytrain.native.models import NativeModel, interface_of
 from polytrain.nn.module import Module
 from polytrain.step.options import Device, Precision
-from polytrain.step.strategy import Strategy
+from polytrain.step.strategies.protocol import Strategy
 
 _REQUIRED = [name for name in vars(Strategy) if not name.startswith("_")]
 # In a smaller model, the casts cost more than the products gain.

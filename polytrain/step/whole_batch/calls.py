@@ -18,18 +18,18 @@ from polytrain.native.calling import call_style
 from polytrain.step.program import Program
 from polytrain.step.whole_batch import pieces
 from polytrain.step.whole_batch.intercepting import handled_by
-from polytrain.step.whole_batch.pieces import Joiner, Pieces, Sizes
+from polytrain.step.whole_batch.pieces import Joiner, PieceLengths, Pieces
 from polytrain.step.whole_batch.plan import Split
-from polytrain.step.whole_batch.replica import Layer, Replay, Replica
+from polytrain.step.whole_batch.replica import AnyLayer, Replay, Replica
 from polytrain.step.whole_batch.rows import MOST_ROWS, Dependence
 from polytrain.step.whole_batch.trials import CallTrial
 from polytrain.utils import seeding, tree
-from polytrain.utils.tree import Tree, Whole
+from polytrain.utils.tree import Tree, WholeBatch
 
 Verdicts = dict[str, bool]
 """For each module and form of its arguments, whether the call is split."""
 
-Cuts = list[Sizes | None]
+Cuts = list[PieceLengths | None]
 """For each leaf of a call's arguments, where it is cut, if it is."""
 
 _CONSTANT_TYPES = ("dtype", "DType", "device")
@@ -37,7 +37,7 @@ _CONSTANT_TYPES = ("dtype", "DType", "device")
 
 class _Call(NamedTuple):
     path: str
-    module: Layer
+    module: AnyLayer
     method: Callable[..., Tree]
     arguments: tuple[Tree, dict[str, Tree]]
 
@@ -82,14 +82,14 @@ class SplitCalls:
         rows = sum(map(sum, joiner.rows))
         # A gradient that the loss takes must be whole on the chief, so each replica then makes all the calls.
         goes_alone = plan.differentiates and joiner.replicas > 1
-        is_computed, is_step = type(shards[0].inputs) is Whole, self._program.step is not None
+        is_computed, is_step = type(shards[0].inputs) is WholeBatch, self._program.step is not None
         if self._split.is_whole:
             inputs, targets = shards[0][:2]
         else:
             targets = joiner.join([shard.targets for shard in shards])
             is_lazy = self._replica.takes_pieces and not (is_step or goes_alone)
             join = joiner.lazily if is_lazy else joiner.join
-            inputs = Whole(targets) if is_computed else join([shard.inputs for shard in shards])
+            inputs = WholeBatch(targets) if is_computed else join([shard.inputs for shard in shards])
         if goes_alone:
             self._joiner = joiner.alone_with((inputs, targets))
         valid = joiner.index == 0 and rows > 0
@@ -100,7 +100,7 @@ class SplitCalls:
         self._updated.append(part)
 
     def _handle(
-        self, path: str, module: Layer, method: Callable[..., Tree], args: Tree, kwargs: dict[str, Tree]
+        self, path: str, module: AnyLayer, method: Callable[..., Tree], args: Tree, kwargs: dict[str, Tree]
     ) -> Tree:
         joiner = self._joiner
         call = _Call(path, module, method, (args, {**call_style(module).defaults, **kwargs}))
@@ -189,7 +189,7 @@ class SplitCalls:
             generators.seed_all(sources, seed)
             yield
 
-    def _replay(self, path: str, module: Layer) -> Replay:
+    def _replay(self, path: str, module: AnyLayer) -> Replay:
         state, sources = self._replica.replay(module), self._replica.random_sources()
         start, updates = generators.states(sources), len(self._updated)
 

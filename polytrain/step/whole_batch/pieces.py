@@ -12,7 +12,7 @@ from polytrain.step.whole_batch.replica import Form, Replica
 from polytrain.utils import tree
 from polytrain.utils.tree import Items, Tree
 
-Sizes = tuple[tuple[int, ...], ...]
+PieceLengths = tuple[tuple[int, ...], ...]
 """Lengths by micro-batch and then by replica, which is the order of the rows."""
 
 BY_PARTS = (
@@ -79,25 +79,25 @@ class Joiner:
     """
 
     def __init__(
-        self, replica: Replica, rows: Sizes, is_alone: bool = False, samples: Sizes | None = None
+        self, replica: Replica, rows: PieceLengths, is_alone: bool = False, samples: PieceLengths | None = None
     ) -> None:
         self._replica = replica
         is_kept_apart = is_alone and len(rows[0]) > 1
 
-        def share(sizes: Sizes) -> Sizes:
+        def share(sizes: PieceLengths) -> PieceLengths:
             return tuple((micro_batch[replica.index],) for micro_batch in sizes) if is_kept_apart else sizes
 
         self.rows, self._samples = share(rows), samples and share(samples)
         self.replicas = len(self.rows[0])
         self.index = replica.index if self.replicas > 1 else 0
         # The tensors are held, so that no id is used again.
-        self._joined: dict[int, tuple[Tensor, Sizes, bool]] = {}
-        self._by_length: dict[int, Sizes] = {}
+        self._joined: dict[int, tuple[Tensor, PieceLengths, bool]] = {}
+        self._by_length: dict[int, PieceLengths] = {}
 
     def alone_with(self, batch: Tree) -> "Joiner":
         """For a replica that runs the micro-batches of all, once their `batch` is joined."""
 
-        def flat(sizes: Sizes) -> Sizes:
+        def flat(sizes: PieceLengths) -> PieceLengths:
             return tuple((size,) for size in compress(chain(*sizes), chain(*self.rows)))
 
         for leaf in tree.leaves(batch):
@@ -108,7 +108,7 @@ class Joiner:
             alone._note(whole, flat(lengths), is_batch)
         return alone
 
-    def _note(self, whole: Tensor, lengths: Sizes, is_batch: bool) -> None:
+    def _note(self, whole: Tensor, lengths: PieceLengths, is_batch: bool) -> None:
         self._joined[id(whole)] = whole, lengths, is_batch
         self._by_length.setdefault(sum(map(sum, lengths)), lengths)
 
@@ -116,13 +116,13 @@ class Joiner:
         """Whether some of them line up with the parts of the batch that were joined."""
         return self._samples is None or self._samples in map(self.sizes_of, tree.leaves(outputs))
 
-    def are_valid(self, sizes: Sizes) -> list[bool]:
+    def are_valid(self, sizes: PieceLengths) -> list[bool]:
         return [bool(micro_batch[self.index]) for micro_batch in sizes]
 
     def is_of_batch(self, leaf: Tree) -> bool:
         return type(leaf) is Pieces or self._joined.get(id(leaf), (None, None, False))[2]
 
-    def sizes_of(self, leaf: Tree) -> Sizes | None:
+    def sizes_of(self, leaf: Tree) -> PieceLengths | None:
         """Where the pieces of the batch or of a call's outputs meet, for anything of their length."""
         if type(leaf) is Pieces:
             return self.rows
@@ -130,7 +130,7 @@ class Joiner:
             return self._joined[id(leaf)][1]
         return self._by_length.get(form[0]) if (form := form_of(leaf)) else None
 
-    def even_sizes(self, length: int) -> Sizes:
+    def even_sizes(self, length: int) -> PieceLengths:
         size, extra = divmod(length, len(self.rows) * self.replicas)
         starts = range(0, len(self.rows) * self.replicas, self.replicas)
         return tuple(tuple(size + (start + at < extra) for at in range(self.replicas)) for start in starts)
@@ -143,7 +143,7 @@ class Joiner:
     def resolved(self, leaf: Tree) -> Tree:
         return self.join(leaf.pieces) if type(leaf) is Pieces else leaf
 
-    def join(self, trees: Sequence[Tree], sizes: Sizes | None = None, rows: int | None = None) -> Tree:
+    def join(self, trees: Sequence[Tree], sizes: PieceLengths | None = None, rows: int | None = None) -> Tree:
         """Joins this replica's parts of the batch, or its outputs for inputs of `sizes`, of which its first had `rows`.
 
         What cannot be joined becomes `Pieces`.
@@ -166,7 +166,9 @@ class Joiner:
                 self._replica.set_mask(leaf, next(joined_masks))
         return tree.with_leaves(first, joined)
 
-    def _join_column(self, column: list[Tree], known: list[list[Form]], sizes: Sizes, is_batch: bool) -> Tree:
+    def _join_column(
+        self, column: list[Tree], known: list[list[Form]], sizes: PieceLengths, is_batch: bool
+    ) -> Tree:
         """`known` has its forms by replica and then by micro-batch."""
         places = [(number, at) for number, row in enumerate(sizes) for at, size in enumerate(row) if size]
         if not can_join([[known[at][number]] for number, at in places or [(0, self.index)]]):
@@ -187,7 +189,7 @@ class Joiner:
         self._note(whole, lengths, is_batch)
         return whole
 
-    def _kept_apart(self, column: list[Tree], sizes: Sizes, is_batch: bool) -> Tree:
+    def _kept_apart(self, column: list[Tree], sizes: PieceLengths, is_batch: bool) -> Tree:
         if type(column[0]) is _Samples and self.replicas == 1:
             counted = (samples for samples, size in zip(column, sizes, strict=True) if size[0])
             return type(column[0].items)(sample for samples in counted for sample in samples.items)
@@ -213,7 +215,7 @@ class Joiner:
             return x
         return self._summed(_padded(x[None][:0], 1, 0) if self.index else x[None])[0]
 
-    def cut(self, leaf: Tree, sizes: Sizes) -> list[Tree]:
+    def cut(self, leaf: Tree, sizes: PieceLengths) -> list[Tree]:
         """This replica's pieces. In place of an empty one come the first rows, as all must make the same calls."""
         if type(leaf) is Pieces:
             return leaf.pieces

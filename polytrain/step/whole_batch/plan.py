@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from polytrain.data.loading.batch import Batch, Shard
 from polytrain.step.whole_batch import pieces
-from polytrain.step.whole_batch.pieces import Sizes
+from polytrain.step.whole_batch.pieces import PieceLengths
 from polytrain.step.whole_batch.replica import Form
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
@@ -17,13 +17,13 @@ from polytrain.utils.tree import Tree
 class Split(NamedTuple):
     """One step, as all replicas know it."""
 
-    rows: Sizes
+    rows: PieceLengths
     """Padding has none."""
     is_ragged: bool
     """Whether some part of the batch cannot be joined, as its micro-batches differ in more than their rows."""
     has_rows: bool
     """Whether all its parts have one row for each sample, which the nodes of joined graphs do not."""
-    samples: Sizes | None = None
+    samples: PieceLengths | None = None
     """If its parts differ in length, the lengths of the shortest."""
     is_whole: bool = False
     """Whether each replica has read all of the batch. `rows` then tells only how many parts there are."""
@@ -111,11 +111,11 @@ class _Part(NamedTuple):
 
 
 def _described(shard: Shard) -> tuple[int, list[Form], list[Form]]:
-    inputs = [] if type(shard.inputs) is tree.Whole else pieces.forms(shard.inputs)
+    inputs = [] if type(shard.inputs) is tree.WholeBatch else pieces.forms(shard.inputs)
     return tree.count_rows(shard.inputs) if shard.valid else 0, inputs, pieces.forms(shard.targets)
 
 
-def _shortest(by_micro_batch: Sequence[Sequence[_Part]], parts: Sequence[_Part]) -> Sizes | None:
+def _shortest(by_micro_batch: Sequence[Sequence[_Part]], parts: Sequence[_Part]) -> PieceLengths | None:
     """Of the leaves that could be joined, if they differ in length."""
     places = range(min(len(part.forms) for part in parts))
     lengths = {

@@ -13,8 +13,8 @@ from polytrain.errors import PolytrainError
 from polytrain.losses.base import divided, weight_of
 from polytrain.losses.functions import FunctionLoss, UserLoss
 from polytrain.losses.model_loss import ModelLoss
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.utils import tree
 from polytrain.utils.tree import Tree
 

@@ -8,7 +8,7 @@ from polytrain.data.loading.frameworks import Sources
 from polytrain.ops import Tensor
 from polytrain.utils.tree import Tree
 
-Layer = Any
+AnyLayer = Any
 """A module of the model, of any framework."""
 Form = tuple[int, ...] | None
 """The shape of a tensor that has rows."""
@@ -30,10 +30,10 @@ class Replica(Protocol):
         """The framework's generators, but for those that `replay` covers."""
         return {}
 
-    def mode_of(self, module: Layer) -> object:
+    def mode_of(self, module: AnyLayer) -> object:
         """Plain values that differ whenever a call of the module may do something else than it did in its trial."""
 
-    def ignored(self, module: Layer) -> set[int]:
+    def ignored(self, module: AnyLayer) -> set[int]:
         """The ids of its parameters and of batch norm's statistics, which a trial need not look at."""
 
     def exchange(
@@ -78,11 +78,11 @@ class Replica(Protocol):
             self.set_mask(result, function(mask))
         return result
 
-    def replay(self, module: Layer) -> Replay:
+    def replay(self, module: AnyLayer) -> Replay:
         """Take note of a module's state, such as batch norm's statistics and the seeds of its dropout."""
 
     def trying(
-        self, module: Layer, training: bool | None, gradients: bool
+        self, module: AnyLayer, training: bool | None, gradients: bool
     ) -> AbstractContextManager[Callable[[], bool]]:
         """For calls that nobody asked for, in the given mode. It gives what tells if they have changed more
         than a `Rollback` sees.
@@ -93,6 +93,12 @@ class Replica(Protocol):
         return method
 
     def run(
-        self, module: Layer, call: PartCall, leaves: list[Tree], key: object, valid: bool, replay: Replay | None
+        self,
+        module: AnyLayer,
+        call: PartCall,
+        leaves: list[Tree],
+        key: object,
+        valid: bool,
+        replay: Replay | None,
     ) -> Tree:
         """Make one part's call. With `replay`, keep no activations, and make it again in the backward pass."""

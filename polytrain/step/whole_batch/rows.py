@@ -6,11 +6,11 @@ from enum import Enum
 import numpy as np
 
 from polytrain import ops
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.ops import Tensor
 from polytrain.step.options import Precision
 from polytrain.step.whole_batch import pieces
 from polytrain.utils import tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 MOST_ROWS = 4

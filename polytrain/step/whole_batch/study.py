@@ -10,9 +10,9 @@ from polytrain.errors import PolytrainError, warn
 from polytrain.losses.counts import Confidence, Counts
 from polytrain.losses.functions import FunctionLoss, Separable
 from polytrain.losses.model_loss import ModelLoss
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import CUDA_GRAPHS, Program
 from polytrain.step.splitting import rows_of, some_rows
+from polytrain.step.strategies.capabilities import FullStrategy
 from polytrain.step.whole_batch import pieces, rows
 from polytrain.step.whole_batch.probing import Prober
 from polytrain.step.whole_batch.rows import MOST_ROWS, Dependence
@@ -183,7 +183,7 @@ def mixes_rows(
         return False
     for whole, again, *parts in zip(*results, strict=False):
         is_rows = isinstance(whole, np.ndarray) and whole.shape[:1] == (count,) and whole.dtype.kind == "f"
-        # A model that draws random numbers in evaluation cannot be judged so, nor one that squeezes a single row.
+        # A model that draws random numbers in evaluation cannot be tried so, nor one that squeezes a single row.
         if is_rows and np.array_equal(whole, again) and all(np.ndim(part) == whole.ndim for part in parts):
             found = rows.dependence([[whole], [again], *([part] for part in parts)], program.precision)
             if found is Dependence.NOT_KEPT or (found is Dependence.COUPLED and sum(map(len, parts)) == count):

@@ -12,7 +12,7 @@ from polytrain.data.loading.batch import Shard
 from polytrain.errors import PolytrainError
 from polytrain.nn.twins import Built
 from polytrain.step.program import Program
-from polytrain.step.strategy import Strategy
+from polytrain.step.strategies.protocol import Strategy
 from polytrain.step.values import Moments, Scored, ScoredStep, StepValues
 from polytrain.utils.tree import Tree
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from polytrain.native.models import NativeModel, interface_of
-from polytrain.step.capabilities import FullStrategy
 from polytrain.step.program import Program
+from polytrain.step.strategies.capabilities import FullStrategy
 
 
 class ModelScope:

@@ -6,16 +6,16 @@ from typing import Any
 
 from polytrain.data.loading import generators
 from polytrain.data.loading.batch import Batch, Shard
+from polytrain.data.loading.device_tensors import as_numpy
 from polytrain.errors import PolytrainError
 from polytrain.losses.model_loss import ModelLoss
 from polytrain.native.models import NativeModel
-from polytrain.step import capabilities
-from polytrain.step.capabilities import FullStrategy, T
 from polytrain.step.program import Program
-from polytrain.step.strategy import Strategy
+from polytrain.step.strategies import capabilities
+from polytrain.step.strategies.capabilities import FullStrategy, T
+from polytrain.step.strategies.protocol import Strategy
 from polytrain.step.values import Scored, StepValues
 from polytrain.utils import seeding, tree
-from polytrain.utils.arrays import as_numpy
 from polytrain.utils.tree import Tree
 
 # The members that have no default, each with its protocol and what needs it.

@@ -1,1 +1,0 @@
-from polytrain.families.common.settings import description as description  # MOVED
