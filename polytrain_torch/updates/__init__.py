@@ -10,7 +10,7 @@ from polytrain_keras import is_a
 from polytrain_torch import accelerators
 from polytrain_torch.updates.apex import ENGINES, ApexUpdate
 from polytrain_torch.updates.base import TorchUpdate
-from polytrain_torch.updates.native import TorchKerasUpdate, TorchUpdate
+from polytrain_torch.updates.native import TorchKerasUpdate, TorchOptimUpdate
 from polytrain_torch.updates.npu import NPUUpdate
 from polytrain_torch.updates.rule import FusedUpdate, TorchRuleUpdate
 from polytrain_torch.updates.several import SeveralUpdates
@@ -38,5 +38,5 @@ def choose(program: Program, built: Built, accelerator: accelerators.CPU) -> Tor
 def _for_optimizer(program: Program, built: Built, accelerator: accelerators.CPU) -> TorchUpdate:
     if not isinstance(program.optimizer, NativeOptimizer):
         return (FusedUpdate if is_fusable(rule_of(program)) else TorchRuleUpdate)(program, built, accelerator)
-    kind = TorchKerasUpdate if is_a(program.optimizer.optimizer, "Optimizer") else TorchUpdate
+    kind = TorchKerasUpdate if is_a(program.optimizer.optimizer, "Optimizer") else TorchOptimUpdate
     return kind(program, built, accelerator)

@@ -22,7 +22,7 @@ from polytrain_torch.updates.base import Rate, TorchUpdate
 _TRAINING_WEIGHTS, _COUNTERS = "training weights", "counters"
 
 
-class TorchUpdate(TorchUpdate, NativeUpdate):
+class TorchOptimUpdate(TorchUpdate, NativeUpdate):
     takes_sparse = True
 
     def __init__(self, program: Program, built: Built, accelerator: accelerators.CPU) -> None:

@@ -139,7 +139,7 @@ class RecipeData:
         return self.scan(self.split("train"))
 
     def scan(self, samples: View) -> LabelCounts:
-        """AtLeastOne each sample's labels, which also finds bad files before training starts."""
+        """Count each sample's labels, which also finds bad files before training starts."""
         read = samples.check if hasattr(samples, "check") else lambda at: self.labels_of(samples[at])
         counts = LabelCounts.scan(read, (len(samples), len(self.classes)), self.ignore_index, 2 * self.workers)
         self.kept_split.save_cache()
