@@ -1,8 +1,10 @@
 import gc
 import os
 import signal
+import sys
 import warnings
 from fnmatch import fnmatchcase
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -59,7 +61,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("exhaustive")
 
 
+def _list_torchs_operators_once():
+    """torch.export lists them anew for each namespace in each capture, which is a fifth of a small translation."""
+    helpers = sys.modules.get("torch._export.utils")
+    if hasattr(helpers, "_materialize_cpp_cia_ops"):
+        helpers._materialize_cpp_cia_ops = cache(helpers._materialize_cpp_cia_ops)
+
+
 def pytest_collection_finish():
+    _list_torchs_operators_once()
     # What was imported lives to the end, and each full collection would search it again.
     gc.freeze()
 
@@ -126,6 +136,6 @@ def cli(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     """Keeps decoded videos out of the user's cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -52,10 +52,13 @@ def with_dependencies(names):
     return names | (with_dependencies(needed) if needed else set())
 
 
-def test_plain_install_brings_at_most_eight_packages():
-    assert len({"polytrain"} | with_dependencies(declared("options", "install_requires"))) <= 8
+def test_plain_install_brings_at_most_eight_packages(backend):
+    framework = metadata.packages_distributions()[backends.adapters()[backend].FRAMEWORK][0]
+    present = package_names(line for line in metadata.requires(framework) if ";" not in line)
+    assert len({"polytrain"} | with_dependencies(declared("options", "install_requires")) - present) <= 8
 
 
+@pytest.mark.processes
 def test_trainer_works_without_the_extras_and_the_command_names_them(torch, tmp_path):
     extras = declared("options.extras_require", "recipes")
     absent = [

@@ -22,8 +22,11 @@ FRAMEWORKS_MEMBERS = {
     *("requires_grad", "param_groups", "named_parameters", "named_modules", "detach", "is_cuda", "peft_config"),
     *("trainable_variables", "trainable_weights", "assign_add", "_keras_mask", "update_state", "element_spec"),
 }
-# These only name a backend or a package.
-NAMING = {"polytrain/backends.py", "polytrain/utils/origins.py"}
+ONLY_NAMES = {
+    ("polytrain/backends.py", "torch"),  # the default backend
+    ("polytrain/integrations/trackers/clearml.py", "tensorflow"),  # one of ClearML's options
+    *(("polytrain/utils/origins.py", package) for package in PACKAGES),
+}
 
 
 def ways_to_a_framework(source):
@@ -60,10 +63,7 @@ def test_each_way_to_a_framework_is_seen(source):
 def test_core_reaches_no_framework():
     core = {path: source for path, source in SOURCES.items() if path.startswith("polytrain/")}
     found = {(path, name) for path, source in core.items() for name in ways_to_a_framework(source)}
-    assert (
-        sorted((path, name) for path, name in found if path not in NAMING or name not in ("torch", *PACKAGES))
-        == []
-    )
+    assert found - ONLY_NAMES == set()
 
 
 def test_only_the_migration_knows_of_a_release():

@@ -35,7 +35,11 @@ class AveragedWeights(dict[str, np.ndarray]):
 
 @dataclass(slots=True)
 class FitOptions:
-    """The arguments of one call of `Trainer.fit`, under the same names. A hook's `before_fit` may change them."""
+    """The arguments of one call of `Trainer.fit`, which a hook's `before_fit` may change.
+
+    `epochs`, `steps`, `batch_size`, `shuffle`, `drop_last`, `class_weight`, `eval_every`, `log_every`, `checkpoint_every`,
+    `resume` and `overwrite` are as `fit` describes them.
+    """
 
     epochs: int | None
     steps: int | None

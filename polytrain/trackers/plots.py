@@ -40,6 +40,7 @@ class DrawsMatrices(Tracker):
         self._matrices = {**self._matrices, name: (step, matrix)}
 
     def draw_matrices(self) -> list[tuple[int, str, np.ndarray]]:
+        """Returns the step, the name and the picture of each matrix that was logged since the last call."""
         matrices, self._matrices = self._matrices if can_draw() else {}, {}
         with _drawing:
             return [(step, name, draw_matrix(matrix)) for name, (step, matrix) in matrices.items()]

@@ -19,6 +19,7 @@ def training_of(name, **settings):
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)
 @pytest.mark.sampled("digits", "detection", "video")
+@pytest.mark.slow
 def test_model_and_loss_compile_as_whole_graphs(torch, name, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True, backend="aot_eager"))
@@ -38,6 +39,7 @@ def test_compiled_run_gives_eagers_weights(backend):
     assert_close(trainers[1].weights(), trainers[0].weights(), 1e-5)
 
 
+@pytest.mark.slow
 def test_xla_takes_accumulation_dropout_and_loss_scaling():
     pytest.importorskip("tensorflow")
     options = {"accumulate": 2, "precision": Precision("fp16", initial_scale=256), "clip_norm": 1.0}

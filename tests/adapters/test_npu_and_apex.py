@@ -175,6 +175,7 @@ def _branch(library, device, batches, backend, strategy, folder):
 
 
 @pytest.mark.parametrize("library", RUNS)
+@pytest.mark.processes
 def test_parameters_that_some_steps_leave_out_are_trained_as_by_torch(library, tmp_path):
     routes = ["a", "ab", "a", "b", "b", "a", "a", "b", "a", "b", "b", "ab", "ab"]
     fused_steps = in_new_process(
@@ -184,6 +185,7 @@ def test_parameters_that_some_steps_leave_out_are_trained_as_by_torch(library, t
 
 
 @pytest.mark.parametrize("library", RUNS)
+@pytest.mark.processes
 def test_replicas_take_other_branches(library, tmp_path):
     run_on("ddp", 2, partial(_branching, library, ["aaabbbaababb"]), tmp_path)
 

@@ -156,6 +156,7 @@ def compiled(keras, *layers):
 TOKENS = np.array([[1, 2, 0], [3, 4, 1]]), np.ones((2, 3, 2), np.float32)
 
 
+@pytest.mark.slow
 def test_recurrent_layers_do_without_cudnn_under_xla(keras, monkeypatch):
     def trained(**options):
         keras.utils.set_random_seed(0)

@@ -223,6 +223,7 @@ def _on_replicas(backend, strategy, folder):
     return sorted(store), len(steps.seen), weights
 
 
+@pytest.mark.processes
 def test_the_chief_alone_calls_the_store_and_its_errors_reach_every_process(tmp_path):
     results = run_on("ddp", 2, _on_replicas, tmp_path)
     assert [result[:2] for result in results] == [([3, 4], 2), ([], 2)]

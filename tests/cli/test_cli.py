@@ -286,6 +286,7 @@ def test_yaml_runs_no_code_and_is_bounded(cli, tmp_path, text, message):
 
 
 @pytest.mark.sampled("torch")
+@pytest.mark.processes
 def test_real_process_exits_with_2_and_one_line(backend, tmp_path):
     done = python(
         "-m", "polytrain", "train", "digits", "device=cuda:99", "--backend", backend, status=2, cwd=tmp_path

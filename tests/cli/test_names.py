@@ -15,7 +15,7 @@ from PIL import Image
 from polytrain.errors import PolytrainError, printable
 from tests.support.recipes import EAGER, flags, small_recipe
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 CONTROL = "\x1b[2J\x07\x9b\x7f\u202e\nx"
 LATIN = os.fsdecode(b"caf\xe9")

@@ -120,6 +120,7 @@ def _on_torch(backend, strategy, folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "horovod"])
+@pytest.mark.processes
 def test_torch_replicas_follow_the_chiefs_buffers_however_they_change(engine, tmp_path):
     for found, masks, resumed, unbroken in run_on(engine, 2, _on_torch, tmp_path):
         assert_close(found, dict.fromkeys(found, _by_hand()), 1e-12)
@@ -135,6 +136,7 @@ def _on_tensorflow(backend, strategy, folder):
 
 
 @pytest.mark.parametrize("engine", ["mirrored", pytest.param("multi-worker", marks=pytest.mark.slow)])
+@pytest.mark.processes
 def test_tensorflow_replicas_follow_the_chiefs_variables(engine, tmp_path):
     for found, sent in run_on(engine, 2, _on_tensorflow, tmp_path):
         assert_close(found, dict.fromkeys(found, _by_hand()), 1e-12)

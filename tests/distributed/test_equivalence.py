@@ -117,6 +117,7 @@ def _details(backend, strategy, folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "horovod", "multi-worker"])
+@pytest.mark.processes
 def test_collectives_unsynchronised_statistics_exact_resume_and_uneven_loaders(engine, tmp_path):
     chief, other = run_on(engine, 2, _details, tmp_path)
     # One for the loss's weights unless they count rows, and one for the gradients, which Horovod takes one by one.

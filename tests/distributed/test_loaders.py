@@ -74,6 +74,7 @@ def _job(backend, strategy, folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "horovod", "multi-worker"])
+@pytest.mark.processes
 def test_each_row_counts_once_and_a_signal_to_one_process_cuts_the_evaluation_of_all(engine, tmp_path):
     results = run_on(engine, 2, _job, tmp_path)
     alone = make(BACKENDS[engine], precision="fp64")
@@ -121,6 +122,7 @@ def _doubtful_loaders(backend, strategy, folder):
     return data.draws[-8:]
 
 
+@pytest.mark.processes
 def test_loader_whose_division_is_in_doubt_is_refused_and_replicas_draw_apart(tmp_path):
     first, second = run_on("ddp", 2, _doubtful_loaders, tmp_path)
     assert len({*first, *second}) == 16

@@ -53,6 +53,7 @@ def _on_stand_in():
     return numbers
 
 
+@pytest.mark.processes
 def test_tpu_is_set_up_in_order_drops_the_short_batch_pads_evaluation_and_takes_a_keras_optimizer():
     assert_close(in_new_process(_on_stand_in), _numbers("single")[1], 1e-4)
 

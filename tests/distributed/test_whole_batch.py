@@ -95,6 +95,7 @@ def _sharded(backend, strategy, folder):
         pytest.param("multi-worker", _numbers, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.processes
 def test_any_loss_gives_the_update_and_the_score_of_one_device(alone, engine, job, tmp_path):
     for found in run_on(engine, 2, job, tmp_path):
         for form in FORMS:
@@ -164,6 +165,7 @@ def _with_draws_and_collectives(backend, strategy, folder):
     return found | trainer.weights()
 
 
+@pytest.mark.processes
 def test_draws_in_the_loss_its_own_collectives_and_inputs_of_several_widths(torch, tmp_path):
     expected = _with_draws_and_collectives("torch", "single", tmp_path)
     for found in run_on("ddp", 2, _with_draws_and_collectives, tmp_path):

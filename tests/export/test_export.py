@@ -13,7 +13,7 @@ from polytrain.utils import tree
 from tests.support.models import assert_close, assert_identical, make, rows
 from tests.support.recipes import SMALL_RECIPES, small_recipe
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 
 def run_onnx(path, inputs):
@@ -45,7 +45,9 @@ def run_litert(path, inputs):
         pytest.param("torch", "tflite", run_litert, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("name", SMALL_RECIPES)
+@pytest.mark.parametrize(
+    "name", [name if name == "digits" else pytest.param(name, marks=pytest.mark.slow) for name in SMALL_RECIPES]
+)
 @pytest.mark.sampled("digits-*", "detection-*", "video-torch-*")
 def test_run_of_either_backend_exports_to_the_others_format(
     both_backends, cli, tmp_path, name, trained_on, format, run

@@ -215,6 +215,7 @@ def test_category_ids_with_gaps_are_kept_with_the_run_and_come_back_in_results(b
 
 
 @pytest.mark.sampled("torch")
+@pytest.mark.processes
 def test_log_passes_mlperfs_checker(backend, cli, tmp_path):
     pytest.importorskip("mlperf_logging")
     write_data(tmp_path / "data")

@@ -10,7 +10,7 @@ from polytrain.families.assembly import Training
 from polytrain.families.classification import Classification
 from polytrain.families.classification.linear_probe import logistic_regression
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 SMALL = {
     "effort": None,

@@ -28,7 +28,7 @@ from polytrain.nn.layers import BatchNorm
 from polytrain.nn.module import walk
 from polytrain.state import Result, Status
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 PLANNED = ["classification", "segmentation", "detection", "weak-segmentation", "video", "volume"]
 

@@ -162,6 +162,7 @@ def _one_replica_is_short(backend, strategy, folder, **options):
     ],
 )
 @pytest.mark.parametrize("options", [{}, pytest.param({"loss": _centred}, marks=pytest.mark.slow)])
+@pytest.mark.processes
 def test_all_replicas_try_again_when_one_runs_out(engine, options, tmp_path):
     results = run_on(engine, 2, partial(_one_replica_is_short, **options), tmp_path)
     expected = _with_enough_memory("torch" if engine in ("ddp", "horovod") else "tf", **options)

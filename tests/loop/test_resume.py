@@ -238,6 +238,7 @@ def test_signal_saves_and_says_how_to_go_on(tmp_path, capsys, number):
     assert signal.getsignal(number) is before
 
 
+@pytest.mark.processes
 def test_second_ctrl_c_exits_at_once(tmp_path):
     code = (
         "import sys, time; from tests.support.models import *\n"

@@ -61,6 +61,7 @@ def _through_a_trainer(backend, strategy, folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "mirrored"])
+@pytest.mark.processes
 def test_three_replicas_give_pycocotools_numbers(shared_data, engine, tmp_path):
     for pair, found in run_on(engine, 3, _through_a_trainer, tmp_path)[-1].items():
         np.testing.assert_allclose(found, reference(shared_data / "coco-eval" / pair), rtol=0, atol=1e-9)

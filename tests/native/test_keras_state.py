@@ -238,6 +238,7 @@ def _on_another_device():
     return results
 
 
+@pytest.mark.processes
 def test_model_and_optimizer_move_to_a_device_that_is_not_the_default_and_compile_there():
     (_, expected), *others = in_new_process(_on_another_device)
     for devices, outputs in others:

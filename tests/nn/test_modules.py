@@ -93,6 +93,7 @@ def test_torch_twin_is_made_of_torchs_own_layers(torch, on_torch):
         np.testing.assert_array_equal(clone(torch.tensor(X)).detach(), on_torch.predict(X))
 
 
+@pytest.mark.slow
 def test_torch_twin_compiles_as_one_graph(torch, on_torch):
     native = copy.deepcopy(on_torch.native)
     compiled = torch.compile(native, fullgraph=True, backend="aot_eager")

@@ -156,6 +156,7 @@ def test_state_of_a_part_that_is_frozen_for_a_while_is_kept(backend, tmp_path):
     assert [fit(5)[f"{layer}.weight/step"] for layer in (0, 2)] == [3, 5]
 
 
+@pytest.mark.slow
 def test_xla_and_eager_tensorflow_give_the_graphs_weights():
     pytest.importorskip("tensorflow")
     trainers = [

@@ -160,6 +160,7 @@ def _damage_and_full_disk(folder):
     return [str(warning.message) for warning in caught], steps, _fit(folder, 9)
 
 
+@pytest.mark.processes
 def test_checkpoint_counts_only_if_every_part_is_whole(tmp_path):
     messages, steps, weights = on_processes(2, _damage_and_full_disk, tmp_path)[0]
     assert (
@@ -176,6 +177,7 @@ def _apart(folder):
         _fit(folder, 2, folder / f"run-{cluster.detect().rank}")
 
 
+@pytest.mark.processes
 def test_folder_that_is_not_shared_is_refused_before_training(tmp_path):
     with pytest.raises(PolytrainError, match=r"Replica 1 does not see .*run-1"):
         on_processes(2, _apart, tmp_path)
@@ -215,6 +217,7 @@ def _in_own_store(folder):
     return _fit(folder, 6, checkpoint=store)
 
 
+@pytest.mark.processes
 def test_store_of_the_users_own_gets_whole_checkpoints(tmp_path):
     assert_close(on_processes(2, _in_own_store, tmp_path)[1], _unbroken(6), 1e-9)
 
@@ -289,6 +292,7 @@ def _initialised(folder):
     return start
 
 
+@pytest.mark.processes
 def test_weights_that_are_not_loaded_are_initialised_alike_at_any_size_or_refused(tmp_path):
     start = on_processes(2, _initialised, tmp_path)[1]
     assert_identical(start, in_new_process(_initialised, tmp_path))

@@ -115,6 +115,7 @@ def _unequal_needs(folder, strategy):
 
 
 @pytest.mark.filterwarnings("ignore:The loss did not clearly fall")
+@pytest.mark.processes
 def test_one_process_alone_may_predict_and_read_weights_and_a_loss_may_call_any_part(tmp_path):
     from safetensors.numpy import load_file
 
@@ -144,6 +145,7 @@ def _recomputed(folder):
     return results, [trainer.fit(rows(), steps=5, batch_size=8).metrics["train/loss"] for trainer in halves]
 
 
+@pytest.mark.processes
 def test_recomputing_keeps_statistics_and_masks_and_bf16_stays_near_fp32(tmp_path):
     ((plain, calls), (recomputed, more_calls)), (full, half) = on_processes(2, _recomputed, tmp_path)[0]
     assert_identical(recomputed, plain)
@@ -191,6 +193,7 @@ def _skip_a_block(folder, from_call):
 
 
 @pytest.mark.parametrize("from_call", [1, 3])
+@pytest.mark.processes
 def test_replicas_that_run_different_blocks_are_refused(from_call, tmp_path):
     with pytest.raises(PolytrainError, match=r"went on to blocks\.[12], where .* on to blocks\.[12]") as raised:
         on_processes(2, _skip_a_block, tmp_path, from_call)

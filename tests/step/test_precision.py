@@ -20,6 +20,7 @@ from tests.support.processes import in_new_process
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.sampled("torch-bf16", "tf-fp16")
+@pytest.mark.slow
 def test_digits_reaches_096(backend, precision, cli, tmp_path):
     cli(
         "train",

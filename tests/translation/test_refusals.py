@@ -116,6 +116,7 @@ def test_from_torch_refuses_at_once_if_it_has_an_example():
         portable.from_torch(with_middle(lambda _, x: x if x.sum() > 0 else -x), rows()[0])
 
 
+@pytest.mark.slow
 def test_a_branch_on_a_size_gets_a_graph_for_each_side_and_no_free_batch(tmp_path):
     model, twin = (with_middle(lambda _, x: x if len(x) % 2 else -x).double() for _ in range(2))
     batches = [rows(count, count) for count in (4, 3, 6, 1)]

@@ -97,6 +97,7 @@ def test_a_data_loader_accumulation_and_ignored_labels_give_one_big_batchs_updat
     assert result.metrics["val/top"] == pytest.approx(outputs.amax(1).mean().item())
 
 
+@pytest.mark.slow
 def test_dropout_follows_from_the_seed_and_the_step(tmp_path):
     def weights(*stops, seed=0, out=None):
         for steps in stops:
@@ -108,6 +109,7 @@ def test_dropout_follows_from_the_seed_and_the_step(tmp_path):
     assert np.abs(weights(3, seed=1)["0.weight"] - whole["0.weight"]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_what_the_user_does_to_the_model_between_fits_and_in_hooks_is_followed():
     class Clip(Hook):
         every = 1
@@ -133,6 +135,7 @@ def test_what_the_user_does_to_the_model_between_fits_and_in_hooks_is_followed()
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.slow
 def test_constraints_replaced_buffers_checkpointing_and_annealed_values_are_as_on_torch():
     class Odd(nn.Module):
         def __init__(self):
@@ -222,6 +225,7 @@ def test_mixed_precision_and_xla_stay_near_float32(options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.sampled("AdamW")
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing_under_xla(name):
     def ends(batches):
         trainer = trainer_of(model := small(), optimizer=OPTIMIZERS[name](model), compile=True)

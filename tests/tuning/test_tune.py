@@ -215,7 +215,7 @@ def _compiled_run():
 
 
 @pytest.mark.slow
-def test_xla_keeps_what_it_compiled_for_the_next_run(own_cache, tmp_path, monkeypatch):
+def test_xla_keeps_what_it_compiled_for_the_next_run(private_cache, tmp_path, monkeypatch):
     pytest.importorskip("tensorflow")
     monkeypatch.delenv("TF_XLA_FLAGS")
     first = in_fresh_interpreter(_compiled_run)

@@ -232,6 +232,7 @@ EXPORTS = {
 
 
 @pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.slow
 def test_real_export_passes_the_check_trains_and_predicts(shared_data, cli, tmp_path, name):
     (recipe, count), folder = EXPORTS[name], shared_data / "exports" / name
     report = json.loads(cli("data", "check", recipe, "--data", folder, "--json").out)
