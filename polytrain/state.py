@@ -167,12 +167,10 @@ class RunState:
 
     steps_per_epoch: int | None = None
     """The length of an epoch, or None if the loader has no length."""
-    first_step: int = 0
-    """The step at which this `fit` began."""
     last_step: int | None = None
     """The step at which this `fit` will end, if that is known."""
-    folder: RunFolder | None = field(default=None, repr=False)
-    """The run's folder, whose `write(name, content)` adds a file. It is None wherever `out` is."""
+    out: Path | None = None
+    """A local folder for the run's files. It is None without `out`, and on all processes but the first."""
     config: dict[str, Any] = field(default_factory=dict)
     """The run's settings, as `config.yaml` holds them."""
     data_seconds: float = 0.0
@@ -189,8 +187,6 @@ class RunState:
     """Whether all replicas have agreed that this step is the last."""
     status: Status = Status.RUNNING
     """How the run ended, by the time that hooks and trackers are closed."""
-    error: str | None = None
-    """Why the run failed, without secrets."""
     run_id: str = field(default_factory=lambda: uuid4().hex[:16])
     """Tells this run from all others, and stays the same when the run is resumed."""
     requests: Due = field(default_factory=Due, repr=False)
@@ -203,13 +199,14 @@ class RunState:
     """For the loop's own use: an iterator that `find_lr` has taken batches from."""
     logger: _Logger = field(init=False, repr=False)
     """For the loop's own use. Hooks call `log` and `log_image`."""
+    first_step: int = 0
+    """The step at which this `fit` began."""
+    folder: RunFolder | None = field(default=None, repr=False)
+    """The run's folder, whose `write(name, content)` adds a file. It is None wherever `out` is."""
+    error: str | None = None
+    """Why the run failed, without secrets."""
     wait_for_save: Callable[[], bool] = field(default=lambda: False, repr=False)
     """Tells whether this step has a checkpoint, and waits until that is whole. All processes must call it."""
-
-    @property
-    def out(self) -> Path | None:
-        """A local folder for the run's files. It is None without `out`, and on all processes but the first."""
-        return None if self.folder is None else self.folder.path
 
     @property
     def evaluates(self) -> bool:

@@ -172,6 +172,7 @@ class Fit:
             self._stored.note_resumed(checkpoint[0])
         run.strategy.initialise()
         state.folder = plan.folder if state.is_chief else None
+        state.out = None if state.folder is None else state.folder.path
         state.first_step, state.last_step = state.step, plan.triggers.last_step()
 
     @contextmanager
