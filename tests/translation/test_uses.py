@@ -123,7 +123,8 @@ def test_a_backbone_has_its_own_weights_and_normalisation_and_its_run_opens_anyw
 
 def test_a_frozen_stage_keeps_its_weights_and_statistics():
     pytest.importorskip("timm")
-    values = {"model": {"backbone": "timm/test_resnet", "trainable_stages": 1}, "data": {"classes": ["a"]}}
+    model = {"backbone": "timm/test_resnet", "stages": 3, "trainable_stages": 1}
+    values = {"model": model, "data": {"classes": ["a"]}}
     backbone = load_recipe("detection", values).network().backbone
     trainer = Trainer(
         backbone, loss=lambda out, y: out[-1].square().mean(), optimizer=optim.SGD(0.1), progress=False
