@@ -131,4 +131,4 @@ def require_package(module: str, purpose: str, extra: str) -> None:
     if find_spec(module) is None:
         raise PolytrainError(
             f'{purpose} needs {module}, which is not installed. Run `pip install ".[{extra}]"` in polytrain\'s folder.'
-        )
+        ) from ModuleNotFoundError(name=module)

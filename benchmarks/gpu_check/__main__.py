@@ -43,6 +43,8 @@ class Check:
     def run(self, stage, deadline, *arguments):
         self.say(f"\nThe stage {stage!r} has {deadline - time.time():.0f} seconds.")
         options = [f"--stage={stage}", f"--deadline={deadline}", f"--results={self.results}"]
+        # A real driver has warnings that the simulator lacks, and one of them must not hide a result.
+        options += ["-W", "default"]
         plugins = ["-p", "benchmarks.gpu_check.plugin", "-p", "no:cacheprovider"]
         process = subprocess.Popen(
             [
