@@ -26,8 +26,9 @@ from tests.support.places import REPOSITORY, SHARED_DATA
 
 pytest_plugins = ["tests.support.simulated_cuda.plugin"]
 
-# A shell's background job ignores SIGINT, and some tests send it.
+# A shell's background job ignores SIGINT, and nohup SIGHUP, and some tests send them.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # With both frameworks loaded, frequent collections take a good part of the time that tracing does.
 gc.set_threshold(50_000)
 settings.register_profile(
